@@ -1,0 +1,1 @@
+"""The server: finishes the models that devices start."""

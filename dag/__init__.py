@@ -1,0 +1,1 @@
+"""The model as a graph: capture, bundles, cuts, engines, profiler and planner."""

@@ -1,0 +1,1 @@
+"""The device: runs the head, talks to the server, and replans."""

@@ -1,0 +1,1 @@
+"""What both ends agree on: errors, messages, framing and tensor codecs."""

@@ -1,0 +1,155 @@
+"""Every error that Cutline raises. `code` is stable and travels on the wire with `status`."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+from pydantic import ValidationError
+
+
+class CutlineError(Exception):
+    """The root of every Cutline error. Its message is one line that says what to do next."""
+
+    code = "internal"
+    status = 500
+
+
+class BadInput(CutlineError):
+    """A tensor, argument or user's file that cannot be used."""
+
+    code, status = "bad_input", 422
+
+
+class BadOption(CutlineError):
+    code, status = "bad_option", 422
+
+
+class BadMessage(CutlineError):
+    """A body that is truncated, foreign, or of another wire version."""
+
+    code, status = "bad_message", 400
+
+
+class TooLarge(CutlineError):
+    code, status = "too_large", 413
+
+
+class NotFound(CutlineError):
+    code, status = "not_found", 404
+
+
+class UnknownModel(NotFound):
+    code = "unknown_model"
+
+
+class UnknownCut(CutlineError):
+    code, status = "unknown_cut", 422
+
+
+class WeightsMismatch(CutlineError):
+    code, status = "weights_mismatch", 409
+
+
+class NoProfile(CutlineError):
+    code, status = "no_profile", 409
+
+
+class NoPlan(CutlineError):
+    """No cut satisfies the caller's limits."""
+
+    code, status = "no_plan", 422
+
+
+class Unauthorized(CutlineError):
+    code, status = "unauthorized", 401
+
+
+class LayerFailed(CutlineError):
+    """A layer refused the values that it was given."""
+
+    code, status = "layer_failed", 422
+
+
+class ReplayDiverged(CutlineError):
+    code, status = "replay_diverged", 409
+
+
+class BadBundle(CutlineError):
+    code, status = "bad_bundle", 500
+
+
+class CaptureError(CutlineError):
+    """A model that cannot be made into a bundle with the same answers."""
+
+    code = "capture_failed"
+
+
+class MissingExtra(CutlineError):
+    code = "missing_extra"
+
+
+class Unavailable(CutlineError):
+    """The server gave no answer; the same request may succeed later."""
+
+    code, status = "unavailable", 503
+
+    def __init__(self, message: str, retry_after_s: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
+class DeadlineExceeded(Unavailable):
+    code = "deadline_exceeded"
+
+
+class Overloaded(Unavailable):
+    code, status = "overloaded", 429
+
+
+class OutOfMemory(Unavailable):
+    code = "out_of_memory"
+
+
+def error_class(code: str) -> type[CutlineError]:
+    """The class that a server's error code stands for."""
+    pending = [CutlineError]
+    while pending:
+        candidate = pending.pop()
+        if candidate.code == code:
+            return candidate
+        pending += candidate.__subclasses__()
+    return CutlineError
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else the first few."""
+    names = list(known)
+    by_case = {candidate.lower(): candidate for candidate in names}
+    nearest = difflib.get_close_matches(name[:200].lower(), by_case, n=1, cutoff=0.5)
+    if nearest:
+        return f"Did you mean {by_case[nearest[0]]!r}?"
+    return f"Known: {', '.join(names[:8]) or 'none'}{', ...' if len(names) > 8 else ''}."
+
+
+def one_line(error: BaseException) -> str:
+    """The gist of another library's error, to quote inside one of ours."""
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        place = ".".join(str(part) for part in first["loc"])
+        return f"{place}: {first['msg']}".removeprefix(": ").replace("Value error, ", "")
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtra(
+            f"This needs {error.name}, which comes with Cutline's '{extra}' extra. "
+            f'In the Cutline checkout, run: pip install ".[{extra}]"'
+        ) from error
