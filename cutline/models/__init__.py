@@ -1,0 +1,1 @@
+"""Where models, their weights and their preprocessing come from."""
