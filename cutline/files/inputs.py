@@ -1,0 +1,141 @@
+"""Photos and NumPy files as a model's arguments."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from shared.errors import BadInput, one_line
+from shared.preprocess import Preprocess
+
+MAX_PIXELS = 300_000_000
+_HEIC = {".heic", ".heif"}  # found in folders too, so that they fail aloud rather than go missing
+_ARRAYS = {".npy", ".npz"}
+_PHOTOS = {
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+}
+
+
+def expand(paths: Iterable[Path]) -> list[Path]:
+    """Replace each folder by the inputs under it. A named file is kept unread, so that it fails alone."""
+    files = []
+    for path in paths:
+        if not path.is_dir():
+            files.append(path)
+            continue
+        found = [
+            file
+            for file in sorted(path.rglob("*"))
+            if file.suffix.lower() in _PHOTOS | _HEIC | _ARRAYS
+            and not any(part.startswith(".") for part in file.relative_to(path).parts)
+            and not file.is_dir()
+        ]
+        if not found:
+            raise BadInput(f"The folder {path} holds no photos, .npy or .npz files. Check the path.")
+        files += found
+    return files
+
+
+def read_input(
+    path: Path, preprocess: Preprocess | None
+) -> tuple[tuple[torch.Tensor, ...], dict[str, torch.Tensor]]:
+    """The (args, kwargs) in a file. Arrays are passed as they are: only photos are preprocessed."""
+    if path.suffix.lower() in _ARRAYS:
+        named = _read_arrays(path)
+        args: list[torch.Tensor] = []
+        while f"arr_{len(args)}" in named:
+            args.append(named.pop(f"arr_{len(args)}"))
+        if stray := [key for key in named if re.fullmatch(r"arr_\d+", key)]:
+            raise BadInput(
+                f"{path} has {stray[0]} but no arr_{len(args)}. Number the arrays from 0, with no gap."
+            )
+        return tuple(args), named
+    photo = read_photo(path)
+    if preprocess is None:
+        raise BadInput(
+            f"{path} is a photo, but the model has no preprocessing. "
+            "Send a .npy or .npz file, or prepare the model again with --size, --mean and --std."
+        )
+    try:
+        return (preprocess.apply(photo),), {}
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from error
+
+
+def read_photo(path: Path) -> Image.Image:
+    """The photo as a viewer shows it: upright, 8-bit RGB, and white where it is transparent."""
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow warns above this, and refuses above twice this
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with Image.open(path) as image:
+                return _to_rgb(ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError as error:
+        raise BadInput(f"{path} has more than {MAX_PIXELS // 10**6} megapixels. Scale it down.") from error
+    except UnidentifiedImageError as error:
+        if path.suffix.lower() in _HEIC:
+            raise BadInput(
+                f"{path} is a HEIC photo, which Cutline cannot read. Export it as JPEG."
+            ) from error
+        raise BadInput(f"{path} is not a readable photo. Give a JPEG, PNG, .npy or .npz file.") from error
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise _unreadable(path, error) from error
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255
+        values, white = np.asarray(image, dtype=np.float32), 1 if image.mode == "F" else 65535
+        if not 0 <= values.min() <= values.max() <= white:
+            raise ValueError(f"its values lie outside 0 to {white}")
+        image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _read_arrays(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        with path.open("rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except Exception as error:  # from NumPy, zipfile or zlib
+        if "pickle" in str(error):  # NumPy's own message advises unpickling
+            raise BadInput(
+                f"{path} does not hold plain arrays. Save numbers with numpy.save or savez."
+            ) from error
+        raise _unreadable(path, error) from error
+    if not arrays:
+        raise BadInput(f"{path} holds no arrays. Save the model's inputs with numpy.savez.")
+    tensors = {}
+    for key, array in arrays.items():
+        try:
+            tensors[key] = torch.from_numpy(
+                array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
+            )
+        except (TypeError, AttributeError) as error:
+            raise BadInput(
+                f"{key} in {path} is not an array of numbers or booleans. Leave it out."
+            ) from error
+    return tensors
+
+
+def _unreadable(path: Path, error: Exception) -> BadInput:
+    cause = getattr(error, "strerror", None) or one_line(error)
+    return BadInput(f"Cannot read {path}: {cause.rstrip('.')}. Check the path, or save the file again.")

@@ -1,0 +1,77 @@
+import pytest
+
+from cutline.files.labels import read_labels
+from shared.errors import BadInput
+
+LABELS = ["tench, Tinca tinca", "金鱼", "white shark"]
+
+
+def read(tmp_path, text, name="labels.txt", encoding="utf-8"):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    return read_labels(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "tench, Tinca tinca\n金鱼\nwhite shark",
+        "\ufefftench, Tinca tinca \r\n\r\n金鱼\r\nwhite\xa0shark\r\n\r\n",
+        "0 tench, Tinca tinca\n1 金鱼\n2 white shark\n",
+        "2: white shark\n0: tench, Tinca tinca\n1\uff1a金鱼\n",
+        'index,label\n0,"tench, Tinca tinca"\n1,金鱼\n2,white shark\n',
+        "2024 classes;;\n;;\nNr;Name;\n0;tench, Tinca tinca;\n1;金鱼;\n2;white shark;\n",
+        "label\tid\n金鱼\t1\ntench, Tinca tinca\t0\nwhite shark\t2\n",
+        'wnid,name,index\nn1,"tench, Tinca tinca",0\nn2,金鱼,1\nn3,white shark,2\n',
+        '["tench, Tinca tinca", "金鱼", "white shark"]',
+        '{"1": ["n2", "金鱼"], "0": ["n1", "tench, Tinca tinca"], "2": ["n3", "white shark"]}',
+        '{"金鱼": 1, "tench, Tinca tinca": 0, "white shark": 2}',
+        '{"id2label": {"0": "tench, Tinca tinca", "1": "金鱼", "2": "white shark"}}',
+        "{0: 'tench, Tinca tinca',\n 1: '金鱼',\n 2: 'white shark'}",
+    ],
+)
+def test_every_layout_gives_the_same_labels(tmp_path, text):
+    assert read(tmp_path, text) == LABELS
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["0", "1", "2"],
+        ["20 km/h", "30 km/h", "stop"],
+        ["level 0", "level 1"],
+        ["Boeing 737", "A 320"],
+        ["[UNK]"],
+    ],
+)
+def test_numbers_inside_labels_are_kept(tmp_path, labels):
+    assert read(tmp_path, "\n".join(labels)) == labels
+
+
+def test_a_one_column_table_loses_its_header(tmp_path):
+    assert read(tmp_path, 'label\n"a, b"\nc\n', "labels.csv") == ["a, b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "there are none"),
+        ("1,cat\n2,dog\n", "start at 1"),
+        ("0,cat\n2,dog\n", "index 1 is missing"),
+        ("0,cat\n0,dog\n", "index 0 is both"),
+        ("0,cat\n1,\n2,dog\n", "line 2"),
+        ("index,label\n0,\n1,\n", "no row under the header"),
+        ("a,b,c\n0,n1,cat\n1,n2,dog\n", "more than two columns"),
+        ('["cat", "dog"', "line 1"),
+        ('{"cat": 0, "cat": 1}', "twice"),
+        ('{"cat": "dog"}', "another shape"),
+    ],
+)
+def test_an_ambiguous_file_names_the_cause(tmp_path, text, message):
+    with pytest.raises(BadInput, match=rf"labels.csv.*{message}"):
+        read(tmp_path, text, "labels.csv")
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "utf-16", "utf-16-le"])
+def test_another_encoding_is_named(tmp_path, encoding):
+    with pytest.raises(BadInput, match="Save the file as UTF-8"):
+        read(tmp_path, "金鱼\ncat\n", encoding=encoding)
