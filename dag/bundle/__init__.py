@@ -1,0 +1,1 @@
+"""The folder that `prepare` writes. docs/formats.md specifies it."""

@@ -1,0 +1,142 @@
+"""An open bundle. Files are checked against the manifest before their first use."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from functools import cached_property, lru_cache
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import msgpack
+from pydantic import ValidationError
+
+from dag.bundle.manifest import CALIBRATION, DAG, EXAMPLE, FORMAT_VERSION, MANIFEST, Manifest, ValueInfo
+from dag.cuts import Cut, cut_names, resolve_cut
+from dag.dagfile import read_dag
+from dag.graph import INPUT, Graph, Value
+from shared import codecs
+from shared.errors import BadBundle, BadInput, one_line
+from shared.messages import Calibration
+
+
+def file_sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+class Bundle:
+    """A prepared model in a folder. On a device the folder may hold only some of the layers."""
+
+    def __init__(self, folder: Path, name: str | None = None) -> None:
+        self.folder = folder.resolve()
+        self.name = name or folder.absolute().name or self.folder.name
+        self._verified: set[str] = set()
+        self.manifest = self._read_manifest()
+        self.graph = self._read_graph()
+        self._named_cut = lru_cache(256)(lambda spec: resolve_cut(self.graph, spec))
+
+    def __repr__(self) -> str:
+        return f"Bundle({str(self.folder)!r})"
+
+    @property
+    def fingerprint(self) -> str:
+        return self.manifest.fingerprint
+
+    @property
+    def cuts(self) -> list[str]:
+        """Cut names in order, `input` first and `output` last."""
+        return cut_names(self.graph)
+
+    @cached_property
+    def inputs(self) -> tuple[Value, ...]:
+        return tuple((INPUT, index) for index in range(len(self.manifest.nodes[INPUT].outputs)))
+
+    def cut(self, spec: str | Mapping[str, int]) -> Cut:
+        return self._named_cut(spec) if isinstance(spec, str) else resolve_cut(self.graph, spec)
+
+    def info(self, value: Value) -> ValueInfo:
+        return self.manifest.nodes[value[0]].outputs[value[1]]
+
+    def layer_files(self, nodes: Iterable[str]) -> list[str]:
+        return [file for node in nodes if (file := self.manifest.nodes[node].file)]
+
+    def path(self, file: str) -> Path:
+        """The path of a file that the manifest lists, once its checksum has been seen to match."""
+        path = self.folder / file
+        if file not in self._verified:
+            if file not in self.manifest.files or not path.is_file():
+                raise self.damaged(f"{file} is missing")
+            if file_sha256(path) != self.manifest.files[file].sha256:
+                raise self.damaged(f"{file} does not match its checksum")
+            self._verified.add(file)
+        return path
+
+    def trust(self, file: str) -> None:
+        """Record that the caller has just checked or written `file`."""
+        self._verified.add(file)
+
+    def example(self) -> list[Any]:
+        """The example's input tensors."""
+        return codecs.decode(self._example["inputs"])
+
+    def example_result(self) -> list[Any] | None:
+        """The tensors that the original model returned for the example, unless they were too large to keep."""
+        records = self._example["result"]
+        return None if records is None else codecs.decode(records)
+
+    @cached_property
+    def _example(self) -> dict[str, Any]:
+        return msgpack.unpackb(self.path(EXAMPLE).read_bytes())
+
+    def calibration(self) -> Calibration | None:
+        path = self.folder / CALIBRATION
+        if not path.exists():
+            return None
+        try:
+            calibration = Calibration.model_validate_json(path.read_bytes())
+        except ValidationError as error:
+            raise BadBundle(f"{path} is damaged ({one_line(error)}). Run cutline calibrate again.") from None
+        if calibration.fingerprint != self.fingerprint:
+            raise BadBundle(f"{path} was measured on other weights. Run cutline calibrate again.")
+        return calibration
+
+    def damaged(self, why: str) -> BadBundle:
+        return BadBundle(f"The bundle {self.folder} is damaged: {why}. Run cutline prepare again.")
+
+    def _read_manifest(self) -> Manifest:
+        path = self.folder / MANIFEST
+        if not path.is_file():
+            raise BadBundle(f"{self.folder} is not a bundle: it has no {MANIFEST}. Make one with cutline prepare.")
+        try:
+            fields = json.loads(path.read_bytes())
+            if fields["format_version"] > FORMAT_VERSION:
+                raise BadBundle(
+                    f"{self.folder} has bundle format {fields['format_version']}, and this Cutline reads up to "
+                    f"{FORMAT_VERSION}. Upgrade Cutline."
+                )
+            manifest = Manifest.model_validate(fields)
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            raise self.damaged(f"{MANIFEST} cannot be read ({one_line(error)})") from error
+        for file in manifest.files:
+            if file.startswith("/") or ".." in PurePosixPath(file).parts or "\\" in file or ":" in file:
+                raise self.damaged(f"{MANIFEST} lists {file!r}, which is outside it")
+        return manifest
+
+    def _read_graph(self) -> Graph:
+        try:
+            predecessors = read_dag(self.path(DAG)).predecessors
+            args = {
+                node: [(before[which], index) for which, index in self.manifest.nodes[node].args]
+                for node, before in predecessors.items()
+            }
+            graph = Graph(args, self.manifest.aliases)
+            for value in graph.consumers:
+                self.info(value)
+            return graph
+        except (BadInput, LookupError, ValueError) as error:
+            raise self.damaged(f"{DAG} and {MANIFEST} disagree ({one_line(error)})") from error

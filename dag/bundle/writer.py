@@ -1,0 +1,92 @@
+"""Writing a bundle so that the folder is either whole and verified, or as it was."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import msgpack
+import torch
+
+from dag.bundle.manifest import DAG, EXAMPLE, MANIFEST, FileInfo, Manifest
+from dag.bundle.reader import Bundle, file_sha256
+from dag.dagfile import format_dag
+from dag.graph import Graph
+from shared import codecs
+from shared.errors import BadOption, one_line
+
+_MAX_RESULT_BYTES = 4 * 2**20  # every device with its own model downloads the example's result
+
+
+@contextmanager
+def staged(out: Path) -> Iterator[Path]:
+    """An empty folder that takes the place of `out` if the block ends well."""
+    if out.exists() and not (out.is_dir() and (_is_bundle(out) or not any(out.iterdir()))):
+        raise BadOption(f"{out} exists and is not a bundle, so it is left alone. Choose another folder.")
+    out = out.resolve()
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.")
+    except OSError as error:
+        raise BadOption(f"Cannot write {out}: {one_line(error)}.") from error
+    with scratch:
+        draft = Path(scratch.name, "new")
+        draft.mkdir()
+        yield draft
+        if out.exists():
+            out.rename(Path(scratch.name, "old"))
+        draft.rename(out)
+
+
+def _is_bundle(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() and (folder / DAG).is_file()
+
+
+def layer_file(name: str, taken: set[str]) -> str:
+    """A file name that is legal everywhere, and unique even where letter case is ignored."""
+    stem = quote(name, safe="@")
+    if len(stem) > 180 or stem.lower() in taken:
+        stem = f"{stem[:180]}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+    taken.add(stem.lower())
+    return f"layers/{stem}.pkl"
+
+
+def write_example(folder: Path, inputs: Sequence[Any], result: Sequence[Any]) -> None:
+    small = sum(leaf.nbytes for leaf in result if isinstance(leaf, torch.Tensor)) <= _MAX_RESULT_BYTES
+    records = {
+        "inputs": [codecs.encode(leaf, "pixels") for leaf in inputs],
+        "result": [codecs.encode(leaf, "zstd") for leaf in result] if small else None,
+    }
+    (folder / EXAMPLE).write_bytes(msgpack.packb(records))
+
+
+def seal(folder: Path, graph: Graph, manifest: Manifest, programs: Mapping[str, str]) -> Bundle:
+    """Write the dag and the manifest, with the checksums of whatever the folder now holds.
+
+    `programs` describes what each layer computes. The fingerprint takes that in place of the files'
+    bytes, so that preparing one model twice gives one fingerprint.
+    """
+    (folder / DAG).write_bytes(format_dag(graph).encode())
+    for name, node in manifest.nodes.items():
+        before = {node: index for index, node in enumerate(graph.predecessors(name))}
+        node.args = [(before[producer], index) for producer, index in graph.args[name]]
+    manifest.aliases = graph.aliases
+    paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    manifest.files = {
+        file: (file != DAG and manifest.files.get(file)) or FileInfo(sha256=file_sha256(path), size_bytes=path.stat().st_size)
+        for file, path in paths.items()
+        if file != MANIFEST
+    }
+    identity = [manifest.weights_digest, graph.args, programs, manifest.signature.model_dump()]
+    manifest.fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
+    (folder / MANIFEST).write_bytes(manifest.model_dump_json(indent=1).encode())
+    bundle = Bundle(folder)
+    for file in manifest.files:
+        bundle.trust(file)
+    return bundle

@@ -1,0 +1,132 @@
+"""A call of the model as a flat list of tensors, checked against what the bundle can honour."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+
+from dag.bundle.manifest import Manifest, Signature, ValueInfo
+from dag.graph import INPUT
+from dag.sizes import Shapes, describe, evaluate
+from dag.structure import Structure, flatten, unflatten
+from shared.codecs.records import DTYPES, dtype_name
+from shared.errors import BadInput
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def sign(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Signature, list[Any]]:
+    """The signature of one example call, and that call's tensors."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    signature = Signature(names=[], positional=positional, arguments=None, by_position=len(args))
+    named = _by_parameter(signature, args, kwargs)
+    leaves, signature.arguments = flatten(named)
+    for name, value in named.items():
+        count = len(flatten(value)[0])
+        signature.names += [name] if isinstance(value, torch.Tensor) else [f"{name}[{i}]" for i in range(count)]
+    signature.autocast = current_autocast()
+    return signature, leaves
+
+
+def _by_parameter(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    known = signature.positional
+    named = {known[i] if i < len(known) else f"args[{i}]": value for i, value in enumerate(args)}
+    for name in kwargs.keys() & named.keys():
+        raise BadInput(f"The argument {name!r} was given twice.")
+    return {**named, **kwargs}
+
+
+def _ordered_like(value: Any, node: Structure) -> Any:
+    """`value` with its plain dicts in the example's order, and its lists and tuples of the example's kind."""
+    if not isinstance(node, dict) or "type" in node:
+        return value
+    if isinstance(value, Mapping) and node.get("kind") == "dict" and set(value) == set(map(str, node["keys"])):
+        return {key: _ordered_like(value[key], item) for key, item in zip(node["keys"], node["items"], strict=True)}
+    if type(value) in (list, tuple) and node.get("kind") in ("list", "tuple") and len(value) == len(node["items"]):
+        items = list(map(_ordered_like, value, node["items"]))
+        return items if node["kind"] == "list" else tuple(items)
+    return value
+
+
+def bind(manifest: Manifest, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The tensors of a call that the captured graph answers exactly as the model would."""
+    signature = manifest.signature
+    named = _by_parameter(signature, args, kwargs)
+    expected = signature.arguments["keys"]
+    if named.keys() != set(expected):
+        raise BadInput(
+            f"The model was prepared with the arguments ({', '.join(expected)}) and was called with "
+            f"({', '.join(named)}). Pass the same ones, or prepare it again with these."
+        )
+    leaves, structure = flatten(_ordered_like(named, signature.arguments))
+    for name, given, wanted in zip(expected, structure["items"], signature.arguments["items"], strict=True):
+        if given != wanted:
+            was = "a tensor" if isinstance(wanted, dict) and "leaf" in wanted else "its value and nesting in the example"
+            raise BadInput(f"The argument {name!r} must be {was}. To change that, prepare the model again.")
+    for name, leaf, info in zip(signature.names, leaves, manifest.nodes[INPUT].outputs, strict=True):
+        if dtype_name(leaf.dtype) != info.dtype:
+            raise BadInput(f"The input {name!r} has dtype {dtype_name(leaf.dtype)}; the model takes {info.dtype}.")
+    check_shapes(manifest, [leaf.shape for leaf in leaves])
+    return leaves
+
+
+def unbind(signature: Signature, leaves: Sequence[Any]) -> Arguments:
+    """The arguments that `leaves` stand for, passed as the example passed them."""
+    named = list(unflatten(signature.arguments, leaves).items())
+    return tuple(value for _, value in named[: signature.by_position]), dict(named[signature.by_position :])
+
+
+def check_shapes(manifest: Manifest, shapes: Shapes) -> None:
+    names, infos = manifest.signature.names, manifest.nodes[INPUT].outputs
+    if len(shapes) != len(infos):
+        raise BadInput(f"The model takes {len(infos)} input tensors, not {len(shapes)}.")
+    ranks_match = all(len(shape) == len(info.shape) for shape, info in zip(shapes, infos, strict=True))
+    for index, (shape, info) in enumerate(zip(shapes, infos, strict=True)):
+        if len(shape) != len(info.shape) or (ranks_match and not has_shape(info, shape, shapes)):
+            raise BadInput(
+                f"The input {names[index]!r} has shape {tuple(shape)}; the bundle takes {describe_input(manifest, index)}. "
+                "If the model allows this shape, prepare it again with an example of it."
+            )
+    for guard in manifest.signature.guards:
+        try:
+            holds = evaluate(guard, shapes)
+        except (ArithmeticError, ValueError):
+            holds = False
+        if not holds:
+            raise BadInput(
+                f"The layer 'input' got the shapes {[tuple(shape) for shape in shapes]}, but the captured graph "
+                f"holds only where {describe(guard, names)}. Prepare the model again with an example of this size."
+            )
+
+
+def has_shape(info: ValueInfo, shape: Sequence[int], shapes: Shapes) -> bool:
+    try:
+        return len(shape) == len(info.shape) and all(
+            size is None or evaluate(size, shapes) == actual for size, actual in zip(info.shape, shape, strict=True)
+        )
+    except (ArithmeticError, ValueError):
+        return False
+
+
+def describe_input(manifest: Manifest, index: int) -> str:
+    info = manifest.nodes[INPUT].outputs[index]
+    sizes = [
+        "any" if size in (None, ["dim", index, axis]) else describe(size, manifest.signature.names)
+        for axis, size in enumerate(info.shape)
+    ]
+    return f"{info.dtype} ({', '.join(sizes)})"
+
+
+def current_autocast(device_type: str = "cpu") -> str | None:
+    enabled = torch.is_autocast_enabled(device_type)
+    return dtype_name(torch.get_autocast_dtype(device_type)) if enabled else None
+
+
+def autocast(dtype: str | None, device_type: str = "cpu") -> AbstractContextManager[Any]:
+    return torch.autocast(device_type, DTYPES[dtype] if dtype else None, enabled=dtype is not None)

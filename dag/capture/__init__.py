@@ -1,0 +1,1 @@
+"""From a live model to a verified bundle."""

@@ -1,0 +1,178 @@
+"""`prepare` from end to end: capture, write, verify, and fall back to replay where capture is impossible."""
+
+from __future__ import annotations
+
+import copy
+import shutil
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from dag.bundle.manifest import ONNX, Manifest
+from dag.bundle.reader import Bundle
+from dag.bundle.writer import layer_file, seal, staged, write_example
+from dag.calls import autocast, sign
+from dag.capture import probes
+from dag.capture.export import Stateful, Traced, ValueBranch, trace
+from dag.capture.grouping import Grouping
+from dag.capture.lowering import Lowered, lower
+from dag.capture.onnx_export import write_onnx
+from dag.capture.probes import Axis, Leaves
+from dag.capture.replay import write_replay_bundle
+from dag.capture.stock import restore_stock_layers
+from dag.capture.verify import Case, Verifier, mismatch
+from dag.compare import difference
+from dag.engines.onnx import OnnxGraph, OnnxPart
+from dag.live import device_of, evaluating, weights_digest, weights_of
+from dag.structure import flatten
+from shared.errors import BadInput, BadOption, CaptureError, LayerFailed, one_line
+from shared.machine import usable_threads
+from shared.preprocess import Preprocess
+
+
+@dataclass(frozen=True)
+class Recipe:
+    depth: int = -1
+    closed: Collection[str] = ()  # modules that stay one layer at any depth
+    preprocess: Preprocess | None = None
+    labels: Sequence[str] | None = None
+    code: ModuleType | None = None  # a module that the server cannot import, to be stored by value for replay
+    notes: Sequence[str] = ()
+    on_step: Callable[[str], None] = lambda step: None
+
+
+def build_bundle(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], out: Path, recipe: Recipe) -> Bundle:
+    if recipe.depth < -1:
+        raise BadOption(f"depth is -1 (open every module) or a number of levels, not {recipe.depth}.")
+    if device_of(model).type != "cpu":
+        model = copy.deepcopy(model).cpu()
+    signature, leaves = sign(model, args, kwargs)
+    if not leaves:
+        raise BadInput("The example holds no tensor. Pass the model's inputs as a tuple, such as (images,).")
+    with staged(out) as folder, torch.inference_mode(False), torch.random.fork_rng(devices=[]), evaluating(model):
+        example = [leaf.detach().cpu().clone(memory_format=torch.contiguous_format) for leaf in leaves]
+        base = Manifest(
+            weights_digest="",
+            signature=signature,
+            nodes={},
+            preprocess=recipe.preprocess,
+            labels=None if recipe.labels is None else [str(label) for label in recipe.labels],
+            notes=list(recipe.notes),
+        )
+        case = _run_example(model, base, example)
+        base.weights_digest = weights_digest(model)
+        try:
+            _write_captured(folder, model, base, case, recipe)
+        except Stateful:
+            raise
+        except CaptureError as error:
+            recipe.on_step("Verifying cuts for replay")
+            _empty(folder)
+            write_replay_bundle(folder, model, base, case, str(error), recipe.depth, recipe.code)
+    return Bundle(out)
+
+
+def _run_example(model: nn.Module, manifest: Manifest, example: Leaves) -> Case:
+    """The model's answer, once it is known to be the same on every call."""
+    try:
+        first = probes.call_model(model, manifest.signature, example)
+        second = probes.call_model(model, manifest.signature, example)
+    except Exception as error:
+        shapes = [tuple(leaf.shape) for leaf in example]
+        raise BadInput(f"The model itself fails on the example of shape {shapes}: {one_line(error)}") from error
+    if problem := difference(first, second):
+        raise CaptureError(
+            f"The model gives two answers to one input even in eval mode ({problem}), so no split can match it. "
+            "Pass its randomness or state in as a tensor."
+        )
+    leaves = flatten(first)[0]
+    classes = leaves[0].shape[1] if leaves and leaves[0].ndim == 2 else None
+    if manifest.labels is not None and classes not in (None, len(manifest.labels)):
+        raise BadOption(f"There are {len(manifest.labels)} labels, but the model scores {classes} classes.")
+    return Case(example, first)
+
+
+def _attempts(model: nn.Module, manifest: Manifest, example: Leaves) -> Iterator[tuple[Leaves, list[Axis]]]:
+    """Inputs to trace, and their free axes: from the most general capture to the example's sizes alone."""
+    wide = probes.widened(model, manifest.signature, example)
+    batch = probes.resized(example, [[*w.shape[:1], *e.shape[1:]] for w, e in zip(wide, example, strict=True)])
+    tried = []
+    for leaves, only in ((wide, None), (example, None), (batch, [0]), (example, [])):
+        attempt = (probes.shapes_of(leaves), probes.axes_of(leaves, only))
+        if attempt not in tried:
+            tried.append(attempt)
+            yield leaves, attempt[1]
+
+
+def _write_captured(folder: Path, model: nn.Module, base: Manifest, case: Case, recipe: Recipe) -> None:
+    failure = None
+    for leaves, free in _attempts(model, base, case.leaves):
+        _empty(folder)
+        try:
+            recipe.on_step("Tracing")
+            return _write_attempt(folder, model, base, case, trace(model, base.signature, leaves, free), leaves, recipe)
+        except (Stateful, ValueBranch):
+            raise
+        except (CaptureError, LayerFailed) as error:
+            failure = str(error)
+    raise CaptureError(failure)
+
+
+def _write_attempt(
+    folder: Path, model: nn.Module, base: Manifest, case: Case, traced: Traced, leaves: Leaves, recipe: Recipe
+) -> None:
+    def is_closed(path: str) -> bool:
+        levels = path.count(".") + 1 if path else 0
+        if path in recipe.closed or 0 <= recipe.depth <= levels:
+            return True
+        children = model.get_submodule(path)._modules
+        return bool(path) and children.keys() <= {"parametrizations"}
+
+    lowered = lower(Grouping(traced, is_closed))
+    manifest = base.model_copy(update={"nodes": lowered.nodes}, deep=True)
+    manifest.signature.guards, manifest.signature.result = traced.symbols.guards(), traced.result
+    programs = {name: layer.program for name, layer in lowered.layers.items()}
+
+    recipe.on_step("Writing layers")
+    (folder / "layers").mkdir()
+    taken: set[str] = set()
+    for name, layer in restore_stock_layers(model, lowered, leaves, probes.shapes_of(leaves)).items():
+        node = manifest.nodes[name]
+        node.file, node.weight_bytes = layer_file(name, taken), sum(w.nbytes for w in weights_of(layer).values())
+        torch.save(layer, folder / node.file)
+    lowered.layers.clear()
+    write_example(folder, case.leaves, flatten(case.expected)[0])
+    bundle = seal(folder, lowered.graph, manifest, programs)
+
+    recipe.on_step("Checking against the model")
+    verifier = Verifier(bundle, model)
+    verifier.check(case.leaves, lowered.keeps_batch)
+
+    recipe.on_step("Exporting to ONNX")
+    bundle.manifest.no_onnx = _add_onnx(bundle, traced, lowered, verifier.cases, programs)
+    if bundle.manifest.no_onnx:
+        (folder / ONNX).unlink(missing_ok=True)
+    seal(folder, lowered.graph, bundle.manifest, programs)
+
+
+def _add_onnx(bundle: Bundle, traced: Traced, lowered: Lowered, cases: list[Case], programs: dict[str, str]) -> str | None:
+    """Write the ONNX graph and check it on every case. Returns the reason if it cannot be used."""
+    try:
+        with autocast(None):
+            write_onnx(bundle, traced, lowered)
+        sealed = seal(bundle.folder, lowered.graph, bundle.manifest, programs)
+        whole = OnnxPart(OnnxGraph(sealed), bundle.inputs, bundle.graph.outputs, usable_threads())
+    except Exception as error:  # the exporter and the runtime fail in many ways, and the walker always remains
+        return one_line(error).rstrip(".")
+    problem = next(filter(None, (mismatch(bundle, whole, case) for case in cases)), None)
+    return problem and f"it differs from the model there ({problem})"
+
+
+def _empty(folder: Path) -> None:
+    shutil.rmtree(folder)
+    folder.mkdir()

@@ -1,0 +1,146 @@
+"""Tracing a model with `torch.export` into a functional graph, and noting where hooks see its tensors."""
+
+from __future__ import annotations
+
+import io
+import logging
+import re
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental import _config as shape_config
+
+from dag.bundle.manifest import Call, Signature, Site
+from dag.calls import autocast, unbind
+from dag.capture.recurrent import WholeRecurrence
+from dag.capture.symbols import Symbols
+from dag.live import When, submodules, watching
+from dag.structure import Structure, flatten, tensors_in
+from shared.errors import CaptureError, CutlineError, one_line
+
+ROOT = "model"  # the traced model's name inside the wrapper
+
+
+@dataclass
+class Traced:
+    program: ExportedProgram
+    symbols: Symbols
+    inputs: list[fx.Node]
+    weights: dict[fx.Node, torch.Tensor]
+    outputs: list[Any]
+    result: Structure
+    marks: dict[fx.Node, Site]  # a copy of a tensor, taken at the moment that a hook would see it
+
+
+class _Flat(nn.Module):
+    """Takes and returns flat tensors. It also returns a copy of each tensor that a hook sees.
+
+    After functionalisation the operand of each copy is exactly the value at that moment, in-place
+    writes and all, so hooks are matched to values by construction and not by comparing numbers.
+    """
+
+    def __init__(self, model: nn.Module, signature: Signature, found: dict[str, Any]) -> None:
+        super().__init__()
+        self.add_module(ROOT, model)
+        # Behind a function, because export copies and restores a module's plain attributes.
+        self._context = lambda: (model, signature, found)
+
+    def forward(self, *leaves: torch.Tensor) -> tuple[Any, ...]:
+        model, signature, found = self._context()
+        marks: dict[Site, torch.Tensor] = {}
+        seen: dict[int, tuple[torch.Tensor, int]] = {}
+
+        def mark(call: Call, when: When, value: Any) -> None:
+            for index, tensor in enumerate(tensors_in(value)):
+                # A call's first result is always marked, since it also tells where the call ends.
+                if (when, index) == ("out", 0) or seen.get(id(tensor), (None, None))[1] != tensor._version:
+                    seen[id(tensor)] = tensor, tensor._version
+                    marks[(*call, when, index)] = tensor.clone()
+
+        args, kwargs = unbind(signature, [leaf.clone() for leaf in leaves])
+        with watching(submodules(model).items(), mark), WholeRecurrence(), autocast(signature.autocast):
+            result = getattr(self, ROOT)(*args, **kwargs)
+        outputs, found["result"] = flatten(result)
+        found["sites"] = list(marks)
+        return (*outputs, *marks.values())
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The exporters print graphs and advice meant for their own developers."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()), redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+def trace(model: nn.Module, signature: Signature, leaves: Sequence[torch.Tensor], free: Collection[tuple[int, int]]) -> Traced:
+    """Trace a call. `free` lists the (input, axis) pairs whose size may vary if the model allows."""
+    found: dict[str, Any] = {}
+    dims = tuple({axis: Dim.AUTO for i, axis in free if i == index} for index in range(len(leaves)))
+    try:
+        # Size-oblivious tracing makes a branch on "is this size 1?" a guard, where it would be assumed false.
+        with quietly(), autocast(None), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            program = torch.export.export(_Flat(model, signature, found), tuple(leaves), dynamic_shapes=(dims,), strict=False)
+            symbols = Symbols([node.meta["val"] for node in _user_inputs(program)])
+            program = program.run_decompositions({})
+    except CutlineError:
+        raise
+    except Exception as error:  # the model's own code runs here, and may raise anything
+        raise _explain(error) from error
+
+    outputs = []
+    for spec, node in zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True):  # type: ignore[arg-type]
+        if spec.kind != OutputKind.USER_OUTPUT:
+            raise Stateful(
+                f"The model writes to {str(spec.target).removeprefix(ROOT + '.')!r} during a call, even in eval mode, "
+                "and a server keeps no state between calls. Pass that state in and out as a tensor."
+            )
+        outputs.append(node)
+    stored = {**program.state_dict, **program.constants}
+    placeholders = program.graph.find_nodes(op="placeholder")
+    weights = {
+        node: stored[spec.target]
+        for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True)
+        if spec.kind != InputKind.USER_INPUT and spec.target
+    }
+    count = len(outputs) - len(found["sites"])
+    marks = dict(zip(outputs[count:], found["sites"], strict=True))
+    return Traced(program, symbols, _user_inputs(program), weights, outputs[:count], found["result"], marks)
+
+
+class Stateful(CaptureError):
+    """No way of splitting can give this model's answers."""
+
+
+class ValueBranch(CaptureError):
+    """Fixing more sizes would not help."""
+
+
+def _user_inputs(program: ExportedProgram) -> list[fx.Node]:
+    names = set(program.graph_signature.user_inputs)
+    return [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+
+
+def _explain(error: Exception) -> CaptureError:
+    """Name the innermost module that was running, and the cause."""
+    where, frames = "the model", error.__traceback__
+    while frames:
+        owner = frames.tb_frame.f_locals.get("self")
+        if frames.tb_frame.f_code.co_name == "forward" and isinstance(owner, nn.Module) and not isinstance(owner, _Flat):
+            where = f"{type(owner).__name__}.forward (line {frames.tb_lineno})"
+        frames = frames.tb_next
+    if re.search("DataDependent|data-dependent", f"{type(error).__name__} {error}"):
+        return ValueBranch(f"{where} branches on a tensor's value")
+    return CaptureError(f"torch.export failed in {where}: {one_line(error)}")

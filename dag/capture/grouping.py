@@ -1,0 +1,153 @@
+"""Grouping a traced graph's operators into named layers."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from dag.bundle.manifest import Site
+from dag.capture.export import ROOT, Traced
+from dag.capture.symbols import SYMBOLIC
+from dag.graph import INPUT, OUTPUT
+from shared.errors import CaptureError
+
+# In a functional graph a copy is the same value. Strides are never relied on, so they may differ.
+_COPIES = ("clone", "alias", "detach", "lift_fresh_copy", "contiguous", "detach_copy", "alias_copy")
+
+
+@dataclass(eq=False)
+class Group:
+    name: str
+    owner: str  # the path of the innermost module call, or of the closed module around it
+    call: str  # differs between two calls of one module
+    closed: bool
+    varying: bool = False  # depends on the input's values
+    nodes: list[fx.Node] = field(default_factory=list)
+
+
+def op_name(node: fx.Node) -> str:
+    packet = getattr(node.target, "overloadpacket", node.target)
+    return getattr(packet, "__name__", str(packet))
+
+
+class Grouping:
+    """The layers of a traced graph, in order, and the names by which blocks and vanished layers are known."""
+
+    def __init__(self, traced: Traced, is_closed: Callable[[str], bool]) -> None:
+        self.traced = traced
+        self.groups: list[Group] = []
+        self.group_of: dict[fx.Node, Group] = {}
+        self.varying = set(traced.inputs)
+        self.sites: dict[fx.Node, Site] = {}
+        self.aliases: dict[str, str] = {}
+        self._is_closed = is_closed
+        self._repeats = Counter[str]()
+        self._module_paths = {site[0] for site in traced.marks.values()}
+        self._taken = {INPUT, OUTPUT}
+        self._source: dict[fx.Node, fx.Node] = {}
+        for node in traced.program.graph.nodes:
+            if _is_copy(node):
+                self._source[node] = self.source(node.args[0])
+        self._group(self._live_nodes())
+
+    def source(self, node: Any) -> Any:
+        return self._source.get(node, node)
+
+    def is_size(self, node: fx.Node) -> bool:
+        """Whether a node follows from the inputs' shapes alone."""
+        value = node.meta.get("val")
+        return isinstance(value, (*SYMBOLIC, int, float)) and self.traced.symbols.of(value) is not None
+
+    def operands(self, node: fx.Node) -> Iterator[fx.Node]:
+        if not self.is_size(node):
+            yield from (self.source(operand) for operand in node.all_input_nodes if not self.is_size(operand))
+
+    def _live_nodes(self) -> set[fx.Node]:
+        live: set[fx.Node] = set()
+        pending = [self.source(node) for node in self.traced.outputs]
+        while pending:
+            node = pending.pop()
+            if not isinstance(node, fx.Node):
+                raise CaptureError("an output became a constant while tracing")
+            if node not in live:
+                live.add(node)
+                pending += self.operands(node)
+        return live
+
+    def _group(self, live: set[fx.Node]) -> None:
+        returned = {self.source(node) for node in self.traced.outputs}
+        last_varying = INPUT
+        ends: dict[str, str] = {}
+        for node in self.traced.program.graph.nodes:
+            if site := self.traced.marks.get(node):
+                self.sites.setdefault(self.source(node), site)
+                if site[2] == "out":
+                    ends[site[0] if site[1] == 0 else f"{site[0]}@{site[1]}"] = last_varying
+            if node not in live or node in self.varying or (node.op == "placeholder" and node not in returned):
+                continue
+            if node.op == "get_attr":
+                raise CaptureError("it uses torch.cond, a loop or another operator that holds a sub-graph")
+            if any(operand in self.varying for operand in self.operands(node)):
+                self.varying.add(node)
+            group = self._group_for(node)
+            group.nodes.append(node)
+            group.varying |= any(o in self.traced.inputs or (o in self.group_of and self.group_of[o].varying) for o in self.operands(node))
+            self.group_of[node] = group
+            if group.varying and group is self.groups[-1]:
+                last_varying = group.name
+        # A container that is never called, such as a ModuleList, ends with its last child.
+        containers = {name.rsplit(".", up)[0]: end for name, end in ends.items() for up in range(1, name.count(".") + 1)}
+        self.aliases = {name: end for name, end in (containers | ends).items() if name not in self._taken}
+
+    def _group_for(self, node: fx.Node) -> Group:
+        operands = list(self.operands(node))
+        if node.target is operator.getitem and operands:
+            return self.group_of[operands[0]]
+        owner, call, closed = self._owner(node)
+        last = self.groups[-1] if self.groups else None
+        if last and last.call == call:
+            varying = node in self.varying
+            reshapes_last = getattr(node.target, "is_view", False) and self.group_of.get(operands[0]) is last
+            if closed or (not varying and not last.varying) or (reshapes_last and varying):
+                return last
+        operation = "constant" if node.op == "placeholder" else op_name(node).strip("_")
+        base = (owner or ROOT) if closed else f"{owner}.{operation}".lstrip(".")
+        if not closed and base in self._module_paths:
+            base += "_op"
+        self.groups.append(Group(self._unique(base), owner, call, closed))
+        return self.groups[-1]
+
+    def _owner(self, node: fx.Node) -> tuple[str, str, bool]:
+        owner, call = "", ""
+        if self._is_closed(""):
+            return owner, call, True
+        for key, (path, _) in node.meta.get("nn_module_stack", {}).items():
+            if path.startswith(f"{ROOT}."):
+                owner, call = path.removeprefix(f"{ROOT}."), key
+                if self._is_closed(owner):
+                    return owner, call, True
+        return owner, call, False
+
+    def _unique(self, base: str) -> str:
+        """`base`, then `base@1` and so on."""
+        name = base
+        while name in self._taken:
+            self._repeats[base] += 1
+            name = f"{base}@{self._repeats[base]}"
+        self._taken.add(name)
+        return name
+
+
+def _is_copy(node: fx.Node) -> bool:
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return False
+    name = op_name(node)
+    if name in ("_to_copy", "to"):
+        return node.meta["val"].dtype == node.args[0].meta["val"].dtype  # type: ignore[union-attr]
+    return name in _COPIES or (name.endswith("dropout") and node.args[2:3] == (False,))

@@ -1,0 +1,150 @@
+"""Turning groups of traced operators into layers, a graph, and the manifest's account of each value."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from dag.bundle.manifest import NodeInfo, ValueInfo
+from dag.capture.grouping import Group, Grouping, op_name
+from dag.capture.privacy import exposing_nodes
+from dag.capture.recurrent import ATEN_NAMES
+from dag.graph import INPUT, OUTPUT, Graph, Value
+from dag.layers import OpLayer, find_operator
+from dag.sizes import dims_in
+from shared.codecs.records import dtype_name
+from shared.errors import CaptureError
+
+# `view` holds only for the example's strides; `reshape` gives the same values for any.
+_RENAMED = {"aten.view.default": "aten.reshape.default", "aten._unsafe_view.default": "aten.reshape.default", **ATEN_NAMES}
+_READS_STORAGE = ("as_strided", "as_strided_copy", "as_strided_scatter")
+_NEEDS_CONTIGUOUS = ("aten.view.dtype", "aten.view_as_complex.default")
+
+
+@dataclass
+class Lowered:
+    graph: Graph
+    nodes: dict[str, NodeInfo]
+    layers: dict[str, OpLayer]
+    whole_modules: dict[str, str]  # the layers that are one call of a module, and its path
+    traced_nodes: dict[str, list[fx.Node]]  # per layer, the traced node behind each output
+    keeps_batch: bool  # no operation reduces over the first axis of the first input
+
+
+def lower(grouping: Grouping) -> Lowered:
+    traced = grouping.traced
+    outputs = [grouping.source(node) for node in traced.outputs]
+    escaping = set(outputs)
+    for node, group in grouping.group_of.items():
+        escaping.update(operand for operand in grouping.operands(node) if grouping.group_of.get(operand) is not group)
+    results = {INPUT: traced.inputs} | {g.name: [node for node in g.nodes if node in escaping] for g in grouping.groups}
+    value_of = {node: (name, index) for name, nodes in results.items() for index, node in enumerate(nodes)}
+
+    args: dict[str, list[Value]] = {INPUT: []}
+    layers = {}
+    for group in grouping.groups:
+        program = _Program(grouping, group)
+        args[group.name] = [value_of[node] for node in program.inputs]
+        layers[group.name] = program.layer(results[group.name])
+    args[OUTPUT] = [value_of[node] for node in outputs]
+
+    exposing = exposing_nodes(grouping)
+    nodes = {
+        name: NodeInfo(outputs=[_describe(grouping, node, node in exposing) for node in results.get(name, ())])
+        for name in args
+    }
+    whole = {group.name: group.owner for group in grouping.groups if group.closed}
+    return Lowered(Graph(args, grouping.aliases), nodes, layers, whole, results, _keeps_batch(grouping))
+
+
+def _describe(grouping: Grouping, node: fx.Node, exposes_input: bool) -> ValueInfo:
+    fake = node.meta["val"]
+    if not isinstance(fake, torch.Tensor):
+        return ValueInfo()
+    shape = [grouping.traced.symbols.of(size) for size in fake.shape]
+    return ValueInfo(dtype=dtype_name(fake.dtype), shape=shape, site=grouping.sites.get(node), exposes_input=exposes_input)
+
+
+def _keeps_batch(grouping: Grouping) -> bool:
+    fakes = (node.meta["val"] for node in grouping.varying)
+    return all(
+        any((0, 0) in dims_in(grouping.traced.symbols.of(size)) for size in fake.shape)
+        for fake in fakes
+        if isinstance(fake, torch.Tensor)
+    )
+
+
+class _Program:
+    """The JSON program of one group."""
+
+    def __init__(self, grouping: Grouping, group: Group) -> None:
+        self._grouping, self._group = grouping, group
+        stored = grouping.traced.weights
+        inside = set(group.nodes)
+        used = dict.fromkeys(operand for node in group.nodes for operand in (*grouping.operands(node), node))
+        self.inputs = [node for node in used if node not in inside and node not in stored]
+        self._weights = [node for node in used if node in stored]
+        self._slot = {node: slot for slot, node in enumerate([*self.inputs, *self._weights])}
+        self._first_step = len(self._slot)
+        self._steps: list[Any] = []
+
+    def layer(self, results: list[fx.Node]) -> OpLayer:
+        for node in self._group.nodes:
+            if node.op == "call_function":
+                self._slot[node] = self._call(node)
+        program = json.dumps({"steps": self._steps, "results": [self._slot[node] for node in results]})
+        stored = self._grouping.traced.weights
+        return OpLayer(program, [stored[n].detach().clone(memory_format=torch.contiguous_format) for n in self._weights])
+
+    def _step(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> int:
+        self._steps.append([name, args, kwargs])
+        return self._first_step + len(self._steps) - 1
+
+    def _call(self, node: fx.Node) -> int:
+        if self._grouping.is_size(node):  # a size that the model returns
+            return self._step("getitem", [[self._argument(node)], 0], {})
+        name = str(node.target) if isinstance(node.target, torch._ops.OpOverload) else op_name(node)
+        name = _RENAMED.get(name, name)
+        try:
+            find_operator(name)
+        except (ValueError, AttributeError):
+            raise CaptureError(f"the layer {self._group.name!r} uses {name}, which a layer file cannot hold") from None
+        args = self._argument(node.args)
+        if op_name(node) in _READS_STORAGE:
+            base = node.args[0].meta["val"]  # type: ignore[union-attr]
+            if not base.is_contiguous() or base.storage_offset() != 0:
+                raise CaptureError(f"the layer {self._group.name!r} reads a tensor's storage with as_strided")
+        if op_name(node) in _READS_STORAGE or name in _NEEDS_CONTIGUOUS:
+            args[0] = {"slot": self._step("aten.clone.default", args[:1], {"memory_format": {"torch": "contiguous_format"}})}
+        return self._step(name, args, {key: self._argument(value) for key, value in node.kwargs.items()})
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, fx.Node):
+            if self._grouping.is_size(value):
+                return self._size(self._grouping.traced.symbols.of(value.meta["val"]))
+            return {"slot": self._slot[self._grouping.source(value)]}
+        if isinstance(value, list | tuple):
+            return [self._argument(item) for item in value]
+        if isinstance(value, torch.device):
+            return {"device": True}
+        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+            return {"torch": str(value).removeprefix("torch.")}
+        if isinstance(value, complex):
+            return {"complex": [value.real, value.imag]}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        raise CaptureError(f"the layer {self._group.name!r} has an argument of type {type(value).__name__}")
+
+    def _size(self, expression: Any) -> Any:
+        """Read from the layer's own inputs where they show it, so that most layers can be called alone."""
+        if not isinstance(expression, list):
+            return expression
+        for slot, node in enumerate(self.inputs):
+            for axis, size in enumerate(getattr(node.meta["val"], "shape", ())):
+                if self._grouping.traced.symbols.of(size) == expression:
+                    return {"dim": [slot, axis]}
+        return {"size": expression}

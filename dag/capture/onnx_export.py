@@ -1,0 +1,200 @@
+"""Exporting the traced graph to ONNX once, in a form that can be sliced at any cut.
+
+Every layer's output is a named value, and the ONNX optimiser is left off: slicing after it fails.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import struct
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import InlinePass
+from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
+from torch.utils import _pytree
+
+from dag.bundle.manifest import ONNX
+from dag.bundle.reader import Bundle
+from dag.capture.export import Traced, quietly
+from dag.capture.lowering import Lowered
+from dag.capture.recurrent import ATEN_NAMES
+from dag.graph import INPUT, Value
+from shared.errors import CaptureError
+
+_OPSET = 18  # old enough for the ONNX Runtime of a Python 3.10 device
+_DTYPES = ("float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
+_INLINE_BYTES = 256  # ONNX Runtime's shape inference needs small constants in the graph itself
+
+
+def write_onnx(bundle: Bundle, traced: Traced, lowered: Lowered) -> None:
+    """Changes `traced`, which is of no further use."""
+    _check_suitable(bundle, traced)
+    values = [(node, index) for node, outputs in lowered.traced_nodes.items() if node != INPUT for index in range(len(outputs))]
+    model = _export(traced, [lowered.traced_nodes[node][index] for node, index in values])
+    graph = model.graph
+    named = dict(zip([*bundle.inputs, *values], [*graph.inputs, *graph.outputs], strict=True))
+    graph.outputs.clear()
+    _simplify_casts(graph)
+    sizes = _feed_shapes(graph, bundle, named)
+    users = _assign_layers(graph, bundle, named, set(sizes))
+    homes = _point_at_layer_files(graph, bundle, users)
+    names = {node: [named[node, i].name for i in range(len(outputs))] for node, outputs in lowered.traced_nodes.items()}
+    model.doc_string = json.dumps({"values": names, "sizes": {v.name: size for v, size in sizes.items()}, "homes": homes})
+    graph.outputs.extend(dict.fromkeys(named[value] for value in bundle.graph.outputs))
+    proto = ir.to_proto(model)
+    del proto.graph.value_info[:], proto.graph.metadata_props[:]
+    (bundle.folder / ONNX).write_bytes(proto.SerializeToString())
+
+
+def _check_suitable(bundle: Bundle, traced: Traced) -> None:
+    if any(str(node.target) in ATEN_NAMES for node in traced.program.graph.nodes):
+        raise CaptureError("it has recurrent layers")
+    if not bundle.graph.layers:
+        raise CaptureError("it has no layers")
+    for node, info in bundle.manifest.nodes.items():
+        for value in info.outputs:
+            if value.dtype not in _DTYPES:
+                raise CaptureError(f"the layer {node!r} gives {value.dtype or 'a Python number'}")
+            if None in value.shape:
+                raise CaptureError(f"the size of the layer {node!r} depends on the data")
+
+
+def _export(traced: Traced, outputs: list[torch.fx.Node]) -> ir.Model:
+    program = traced.program
+    program.graph.output_node().args = (tuple(outputs),)
+    program.graph.eliminate_dead_code()
+    program.graph_module.recompile()
+    specs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None) for node in outputs]
+    program.graph_signature.output_specs = specs
+    program.module_call_graph[0].signature.out_spec = _pytree.tree_structure(tuple(range(len(outputs))))  # type: ignore[union-attr]
+    try:
+        with quietly():
+            exported = torch.onnx.export(program, dynamo=True, optimize=False, opset_version=_OPSET, verbose=False)
+    except torch.onnx.OnnxExporterError as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise cause from None
+    assert exported is not None
+    return InlinePass()(exported.model).model
+
+
+def _simplify_casts(graph: ir.Graph) -> None:
+    """CastLike ties a constant to an activation, which stops batch norm from fusing and spoils slices."""
+    for node in graph:
+        like = node.inputs[1] if node.op_type == "CastLike" else None
+        if like is not None and like.dtype is not None:
+            node.op_type = "Cast"
+            node.attributes["to"] = ir.AttrInt64("to", int(like.dtype))
+            node.resize_inputs(1)
+
+
+def _feed_shapes(graph: ir.Graph, bundle: Bundle, named: dict[Value, ir.Value]) -> dict[ir.Value, list[Any]]:
+    """Replace each look at a layer's shape, which may be on the other side of a cut, by a graph input."""
+    fed: dict[str, ir.Value] = {}
+    for value, tensor in named.items():
+        for node in tensor.consumers():
+            if node.op_type == "Shape" and node.graph is graph:
+                start, end = node.attributes.get_int("start", 0), node.attributes.get_int("end", None)
+                sizes = bundle.info(value).shape[start:end]
+                if all(isinstance(size, int) for size in sizes):
+                    node.op_type = "Constant"
+                    node.attributes.clear()
+                    node.attributes["value"] = ir.AttrTensor("value", ir.tensor(sizes, dtype=ir.DataType.INT64))
+                    node.resize_inputs(0)
+                    continue
+                key = json.dumps(sizes)
+                if key not in fed:
+                    fed[key] = ir.val(f"size{len(fed)}", ir.DataType.INT64, [len(sizes)])
+                    graph.inputs.append(fed[key])
+                node.op_type = "Identity"
+                node.attributes.clear()
+                node.replace_input_with(0, fed[key])
+    return {tensor: json.loads(key) for key, tensor in fed.items()}
+
+
+def _operands(node: ir.Node) -> Iterator[ir.Value]:
+    yield from (value for value in node.inputs if value is not None)
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            for inner in attribute.as_graph():
+                yield from (value for value in _operands(inner) if value.graph is node.graph)
+
+
+def _assign_layers(
+    graph: ir.Graph, bundle: Bundle, named: dict[Value, ir.Value], sizes: set[ir.Value]
+) -> dict[ir.Value, list[str]]:
+    """Name each ONNX node after its layer, and drop the rest. Returns the layers that use each weight.
+
+    A layer that reaches back past its own arguments could not be sliced, so that is an error.
+    """
+    varying = {tensor for value, tensor in named.items() if value[0] not in bundle.graph.constant}
+    users: dict[ir.Value, list[str]] = {}
+    kept: set[ir.Node] = set()
+    for layer, position in bundle.graph.position.items():
+        own = {named[layer, index] for index in range(len(bundle.manifest.nodes[layer].outputs))}
+        seen = {named[value] for value in bundle.graph.args[layer]} | sizes
+        pending = [] if layer == INPUT else list(own)
+        while pending:
+            tensor = pending.pop()
+            if tensor in seen:
+                continue
+            seen.add(tensor)
+            node = tensor.producer()
+            if tensor in varying and (tensor not in own or node is None):
+                raise CaptureError(f"the ONNX form of the layer {layer!r} reaches across the cut before it")
+            if node is None:
+                users.setdefault(tensor, []).append(layer)
+                continue
+            pending += _operands(node)
+            if node not in kept:
+                kept.add(node)
+                for index, output in enumerate(node.outputs):
+                    output.name = output.name and f"L{position}_{len(kept)}" + f"o{index}" * (index > 0)
+                node.name = f"L{position}_{len(kept)}"
+                node.metadata_props.clear()  # stack traces, with this machine's paths
+    graph.remove([node for node in graph if node not in kept])
+    return users
+
+
+def _storages(path: Path) -> dict[bytes, int]:
+    """The offset of each tensor's bytes in a torch file, which is an uncompressed zip, by their digest."""
+    offsets = {}
+    with zipfile.ZipFile(path) as archive, path.open("rb") as file:
+        for entry in archive.infolist():
+            if entry.file_size > _INLINE_BYTES and Path(entry.filename).parent.name == "data":
+                file.seek(entry.header_offset + 26)  # the local header ends with two lengths
+                offset = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+                file.seek(offset)
+                offsets[hashlib.sha256(file.read(entry.file_size)).digest()] = offset
+    return offsets
+
+
+def _point_at_layer_files(graph: ir.Graph, bundle: Bundle, users: dict[ir.Value, list[str]]) -> dict[str, dict[str, int]]:
+    homes: dict[str, dict[str, int]] = {}
+    storages: dict[str, dict[bytes, int]] = {}
+    for name, weight in list(graph.initializers.items()):
+        tensor = weight.const_value
+        if weight not in users or tensor is None:
+            del graph.initializers[name]
+            continue
+        weight.metadata_props.clear()
+        if tensor.nbytes <= _INLINE_BYTES:
+            continue
+        digest = hashlib.sha256(tensor.tobytes()).digest()
+        for layer in users[weight]:
+            if layer not in storages:
+                storages[layer] = _storages(bundle.path(bundle.layer_files([layer])[0]))
+        found = {layer: storages[layer][digest] for layer in users[weight] if digest in storages[layer]}
+        if found:
+            homes[name] = found
+            layer, offset = next(iter(found.items()))
+            file = bundle.layer_files([layer])[0]
+            weight.const_value = ir.ExternalTensor(file, offset, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape), name=name)
+    return homes

@@ -1,0 +1,114 @@
+"""Inputs other than the example, made from it, on which a capture is checked."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from dag.bundle.manifest import Manifest, Signature
+from dag.calls import check_shapes, unbind
+from dag.graph import INPUT
+from dag.live import evaluating
+from dag.sizes import Shapes, evaluate
+from shared.errors import BadInput
+
+Axis = tuple[int, int]  # an input, and one of its axes
+Leaves = Sequence[torch.Tensor]
+
+
+def shapes_of(leaves: Leaves) -> list[list[int]]:
+    return [list(leaf.shape) for leaf in leaves]
+
+
+def call_model(model: nn.Module, signature: Signature, leaves: Leaves) -> Any:
+    args, kwargs = unbind(signature, [leaf.clone() for leaf in leaves])
+    with evaluating(model, signature.autocast), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return model(*args, **kwargs)
+
+
+def try_model(model: nn.Module, signature: Signature, leaves: Leaves) -> tuple[Any] | None:
+    """The model's result in a tuple, or None if it refuses this input."""
+    try:
+        return (call_model(model, signature, leaves),)
+    except Exception:
+        return None
+
+
+def resized(leaves: Leaves, shapes: Shapes) -> list[torch.Tensor]:
+    """The leaves cropped or tiled to `shapes`, so that ids and masks stay valid."""
+    result = []
+    for leaf, shape in zip(leaves, shapes, strict=True):
+        for axis, size in enumerate(shape):
+            if size != leaf.shape[axis]:
+                leaf = leaf.index_select(axis, torch.arange(size) % leaf.shape[axis])
+        result.append(leaf)
+    return result
+
+
+def varied(leaves: Leaves, seed: int) -> list[torch.Tensor]:
+    """Other values of the same kind: shuffled, and for floating point mixed with noise within their range."""
+    generator = torch.Generator().manual_seed(seed)
+    result = []
+    for leaf in leaves:
+        other = leaf.reshape(-1)[torch.randperm(leaf.numel(), generator=generator)].reshape(leaf.shape)
+        if leaf.is_floating_point() and leaf.numel() and leaf.isfinite().all():
+            low, high = leaf.min().item(), leaf.max().item()
+            noise = torch.rand(leaf.shape, generator=generator) * ((high - low) or 1) + low
+            other = (0.6 * leaf.flip(-1 if leaf.ndim else ()) + 0.2 * other + 0.2 * noise).to(leaf.dtype)
+        result.append(other)
+    return result
+
+
+def widened(model: nn.Module, signature: Signature, leaves: Leaves) -> list[torch.Tensor]:
+    """The example with each axis of size 1 doubled where the model allows, since export fixes such axes."""
+    wide = list(leaves)
+    for axis in range(max((leaf.ndim for leaf in leaves), default=0)):
+        shapes = [[2 if (i, size) == (axis, 1) else size for i, size in enumerate(leaf.shape)] for leaf in wide]
+        if shapes != shapes_of(wide) and try_model(model, signature, resized(wide, shapes)):
+            wide = resized(wide, shapes)
+    return wide
+
+
+def free_axes(manifest: Manifest) -> list[Axis]:
+    infos = manifest.nodes[INPUT].outputs
+    return [(i, axis) for i, info in enumerate(infos) for axis, size in enumerate(info.shape) if size == ["dim", i, axis]]
+
+
+def shapes_with(manifest: Manifest, base: Shapes, sizes: dict[Axis, int]) -> list[list[int]] | None:
+    """`base` with some free axes changed and the others following, or None if the guards forbid that."""
+    changed = [[sizes.get((i, axis), size) for axis, size in enumerate(shape)] for i, shape in enumerate(base)]
+    try:
+        shapes = [[evaluate(size, changed) for size in info.shape] for info in manifest.nodes[INPUT].outputs]
+        check_shapes(manifest, shapes)
+    except (BadInput, ArithmeticError):
+        return None
+    return shapes
+
+
+def other_shapes(manifest: Manifest, base: Shapes) -> Iterator[list[list[int]]]:
+    """A larger and a smaller set of shapes that the guards admit, with every free axis moved if it can be."""
+    for steps in ((1, 2, 8, 32, 64), (-1, -2, -8, -32, -64)):
+        sizes: dict[Axis, int] = {}
+        for order, (i, axis) in enumerate(free_axes(manifest)):
+            for step in steps[order % 2 :]:  # unequal steps, to catch two axes that were mistaken for each other
+                size = base[i][axis] + step
+                if size > 1 and shapes_with(manifest, base, sizes | {(i, axis): size}):
+                    sizes[i, axis] = size
+                    break
+        if sizes and (shapes := shapes_with(manifest, base, sizes)):
+            yield shapes
+
+
+def axes_of(leaves: Leaves, only: Collection[int] | None = None) -> list[Axis]:
+    """The axes that export may leave free."""
+    return [
+        (index, axis)
+        for index, leaf in enumerate(leaves)
+        for axis, size in enumerate(leaf.shape)
+        if size > 1 and (only is None or axis in only)
+    ]

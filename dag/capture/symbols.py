@@ -1,0 +1,92 @@
+"""From torch's symbolic sizes and guards to the bundle's size expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from dag.sizes import Expression
+from shared.errors import CaptureError
+
+_SPELLINGS = {
+    "+": "Add",
+    "*": "Mul",
+    "//": "FloorDiv CleanDiv",
+    "/": "IntTrueDiv FloatTrueDiv",
+    "%": "Mod PythonMod",
+    "**": "Pow PowByNatural FloatPow",
+    "==": "Equality",
+    "!=": "Unequality",
+    "<": "StrictLessThan",
+    "<=": "LessThan",
+    ">": "StrictGreaterThan",
+    ">=": "GreaterThan",
+    "and": "And",
+    "or": "Or",
+    "not": "Not",
+    "if": "Where ITE",
+    "min": "Min",
+    "max": "Max",
+    "abs": "Abs",
+    "floor": "floor FloorToInt",
+    "ceil": "ceiling CeilToInt",
+    "trunc": "TruncToInt",
+    "round": "RoundToInt",
+    "float": "ToFloat",
+    "sqrt": "OpaqueUnaryFn_sqrt",
+    "log2": "OpaqueUnaryFn_log2",
+}
+_OPERATOR_OF = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Symbols:
+    """The size symbols of one export, each standing for an axis of an input."""
+
+    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
+        self._axis_of: dict[sympy.Symbol, list[Any]] = {}
+        self._env: Any = None
+        for index, fake in enumerate(inputs):
+            for axis, size in enumerate(fake.shape):
+                if isinstance(size, torch.SymInt):
+                    self._env = size.node.shape_env
+                    self._axis_of.setdefault(size.node._expr, ["dim", index, axis])
+
+    def of(self, size: Any) -> Expression | None:
+        """None for a size that depends on the data."""
+        if not isinstance(size, SYMBOLIC):
+            return size
+        expression = size.node.expr
+        return self._translate(expression) if expression.free_symbols <= self._axis_of.keys() else None
+
+    def guards(self) -> list[Expression]:
+        """What the capture assumed of the sizes, the model's own branches included."""
+        if self._env is None:
+            return []
+        assumed = [guard.expr for guard in self._env.guards]
+        assumed += [check.expr for checks in self._env.deferred_runtime_asserts.values() for check in checks]
+        known = (self._env.replace(guard) for guard in assumed)
+        open_guards = (g for g in known if g.free_symbols and g.free_symbols <= self._axis_of.keys())
+        guards = [self._translate(guard) for guard in dict.fromkeys(open_guards)]
+        for symbol, axis in self._axis_of.items():
+            if symbol not in self._env.replacements:
+                limits = self._env.var_to_range[symbol]
+                guards.append([">=", axis, max(int(limits.lower), 1)])
+                if isinstance(limits.upper, sympy.Integer):
+                    guards.append(["<=", axis, int(limits.upper)])
+        return guards
+
+    def _translate(self, term: Any) -> Expression:
+        if term in self._axis_of:
+            return self._axis_of[term]
+        if term is sympy.true or term is sympy.false:
+            return bool(term)
+        if isinstance(term, sympy.Number):
+            return int(term) if isinstance(term, sympy.Integer) else float(term)
+        kind = type(term).__name__
+        if kind not in _OPERATOR_OF:
+            raise CaptureError(f"a size is computed with {kind}, which a bundle cannot store")
+        return [_OPERATOR_OF[kind], *map(self._translate, term.args)]

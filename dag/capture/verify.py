@@ -1,0 +1,150 @@
+"""Checking a written bundle against the original model, and measuring its values on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from dag.bundle.manifest import Call, Site, ValueInfo
+from dag.bundle.reader import Bundle
+from dag.calls import has_shape
+from dag.capture import probes
+from dag.capture.probes import Leaves, shapes_of
+from dag.compare import difference, leaf_difference
+from dag.engines.select import Engine, Part
+from dag.graph import INPUT, Value
+from dag.live import When, submodules, watching
+from dag.structure import tensors_in, unflatten
+from shared import codecs
+from shared.errors import CaptureError, LayerFailed
+
+_SAMPLE = 512
+_PACKED_SAMPLE = 2**18
+
+
+@dataclass
+class Case:
+    """An input, and the original model's answer to it."""
+
+    leaves: Leaves
+    expected: Any
+
+
+def _sample(tensor: torch.Tensor, count: int = _SAMPLE) -> torch.Tensor:
+    """Evenly spread elements: enough to tell two tensors apart without keeping them."""
+    flat = tensor.detach().to_dense().reshape(-1)
+    return flat[:: len(flat) // count | 1].clone()
+
+
+def measure(info: ValueInfo, value: Any) -> None:
+    """Record the value's size, raw and under each lossless codec."""
+    if not isinstance(value, torch.Tensor):
+        return
+    info.size_bytes = value.numel() * value.element_size()
+    sample = _sample(value, _PACKED_SAMPLE)
+    packed = codecs.encoded_bytes(codecs.encode(sample, "zstd"))
+    info.packed_bytes = {"zstd": round(packed * value.numel() / max(len(sample), 1))}
+    if info.exposes_input and (record := codecs.encode(value, "pixels"))["codec"] == "pixels":
+        info.packed_bytes["pixels"] = codecs.encoded_bytes(record)
+
+
+def mismatch(bundle: Bundle, part: Part, case: Case, **options: Any) -> str | None:
+    try:
+        leaves = part(case.leaves, shapes_of(case.leaves), **options)
+    except LayerFailed as error:
+        return str(error)
+    return difference(case.expected, unflatten(bundle.manifest.signature.result, leaves))
+
+
+class Verifier:
+    """Runs the layers as they were written, and corrects the manifest in place where it promised too much."""
+
+    def __init__(self, bundle: Bundle, model: nn.Module) -> None:
+        self._bundle, self._manifest, self._model = bundle, bundle.manifest, model
+        self._walker = Engine(bundle, "walker").walker(bundle.inputs, bundle.graph.outputs)
+        self.cases: list[Case] = []
+
+    def check(self, example: Leaves, keeps_batch: bool) -> None:
+        base = shapes_of(example)
+        if probes.shapes_with(self._manifest, base, {}) != base:
+            raise CaptureError("the graph that was traced at another size does not hold for the example")
+        self._require(example, is_example=True)
+        self._require(probes.varied(example, seed=1))
+        for shapes in probes.other_shapes(self._manifest, base):
+            self._require(probes.varied(probes.resized(example, shapes), seed=2))
+        # Size 1 is where broadcasting and squeezing change their meaning, so it is checked apart.
+        for index, axis in probes.free_axes(self._manifest):
+            single = probes.shapes_with(self._manifest, base, {(index, axis): 1})
+            if single and single != base and self._run(probes.resized(example, single)):
+                self._manifest.signature.guards.append(["!=", ["dim", index, axis], 1])
+        if keeps_batch:
+            self._find_independent_rows(example)
+
+    def _require(self, leaves: Leaves, is_example: bool = False) -> None:
+        if problem := self._run(leaves, is_example):
+            raise CaptureError(f"the captured graph differs from the model on shapes {shapes_of(leaves)}: {problem}")
+
+    def _run(self, leaves: Leaves, is_example: bool = False) -> str | None:
+        """Compare one call. A hook site that does not show its value in the real model is forgotten."""
+        seen: dict[Site, tuple[torch.Size, torch.Tensor]] = {}
+
+        def record(call: Call, when: When, value: Any) -> None:
+            for index, tensor in enumerate(tensors_in(value)):
+                seen[(*call, when, index)] = tensor.shape, _sample(tensor)
+
+        with watching(submodules(self._model).items(), record):
+            result = probes.try_model(self._model, self._manifest.signature, leaves)
+        if result is None:
+            return None
+        shapes = shapes_of(leaves)
+
+        def observe(node: str, values: Sequence[Any]) -> None:
+            for info, value in zip(self._manifest.nodes[node].outputs, values, strict=True):
+                if info.dtype and not has_shape(info, value.shape, shapes):
+                    raise LayerFailed(f"the layer {node!r} gave the unexpected shape {tuple(value.shape)}")
+                if info.site:
+                    shape, sample = seen.get(info.site, (None, None))
+                    if shape != value.shape or leaf_difference([sample], [_sample(value)], slack=5):
+                        info.site = None
+                if is_example:
+                    measure(info, value)
+
+        observe(INPUT, leaves)
+        case = Case(leaves, result[0])
+        problem = mismatch(self._bundle, self._walker, case, observe=observe)
+        if problem is None:
+            self.cases.append(case)
+        return problem
+
+    def _find_independent_rows(self, example: Leaves) -> None:
+        """Mark the values whose rows are the same in a batch as alone, which the server needs for batching."""
+        batch = ["dim", 0, 0]
+        shapes = probes.shapes_with(self._manifest, shapes_of(example), {(0, 0): 2})
+        single = probes.shapes_with(self._manifest, shapes_of(example), {(0, 0): 1})
+        if not shapes or not single or any(self._bundle.info(v).shape[:1] != [batch] for v in self._bundle.inputs):
+            return
+        rows = [probes.varied(probes.resized(example, single), seed) for seed in (3, 4)]
+        rows[1] = [leaf * 1.5 if leaf.is_floating_point() else leaf for leaf in rows[1]]
+        try:
+            together = self._row_samples([torch.cat(pair) for pair in zip(*rows, strict=True)])
+            alone = [self._row_samples(row) for row in rows]
+        except LayerFailed:
+            return
+        for value, samples in together.items():
+            self._bundle.info(value).rowwise = not leaf_difference([row[value][0] for row in alone], samples)
+
+    def _row_samples(self, leaves: Leaves) -> dict[Value, list[torch.Tensor]]:
+        samples = {}
+
+        def observe(node: str, values: Sequence[Any]) -> None:
+            for index, (info, value) in enumerate(zip(self._manifest.nodes[node].outputs, values, strict=True)):
+                if info.shape[:1] == [["dim", 0, 0]] and None not in info.shape:
+                    samples[node, index] = [_sample(row) for row in value]
+
+        observe(INPUT, leaves)
+        self._walker(leaves, shapes_of(leaves), observe)
+        return samples

@@ -1,0 +1,120 @@
+"""Cuts: which layers run on the device, what they are called, and which values cross."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from dag.graph import INPUT, OUTPUT, Graph, Value
+from shared.errors import UnknownCut, suggest
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    name: str
+    key: str  # the canonical name: equal cuts have equal keys
+    device: frozenset[str]  # closed under predecessors; holds `input`, and no constant node
+    crossing: tuple[Value, ...]  # made on the device, used on the server
+    kept: tuple[Value, ...]  # the model's outputs that the device makes itself
+    returned: tuple[Value, ...]  # the model's other outputs
+
+    @property
+    def local(self) -> bool:
+        return not self.returned
+
+    @property
+    def head_values(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys(self.crossing + self.kept))
+
+
+def cut_names(graph: Graph) -> list[str]:
+    """Every prefix of the stored order. The one that ends at the last layer is `output`."""
+    return [INPUT, *graph.layers[:-1], OUTPUT]
+
+
+def block_cuts(graph: Graph, at_least: int = 8) -> list[str]:
+    """Both end cuts and the ends of the outermost blocks, opened until there are `at_least` cuts."""
+    inner = set(graph.layers[:-1])
+    names = [*graph.aliases, *(layer for layer in graph.layers if "@" not in layer)]
+    chosen: dict[str, str] = {}
+    for depth in sorted({name.count(".") for name in names}):
+        if len(chosen) + 2 >= at_least:
+            break
+        # A layer's own name is preferred to that of a Dropout or Identity behind it.
+        for name in sorted((name for name in names if name.count(".") == depth), key=lambda n: n not in inner):
+            layer = graph.aliases.get(name, name)
+            if layer in inner:
+                chosen.setdefault(layer, name)
+    return [INPUT, *(chosen[layer] for layer in graph.layers if layer in chosen), OUTPUT]
+
+
+def make_cut(graph: Graph, layers: Iterable[str]) -> Cut:
+    """The cut that runs `layers`, which must be closed under predecessors, on the device."""
+    device = frozenset((INPUT, *layers))
+    name = _canonical_name(graph, device)
+    outputs = tuple(dict.fromkeys(graph.outputs))
+    if name == OUTPUT:
+        return Cut(name, name, device, (), outputs, ())
+    crossing = tuple(
+        value
+        for value in graph.values
+        if value[0] in device and any(user != OUTPUT and user not in device for user in graph.consumers[value])
+    )
+    kept = tuple(value for value in outputs if value[0] in device)
+    return Cut(name, name, device, crossing, kept, tuple(value for value in outputs if value[0] not in device))
+
+
+def _canonical_name(graph: Graph, device: Collection[str]) -> str:
+    count = len(device) - 1
+    if count == len(graph.layers):
+        return OUTPUT
+    if all(layer in device for layer in graph.layers[:count]):
+        return graph.layers[count - 1] if count else INPUT
+    feeding = {value[0] for layer in device for value in graph.args[layer]}
+    frontier = [layer for layer in graph.layers if layer in device and layer not in feeding]
+    # One name alone would mean a prefix, so `input` joins it.
+    parts = frontier if len(frontier) > 1 else [INPUT, *frontier]
+    return "+".join(part.replace("%", "%25").replace("+", "%2B") for part in parts)
+
+
+def resolve_cut(graph: Graph, spec: str | Mapping[str, int]) -> Cut:
+    """The cut for a layer's or block's name, a frontier `a+b`, or a map from layer to 0, 1 or 2."""
+    if not isinstance(spec, str):
+        return _from_states(graph, spec)
+    if "+" not in spec or spec in graph.args or spec in graph.aliases:
+        end = graph.position[_node(graph, spec)]
+        cut = make_cut(graph, (layer for layer in graph.layers if graph.position[layer] <= end))
+    else:
+        parts = (part.replace("%2B", "+").replace("%25", "%") for part in spec.split("+"))
+        ancestors = graph.between((), [(_node(graph, part), 0) for part in parts])
+        cut = make_cut(graph, (node for node in ancestors if node not in graph.constant and node != OUTPUT))
+    return replace(cut, name=spec)
+
+
+def _node(graph: Graph, name: str) -> str:
+    if name in graph.args:
+        return name
+    if name in graph.aliases:
+        return graph.aliases[name]
+    raise UnknownCut(f"Unknown cut {name[:200]!r}. {suggest(name, [*graph.aliases, *cut_names(graph)])}")
+
+
+def _from_states(graph: Graph, states: Mapping[str, int]) -> Cut:
+    for name, state in states.items():
+        _node(graph, name)
+        if state not in (0, 1, 2):
+            raise UnknownCut(f"The layer map gives {name!r} the state {state!r}; states are 0, 1 and 2.")
+    on_device = [(_node(graph, name), 0) for name, state in states.items() if state < 2 and name != OUTPUT]
+    device = set(graph.between((), on_device)) - graph.constant
+    for name, state in states.items():
+        if state == 2 and name in device and name != INPUT:
+            raise UnknownCut(f"The layer map puts {name!r} on the server, but a layer on the device needs it.")
+    # Layers that the map leaves out go to the server, unless it ships nothing.
+    if not any(states.values()):
+        device = set(graph.layers)
+    return make_cut(graph, device - {INPUT})
+
+
+def layer_states(graph: Graph, cut: Cut) -> dict[str, int]:
+    shipped = {value[0] for value in cut.crossing}
+    return {node: 1 if node in shipped else 0 if node in cut.device else 2 for node in (INPUT, *graph.layers)}

@@ -1,0 +1,71 @@
+"""A tensor with a shape but no values, which reports any attempt to depend on them.
+
+Replay runs the model's own code on blanks where the device sent nothing. If the answer could be affected,
+a `Leak` says which blanks were needed, so a wrong answer is never given.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from dag.bundle.manifest import Call
+
+_VALUE_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class Leak(BaseException):
+    """Not an Exception, so that the model's own handlers cannot hide it."""
+
+    def __init__(self, origins: frozenset[Call]) -> None:
+        self.origins = origins
+
+
+class Blank(torch.Tensor):
+    outline: torch.Tensor  # on the meta device
+    origins: set[Call]
+
+    @staticmethod
+    def __new__(cls, outline: torch.Tensor, origins: set[Call], device: torch.device) -> Blank:
+        blank = torch.Tensor._make_wrapper_subclass(cls, outline.shape, strides=outline.stride(), dtype=outline.dtype, device=device)
+        blank.outline, blank.origins = outline, origins
+        return blank
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        blanks = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Blank)]
+        origins = set().union(*(blank.origins for blank in blanks))
+        # Writing a blank into a real tensor would spoil that one unnoticed.
+        if func._schema.is_mutable and not (isinstance(args[0], Blank) and "out" not in kwargs):
+            raise Leak(frozenset(origins))
+        if _VALUE_DEPENDENT & set(func.tags):
+            raise Leak(frozenset(origins))
+        outlines = tree_map_only(torch.Tensor, lambda t: t.outline if isinstance(t, Blank) else t.to("meta"), (args, kwargs))
+        outlines[1].pop("device", None)
+        try:
+            result = func(*outlines[0], **outlines[1])
+        except (RuntimeError, NotImplementedError):
+            raise Leak(frozenset(origins)) from None
+        if func._schema.is_mutable:
+            args[0].origins |= origins
+            return args[0]
+        return tree_map_only(torch.Tensor, lambda outline: Blank(outline, origins, blanks[0].device), result)
+
+    def tolist(self) -> Any:
+        raise Leak(frozenset(self.origins))
+
+    def numpy(self, *, force: bool = False) -> Any:
+        raise Leak(frozenset(self.origins))
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"Blank({tuple(self.shape)})"
+
+
+def check_real(leaves: list[Any]) -> None:
+    if origins := set().union(*(leaf.origins for leaf in leaves if isinstance(leaf, Blank))):
+        raise Leak(frozenset(origins))

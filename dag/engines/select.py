@@ -1,0 +1,91 @@
+"""Choosing an engine for a bundle on this machine, and making the parts that it runs."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+import torch
+from torch import nn
+
+from dag.bundle.pickles import load_layer
+from dag.bundle.reader import Bundle
+from dag.engines.onnx import OnnxGraph, OnnxPart
+from dag.engines.walker import Walker
+from dag.graph import Value
+from dag.sizes import Shapes
+from shared.errors import BadOption, CutlineError, one_line
+from shared.machine import usable_threads
+
+log = logging.getLogger("cutline")
+
+
+class Part(Protocol):
+    """One side of one cut, ready to run. Safe to call from several threads."""
+
+    engine: str
+
+    def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]: ...
+
+
+def choose_engine(bundle: Bundle, engine: str, device: torch.device) -> str:
+    if engine not in ("auto", "onnx", "walker"):
+        raise BadOption(f"The engine {engine!r} cannot run a bundle's layers. Use auto, onnx or walker.")
+    obstacle = bundle.manifest.no_onnx or (None if device.type == "cpu" else "it is used on the CPU only")
+    if engine == "onnx" and obstacle:
+        raise BadOption(f"{bundle.name} cannot run on ONNX Runtime: {obstacle}. Use the engine walker.")
+    return "walker" if engine == "walker" or obstacle else "onnx"
+
+
+class Engine:
+    """Makes parts of one bundle. Walkers share their layers, which are freed with the last one to use them."""
+
+    def __init__(self, bundle: Bundle, engine: str = "auto", device: torch.device | None = None) -> None:
+        self.bundle = bundle
+        self.device = device or torch.device("cpu")
+        self.name = choose_engine(bundle, engine, self.device)
+        self.threads = usable_threads()
+        self.load_ms: dict[str, float] = {}
+        self._layers: WeakValueDictionary[str, nn.Module] = WeakValueDictionary()
+
+    @cached_property
+    def onnx_graph(self) -> OnnxGraph:
+        return OnnxGraph(self.bundle)
+
+    def part(self, given: Sequence[Value], wanted: Sequence[Value]) -> Part:
+        if self.name == "onnx":
+            try:
+                return self._onnx_part(given, wanted)
+            except CutlineError:
+                raise
+            except Exception as error:  # this machine's ONNX Runtime may be older than the one that checked it
+                log.warning("ONNX Runtime refused part of %s, so the walker runs it: %s", self.bundle.name, one_line(error))
+        return self.walker(given, wanted)
+
+    def _onnx_part(self, given: Sequence[Value], wanted: Sequence[Value]) -> OnnxPart:
+        """A session loads as a whole, so its load time is shared out by weight."""
+        started = time.perf_counter()
+        part = OnnxPart(self.onnx_graph, given, wanted, self.threads)
+        elapsed_ms = (time.perf_counter() - started) * 1000
+        sizes = {node: self.bundle.manifest.nodes[node].weight_bytes for node in self.bundle.graph.between(given, wanted)}
+        total = sum(sizes.values()) or 1
+        self.load_ms.update({node: elapsed_ms * size / total for node, size in sizes.items()})
+        return part
+
+    def walker(self, given: Sequence[Value], wanted: Sequence[Value]) -> Walker:
+        layers = {node: self._layer(node) for node in self.bundle.graph.between(given, wanted)}
+        return Walker(self.bundle.graph, given, wanted, layers, self.device)
+
+    def _layer(self, node: str) -> nn.Module:
+        layer = self._layers.get(node)
+        if layer is None:
+            (file,) = self.bundle.layer_files([node])
+            path = self.bundle.path(file)
+            started = time.perf_counter()
+            layer = self._layers[node] = load_layer(path).to(self.device)
+            self.load_ms[node] = (time.perf_counter() - started) * 1000
+        return layer

@@ -1,0 +1,68 @@
+"""The reference engine: walks the DAG over the `.pkl` layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from dag.graph import Graph, Value
+from dag.layers import OpLayer
+from dag.sizes import Shapes
+from shared.errors import LayerFailed, one_line
+
+Observer = Callable[[str, tuple[Any, ...]], None]
+
+
+def call_layer(layer: nn.Module, args: Sequence[Any], shapes: Shapes) -> tuple[Any, ...]:
+    result = layer(*args, shapes=shapes) if isinstance(layer, OpLayer) else layer(*args)
+    return result if isinstance(result, tuple) else (result,)
+
+
+class Walker:
+    """Computes `wanted` from `given`. Each value is freed after its last use."""
+
+    engine = "walker"
+
+    def __init__(
+        self,
+        graph: Graph,
+        given: Sequence[Value],
+        wanted: Sequence[Value],
+        layers: Mapping[str, nn.Module],
+        device: torch.device,
+    ) -> None:
+        self._given, self._wanted, self._device = given, wanted, device
+        self._constant = graph.constant
+        nodes = graph.between(given, wanted)
+        last_use = {value: node for node in nodes for value in graph.args[node]}
+        self._live = {*last_use, *wanted}
+        spent: dict[str, list[Value]] = {node: [] for node in nodes}
+        for value in last_use.keys() - set(wanted):
+            spent[last_use[value]].append(value)
+        self._steps = [(node, layers[node], graph.args[node], spent[node]) for node in nodes]
+
+    @torch.no_grad()
+    def __call__(self, inputs: Sequence[Any], shapes: Shapes, observe: Observer | None = None) -> list[Any]:
+        values = {
+            value: leaf.to(self._device) if isinstance(leaf, torch.Tensor) else leaf
+            for value, leaf in zip(self._given, inputs, strict=True)
+        }
+        for node, layer, args, spent in self._steps:
+            try:
+                results = call_layer(layer, [values[value] for value in args], shapes)
+            except (RuntimeError, ValueError, IndexError, TypeError, ArithmeticError) as error:
+                raise LayerFailed(f"The layer {node!r} failed: {one_line(error)}") from error
+            for value in spent:
+                del values[value]
+            values.update(((node, i), result) for i, result in enumerate(results) if (node, i) in self._live)
+            if observe:
+                observe(node, results)
+            del results
+        # A constant may be a layer's own weight, which the caller must not be able to write to.
+        return [
+            values[v].clone() if v[0] in self._constant and isinstance(values[v], torch.Tensor) else values[v]
+            for v in self._wanted
+        ]

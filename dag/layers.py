@@ -1,0 +1,134 @@
+"""The layer that holds whatever is not a stock `torch.nn` module: operator names and arguments, as data.
+
+Stored bundles name `dag.layers.OpLayer`, so that path must always resolve.
+"""
+
+from __future__ import annotations
+
+import importlib
+import json
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from dag.sizes import Shapes, evaluate
+
+# Arithmetic on numbers that were read from a tensor, and picking one of an operator's results.
+PYTHON_OPERATORS: dict[str, Callable[..., Any]] = {
+    function.__name__: function
+    for function in (
+        *(operator.getitem, operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv),
+        *(operator.mod, operator.neg, operator.pos, operator.and_, operator.or_, operator.eq, operator.ne),
+        *(operator.lt, operator.le, operator.gt, operator.ge, math.floor, math.ceil, math.trunc),
+        *(torch.sym_max, torch.sym_min, torch.sym_float, torch.sym_int, torch.sym_not),
+    )
+}
+_NAMESPACES = ("aten", "prims", "torchvision")
+_OUTSIDE_WORLD = ("from_file", "save", "load", "print", "_print", "warn", "manual_seed", "seed", "backward")
+_TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+
+Argument = Callable[[list[Any], Shapes, torch.device], Any]
+
+
+def find_operator(name: str) -> Callable[..., Any]:
+    """Only operators that compute a result from their arguments: none that write, or touch files."""
+    if name in PYTHON_OPERATORS:
+        return PYTHON_OPERATORS[name]
+    namespace, packet, overload = name.split(".")
+    if namespace not in _NAMESPACES or packet in _OUTSIDE_WORLD:
+        raise ValueError(f"the operator {name} is not allowed in a layer")
+    if namespace == "torchvision":
+        importlib.import_module("torchvision")
+    found = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+    if not isinstance(found, torch._ops.OpOverload) or found._schema.is_mutable:
+        raise ValueError(f"the operator {name} is not allowed in a layer")
+    return found
+
+
+def _argument(node: Any) -> Argument:
+    if isinstance(node, list):
+        items = [_argument(item) for item in node]
+        return lambda *scope: [item(*scope) for item in items]
+    if not isinstance(node, dict):
+        return lambda *_: node
+    ((kind, value),) = node.items()
+    if kind == "slot":
+        return lambda slots, *_: slots[value]
+    if kind == "dim":
+        return lambda slots, *_: slots[value[0]].shape[value[1]]
+    if kind == "size":
+        return lambda _, shapes, __: evaluate(value, shapes)
+    if kind == "device":
+        return lambda _, __, device: device
+    constant = complex(*value) if kind == "complex" else getattr(torch, value)
+    if not isinstance(constant, (complex, *_TORCH_CONSTANTS)):
+        raise ValueError(f"torch.{value} is not a constant")
+    return lambda *_: constant
+
+
+def _slots_in(node: Any) -> set[int]:
+    if isinstance(node, list):
+        return set().union(*map(_slots_in, node))
+    if isinstance(node, dict):
+        return {node["slot"]} if "slot" in node else {node["dim"][0]} if "dim" in node else set()
+    return set()
+
+
+@lru_cache(maxsize=16384)
+def _compile(program: str) -> tuple[list[Any], list[int]]:
+    parsed = json.loads(program)
+    last_use = {
+        slot: index
+        for index, (_, args, kwargs) in enumerate(parsed["steps"])
+        for slot in _slots_in([args, list(kwargs.values())])
+    }
+    freed: dict[int, list[int]] = {}
+    for slot, index in last_use.items():
+        if slot not in parsed["results"]:
+            freed.setdefault(index, []).append(slot)
+    steps = [
+        (find_operator(name), _argument(args), {key: _argument(arg) for key, arg in kwargs.items()}, freed.get(index, ()))
+        for index, (name, args, kwargs) in enumerate(parsed["steps"])
+    ]
+    return steps, parsed["results"]
+
+
+class OpLayer(nn.Module):
+    """Runs `program`, a JSON list of operator calls, over numbered slots.
+
+    The slots are the layer's inputs, then its weights, then each step's result. A layer that needs a size
+    which its own inputs do not show takes the shapes of the model's inputs as `shapes`.
+    """
+
+    anchor: torch.Tensor
+
+    def __init__(self, program: str, weights: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self.program = program
+        self.register_buffer("anchor", torch.empty(0))  # follows .to(), so new tensors land on the right device
+        for index, weight in enumerate(weights):
+            self.register_buffer(f"weight{index}", weight)
+
+    def check(self) -> None:
+        try:
+            _compile(self.program)
+        except (AttributeError, LookupError, TypeError, ImportError, RuntimeError) as error:
+            raise ValueError(f"its program cannot run here ({error})") from error
+
+    def forward(self, *inputs: Any, shapes: Shapes = ()) -> Any:
+        steps, results = _compile(self.program)
+        slots = [*inputs, *list(self._buffers.values())[1:]]
+        scope = (slots, shapes, self.anchor.device)
+        for function, args, kwargs, freed in steps:
+            slots.append(function(*args(*scope), **{key: arg(*scope) for key, arg in kwargs.items()}))
+            for slot in freed:
+                slots[slot] = None
+        return slots[results[0]] if len(results) == 1 else tuple(slots[slot] for slot in results)
+
+    def extra_repr(self) -> str:
+        return ", ".join(step[0] for step in json.loads(self.program)["steps"])

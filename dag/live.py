@@ -1,0 +1,102 @@
+"""Borrowing the user's own model object: run it as it was prepared, watch it, and leave no trace."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from dag.bundle.manifest import Call
+from dag.calls import autocast
+
+When = Literal["in", "out"]
+Watcher = Callable[[Call, When, Any], None]
+
+_lock = threading.Lock()  # torch numbers hooks with a plain global counter
+_borrowed: Counter[int] = Counter()
+_was_training: dict[int, list[nn.Module]] = {}
+
+
+class Stop(BaseException):
+    """Ends a forward pass from a hook. Not an Exception, so that the model's own handlers let it by."""
+
+
+def weights_of(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {**dict(model.named_parameters(remove_duplicate=False)), **dict(model.named_buffers(remove_duplicate=False))}
+
+
+def weights_digest(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, weight in sorted(weights_of(model).items()):
+        if not name.endswith("num_batches_tracked"):  # unused in eval mode, and absent from old checkpoints
+            digest.update(f"{name} {weight.dtype} {tuple(weight.shape)}".encode())
+            flat = weight.detach().cpu().to_dense().resolve_conj().contiguous()
+            digest.update(flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((weight.device for weight in weights_of(model).values()), torch.device("cpu"))
+
+
+@contextmanager
+def evaluating(model: nn.Module, autocast_dtype: str | None = None, device_type: str = "cpu") -> Iterator[None]:
+    """Eval mode without gradients. The training flags come back when the last thread leaves."""
+    key = id(model)
+    with _lock:
+        if not _borrowed[key]:
+            _was_training[key] = [module for module in model.modules() if module.training]
+            if _was_training[key]:
+                model.eval()
+        _borrowed[key] += 1
+    try:
+        with torch.no_grad(), autocast(autocast_dtype, device_type):
+            yield
+    finally:
+        with _lock:
+            _borrowed[key] -= 1
+            if not _borrowed[key]:
+                del _borrowed[key]
+                for module in _was_training.pop(key):
+                    module.training = True
+
+
+@contextmanager
+def watching(modules: Iterable[tuple[str, nn.Module]], watcher: Watcher) -> Iterator[None]:
+    """Show `watcher` the arguments and the result of each call that this thread makes of `modules`."""
+    thread = threading.get_ident()
+    counts: Counter[tuple[str, When]] = Counter()
+
+    def hook(path: str, when: When) -> Callable[..., None]:
+        def fire(_: nn.Module, *seen: Any) -> None:
+            if threading.get_ident() == thread:
+                counts[path, when] += 1
+                watcher((path, counts[path, when] - 1), when, seen[-1])
+
+        return fire
+
+    handles = []
+    try:
+        with _lock:
+            for path, module in modules:
+                handles.append(module.register_forward_pre_hook(hook(path, "in")))
+                handles.append(module.register_forward_hook(hook(path, "out")))
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def submodules(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that can take hooks, by path. TorchScript modules cannot."""
+    return {
+        path: module
+        for path, module in model.named_modules()
+        if path and not isinstance(module, torch.jit.ScriptModule)
+    }

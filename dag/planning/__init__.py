@@ -1,0 +1,1 @@
+"""Where to cut: pure functions of a graph, costs and a link."""

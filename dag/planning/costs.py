@@ -1,0 +1,79 @@
+"""What the planner knows: the cost of every layer on each side, and of sending every value."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from dag.bundle.reader import Bundle
+from dag.engines.hooks import hookable_cuts
+from dag.graph import Graph, Value
+from shared.errors import BadInput, WeightsMismatch
+from shared.messages import Calibration, CodecSpeed, Profile
+
+
+@dataclass(frozen=True)
+class Payload:
+    size_bytes: float
+    packed_bytes: Mapping[str, float] = field(default_factory=dict)  # by lossless codec
+    exposes_input: bool = False
+
+
+@dataclass(frozen=True)
+class Costs:
+    graph: Graph
+    device_ms: Mapping[str, float]  # a layer that is missing cannot run on the device
+    server_ms: Mapping[str, float]
+    payloads: Mapping[Value, Payload]
+    weight_bytes: Mapping[str, float] = field(default_factory=dict)
+    device_codecs: Mapping[str, CodecSpeed] = field(default_factory=dict)
+    server_codecs: Mapping[str, CodecSpeed] = field(default_factory=dict)
+    calibration: Calibration | None = None
+    offered: Collection[str] | None = None  # the only cuts that the client can run; None for any
+    model: str = ""
+    edge: str = ""
+
+
+def bundle_costs(
+    bundle: Bundle, device: Profile | None = None, server: Profile | None = None, calibration: Calibration | None = None
+) -> Costs:
+    """Without profiles every layer takes no time, which is enough to apply the limits."""
+    graph = bundle.graph
+    device_ms, server_ms = (_times(bundle, profile) for profile in (device, server))
+    infos = {value: bundle.info(value) for value in (*bundle.inputs, *graph.consumers)}
+    offered = None
+    if bundle.manifest.replay:
+        offered = ["input"] if device and device.engine != "hooks" else bundle.cuts
+    elif device and device.engine == "hooks":
+        offered = hookable_cuts(bundle)
+    return Costs(
+        graph,
+        device_ms,
+        server_ms,
+        {value: Payload(info.size_bytes, info.packed_bytes, info.exposes_input) for value, info in infos.items()},
+        graph.charged_to({name: node.weight_bytes for name, node in bundle.manifest.nodes.items()}),
+        device.codecs if device else {},
+        server.codecs if server else {},
+        calibration,
+        offered,
+        bundle.name,
+        device.edge if device else "",
+    )
+
+
+def check_profile(bundle: Bundle, profile: Profile) -> None:
+    if profile.fingerprint != bundle.fingerprint:
+        raise WeightsMismatch(
+            f"The profile of {profile.edge!r} was made for other weights than those of {bundle.name}. "
+            "Run cutline profile on that device again."
+        )
+    for layer in profile.layers:
+        if layer.name not in bundle.graph.args:
+            raise BadInput(f"The profile names the layer {layer.name[:80]!r}, which {bundle.name} does not have.")
+
+
+def _times(bundle: Bundle, profile: Profile | None) -> dict[str, float]:
+    if profile is None:
+        return dict.fromkeys(bundle.graph.layers, 0.0)
+    check_profile(bundle, profile)
+    return bundle.graph.charged_to({layer.name: layer.time_ms for layer in profile.layers})

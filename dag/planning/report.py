@@ -1,0 +1,70 @@
+"""The planner's choice as `/partition/best` returns it: with its reason and its rivals."""
+
+from __future__ import annotations
+
+import math
+
+from dag.cuts import layer_states, resolve_cut
+from dag.graph import INPUT, OUTPUT
+from dag.planning.candidates import Candidate
+from dag.planning.energy import power_on
+from dag.planning.planner import Conditions, Planner, predict, slowest_stage_ms, stage_times, weighted
+from shared.messages import Choice, Plan
+
+
+def make_plan(planner: Planner, now: Conditions, runners_up: int = 3) -> Plan:
+    """`runners_up` other cuts are listed with their best codec, and both end cuts even if a limit bars them."""
+    best = planner.best(now)
+    runnable = (candidate for candidate in planner.candidates if candidate.device_ms < math.inf)
+    by_cut: dict[str, Candidate] = {}
+    for candidate in sorted(runnable, key=lambda c: (planner.breaks(c) is not None, planner.score(c, now))):
+        by_cut.setdefault(candidate.cut, candidate)
+    others = [candidate for candidate in by_cut.values() if candidate.cut != best.cut]
+    rivals = [c for rank, c in enumerate(others) if c.cut in (INPUT, OUTPUT) or (rank < runners_up and not planner.breaks(c))]
+    graph = planner.costs.graph
+    return Plan(
+        **dict(_choice(planner, best, now)),
+        model=planner.costs.model,
+        edge=planner.costs.edge,
+        objective=planner.goal.objective,
+        link=now.link,
+        reason=_reason(planner, best, [c for c in rivals if c.cut in (INPUT, OUTPUT)], now),
+        layer_states=layer_states(graph, resolve_cut(graph, best.cut)),
+        runners_up=[_choice(planner, candidate, now) for candidate in rivals],
+    )
+
+
+def _choice(planner: Planner, candidate: Candidate, now: Conditions) -> Choice:
+    times, power_w = stage_times(candidate, now), planner.goal.power_w
+    return Choice(
+        cut=candidate.cut,
+        codec=candidate.codec,
+        predicted_ms=predict(candidate, now),
+        bytes_sent=round(candidate.up.size_bytes * now.size_factor),
+        memory_mb=candidate.memory_bytes / 1e6,
+        frames_per_s=1000 / max(slowest_stage_ms(times), 1e-6),
+        estimated_energy_j=weighted(times, power_on(now.link, power_w)) / 1000 if power_w else None,
+        agreement=candidate.agreement,
+        breaks=planner.breaks(candidate),
+    )
+
+
+def _reason(planner: Planner, best: Candidate, ends: list[Candidate], now: Conditions) -> str:
+    goal = planner.goal
+    unit = {"latency": "ms", "throughput": "ms per frame", "energy": "mJ (an estimate)"}[goal.objective]
+
+    def name(candidate: Candidate) -> str:
+        ends = {OUTPUT: "running everything on the device", INPUT: f"sending the input as {candidate.codec}"}
+        return ends.get(candidate.cut, f"cutting at {candidate.cut} with {candidate.codec}")
+
+    first = name(best)
+    clauses = [f"{first[0].upper()}{first[1:]} takes {planner.score(best, now):.1f} {unit}"]
+    for end in ends:
+        limit = planner.breaks(end)
+        clauses.append(f"{name(end)} " + (f"is ruled out by {limit}" if limit else f"takes {planner.score(end, now):.1f}"))
+    reason = "; ".join(clauses) + "."
+    if best.trial and best.agreement != 1:
+        reason += f" Calibration puts its agreement at {best.trial.agreement:.2%} ({best.trial.low:.2%} to {best.trial.high:.2%})."
+    if goal.min_agreement is not None and planner.costs.calibration is None:
+        reason += " Lossy codecs were not considered: run cutline calibrate on the bundle first."
+    return reason

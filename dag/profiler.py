@@ -1,0 +1,178 @@
+"""Measuring what each layer and codec costs on this machine, with the engine that will really run."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from dag.bundle.manifest import Call
+from dag.bundle.reader import Bundle
+from dag.calls import unbind
+from dag.cuts import Cut
+from dag.engines.hooks import Hooked
+from dag.engines.onnx import kernel_times
+from dag.engines.select import Engine, Part
+from dag.graph import INPUT
+from dag.live import When
+from shared import codecs
+from shared.machine import usable_threads
+from shared.messages import CodecSpeed, LayerCost, Profile
+
+_WARM_UP = 2
+_MIN_RUNS, _MAX_RUNS, _BUDGET_S = 4, 20, 1.5
+_CODEC_WINDOW_S = 0.03  # long enough to average over a scheduler's or a throttle's pauses
+
+Runs = list[dict[str, float]]  # milliseconds per layer, for each run
+
+
+class _Stopwatch:
+    """Laps by layer. GPU work is asynchronous, so there they are CUDA events, read once at the end."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._laps = [("", self._now())]
+
+    def _now(self) -> Any:
+        return self._stream.record_event(torch.cuda.Event(enable_timing=True)) if self._stream else time.perf_counter()
+
+    def lap(self, layer: str, *_: Any) -> None:
+        self._laps.append((layer, self._now()))
+
+    def read(self) -> dict[str, float]:
+        if self._stream:
+            self._stream.synchronize()
+        times: dict[str, float] = {}
+        for (_, start), (layer, end) in zip(self._laps, self._laps[1:], strict=False):
+            times[layer] = times.get(layer, 0) + (start.elapsed_time(end) if self._stream else (end - start) * 1000)
+        return times
+
+
+def time_ms(run: Callable[[], Any], device: torch.device) -> float:
+    watch = _Stopwatch(device)
+    run()
+    watch.lap("all")
+    return watch.read()["all"]
+
+
+def _whole_times(run: Callable[[], Any], device: torch.device, repeats: int | None) -> list[float]:
+    """`repeats` timings after a warm-up; by default, as many as fit a short budget."""
+    warm_ms = [time_ms(run, device) for _ in range(_WARM_UP)][-1]
+    count = repeats or int(np.clip(_BUDGET_S * 1000 / max(warm_ms, 1e-3), _MIN_RUNS, _MAX_RUNS))
+    return [time_ms(run, device) for _ in range(count)]
+
+
+def profile_layers(engine: Engine, edge: str, head: Cut, part: Part | None = None, repeats: int | None = None) -> Profile:
+    """The layers on the device side of `head`. `part` is that head, if the caller has made it already."""
+    bundle = engine.bundle
+    inputs, wanted = bundle.example(), head.head_values
+    shapes = [leaf.shape for leaf in inputs]
+    nodes = bundle.graph.between(bundle.inputs, wanted)
+    part = part or engine.part(bundle.inputs, wanted)
+    totals = _whole_times(partial(part, inputs, shapes), engine.device, repeats)
+    runs: Runs = []
+    if part.engine == "onnx":
+        runs += kernel_times(engine.onnx_graph, wanted, inputs, engine.threads, len(totals) + 1)[1:]
+    else:
+        walker = engine.walker(bundle.inputs, wanted)
+        for _ in totals:
+            watch = _Stopwatch(engine.device)
+            walker(inputs, shapes, watch.lap)
+            runs.append(watch.read())
+    return _profile(bundle, edge, engine.name, engine.device, _costs(bundle, nodes, runs, totals, engine.load_ms))
+
+
+def profile_model(hooked: Hooked, edge: str, engine: str, repeats: int | None = None) -> Profile:
+    """A live model, timed between its hooks. A layer that no hook sees is charged to the next that one does."""
+    bundle = hooked.bundle
+    ends: dict[tuple[Call, When], str] = {}
+    if bundle.manifest.replay:
+        ends = {(cut.call, "out"): name for name, cut in bundle.manifest.replay.cuts.items() if name != INPUT}
+    for layer in bundle.graph.layers:
+        for site in (info.site for info in bundle.manifest.nodes[layer].outputs if info.site):
+            ends[(site[0], site[1]), site[2]] = layer
+
+    def run(watch: _Stopwatch | None = None) -> None:
+        def lap(call: Call, when: When, _: Any) -> None:
+            if watch and (call, when) in ends:
+                watch.lap(ends[call, when])
+
+        arguments = unbind(bundle.manifest.signature, [leaf.to(hooked.device, copy=True) for leaf in inputs])
+        hooked.forward(arguments, {call[0] for call, _ in ends} if watch else (), lap)
+
+    inputs = bundle.example()
+    totals = _whole_times(run, hooked.device, repeats)
+    runs: Runs = []
+    for _ in totals if bundle.graph.layers else ():
+        watch = _Stopwatch(hooked.device)
+        run(watch)
+        watch.lap(bundle.graph.layers[-1])
+        runs.append(watch.read())
+    return _profile(bundle, edge, engine, hooked.device, _costs(bundle, bundle.graph.layers, runs, totals, {}))
+
+
+def _costs(bundle: Bundle, nodes: Sequence[str], runs: Runs, totals: list[float], load_ms: Mapping[str, float]) -> list[LayerCost]:
+    """Each layer's mean, scaled so that the layers add up to the whole's median.
+
+    The mean, because a throttled device pauses rarely within any one short layer, and a median would miss it.
+    """
+    if not nodes:
+        return []
+    table = np.array([[run.get(node, 0.0) for node in nodes] for run in runs])
+    typical = table[np.argsort(table.sum(axis=1))[: max(1, len(table) * 3 // 4)]].mean(axis=0)
+    shares = typical * np.median(totals) / max(typical.sum(), 1e-9)
+    low, median, high = np.percentile(table, [25, 50, 75], axis=0)
+    return [
+        LayerCost(
+            name=node,
+            time_ms=round(shares[index], 5),
+            median_ms=round(median[index], 5),
+            spread_ms=round(high[index] - low[index], 5),
+            output_bytes=sum(info.size_bytes for info in bundle.manifest.nodes[node].outputs),
+            weight_bytes=bundle.manifest.nodes[node].weight_bytes,
+            load_ms=round(load_ms.get(node, 0), 5),
+        )
+        for index, node in enumerate(nodes)
+    ]
+
+
+def _profile(bundle: Bundle, edge: str, engine: str, device: torch.device, layers: list[LayerCost]) -> Profile:
+    return Profile(
+        edge=edge,
+        fingerprint=bundle.fingerprint,
+        engine=engine,
+        device=device.type,
+        threads=usable_threads(),
+        layers=layers,
+        codecs=codec_speeds(bundle),
+    )
+
+
+def codec_speeds(bundle: Bundle) -> dict[str, CodecSpeed]:
+    """Image codecs are timed on the example, and the others on a synthetic feature map, half of it zeros."""
+    features = torch.randn(1, 128, 28, 28, generator=torch.Generator().manual_seed(0)).relu()
+    samples = dict.fromkeys(("raw", "zstd", "float16", "q6"), features)
+    for value, leaf in zip(bundle.inputs, bundle.example(), strict=True):
+        if "pixels" in bundle.info(value).packed_bytes:
+            samples |= {"pixels": leaf, "jpeg98": leaf}
+    speeds = {}
+    for codec, tensor in samples.items():
+        record = codecs.encode(tensor, codec)
+        encode_ms = _mean_ms(lambda: [bytes(part) for part in codecs.encode(tensor, codec)["data"]])  # noqa: B023
+        decode_ms = _mean_ms(partial(codecs.decode, [record]))
+        megabytes = tensor.nbytes / 1e6
+        speeds[codec] = CodecSpeed(encode_ms_per_mb=encode_ms / megabytes, decode_ms_per_mb=decode_ms / megabytes)
+    return speeds
+
+
+def _mean_ms(run: Callable[[], Any]) -> float:
+    run()
+    started, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - started) < _CODEC_WINDOW_S or count < 3:
+        run()
+        count += 1
+    return elapsed * 1000 / count

@@ -1,0 +1,151 @@
+"""Nested arguments and results as tensors plus a JSON description, and back with their types.
+
+A description is a JSON constant, or a map with one of the keys `leaf`, `dtype`, `device`, `float` or `kind`.
+"""
+
+from __future__ import annotations
+
+import enum
+import importlib
+import math
+import sys
+import weakref
+from collections import OrderedDict, namedtuple
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from shared.codecs.records import DTYPES, dtype_name
+from shared.errors import BadInput
+
+Structure = Any
+MAX_DEPTH = 16
+_LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_KINDS: dict[str, type] = {"ordered": OrderedDict, "dict": dict, "tuple": tuple, "list": list, "object": object}
+# A description may come from the other end, so it can make this process import nothing but these.
+_IMPORTABLE = ("transformers", "torchvision", "timm")
+_seen_types: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+
+
+def flatten(value: Any) -> tuple[list[Any], Structure]:
+    leaves: list[Any] = []
+    return leaves, _describe(value, leaves, 0)
+
+
+def _describe(value: Any, leaves: list[Any], depth: int) -> Structure:
+    if isinstance(value, _LEAVES):
+        leaves.append(value)
+        return {"leaf": len(leaves) - 1}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, torch.dtype):
+        return {"dtype": dtype_name(value)}
+    if isinstance(value, torch.device):
+        return {"device": value.type}
+    if isinstance(value, type):
+        return {"kind": "class", "type": _register(value)}
+    kind = next(kind for kind, base in _KINDS.items() if isinstance(value, base))
+    opaque = kind == "object" and (callable(value) or isinstance(value, enum.Enum) or not hasattr(value, "__dict__"))
+    if opaque or depth > MAX_DEPTH:
+        what = f"A {type(value).__name__}" if opaque else f"Nesting over {MAX_DEPTH} deep"
+        raise BadInput(f"{what} cannot pass into or out of a split model; use tensors, numbers and containers.")
+    node: dict[str, Any] = {"kind": kind}
+    if type(value) is not _KINDS[kind]:
+        node["type"] = _register(type(value))
+    if isinstance(value, dict):
+        node["keys"] = [_describe(key, leaves, depth + 1) for key in value]
+    if kind != "object":
+        items = value.values() if isinstance(value, dict) else value
+        node["items"] = [_describe(item, leaves, depth + 1) for item in items]
+    if hasattr(value, "_fields"):
+        node["fields"] = list(value._fields)
+    if getattr(value, "__dict__", None):
+        # A ModelOutput holds each entry twice, as an item and as an attribute.
+        entries = dict(zip(value, node["items"], strict=True)) if isinstance(value, dict) else {}
+        node["attributes"] = [
+            [name, entries[name] if name in entries and value[name] is item else _describe(item, leaves, depth + 1)]
+            for name, item in vars(value).items()
+        ]
+    return node
+
+
+def _register(cls: type) -> str:
+    name = f"{cls.__module__}:{cls.__qualname__}"
+    _seen_types[name] = cls
+    return name
+
+
+def unflatten(node: Structure, leaves: Sequence[Any]) -> Any:
+    """No constructor runs: the object is allocated and filled."""
+    if not isinstance(node, dict):
+        return node
+    if "kind" not in node:
+        ((key, value),) = node.items()
+        return {"leaf": leaves.__getitem__, "dtype": DTYPES.get, "device": torch.device, "float": float}[key](value)
+    if node["kind"] == "class":
+        return _find_type(node["type"])
+    base = _KINDS[node["kind"]]
+    cls: Any = base
+    if "type" in node:
+        found = _find_type(node["type"])
+        usable = found is not None and issubclass(found, base) and not hasattr(found, "__del__")
+        cls = found if usable else _stand_in(node["type"], base, tuple(node.get("fields", ())))
+    items = [unflatten(item, leaves) for item in node.get("items", ())]
+    if base is tuple:
+        built = cls(items) if cls.__module__.startswith("torch") and not hasattr(cls, "_make") else tuple.__new__(cls, items)
+    elif base is object:
+        built = object.__new__(cls)
+    else:
+        built = cls.__new__(cls)
+        if base is list:
+            list.extend(built, items)
+        else:
+            for key, item in zip(node["keys"], items, strict=True):
+                base.__setitem__(built, unflatten(key, leaves), item)  # type: ignore[attr-defined]
+    for name, item in node.get("attributes", ()):
+        vars(built)[name] = unflatten(item, leaves)
+    return built
+
+
+def _find_type(name: str) -> type | None:
+    if name in _seen_types:
+        return _seen_types[name]
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    if found is None and module.partition(".")[0] in _IMPORTABLE and "__main__" not in module:
+        try:
+            found = importlib.import_module(module)
+        except ImportError:
+            return None
+    for part in path.split("."):
+        found = getattr(found, part, None)
+    return found if isinstance(found, type) else None
+
+
+@cache
+def _stand_in(name: str, base: type, fields: tuple[str, ...]) -> type:
+    """A type of the same name and shape, for a device that lacks the model's code."""
+    short = name.replace(":", ".").rpartition(".")[2]
+    return namedtuple(short, fields) if fields else type(short, (base,), {})
+
+
+def type_names(node: Any) -> set[str]:
+    """Every class that a description, or a list of them, would instantiate."""
+    if isinstance(node, list):
+        return set().union(*map(type_names, node))
+    if isinstance(node, dict):
+        return type_names(list(node.values())) | ({str(node["type"])} if "type" in node else set())
+    return set()
+
+
+def tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
+    """The tensors in plain containers, skipping anything else: what a hook can take from a module."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, tuple | list | dict) and depth < MAX_DEPTH:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item, depth + 1)

@@ -1,0 +1,134 @@
+"""Codecs for tensors that are normalised 8-bit images: `pixels` (bit-exact) and `jpegNN`.
+
+The grey levels are recovered from the tensor itself, so any caller's normalisation works.
+"""
+
+from __future__ import annotations
+
+import io
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image, JpegImagePlugin
+
+from shared.codecs.entropy import expand, squeeze
+
+_LEVELS = np.arange(256, dtype=np.float32)
+_JPEG_MAX_SIDE = 65_500
+
+
+@dataclass
+class Pixels:
+    levels: np.ndarray  # uint8, (images, channels, height, width)
+    grid: np.ndarray  # float32, (channels, 2): the value of level 0, and the step between levels
+    table: np.ndarray  # float32, (channels, 256): the exact value of each level
+
+
+def _as_images(shape: tuple[int, ...]) -> tuple[int, int, int, int]:
+    if len(shape) < 3 or shape[-3] not in (1, 3):
+        raise ValueError(f"{shape} is not the shape of an image")
+    return int(np.prod(shape[:-3])), shape[-3], shape[-2], shape[-1]
+
+
+def _even_table(grid: np.ndarray) -> np.ndarray:
+    return grid[:, :1] + grid[:, 1:] * _LEVELS
+
+
+def _to_levels(values: np.ndarray, low: np.float32, step: np.float32) -> np.ndarray:
+    scaled = values - (low - step / 2)
+    scaled *= 1 / step
+    return scaled.astype(np.uint8)
+
+
+def _distinct(values: np.ndarray) -> np.ndarray:
+    """Distinct by bit pattern, so that -0.0 is not taken for 0.0."""
+    bits = np.sort(values.view(np.int32), axis=None)
+    return np.sort(np.append(bits[:1], np.compress(bits[1:] != bits[:-1], bits[1:])).view(np.float32))
+
+
+def find_pixels(array: np.ndarray) -> Pixels | None:
+    """The 8-bit image behind a float32 array, or None if some channel is not 256 evenly spaced values."""
+    if array.ndim < 3 or array.shape[-3] not in (1, 3):
+        return None
+    images = array.reshape(_as_images(array.shape))
+    channels = images.shape[1]
+    found = Pixels(np.empty(images.shape, np.uint8), np.empty((channels, 2), "<f4"), np.empty((channels, 256), "<f4"))
+    for channel in range(channels):
+        seen = _distinct(images[:, channel])
+        if len(seen) > 256 or not np.abs(seen).max() < 1e30:
+            return None
+        span = float(seen[-1] - seen[0])
+        gap = float(np.diff(seen).min()) if len(seen) > 1 else 1.0
+        if gap < 1e-30 or span / gap > 255.5:
+            return None
+        step = np.float32(span / round(span / gap) if span else 1)
+        used = _to_levels(seen, seen[0], step)
+        if len(set(used.tolist())) < len(seen):
+            return None
+        found.grid[channel] = seen[0], step
+        found.table[channel] = _even_table(found.grid[channel : channel + 1])[0]
+        found.table[channel, used] = seen
+        found.levels[:, channel] = _to_levels(images[:, channel], seen[0], step)
+    return found
+
+
+def _look_up(table: np.ndarray, levels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    values = np.empty(levels.shape, np.float32)
+    for channel, row in enumerate(table):
+        np.take(row, levels[:, channel], out=values[:, channel], mode="wrap")
+    return values.reshape(shape)
+
+
+def pack_pixels(pixels: Pixels) -> list[bytes]:
+    """Green is taken from red and blue, then each pixel is predicted from three neighbours, all modulo 256."""
+    planes = pixels.levels.copy()
+    if planes.shape[1] == 3:
+        planes[:, ::2] -= planes[:, 1:2]
+    rows = planes.copy()
+    rows[..., 1:, :] -= planes[..., :-1, :]
+    residuals = rows.copy()
+    residuals[..., 1:] -= rows[..., :-1]
+    rounding = pixels.table.view("<i4") - _even_table(pixels.grid).view("<i4")
+    return [pixels.grid.tobytes(), squeeze(rounding), *(squeeze(plane) for plane in residuals.swapaxes(0, 1))]
+
+
+def unpack_pixels(parts: list[bytes], shape: tuple[int, ...]) -> np.ndarray:
+    count, channels, height, width = _as_images(shape)
+    grid, rounding, *frames = parts
+    even = _even_table(np.frombuffer(grid, "<f4").reshape(channels, 2))
+    table = (even.view("<i4") + expand(rounding, channels * 1024).view("<i4").reshape(channels, 256)).view("<f4")
+    levels = np.empty((count, channels, height, width), np.uint8)
+    for channel, frame in zip(range(channels), frames, strict=True):
+        residuals = expand(frame, count * height * width).reshape(count, height, width)
+        levels[:, channel] = residuals.cumsum(1, dtype=np.uint8).cumsum(2, dtype=np.uint8)
+    if channels == 3:
+        levels[:, ::2] += levels[:, 1:2]
+    return _look_up(table, levels, shape)
+
+
+def pack_jpeg(pixels: Pixels, quality: int) -> list[bytes] | None:
+    if max(pixels.levels.shape[2:]) > _JPEG_MAX_SIDE:
+        return None
+    # An image with few, widely spaced levels is spread out again, or JPEG's error would swamp it.
+    gain = 255 // np.maximum(pixels.levels.max(axis=(0, 2, 3)), 1)
+    grid = pixels.grid.copy()
+    grid[:, 1] /= gain
+    parts = [grid.tobytes()]
+    for planes in pixels.levels * gain[:, None, None]:
+        file = io.BytesIO()
+        image = Image.merge("RGB" if len(planes) == 3 else "L", [Image.fromarray(plane) for plane in planes])
+        image.save(file, "JPEG", quality=quality, subsampling=0, optimize=True)
+        parts.append(file.getvalue())
+    return parts
+
+
+def unpack_jpeg(parts: list[bytes], shape: tuple[int, ...]) -> np.ndarray:
+    count, channels, height, width = _as_images(shape)
+    grid, *files = parts
+    levels = np.empty((count, channels, height, width), np.uint8)
+    for index, file in zip(range(count), files, strict=True):
+        image = JpegImagePlugin.JpegImageFile(io.BytesIO(file))
+        if image.size != (width, height) or len(image.getbands()) != channels or "progressive" in image.info:
+            raise ValueError(f"a JPEG is not a baseline image of {channels} x {height} x {width}")
+        levels[index] = np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+    return _look_up(_even_table(np.frombuffer(grid, "<f4").reshape(channels, 2)), levels, shape)

@@ -1,0 +1,126 @@
+"""The option groups that Python, the CLI and the routes share. Each is defined here, once."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from shared.errors import BadOption, one_line, suggest
+
+LOSSLESS_CODECS = ("raw", "zstd", "pixels")
+QUANTISED_CODECS = tuple(f"q{bits}" for bits in range(8, 1, -1))
+JPEG_CODECS = tuple(f"jpeg{quality}" for quality in (100, 99, 98, 97, 95, 90, 75))
+CODECS = (*LOSSLESS_CODECS, "float16", *QUANTISED_CODECS, *JPEG_CODECS)
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, le=1e15, allow_inf_nan=False)]
+Rate = Annotated[float, Field(ge=1e-6, le=1e12, allow_inf_nan=False)]
+Engine = Literal["auto", "onnx", "walker", "hooks"]
+Objective = Literal["latency", "throughput", "energy"]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Link(Options):
+    bandwidth_mbps: Rate
+    rtt_ms: NonNegative
+    downlink_mbps: Rate | None = None
+
+    def upload_ms(self, size_bytes: float) -> float:
+        return size_bytes * 8e-3 / self.bandwidth_mbps
+
+    def download_ms(self, size_bytes: float) -> float:
+        return size_bytes * 8e-3 / (self.downlink_mbps or self.bandwidth_mbps)
+
+
+LINKS = {
+    "3g": Link(bandwidth_mbps=1.1, rtt_ms=100),
+    "4g": Link(bandwidth_mbps=5.85, rtt_ms=50),
+    "wifi": Link(bandwidth_mbps=18.88, rtt_ms=10),
+    "lan": Link(bandwidth_mbps=1000, rtt_ms=1),
+}
+
+
+class Goal(Options):
+    """What the planner aims for, and within which limits."""
+
+    objective: Objective = Field("latency", description="What to minimise.")
+    min_agreement: Annotated[float, Field(gt=0, le=1)] | None = Field(
+        None, description="Allow lossy codecs that were calibrated to agree this often, such as 0.99."
+    )
+    keep_input: bool = Field(False, description="Never send the input, or a mere reshaping of it.")
+    earliest_cut: str | None = Field(None, description="Run at least this much on the device.")
+    max_memory_mb: Positive | None = Field(None, description="The device's memory for weights and tensors.")
+    power_w: Annotated[Positive, Field(le=1e6)] | None = Field(
+        None, description="The device's power while it computes, for the energy estimate."
+    )
+
+    @model_validator(mode="after")
+    def _energy_needs_power(self) -> Goal:
+        if self.objective == "energy" and self.power_w is None:
+            raise ValueError("the energy objective needs power_w, the device's power while it computes")
+        return self
+
+
+class Run(Options):
+    """What to run on the device."""
+
+    cut: str | dict[str, int] = "auto"
+    codec: str = "auto"
+    engine: Engine = "auto"
+    device: str = "auto"
+
+    @field_validator("codec")
+    @classmethod
+    def _known_codec(cls, codec: str) -> str:
+        return check_codec(codec)
+
+
+class Connection(Options):
+    edge: str | None = Field(None, pattern=r"^[^/\\\x00-\x1f]*[^/\\\x00-\x1f.][^/\\\x00-\x1f]*$", max_length=64)
+    token: str | None = Field(None, pattern=r"^[ -~]*$", repr=False)
+    ca_file: str | None = None
+    deadline_ms: Annotated[Positive, Field(le=1e9)] | None = None
+    fallback: bool = True
+
+
+Group = TypeVar("Group", bound=BaseModel)
+
+
+def build(group: type[Group], **values: Any) -> Group:
+    """One group, from whichever of `values` belong to it. None stands for the default."""
+    given = {name: value for name, value in values.items() if name in group.model_fields and value is not None}
+    try:
+        return group(**given)
+    except ValidationError as error:
+        raise BadOption(f"Bad option. {one_line(error)}.") from None
+
+
+def check_codec(codec: str) -> str:
+    if codec != "auto" and codec not in CODECS:
+        raise BadOption(f"Unknown codec {codec[:40]!r}. {suggest(codec, CODECS)}")
+    return codec
+
+
+def resolve_link(
+    name: str | None,
+    bandwidth_mbps: float | None = None,
+    rtt_ms: float | None = None,
+    downlink_mbps: float | None = None,
+) -> Link:
+    """A named link, with any of its numbers replaced by those given."""
+    numbers = {"bandwidth_mbps": bandwidth_mbps, "rtt_ms": rtt_ms, "downlink_mbps": downlink_mbps}
+    if name is not None:
+        if name.lower() not in LINKS:
+            raise BadOption(f"Unknown link {name[:40]!r}. Known: {', '.join(LINKS)}.")
+        numbers = LINKS[name.lower()].model_dump() | {k: v for k, v in numbers.items() if v is not None}
+    for key in ("bandwidth_mbps", "downlink_mbps"):
+        rate = numbers[key]
+        if rate is not None and not 0 < rate < float("inf"):
+            raise BadOption(f"{key} must be a finite rate above zero, not {rate}.")
+    if numbers["bandwidth_mbps"] is None or numbers["rtt_ms"] is None:
+        raise BadOption(f"Name a link ({', '.join(LINKS)}), or give both bandwidth_mbps and rtt_ms.")
+    return build(Link, **numbers)

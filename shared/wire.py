@@ -1,0 +1,83 @@
+"""The msgpack messages of `POST /models/{name}/infer`. docs/formats.md specifies them."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, TypeVar
+
+import msgpack
+from pydantic import BaseModel, Field, ValidationError
+
+from shared.errors import BadMessage, TooLarge, one_line
+from shared.options import NonNegative
+
+WIRE_VERSION = 1
+MEDIA_TYPE = "application/msgpack"
+MAX_TENSORS = 4096
+MAX_NESTING = 64
+_MAX_ITEMS = 200_000  # msgpack can spell a Python object in one byte, so the body's size is no bound
+
+Shape = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=16)]
+
+
+class Request(BaseModel):
+    fingerprint: str
+    cut: str
+    codec: str = "raw"
+    shapes: list[Shape] = Field(default=[], max_length=MAX_TENSORS)  # of the model's inputs
+    tensors: list[dict[str, Any]] = Field(default=[], max_length=MAX_TENSORS)
+    timeout_ms: NonNegative | None = None  # after this the device no longer wants the answer
+    warm: bool = False  # only make the cut's engine
+    trace: list[Any] | None = None  # replay: the call's structure, then each module call so far
+
+
+class Reply(BaseModel):
+    tensors: list[dict[str, Any]] = []
+    engine: str
+    receive_ms: float = 0
+    queue_ms: float = 0
+    compute_ms: float = 0
+    server_ms: float = 0  # from the body's last byte to the reply, queueing included
+    structure: Any = None  # replay: how the tensors nest
+
+
+Message = TypeVar("Message", Request, Reply)
+
+
+def pack(message: Request | Reply) -> bytes:
+    fields = {name: value for name, value in message if value is not None}
+    return msgpack.packb({"cutline": WIRE_VERSION, **fields})
+
+
+def unpack(kind: type[Message], body: bytes) -> Message:
+    items = 0
+
+    def count(container: Any) -> Any:
+        nonlocal items
+        items += len(container) + 1
+        if items > _MAX_ITEMS:
+            raise TooLarge(f"The message holds over {_MAX_ITEMS:,} items.")
+        return container
+
+    try:
+        fields = msgpack.unpackb(body, list_hook=count, object_hook=count, max_array_len=65536, max_map_len=64)
+    except (ValueError, msgpack.UnpackException) as error:
+        raise BadMessage(f"The body is truncated or is not msgpack ({one_line(error)}).") from error
+    if not isinstance(fields, dict) or type(fields.get("cutline")) is not int:
+        raise BadMessage("The body is not a Cutline message: it has no 'cutline' version.")
+    if fields["cutline"] != WIRE_VERSION:
+        raise BadMessage(f"This end speaks wire version {WIRE_VERSION}, not {fields['cutline']}; upgrade the older end.")
+    _check_nesting(fields)
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise BadMessage(f"The message is malformed. {one_line(error)}.") from None
+
+
+def _check_nesting(fields: dict[str, Any]) -> None:
+    level: list[Any] = [fields]
+    for _ in range(MAX_NESTING):
+        children = (child for node in level for child in (node.values() if type(node) is dict else node))
+        level = [child for child in children if type(child) in (dict, list)]
+        if not level:
+            return
+    raise TooLarge(f"The message nests deeper than {MAX_NESTING} levels.")
