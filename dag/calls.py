@@ -29,7 +29,9 @@ def sign(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tu
     leaves, signature.arguments = flatten(named)
     for name, value in named.items():
         count = len(flatten(value)[0])
-        signature.names += [name] if isinstance(value, torch.Tensor) else [f"{name}[{i}]" for i in range(count)]
+        signature.names += (
+            [name] if isinstance(value, torch.Tensor) else [f"{name}[{i}]" for i in range(count)]
+        )
     signature.autocast = current_autocast()
     return signature, leaves
 
@@ -46,9 +48,20 @@ def _ordered_like(value: Any, node: Structure) -> Any:
     """`value` with its plain dicts in the example's order, and its lists and tuples of the example's kind."""
     if not isinstance(node, dict) or "type" in node:
         return value
-    if isinstance(value, Mapping) and node.get("kind") == "dict" and set(value) == set(map(str, node["keys"])):
-        return {key: _ordered_like(value[key], item) for key, item in zip(node["keys"], node["items"], strict=True)}
-    if type(value) in (list, tuple) and node.get("kind") in ("list", "tuple") and len(value) == len(node["items"]):
+    if (
+        isinstance(value, Mapping)
+        and node.get("kind") == "dict"
+        and set(value) == set(map(str, node["keys"]))
+    ):
+        return {
+            key: _ordered_like(value[key], item)
+            for key, item in zip(node["keys"], node["items"], strict=True)
+        }
+    if (
+        type(value) in (list, tuple)
+        and node.get("kind") in ("list", "tuple")
+        and len(value) == len(node["items"])
+    ):
         items = list(map(_ordered_like, value, node["items"]))
         return items if node["kind"] == "list" else tuple(items)
     return value
@@ -67,11 +80,17 @@ def bind(manifest: Manifest, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     leaves, structure = flatten(_ordered_like(named, signature.arguments))
     for name, given, wanted in zip(expected, structure["items"], signature.arguments["items"], strict=True):
         if given != wanted:
-            was = "a tensor" if isinstance(wanted, dict) and "leaf" in wanted else "its value and nesting in the example"
+            was = (
+                "a tensor"
+                if isinstance(wanted, dict) and "leaf" in wanted
+                else "its value and nesting in the example"
+            )
             raise BadInput(f"The argument {name!r} must be {was}. To change that, prepare the model again.")
     for name, leaf, info in zip(signature.names, leaves, manifest.nodes[INPUT].outputs, strict=True):
         if dtype_name(leaf.dtype) != info.dtype:
-            raise BadInput(f"The input {name!r} has dtype {dtype_name(leaf.dtype)}; the model takes {info.dtype}.")
+            raise BadInput(
+                f"The input {name!r} has dtype {dtype_name(leaf.dtype)}; the model takes {info.dtype}."
+            )
     check_shapes(manifest, [leaf.shape for leaf in leaves])
     return leaves
 
@@ -108,7 +127,8 @@ def check_shapes(manifest: Manifest, shapes: Shapes) -> None:
 def has_shape(info: ValueInfo, shape: Sequence[int], shapes: Shapes) -> bool:
     try:
         return len(shape) == len(info.shape) and all(
-            size is None or evaluate(size, shapes) == actual for size, actual in zip(info.shape, shape, strict=True)
+            size is None or evaluate(size, shapes) == actual
+            for size, actual in zip(info.shape, shape, strict=True)
         )
     except (ArithmeticError, ValueError):
         return False
@@ -130,3 +150,28 @@ def current_autocast(device_type: str = "cpu") -> str | None:
 
 def autocast(dtype: str | None, device_type: str = "cpu") -> AbstractContextManager[Any]:
     return torch.autocast(device_type, DTYPES[dtype] if dtype else None, enabled=dtype is not None)
+
+
+def as_example_takes(
+    manifest: Manifest, args: Sequence[torch.Tensor], kwargs: Mapping[str, torch.Tensor]
+) -> Arguments:
+    """A file's tensors, nested and typed as the example's were. A file can say neither "a list" nor "bfloat16"."""
+    signature, infos = manifest.signature, manifest.nodes[INPUT].outputs
+    given = dict(zip(signature.names, args, strict=False)) | dict(kwargs)
+    if len(args) + len(kwargs) != len(infos) or given.keys() != set(signature.names):
+        return tuple(args), dict(kwargs)
+    leaves = []
+    for name, info in zip(signature.names, infos, strict=True):
+        leaf, dtype = given[name], DTYPES[info.dtype or "float32"]
+        if (
+            leaf.ndim == len(info.shape) + 1 and len(leaf) == 1
+        ):  # detectors take each image without a batch axis
+            leaf = leaf[0]
+        elif leaf.ndim == len(info.shape) - 1 and info.shape[0] in (1, ["dim", 0, 0]):
+            leaf = leaf[None]
+        # NumPy's default float64, and int32 from Windows; never integers for floats, which may be raw pixels.
+        widens = not leaf.is_floating_point() and dtype == torch.int64 and not leaf.is_complex()
+        leaves.append(
+            leaf.to(dtype) if widens or (leaf.is_floating_point() and dtype.is_floating_point) else leaf
+        )
+    return unbind(signature, leaves)

@@ -41,7 +41,9 @@ def block_cuts(graph: Graph, at_least: int = 8) -> list[str]:
         if len(chosen) + 2 >= at_least:
             break
         # A layer's own name is preferred to that of a Dropout or Identity behind it.
-        for name in sorted((name for name in names if name.count(".") == depth), key=lambda n: n not in inner):
+        for name in sorted(
+            (name for name in names if name.count(".") == depth), key=lambda n: n not in inner
+        ):
             layer = graph.aliases.get(name, name)
             if layer in inner:
                 chosen.setdefault(layer, name)
@@ -58,10 +60,13 @@ def make_cut(graph: Graph, layers: Iterable[str]) -> Cut:
     crossing = tuple(
         value
         for value in graph.values
-        if value[0] in device and any(user != OUTPUT and user not in device for user in graph.consumers[value])
+        if value[0] in device
+        and any(user != OUTPUT and user not in device for user in graph.consumers[value])
     )
     kept = tuple(value for value in outputs if value[0] in device)
-    return Cut(name, name, device, crossing, kept, tuple(value for value in outputs if value[0] not in device))
+    return Cut(
+        name, name, device, crossing, kept, tuple(value for value in outputs if value[0] not in device)
+    )
 
 
 def _canonical_name(graph: Graph, device: Collection[str]) -> str:
@@ -108,7 +113,9 @@ def _from_states(graph: Graph, states: Mapping[str, int]) -> Cut:
     device = set(graph.between((), on_device)) - graph.constant
     for name, state in states.items():
         if state == 2 and name in device and name != INPUT:
-            raise UnknownCut(f"The layer map puts {name!r} on the server, but a layer on the device needs it.")
+            raise UnknownCut(
+                f"The layer map puts {name!r} on the server, but a layer on the device needs it."
+            )
     # Layers that the map leaves out go to the server, unless it ships nothing.
     if not any(states.values()):
         device = set(graph.layers)

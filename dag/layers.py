@@ -92,7 +92,12 @@ def _compile(program: str) -> tuple[list[Any], list[int]]:
         if slot not in parsed["results"]:
             freed.setdefault(index, []).append(slot)
     steps = [
-        (find_operator(name), _argument(args), {key: _argument(arg) for key, arg in kwargs.items()}, freed.get(index, ()))
+        (
+            find_operator(name),
+            _argument(args),
+            {key: _argument(arg) for key, arg in kwargs.items()},
+            freed.get(index, ()),
+        )
         for index, (name, args, kwargs) in enumerate(parsed["steps"])
     ]
     return steps, parsed["results"]
@@ -110,7 +115,9 @@ class OpLayer(nn.Module):
     def __init__(self, program: str, weights: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.program = program
-        self.register_buffer("anchor", torch.empty(0))  # follows .to(), so new tensors land on the right device
+        self.register_buffer(
+            "anchor", torch.empty(0)
+        )  # follows .to(), so new tensors land on the right device
         for index, weight in enumerate(weights):
             self.register_buffer(f"weight{index}", weight)
 

@@ -28,7 +28,10 @@ class Stop(BaseException):
 
 
 def weights_of(model: nn.Module) -> dict[str, torch.Tensor]:
-    return {**dict(model.named_parameters(remove_duplicate=False)), **dict(model.named_buffers(remove_duplicate=False))}
+    return {
+        **dict(model.named_parameters(remove_duplicate=False)),
+        **dict(model.named_buffers(remove_duplicate=False)),
+    }
 
 
 def weights_digest(model: nn.Module) -> str:
@@ -46,7 +49,9 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 @contextmanager
-def evaluating(model: nn.Module, autocast_dtype: str | None = None, device_type: str = "cpu") -> Iterator[None]:
+def evaluating(
+    model: nn.Module, autocast_dtype: str | None = None, device_type: str = "cpu"
+) -> Iterator[None]:
     """Eval mode without gradients. The training flags come back when the last thread leaves."""
     key = id(model)
     with _lock:

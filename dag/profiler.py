@@ -38,7 +38,11 @@ class _Stopwatch:
         self._laps = [("", self._now())]
 
     def _now(self) -> Any:
-        return self._stream.record_event(torch.cuda.Event(enable_timing=True)) if self._stream else time.perf_counter()
+        return (
+            self._stream.record_event(torch.cuda.Event(enable_timing=True))
+            if self._stream
+            else time.perf_counter()
+        )
 
     def lap(self, layer: str, *_: Any) -> None:
         self._laps.append((layer, self._now()))
@@ -48,7 +52,9 @@ class _Stopwatch:
             self._stream.synchronize()
         times: dict[str, float] = {}
         for (_, start), (layer, end) in zip(self._laps, self._laps[1:], strict=False):
-            times[layer] = times.get(layer, 0) + (start.elapsed_time(end) if self._stream else (end - start) * 1000)
+            times[layer] = times.get(layer, 0) + (
+                start.elapsed_time(end) if self._stream else (end - start) * 1000
+            )
         return times
 
 
@@ -66,7 +72,9 @@ def _whole_times(run: Callable[[], Any], device: torch.device, repeats: int | No
     return [time_ms(run, device) for _ in range(count)]
 
 
-def profile_layers(engine: Engine, edge: str, head: Cut, part: Part | None = None, repeats: int | None = None) -> Profile:
+def profile_layers(
+    engine: Engine, edge: str, head: Cut, part: Part | None = None, repeats: int | None = None
+) -> Profile:
     """The layers on the device side of `head`. `part` is that head, if the caller has made it already."""
     bundle = engine.bundle
     inputs, wanted = bundle.example(), head.head_values
@@ -83,7 +91,9 @@ def profile_layers(engine: Engine, edge: str, head: Cut, part: Part | None = Non
             watch = _Stopwatch(engine.device)
             walker(inputs, shapes, watch.lap)
             runs.append(watch.read())
-    return _profile(bundle, edge, engine.name, engine.device, _costs(bundle, nodes, runs, totals, engine.load_ms))
+    return assemble_profile(
+        bundle, edge, engine.name, engine.device, _costs(bundle, nodes, runs, totals, engine.load_ms)
+    )
 
 
 def profile_model(hooked: Hooked, edge: str, engine: str, repeats: int | None = None) -> Profile:
@@ -112,10 +122,14 @@ def profile_model(hooked: Hooked, edge: str, engine: str, repeats: int | None = 
         run(watch)
         watch.lap(bundle.graph.layers[-1])
         runs.append(watch.read())
-    return _profile(bundle, edge, engine, hooked.device, _costs(bundle, bundle.graph.layers, runs, totals, {}))
+    return assemble_profile(
+        bundle, edge, engine, hooked.device, _costs(bundle, bundle.graph.layers, runs, totals, {})
+    )
 
 
-def _costs(bundle: Bundle, nodes: Sequence[str], runs: Runs, totals: list[float], load_ms: Mapping[str, float]) -> list[LayerCost]:
+def _costs(
+    bundle: Bundle, nodes: Sequence[str], runs: Runs, totals: list[float], load_ms: Mapping[str, float]
+) -> list[LayerCost]:
     """Each layer's mean, scaled so that the layers add up to the whole's median.
 
     The mean, because a throttled device pauses rarely within any one short layer, and a median would miss it.
@@ -140,7 +154,9 @@ def _costs(bundle: Bundle, nodes: Sequence[str], runs: Runs, totals: list[float]
     ]
 
 
-def _profile(bundle: Bundle, edge: str, engine: str, device: torch.device, layers: list[LayerCost]) -> Profile:
+def assemble_profile(
+    bundle: Bundle, edge: str, engine: str, device: torch.device, layers: list[LayerCost]
+) -> Profile:
     return Profile(
         edge=edge,
         fingerprint=bundle.fingerprint,
@@ -148,24 +164,26 @@ def _profile(bundle: Bundle, edge: str, engine: str, device: torch.device, layer
         device=device.type,
         threads=usable_threads(),
         layers=layers,
-        codecs=codec_speeds(bundle),
+        codecs=codec_speeds(),
     )
 
 
-def codec_speeds(bundle: Bundle) -> dict[str, CodecSpeed]:
-    """Image codecs are timed on the example, and the others on a synthetic feature map, half of it zeros."""
-    features = torch.randn(1, 128, 28, 28, generator=torch.Generator().manual_seed(0)).relu()
-    samples = dict.fromkeys(("raw", "zstd", "float16", "q6"), features)
-    for value, leaf in zip(bundle.inputs, bundle.example(), strict=True):
-        if "pixels" in bundle.info(value).packed_bytes:
-            samples |= {"pixels": leaf, "jpeg98": leaf}
+def codec_speeds() -> dict[str, CodecSpeed]:
+    """Timed on synthetic data: a feature map that is half zeros, and an image about as noisy as a photo."""
+    generator = torch.Generator().manual_seed(0)
+    features = torch.randn(1, 128, 28, 28, generator=generator).relu()
+    grey = torch.randn(1, 1, 224, 224, generator=generator).cumsum(3) * 5 + 128
+    image = (grey + torch.randn(1, 3, 224, 224, generator=generator)).clamp(0, 255).round() / 255
+    samples = dict.fromkeys(("raw", "zstd", "float16", "q6"), features) | {"pixels": image, "jpeg98": image}
     speeds = {}
     for codec, tensor in samples.items():
         record = codecs.encode(tensor, codec)
         encode_ms = _mean_ms(lambda: [bytes(part) for part in codecs.encode(tensor, codec)["data"]])  # noqa: B023
         decode_ms = _mean_ms(partial(codecs.decode, [record]))
         megabytes = tensor.nbytes / 1e6
-        speeds[codec] = CodecSpeed(encode_ms_per_mb=encode_ms / megabytes, decode_ms_per_mb=decode_ms / megabytes)
+        speeds[codec] = CodecSpeed(
+            encode_ms_per_mb=encode_ms / megabytes, decode_ms_per_mb=decode_ms / megabytes
+        )
     return speeds
 
 

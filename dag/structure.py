@@ -23,7 +23,13 @@ from shared.errors import BadInput
 Structure = Any
 MAX_DEPTH = 16
 _LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-_KINDS: dict[str, type] = {"ordered": OrderedDict, "dict": dict, "tuple": tuple, "list": list, "object": object}
+_KINDS: dict[str, type] = {
+    "ordered": OrderedDict,
+    "dict": dict,
+    "tuple": tuple,
+    "list": list,
+    "object": object,
+}
 # A description may come from the other end, so it can make this process import nothing but these.
 _IMPORTABLE = ("transformers", "torchvision", "timm")
 _seen_types: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
@@ -49,10 +55,14 @@ def _describe(value: Any, leaves: list[Any], depth: int) -> Structure:
     if isinstance(value, type):
         return {"kind": "class", "type": _register(value)}
     kind = next(kind for kind, base in _KINDS.items() if isinstance(value, base))
-    opaque = kind == "object" and (callable(value) or isinstance(value, enum.Enum) or not hasattr(value, "__dict__"))
+    opaque = kind == "object" and (
+        callable(value) or isinstance(value, enum.Enum) or not hasattr(value, "__dict__")
+    )
     if opaque or depth > MAX_DEPTH:
         what = f"A {type(value).__name__}" if opaque else f"Nesting over {MAX_DEPTH} deep"
-        raise BadInput(f"{what} cannot pass into or out of a split model; use tensors, numbers and containers.")
+        raise BadInput(
+            f"{what} cannot pass into or out of a split model; use tensors, numbers and containers."
+        )
     node: dict[str, Any] = {"kind": kind}
     if type(value) is not _KINDS[kind]:
         node["type"] = _register(type(value))
@@ -67,7 +77,12 @@ def _describe(value: Any, leaves: list[Any], depth: int) -> Structure:
         # A ModelOutput holds each entry twice, as an item and as an attribute.
         entries = dict(zip(value, node["items"], strict=True)) if isinstance(value, dict) else {}
         node["attributes"] = [
-            [name, entries[name] if name in entries and value[name] is item else _describe(item, leaves, depth + 1)]
+            [
+                name,
+                entries[name]
+                if name in entries and value[name] is item
+                else _describe(item, leaves, depth + 1),
+            ]
             for name, item in vars(value).items()
         ]
     return node
@@ -85,7 +100,9 @@ def unflatten(node: Structure, leaves: Sequence[Any]) -> Any:
         return node
     if "kind" not in node:
         ((key, value),) = node.items()
-        return {"leaf": leaves.__getitem__, "dtype": DTYPES.get, "device": torch.device, "float": float}[key](value)
+        return {"leaf": leaves.__getitem__, "dtype": DTYPES.get, "device": torch.device, "float": float}[key](
+            value
+        )
     if node["kind"] == "class":
         return _find_type(node["type"])
     base = _KINDS[node["kind"]]
@@ -96,7 +113,11 @@ def unflatten(node: Structure, leaves: Sequence[Any]) -> Any:
         cls = found if usable else _stand_in(node["type"], base, tuple(node.get("fields", ())))
     items = [unflatten(item, leaves) for item in node.get("items", ())]
     if base is tuple:
-        built = cls(items) if cls.__module__.startswith("torch") and not hasattr(cls, "_make") else tuple.__new__(cls, items)
+        built = (
+            cls(items)
+            if cls.__module__.startswith("torch") and not hasattr(cls, "_make")
+            else tuple.__new__(cls, items)
+        )
     elif base is object:
         built = object.__new__(cls)
     else:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from shared.options import Link, NonNegative, Objective
+from shared.options import EdgeName, Link, NonNegative, Objective
 
 MAX_LAYERS = 50_000
 
@@ -32,10 +32,10 @@ class Profile(BaseModel):
     """One machine's costs for one model. A layer that is left out cannot run there."""
 
     format_version: Literal[1] = 1
-    edge: str = Field(max_length=64)
+    edge: EdgeName
     fingerprint: str = Field(max_length=64)
-    engine: str = Field(max_length=16)
-    device: str = Field(max_length=16)
+    engine: Literal["onnx", "walker", "hooks", "replay"]
+    device: Literal["cpu", "cuda", "mps", "xpu"]
     threads: int = Field(1, ge=1, le=65536)
     layers: list[LayerCost] = Field(max_length=MAX_LAYERS)
     codecs: dict[str, CodecSpeed] = Field(default_factory=dict, max_length=64)
@@ -118,6 +118,27 @@ class ModelInfo(ModelSummary):
     profile: Profile = Field(description="The server's own costs.")
     calibration: Calibration | None
     queue_ms: float
+    precision: str = "float32"
+    precision_agreement: float = Field(
+        1.0, description="1 - relative L2 error against float32, on the example."
+    )
+
+
+class DeviceMemory(BaseModel):
+    """On a CPU, `allocated` and `reserved` are both the process's resident memory, and `peak` is sampled."""
+
+    device: str
+    allocated_bytes: int
+    reserved_bytes: int
+    peak_bytes: int
+    total_bytes: int
+    engines: int
+    engine_bytes: int
+    engine_budget_bytes: int
+
+
+class Health(BaseModel):
+    status: str
 
 
 class ProbeReply(BaseModel):

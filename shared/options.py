@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -17,6 +18,9 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, le=1e15, allow_inf_nan=False)]
 Rate = Annotated[float, Field(ge=1e-6, le=1e12, allow_inf_nan=False)]
 Engine = Literal["auto", "onnx", "walker", "hooks"]
+Precision = Literal["float32", "tf32", "float16", "bfloat16"]
+Token = Annotated[str, Field(pattern=r"^[ -~]*$")]
+EdgeName = Annotated[str, Field(pattern=r"^\w[\w .@:+()'-]*$", max_length=64)]
 Objective = Literal["latency", "throughput", "energy"]
 
 
@@ -47,7 +51,7 @@ LINKS = {
 class Goal(Options):
     """What the planner aims for, and within which limits."""
 
-    objective: Objective = Field("latency", description="What to minimise.")
+    objective: Objective = Field("latency", description="latency, throughput or energy.")
     min_agreement: Annotated[float, Field(gt=0, le=1)] | None = Field(
         None, description="Allow lossy codecs that were calibrated to agree this often, such as 0.99."
     )
@@ -68,10 +72,12 @@ class Goal(Options):
 class Run(Options):
     """What to run on the device."""
 
-    cut: str | dict[str, int] = "auto"
-    codec: str = "auto"
-    engine: Engine = "auto"
-    device: str = "auto"
+    cut: str | dict[str, int] = Field("auto", description="A layer, a block, input, output or auto.")
+    codec: str = Field("auto", description="raw, zstd, pixels, float16, q8 to q2, jpegNN or auto.")
+    engine: Engine = Field(
+        "auto", description="onnx, walker, or auto: onnx on a CPU where the bundle allows."
+    )
+    device: str = Field("auto", description="auto, cpu, cuda or cuda:N.")
 
     @field_validator("codec")
     @classmethod
@@ -80,11 +86,40 @@ class Run(Options):
 
 
 class Connection(Options):
-    edge: str | None = Field(None, pattern=r"^[^/\\\x00-\x1f]*[^/\\\x00-\x1f.][^/\\\x00-\x1f]*$", max_length=64)
-    token: str | None = Field(None, pattern=r"^[ -~]*$", repr=False)
-    ca_file: str | None = None
-    deadline_ms: Annotated[Positive, Field(le=1e9)] | None = None
-    fallback: bool = True
+    """How to reach the server."""
+
+    edge: EdgeName | None = Field(None, description="This device's name, under which its profile is kept.")
+    token: Token | None = Field(
+        None, repr=False, description="The bearer token. Prefer the environment variable."
+    )
+    ca_file: Path | None = Field(None, description="A private CA's certificate, for an https server.")
+    deadline_ms: Annotated[Positive, Field(le=1e9)] | None = Field(
+        None, description="How long a call may wait for the server. By default it follows the prediction."
+    )
+    fallback: bool = Field(True, description="Finish on the device when the server gives no answer.")
+
+
+class Serving(Options):
+    """How a server runs, and what it refuses."""
+
+    device: str = Field("auto", description="auto, cpu, cuda or cuda:N.")
+    engine: Engine = Field(
+        "auto", description="onnx, walker, or auto: onnx on a CPU where the bundle allows."
+    )
+    token: Token | None = Field(
+        None, repr=False, description="The bearer token. Prefer the environment variable."
+    )
+    trust_code: bool = Field(False, description="Run the model code that a replay bundle holds.")
+    precision: Precision = Field(
+        "float32", description="float32; or on CUDA tf32, float16 or bfloat16, which change answers."
+    )
+    max_batch: int = Field(16, ge=1, le=1024, description="Requests run together; 1 turns batching off.")
+    max_queue: int = Field(64, ge=1, description="Requests waiting, beyond which the answer is 429.")
+    max_queue_mb: Positive = Field(
+        512, description="Bytes of waiting requests, beyond which the answer is 429."
+    )
+    max_body_mb: Positive = Field(128, description="A request's size, as sent and once decoded.")
+    engine_cache_mb: Positive = Field(2048, description="Memory for the engines of recently used cuts.")
 
 
 Group = TypeVar("Group", bound=BaseModel)
@@ -92,7 +127,9 @@ Group = TypeVar("Group", bound=BaseModel)
 
 def build(group: type[Group], **values: Any) -> Group:
     """One group, from whichever of `values` belong to it. None stands for the default."""
-    given = {name: value for name, value in values.items() if name in group.model_fields and value is not None}
+    given = {
+        name: value for name, value in values.items() if name in group.model_fields and value is not None
+    }
     try:
         return group(**given)
     except ValidationError as error:

@@ -59,13 +59,17 @@ def unpack(kind: type[Message], body: bytes) -> Message:
         return container
 
     try:
-        fields = msgpack.unpackb(body, list_hook=count, object_hook=count, max_array_len=65536, max_map_len=64)
+        fields = msgpack.unpackb(
+            body, list_hook=count, object_hook=count, max_array_len=65536, max_map_len=64
+        )
     except (ValueError, msgpack.UnpackException) as error:
         raise BadMessage(f"The body is truncated or is not msgpack ({one_line(error)}).") from error
     if not isinstance(fields, dict) or type(fields.get("cutline")) is not int:
         raise BadMessage("The body is not a Cutline message: it has no 'cutline' version.")
     if fields["cutline"] != WIRE_VERSION:
-        raise BadMessage(f"This end speaks wire version {WIRE_VERSION}, not {fields['cutline']}; upgrade the older end.")
+        raise BadMessage(
+            f"This end speaks wire version {WIRE_VERSION}, not {fields['cutline']}; upgrade the older end."
+        )
     _check_nesting(fields)
     try:
         return kind.model_validate(fields)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -77,6 +78,23 @@ def read_input(
         return (preprocess.apply(photo),), {}
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from error
+
+
+def read_samples(
+    path: Path, preprocess: Preprocess | None, at_most: int
+) -> Iterator[tuple[tuple[torch.Tensor, ...], dict[str, torch.Tensor]]]:
+    """The readable inputs under `path`, spread evenly over it. The others are skipped with a warning."""
+    files = expand([path])
+    picked = files if len(files) <= at_most else [files[i * len(files) // at_most] for i in range(at_most)]
+    failures = 0
+    for file in picked:
+        try:
+            yield read_input(file, preprocess)
+        except BadInput as error:
+            failures += 1
+            if failures == len(picked):
+                raise
+            logging.getLogger("cutline").warning("Skipped: %s", error)
 
 
 def read_photo(path: Path) -> Image.Image:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
@@ -29,19 +30,52 @@ def file_sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
+def _identity(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _damaged(folder: Path, why: str) -> BadBundle:
+    return BadBundle(f"The bundle {folder} is damaged: {why}. Run cutline prepare again.")
+
+
+def parse_manifest(folder: Path) -> tuple[Manifest, bytes]:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise BadBundle(f"{folder} is not a bundle: it has no {MANIFEST}. Make one with cutline prepare.")
+    try:
+        data = path.read_bytes()
+        fields = json.loads(data)
+        if fields["format_version"] > FORMAT_VERSION:
+            raise BadBundle(
+                f"{folder} has bundle format {fields['format_version']}, and this Cutline reads up to "
+                f"{FORMAT_VERSION}. Upgrade Cutline."
+            )
+        manifest = Manifest.model_validate(fields)
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise _damaged(folder, f"{MANIFEST} cannot be read ({one_line(error)})") from error
+    for file in manifest.files:
+        if file.startswith("/") or ".." in PurePosixPath(file).parts or "\\" in file or ":" in file:
+            raise _damaged(folder, f"{MANIFEST} lists {file!r}, which is outside it")
+    return manifest, data
+
+
 class Bundle:
     """A prepared model in a folder. On a device the folder may hold only some of the layers."""
 
     def __init__(self, folder: Path, name: str | None = None) -> None:
         self.folder = folder.resolve()
-        self.name = name or folder.absolute().name or self.folder.name
-        self._verified: set[str] = set()
-        self.manifest = self._read_manifest()
+        self.name = name or Path(os.path.normpath(folder.absolute())).name
+        self._verified: dict[str, tuple[int, int, int]] = {}
+        self.manifest, self.manifest_bytes = parse_manifest(self.folder)
         self.graph = self._read_graph()
         self._named_cut = lru_cache(256)(lambda spec: resolve_cut(self.graph, spec))
 
     def __repr__(self) -> str:
         return f"Bundle({str(self.folder)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
 
     @property
     def fingerprint(self) -> str:
@@ -68,17 +102,17 @@ class Bundle:
     def path(self, file: str) -> Path:
         """The path of a file that the manifest lists, once its checksum has been seen to match."""
         path = self.folder / file
-        if file not in self._verified:
-            if file not in self.manifest.files or not path.is_file():
-                raise self.damaged(f"{file} is missing")
+        if file not in self.manifest.files or not path.is_file():
+            raise _damaged(self.folder, f"{file} is missing")
+        if self._verified.get(file) != _identity(path):
             if file_sha256(path) != self.manifest.files[file].sha256:
-                raise self.damaged(f"{file} does not match its checksum")
-            self._verified.add(file)
+                raise _damaged(self.folder, f"{file} does not match its checksum")
+            self.trust(file)
         return path
 
     def trust(self, file: str) -> None:
-        """Record that the caller has just checked or written `file`."""
-        self._verified.add(file)
+        """Record that the caller has just checked or written `file`. That holds until the file changes."""
+        self._verified[file] = _identity(self.folder / file)
 
     def example(self) -> list[Any]:
         """The example's input tensors."""
@@ -105,28 +139,6 @@ class Bundle:
             raise BadBundle(f"{path} was measured on other weights. Run cutline calibrate again.")
         return calibration
 
-    def damaged(self, why: str) -> BadBundle:
-        return BadBundle(f"The bundle {self.folder} is damaged: {why}. Run cutline prepare again.")
-
-    def _read_manifest(self) -> Manifest:
-        path = self.folder / MANIFEST
-        if not path.is_file():
-            raise BadBundle(f"{self.folder} is not a bundle: it has no {MANIFEST}. Make one with cutline prepare.")
-        try:
-            fields = json.loads(path.read_bytes())
-            if fields["format_version"] > FORMAT_VERSION:
-                raise BadBundle(
-                    f"{self.folder} has bundle format {fields['format_version']}, and this Cutline reads up to "
-                    f"{FORMAT_VERSION}. Upgrade Cutline."
-                )
-            manifest = Manifest.model_validate(fields)
-        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-            raise self.damaged(f"{MANIFEST} cannot be read ({one_line(error)})") from error
-        for file in manifest.files:
-            if file.startswith("/") or ".." in PurePosixPath(file).parts or "\\" in file or ":" in file:
-                raise self.damaged(f"{MANIFEST} lists {file!r}, which is outside it")
-        return manifest
-
     def _read_graph(self) -> Graph:
         try:
             predecessors = read_dag(self.path(DAG)).predecessors
@@ -139,4 +151,4 @@ class Bundle:
                 self.info(value)
             return graph
         except (BadInput, LookupError, ValueError) as error:
-            raise self.damaged(f"{DAG} and {MANIFEST} disagree ({one_line(error)})") from error
+            raise _damaged(self.folder, f"{DAG} and {MANIFEST} disagree ({one_line(error)})") from error

@@ -77,9 +77,12 @@ def seal(folder: Path, graph: Graph, manifest: Manifest, programs: Mapping[str, 
         before = {node: index for index, node in enumerate(graph.predecessors(name))}
         node.args = [(before[producer], index) for producer, index in graph.args[name]]
     manifest.aliases = graph.aliases
-    paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    paths = {
+        path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()
+    }
     manifest.files = {
-        file: (file != DAG and manifest.files.get(file)) or FileInfo(sha256=file_sha256(path), size_bytes=path.stat().st_size)
+        file: (file != DAG and manifest.files.get(file))
+        or FileInfo(sha256=file_sha256(path), size_bytes=path.stat().st_size)
         for file, path in paths.items()
         if file != MANIFEST
     }

@@ -30,7 +30,7 @@ from dag.compare import difference
 from dag.engines.onnx import OnnxGraph, OnnxPart
 from dag.live import device_of, evaluating, weights_digest, weights_of
 from dag.structure import flatten
-from shared.errors import BadInput, BadOption, CaptureError, LayerFailed, one_line
+from shared.errors import BadInput, BadOption, CaptureError, CutlineError, LayerFailed, one_line
 from shared.machine import usable_threads
 from shared.preprocess import Preprocess
 
@@ -46,7 +46,9 @@ class Recipe:
     on_step: Callable[[str], None] = lambda step: None
 
 
-def build_bundle(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], out: Path, recipe: Recipe) -> Bundle:
+def build_bundle(
+    model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], out: Path, recipe: Recipe
+) -> Bundle:
     if recipe.depth < -1:
         raise BadOption(f"depth is -1 (open every module) or a number of levels, not {recipe.depth}.")
     if device_of(model).type != "cpu":
@@ -54,7 +56,12 @@ def build_bundle(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any
     signature, leaves = sign(model, args, kwargs)
     if not leaves:
         raise BadInput("The example holds no tensor. Pass the model's inputs as a tuple, such as (images,).")
-    with staged(out) as folder, torch.inference_mode(False), torch.random.fork_rng(devices=[]), evaluating(model):
+    with (
+        staged(out) as folder,
+        torch.inference_mode(False),
+        torch.random.fork_rng(devices=[]),
+        evaluating(model),
+    ):
         example = [leaf.detach().cpu().clone(memory_format=torch.contiguous_format) for leaf in leaves]
         base = Manifest(
             weights_digest="",
@@ -77,14 +84,26 @@ def build_bundle(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any
     return Bundle(out)
 
 
+def replay_notice(bundle: Bundle) -> str:
+    assert bundle.manifest.replay is not None
+    return (
+        f"{bundle.name} cannot be captured: {bundle.manifest.replay.reason.rstrip('.')}. It is split by replay, at "
+        f"{len(bundle.cuts)} verified cuts: serve it with --trust-code, and give the device the model."
+    )
+
+
 def _run_example(model: nn.Module, manifest: Manifest, example: Leaves) -> Case:
     """The model's answer, once it is known to be the same on every call."""
     try:
         first = probes.call_model(model, manifest.signature, example)
         second = probes.call_model(model, manifest.signature, example)
+    except CutlineError:
+        raise
     except Exception as error:
         shapes = [tuple(leaf.shape) for leaf in example]
-        raise BadInput(f"The model itself fails on the example of shape {shapes}: {one_line(error)}") from error
+        raise BadInput(
+            f"The model itself fails on the example of shape {shapes}: {one_line(error)}"
+        ) from error
     if problem := difference(first, second):
         raise CaptureError(
             f"The model gives two answers to one input even in eval mode ({problem}), so no split can match it. "
@@ -100,7 +119,9 @@ def _run_example(model: nn.Module, manifest: Manifest, example: Leaves) -> Case:
 def _attempts(model: nn.Module, manifest: Manifest, example: Leaves) -> Iterator[tuple[Leaves, list[Axis]]]:
     """Inputs to trace, and their free axes: from the most general capture to the example's sizes alone."""
     wide = probes.widened(model, manifest.signature, example)
-    batch = probes.resized(example, [[*w.shape[:1], *e.shape[1:]] for w, e in zip(wide, example, strict=True)])
+    batch = probes.resized(
+        example, [[*w.shape[:1], *e.shape[1:]] for w, e in zip(wide, example, strict=True)]
+    )
     tried = []
     for leaves, only in ((wide, None), (example, None), (batch, [0]), (example, [])):
         attempt = (probes.shapes_of(leaves), probes.axes_of(leaves, only))
@@ -115,7 +136,9 @@ def _write_captured(folder: Path, model: nn.Module, base: Manifest, case: Case, 
         _empty(folder)
         try:
             recipe.on_step("Tracing")
-            return _write_attempt(folder, model, base, case, trace(model, base.signature, leaves, free), leaves, recipe)
+            return _write_attempt(
+                folder, model, base, case, trace(model, base.signature, leaves, free), leaves, recipe
+            )
         except (Stateful, ValueBranch):
             raise
         except (CaptureError, LayerFailed) as error:
@@ -143,7 +166,10 @@ def _write_attempt(
     taken: set[str] = set()
     for name, layer in restore_stock_layers(model, lowered, leaves, probes.shapes_of(leaves)).items():
         node = manifest.nodes[name]
-        node.file, node.weight_bytes = layer_file(name, taken), sum(w.nbytes for w in weights_of(layer).values())
+        node.file, node.weight_bytes = (
+            layer_file(name, taken),
+            sum(w.nbytes for w in weights_of(layer).values()),
+        )
         torch.save(layer, folder / node.file)
     lowered.layers.clear()
     write_example(folder, case.leaves, flatten(case.expected)[0])
@@ -160,14 +186,18 @@ def _write_attempt(
     seal(folder, lowered.graph, bundle.manifest, programs)
 
 
-def _add_onnx(bundle: Bundle, traced: Traced, lowered: Lowered, cases: list[Case], programs: dict[str, str]) -> str | None:
+def _add_onnx(
+    bundle: Bundle, traced: Traced, lowered: Lowered, cases: list[Case], programs: dict[str, str]
+) -> str | None:
     """Write the ONNX graph and check it on every case. Returns the reason if it cannot be used."""
     try:
         with autocast(None):
             write_onnx(bundle, traced, lowered)
         sealed = seal(bundle.folder, lowered.graph, bundle.manifest, programs)
         whole = OnnxPart(OnnxGraph(sealed), bundle.inputs, bundle.graph.outputs, usable_threads())
-    except Exception as error:  # the exporter and the runtime fail in many ways, and the walker always remains
+    except (
+        Exception
+    ) as error:  # the exporter and the runtime fail in many ways, and the walker always remains
         return one_line(error).rstrip(".")
     problem = next(filter(None, (mismatch(bundle, whole, case) for case in cases)), None)
     return problem and f"it differs from the model there ({problem})"

@@ -7,7 +7,7 @@ import logging
 import re
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +15,10 @@ import torch
 from torch import fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import config as fx_config
 from torch.fx.experimental import _config as shape_config
 
-from dag.bundle.manifest import Call, Signature, Site
+from dag.bundle.manifest import Call, Signature
 from dag.calls import autocast, unbind
 from dag.capture.recurrent import WholeRecurrence
 from dag.capture.symbols import Symbols
@@ -36,14 +37,21 @@ class Traced:
     weights: dict[fx.Node, torch.Tensor]
     outputs: list[Any]
     result: Structure
-    marks: dict[fx.Node, Site]  # a copy of a tensor, taken at the moment that a hook would see it
+    marks: dict[fx.Node, tuple[Call, When]]
+
+
+_library = torch.library.Library("cutline", "FRAGMENT")
+_library.define("mark(Tensor[] seen) -> Tensor")
+_library.impl("mark", lambda seen: torch.empty(()), "CPU")
+torch.library.register_fake("cutline::mark", lambda seen: torch.empty(()), lib=_library)
 
 
 class _Flat(nn.Module):
-    """Takes and returns flat tensors. It also returns a copy of each tensor that a hook sees.
+    """Takes and returns flat tensors, and leaves a *mark* in the graph wherever a hook fires.
 
-    After functionalisation the operand of each copy is exactly the value at that moment, in-place
-    writes and all, so hooks are matched to values by construction and not by comparing numbers.
+    A mark's operands are the tensors that the hook saw. After functionalisation they are exactly the
+    values at that moment, in-place writes and all, so hooks are matched to values by construction. Marks
+    also bracket each module call, which `nn_module_stack` fails to do inside autocast or no_grad blocks.
     """
 
     def __init__(self, model: nn.Module, signature: Signature, found: dict[str, Any]) -> None:
@@ -54,45 +62,47 @@ class _Flat(nn.Module):
 
     def forward(self, *leaves: torch.Tensor) -> tuple[Any, ...]:
         model, signature, found = self._context()
-        marks: dict[Site, torch.Tensor] = {}
-        seen: dict[int, tuple[torch.Tensor, int]] = {}
+        marks: dict[tuple[Call, When], torch.Tensor] = {}
 
         def mark(call: Call, when: When, value: Any) -> None:
-            for index, tensor in enumerate(tensors_in(value)):
-                # A call's first result is always marked, since it also tells where the call ends.
-                if (when, index) == ("out", 0) or seen.get(id(tensor), (None, None))[1] != tensor._version:
-                    seen[id(tensor)] = tensor, tensor._version
-                    marks[(*call, when, index)] = tensor.clone()
+            marks[call, when] = torch.ops.cutline.mark([*tensors_in(value), leaves[0]])  # never an empty list
 
         args, kwargs = unbind(signature, [leaf.clone() for leaf in leaves])
-        with watching(submodules(model).items(), mark), WholeRecurrence(), autocast(signature.autocast):
-            result = getattr(self, ROOT)(*args, **kwargs)
+        casting = autocast(signature.autocast) if signature.autocast else nullcontext()
+        with watching(submodules(model).items(), mark), WholeRecurrence(), casting:
+            result = model(*args, **kwargs)
         outputs, found["result"] = flatten(result)
-        found["sites"] = list(marks)
+        found["marks"] = list(marks)
         return (*outputs, *marks.values())
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """The exporters print graphs and advice meant for their own developers."""
-    level = logging.root.manager.disable
+    """The exporters print graphs and advice, and record stack traces, for their own developers."""
+    before = logging.root.manager.disable, fx_config.do_not_emit_stack_traces
     logging.disable(logging.CRITICAL)
+    fx_config.do_not_emit_stack_traces = True
     try:
         with warnings.catch_warnings(), redirect_stderr(io.StringIO()), redirect_stdout(io.StringIO()):
             warnings.simplefilter("ignore")
             yield
     finally:
-        logging.disable(level)
+        logging.disable(before[0])
+        fx_config.do_not_emit_stack_traces = before[1]
 
 
-def trace(model: nn.Module, signature: Signature, leaves: Sequence[torch.Tensor], free: Collection[tuple[int, int]]) -> Traced:
+def trace(
+    model: nn.Module, signature: Signature, leaves: Sequence[torch.Tensor], free: Collection[tuple[int, int]]
+) -> Traced:
     """Trace a call. `free` lists the (input, axis) pairs whose size may vary if the model allows."""
     found: dict[str, Any] = {}
     dims = tuple({axis: Dim.AUTO for i, axis in free if i == index} for index in range(len(leaves)))
     try:
         # Size-oblivious tracing makes a branch on "is this size 1?" a guard, where it would be assumed false.
         with quietly(), autocast(None), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-            program = torch.export.export(_Flat(model, signature, found), tuple(leaves), dynamic_shapes=(dims,), strict=False)
+            program = torch.export.export(
+                _Flat(model, signature, found), tuple(leaves), dynamic_shapes=(dims,), strict=False
+            )
             symbols = Symbols([node.meta["val"] for node in _user_inputs(program)])
             program = program.run_decompositions({})
     except CutlineError:
@@ -101,7 +111,9 @@ def trace(model: nn.Module, signature: Signature, leaves: Sequence[torch.Tensor]
         raise _explain(error) from error
 
     outputs = []
-    for spec, node in zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True):  # type: ignore[arg-type]
+    for spec, node in zip(
+        program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True
+    ):  # type: ignore[arg-type]
         if spec.kind != OutputKind.USER_OUTPUT:
             raise Stateful(
                 f"The model writes to {str(spec.target).removeprefix(ROOT + '.')!r} during a call, even in eval mode, "
@@ -115,8 +127,8 @@ def trace(model: nn.Module, signature: Signature, leaves: Sequence[torch.Tensor]
         for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True)
         if spec.kind != InputKind.USER_INPUT and spec.target
     }
-    count = len(outputs) - len(found["sites"])
-    marks = dict(zip(outputs[count:], found["sites"], strict=True))
+    count = len(outputs) - len(found["marks"])
+    marks = dict(zip(outputs[count:], found["marks"], strict=True))
     return Traced(program, symbols, _user_inputs(program), weights, outputs[:count], found["result"], marks)
 
 
@@ -138,7 +150,11 @@ def _explain(error: Exception) -> CaptureError:
     where, frames = "the model", error.__traceback__
     while frames:
         owner = frames.tb_frame.f_locals.get("self")
-        if frames.tb_frame.f_code.co_name == "forward" and isinstance(owner, nn.Module) and not isinstance(owner, _Flat):
+        if (
+            frames.tb_frame.f_code.co_name == "forward"
+            and isinstance(owner, nn.Module)
+            and not isinstance(owner, _Flat)
+        ):
             where = f"{type(owner).__name__}.forward (line {frames.tb_lineno})"
         frames = frames.tb_next
     if re.search("DataDependent|data-dependent", f"{type(error).__name__} {error}"):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from dag.bundle.manifest import Site
+from dag.bundle.manifest import Call, Site
 from dag.capture.export import ROOT, Traced
 from dag.capture.symbols import SYMBOLIC
 from dag.graph import INPUT, OUTPUT
@@ -24,9 +24,8 @@ _COPIES = ("clone", "alias", "detach", "lift_fresh_copy", "contiguous", "detach_
 @dataclass(eq=False)
 class Group:
     name: str
-    owner: str  # the path of the innermost module call, or of the closed module around it
-    call: str  # differs between two calls of one module
-    closed: bool
+    call: Call  # of the module that its operators belong to
+    closed: bool  # that module is not opened, so this is all of the call
     varying: bool = False  # depends on the input's values
     nodes: list[fx.Node] = field(default_factory=list)
 
@@ -48,7 +47,8 @@ class Grouping:
         self.aliases: dict[str, str] = {}
         self._is_closed = is_closed
         self._repeats = Counter[str]()
-        self._module_paths = {site[0] for site in traced.marks.values()}
+        self._module_paths = {call[0] for call, _ in traced.marks.values()}
+        self._calls: list[Call] = [("", 0)]
         self._taken = {INPUT, OUTPUT}
         self._source: dict[fx.Node, fx.Node] = {}
         for node in traced.program.graph.nodes:
@@ -85,11 +85,20 @@ class Grouping:
         last_varying = INPUT
         ends: dict[str, str] = {}
         for node in self.traced.program.graph.nodes:
-            if site := self.traced.marks.get(node):
-                self.sites.setdefault(self.source(node), site)
-                if site[2] == "out":
-                    ends[site[0] if site[1] == 0 else f"{site[0]}@{site[1]}"] = last_varying
-            if node not in live or node in self.varying or (node.op == "placeholder" and node not in returned):
+            if node in self.traced.marks:
+                (path, count), when = self.traced.marks[node]
+                for index, seen in enumerate(node.args[0][:-1]):
+                    self.sites.setdefault(self.source(seen), (path, count, when, index))
+                if when == "in":
+                    self._calls.append((path, count))
+                else:
+                    del self._calls[self._calls.index((path, count)) :]
+                    ends[f"{path}@{count}" if count else path] = last_varying
+            if (
+                node not in live
+                or node in self.varying
+                or (node.op == "placeholder" and node not in returned)
+            ):
                 continue
             if node.op == "get_attr":
                 raise CaptureError("it uses torch.cond, a loop or another operator that holds a sub-graph")
@@ -97,19 +106,25 @@ class Grouping:
                 self.varying.add(node)
             group = self._group_for(node)
             group.nodes.append(node)
-            group.varying |= any(o in self.traced.inputs or (o in self.group_of and self.group_of[o].varying) for o in self.operands(node))
+            group.varying |= any(
+                o in self.traced.inputs or (o in self.group_of and self.group_of[o].varying)
+                for o in self.operands(node)
+            )
             self.group_of[node] = group
             if group.varying and group is self.groups[-1]:
                 last_varying = group.name
         # A container that is never called, such as a ModuleList, ends with its last child.
-        containers = {name.rsplit(".", up)[0]: end for name, end in ends.items() for up in range(1, name.count(".") + 1)}
+        containers = {
+            name.rsplit(".", up)[0]: end for name, end in ends.items() for up in range(1, name.count(".") + 1)
+        }
         self.aliases = {name: end for name, end in (containers | ends).items() if name not in self._taken}
 
     def _group_for(self, node: fx.Node) -> Group:
         operands = list(self.operands(node))
         if node.target is operator.getitem and operands:
             return self.group_of[operands[0]]
-        owner, call, closed = self._owner(node)
+        call, closed = self._owner()
+        owner = call[0]
         last = self.groups[-1] if self.groups else None
         if last and last.call == call:
             varying = node in self.varying
@@ -120,19 +135,15 @@ class Grouping:
         base = (owner or ROOT) if closed else f"{owner}.{operation}".lstrip(".")
         if not closed and base in self._module_paths:
             base += "_op"
-        self.groups.append(Group(self._unique(base), owner, call, closed))
+        self.groups.append(Group(self._unique(base), call, closed))
         return self.groups[-1]
 
-    def _owner(self, node: fx.Node) -> tuple[str, str, bool]:
-        owner, call = "", ""
-        if self._is_closed(""):
-            return owner, call, True
-        for key, (path, _) in node.meta.get("nn_module_stack", {}).items():
-            if path.startswith(f"{ROOT}."):
-                owner, call = path.removeprefix(f"{ROOT}."), key
-                if self._is_closed(owner):
-                    return owner, call, True
-        return owner, call, False
+    def _owner(self) -> tuple[Call, bool]:
+        """The outermost closed call under way, or else the innermost open one."""
+        for call in self._calls:
+            if self._is_closed(call[0]):
+                return call, True
+        return self._calls[-1], False
 
     def _unique(self, base: str) -> str:
         """`base`, then `base@1` and so on."""

@@ -20,7 +20,11 @@ from shared.codecs.records import dtype_name
 from shared.errors import CaptureError
 
 # `view` holds only for the example's strides; `reshape` gives the same values for any.
-_RENAMED = {"aten.view.default": "aten.reshape.default", "aten._unsafe_view.default": "aten.reshape.default", **ATEN_NAMES}
+_RENAMED = {
+    "aten.view.default": "aten.reshape.default",
+    "aten._unsafe_view.default": "aten.reshape.default",
+    **ATEN_NAMES,
+}
 _READS_STORAGE = ("as_strided", "as_strided_copy", "as_strided_scatter")
 _NEEDS_CONTIGUOUS = ("aten.view.dtype", "aten.view_as_complex.default")
 
@@ -40,8 +44,12 @@ def lower(grouping: Grouping) -> Lowered:
     outputs = [grouping.source(node) for node in traced.outputs]
     escaping = set(outputs)
     for node, group in grouping.group_of.items():
-        escaping.update(operand for operand in grouping.operands(node) if grouping.group_of.get(operand) is not group)
-    results = {INPUT: traced.inputs} | {g.name: [node for node in g.nodes if node in escaping] for g in grouping.groups}
+        escaping.update(
+            operand for operand in grouping.operands(node) if grouping.group_of.get(operand) is not group
+        )
+    results = {INPUT: traced.inputs} | {
+        g.name: [node for node in g.nodes if node in escaping] for g in grouping.groups
+    }
     value_of = {node: (name, index) for name, nodes in results.items() for index, node in enumerate(nodes)}
 
     args: dict[str, list[Value]] = {INPUT: []}
@@ -54,10 +62,12 @@ def lower(grouping: Grouping) -> Lowered:
 
     exposing = exposing_nodes(grouping)
     nodes = {
-        name: NodeInfo(outputs=[_describe(grouping, node, node in exposing) for node in results.get(name, ())])
+        name: NodeInfo(
+            outputs=[_describe(grouping, node, node in exposing) for node in results.get(name, ())]
+        )
         for name in args
     }
-    whole = {group.name: group.owner for group in grouping.groups if group.closed}
+    whole = {group.name: group.call[0] for group in grouping.groups if group.closed}
     return Lowered(Graph(args, grouping.aliases), nodes, layers, whole, results, _keeps_batch(grouping))
 
 
@@ -66,7 +76,9 @@ def _describe(grouping: Grouping, node: fx.Node, exposes_input: bool) -> ValueIn
     if not isinstance(fake, torch.Tensor):
         return ValueInfo()
     shape = [grouping.traced.symbols.of(size) for size in fake.shape]
-    return ValueInfo(dtype=dtype_name(fake.dtype), shape=shape, site=grouping.sites.get(node), exposes_input=exposes_input)
+    return ValueInfo(
+        dtype=dtype_name(fake.dtype), shape=shape, site=grouping.sites.get(node), exposes_input=exposes_input
+    )
 
 
 def _keeps_batch(grouping: Grouping) -> bool:
@@ -98,7 +110,9 @@ class _Program:
                 self._slot[node] = self._call(node)
         program = json.dumps({"steps": self._steps, "results": [self._slot[node] for node in results]})
         stored = self._grouping.traced.weights
-        return OpLayer(program, [stored[n].detach().clone(memory_format=torch.contiguous_format) for n in self._weights])
+        return OpLayer(
+            program, [stored[n].detach().clone(memory_format=torch.contiguous_format) for n in self._weights]
+        )
 
     def _step(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> int:
         self._steps.append([name, args, kwargs])
@@ -112,14 +126,20 @@ class _Program:
         try:
             find_operator(name)
         except (ValueError, AttributeError):
-            raise CaptureError(f"the layer {self._group.name!r} uses {name}, which a layer file cannot hold") from None
+            raise CaptureError(
+                f"the layer {self._group.name!r} uses {name}, which a layer file cannot hold"
+            ) from None
         args = self._argument(node.args)
         if op_name(node) in _READS_STORAGE:
             base = node.args[0].meta["val"]  # type: ignore[union-attr]
             if not base.is_contiguous() or base.storage_offset() != 0:
                 raise CaptureError(f"the layer {self._group.name!r} reads a tensor's storage with as_strided")
         if op_name(node) in _READS_STORAGE or name in _NEEDS_CONTIGUOUS:
-            args[0] = {"slot": self._step("aten.clone.default", args[:1], {"memory_format": {"torch": "contiguous_format"}})}
+            args[0] = {
+                "slot": self._step(
+                    "aten.clone.default", args[:1], {"memory_format": {"torch": "contiguous_format"}}
+                )
+            }
         return self._step(name, args, {key: self._argument(value) for key, value in node.kwargs.items()})
 
     def _argument(self, value: Any) -> Any:

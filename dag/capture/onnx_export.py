@@ -35,7 +35,12 @@ _INLINE_BYTES = 256  # ONNX Runtime's shape inference needs small constants in t
 def write_onnx(bundle: Bundle, traced: Traced, lowered: Lowered) -> None:
     """Changes `traced`, which is of no further use."""
     _check_suitable(bundle, traced)
-    values = [(node, index) for node, outputs in lowered.traced_nodes.items() if node != INPUT for index in range(len(outputs))]
+    values = [
+        (node, index)
+        for node, outputs in lowered.traced_nodes.items()
+        if node != INPUT
+        for index in range(len(outputs))
+    ]
     model = _export(traced, [lowered.traced_nodes[node][index] for node, index in values])
     graph = model.graph
     named = dict(zip([*bundle.inputs, *values], [*graph.inputs, *graph.outputs], strict=True))
@@ -44,8 +49,13 @@ def write_onnx(bundle: Bundle, traced: Traced, lowered: Lowered) -> None:
     sizes = _feed_shapes(graph, bundle, named)
     users = _assign_layers(graph, bundle, named, set(sizes))
     homes = _point_at_layer_files(graph, bundle, users)
-    names = {node: [named[node, i].name for i in range(len(outputs))] for node, outputs in lowered.traced_nodes.items()}
-    model.doc_string = json.dumps({"values": names, "sizes": {v.name: size for v, size in sizes.items()}, "homes": homes})
+    names = {
+        node: [named[node, i].name for i in range(len(outputs))]
+        for node, outputs in lowered.traced_nodes.items()
+    }
+    model.doc_string = json.dumps(
+        {"values": names, "sizes": {v.name: size for v, size in sizes.items()}, "homes": homes}
+    )
     graph.outputs.extend(dict.fromkeys(named[value] for value in bundle.graph.outputs))
     proto = ir.to_proto(model)
     del proto.graph.value_info[:], proto.graph.metadata_props[:]
@@ -75,7 +85,9 @@ def _export(traced: Traced, outputs: list[torch.fx.Node]) -> ir.Model:
     program.module_call_graph[0].signature.out_spec = _pytree.tree_structure(tuple(range(len(outputs))))  # type: ignore[union-attr]
     try:
         with quietly():
-            exported = torch.onnx.export(program, dynamo=True, optimize=False, opset_version=_OPSET, verbose=False)
+            exported = torch.onnx.export(
+                program, dynamo=True, optimize=False, opset_version=_OPSET, verbose=False
+            )
     except torch.onnx.OnnxExporterError as error:
         cause: BaseException = error
         while cause.__cause__:
@@ -106,7 +118,9 @@ def _feed_shapes(graph: ir.Graph, bundle: Bundle, named: dict[Value, ir.Value]) 
                 if all(isinstance(size, int) for size in sizes):
                     node.op_type = "Constant"
                     node.attributes.clear()
-                    node.attributes["value"] = ir.AttrTensor("value", ir.tensor(sizes, dtype=ir.DataType.INT64))
+                    node.attributes["value"] = ir.AttrTensor(
+                        "value", ir.tensor(sizes, dtype=ir.DataType.INT64)
+                    )
                     node.resize_inputs(0)
                     continue
                 key = json.dumps(sizes)
@@ -176,7 +190,9 @@ def _storages(path: Path) -> dict[bytes, int]:
     return offsets
 
 
-def _point_at_layer_files(graph: ir.Graph, bundle: Bundle, users: dict[ir.Value, list[str]]) -> dict[str, dict[str, int]]:
+def _point_at_layer_files(
+    graph: ir.Graph, bundle: Bundle, users: dict[ir.Value, list[str]]
+) -> dict[str, dict[str, int]]:
     homes: dict[str, dict[str, int]] = {}
     storages: dict[str, dict[bytes, int]] = {}
     for name, weight in list(graph.initializers.items()):
@@ -196,5 +212,7 @@ def _point_at_layer_files(graph: ir.Graph, bundle: Bundle, users: dict[ir.Value,
             homes[name] = found
             layer, offset = next(iter(found.items()))
             file = bundle.layer_files([layer])[0]
-            weight.const_value = ir.ExternalTensor(file, offset, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape), name=name)
+            weight.const_value = ir.ExternalTensor(
+                file, offset, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape), name=name
+            )
     return homes

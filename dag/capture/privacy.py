@@ -25,7 +25,9 @@ def exposing_nodes(grouping: Grouping) -> set[fx.Node]:
             full = [o for o in grouping.operands(node) if o in grouping.varying and _shape(o) == _shape(node)]
             exposed = any(flags) and all(operand in exposing for operand in full)
         else:
-            exposed = any(flags) and (getattr(node.target, "is_view", False) or bool(_REARRANGING.fullmatch(op_name(node))))
+            exposed = any(flags) and (
+                getattr(node.target, "is_view", False) or bool(_REARRANGING.fullmatch(op_name(node)))
+            )
         if exposed:
             exposing.add(node)
     return exposing

@@ -68,7 +68,9 @@ def widened(model: nn.Module, signature: Signature, leaves: Leaves) -> list[torc
     """The example with each axis of size 1 doubled where the model allows, since export fixes such axes."""
     wide = list(leaves)
     for axis in range(max((leaf.ndim for leaf in leaves), default=0)):
-        shapes = [[2 if (i, size) == (axis, 1) else size for i, size in enumerate(leaf.shape)] for leaf in wide]
+        shapes = [
+            [2 if (i, size) == (axis, 1) else size for i, size in enumerate(leaf.shape)] for leaf in wide
+        ]
         if shapes != shapes_of(wide) and try_model(model, signature, resized(wide, shapes)):
             wide = resized(wide, shapes)
     return wide
@@ -76,12 +78,19 @@ def widened(model: nn.Module, signature: Signature, leaves: Leaves) -> list[torc
 
 def free_axes(manifest: Manifest) -> list[Axis]:
     infos = manifest.nodes[INPUT].outputs
-    return [(i, axis) for i, info in enumerate(infos) for axis, size in enumerate(info.shape) if size == ["dim", i, axis]]
+    return [
+        (i, axis)
+        for i, info in enumerate(infos)
+        for axis, size in enumerate(info.shape)
+        if size == ["dim", i, axis]
+    ]
 
 
 def shapes_with(manifest: Manifest, base: Shapes, sizes: dict[Axis, int]) -> list[list[int]] | None:
     """`base` with some free axes changed and the others following, or None if the guards forbid that."""
-    changed = [[sizes.get((i, axis), size) for axis, size in enumerate(shape)] for i, shape in enumerate(base)]
+    changed = [
+        [sizes.get((i, axis), size) for axis, size in enumerate(shape)] for i, shape in enumerate(base)
+    ]
     try:
         shapes = [[evaluate(size, changed) for size in info.shape] for info in manifest.nodes[INPUT].outputs]
         check_shapes(manifest, shapes)
@@ -95,7 +104,9 @@ def other_shapes(manifest: Manifest, base: Shapes) -> Iterator[list[list[int]]]:
     for steps in ((1, 2, 8, 32, 64), (-1, -2, -8, -32, -64)):
         sizes: dict[Axis, int] = {}
         for order, (i, axis) in enumerate(free_axes(manifest)):
-            for step in steps[order % 2 :]:  # unequal steps, to catch two axes that were mistaken for each other
+            for step in steps[
+                order % 2 :
+            ]:  # unequal steps, to catch two axes that were mistaken for each other
                 size = base[i][axis] + step
                 if size > 1 and shapes_with(manifest, base, sizes | {(i, axis): size}):
                     sizes[i, axis] = size

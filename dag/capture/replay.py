@@ -18,12 +18,13 @@ from dag.bundle.manifest import MODEL, Call, Manifest, NodeInfo, Replay, ReplayC
 from dag.bundle.writer import seal, write_example
 from dag.calls import unbind
 from dag.capture import probes
-from dag.capture.verify import Case, measure
+from dag.capture.verify import Case
 from dag.compare import difference
 from dag.engines.blank import Leak
 from dag.engines.replay import ARGUMENTS, Recorder, Replayer, Trace
 from dag.graph import INPUT, OUTPUT, Graph
 from dag.live import When, submodules, watching, weights_of
+from dag.sampling import measure
 from dag.structure import flatten, type_names, unflatten
 from shared.codecs.records import dtype_name
 from shared.errors import CaptureError, CutlineError, one_line
@@ -33,7 +34,13 @@ _MAX_CUTS = 12  # each costs several forward passes to verify
 
 
 def write_replay_bundle(
-    folder: Path, model: nn.Module, manifest: Manifest, example: Case, reason: str, depth: int, code: ModuleType | None
+    folder: Path,
+    model: nn.Module,
+    manifest: Manifest,
+    example: Case,
+    reason: str,
+    depth: int,
+    code: ModuleType | None,
 ) -> None:
     signature = manifest.signature
     stored = _pickle_model(model, code, reason)
@@ -42,13 +49,18 @@ def write_replay_bundle(
     units = _choose_units(model, depth)
     # Inputs that take other branches may call other modules; the chain is the example's path.
     calls = _unit_calls(model, manifest, example, units)
-    checker = _Checker(model, Replayer(pickle.loads(stored), units, (), signature.autocast), units, manifest, cases)
+    checker = _Checker(
+        model, Replayer(pickle.loads(stored), units, (), signature.autocast), units, manifest, cases
+    )
 
     whole = ReplayCut(call=ARGUMENTS, blank=[])
     if checker.verify(whole) is None:
         raise CaptureError(f"The model cannot be captured ({reason}), and a copy of it gives other answers.")
     cuts = {INPUT: whole}
-    inputs = [ValueInfo(dtype=dtype_name(t.dtype), shape=[None] * t.ndim, exposes_input=True) for t in example.leaves]
+    inputs = [
+        ValueInfo(dtype=dtype_name(t.dtype), shape=[None] * t.ndim, exposes_input=True)
+        for t in example.leaves
+    ]
     for info, leaf in zip(inputs, example.leaves, strict=True):
         measure(info, leaf)
     nodes, weight_bytes, counted = {INPUT: NodeInfo(outputs=inputs)}, 0, set()
@@ -78,7 +90,12 @@ def write_replay_bundle(
         after: [(before, index) for index in range(len(nodes[before].outputs))]
         for before, after in zip(names, [*names[1:], OUTPUT], strict=True)
     }
-    aliases = {name.rsplit(".", up)[0]: name for name in names for up in range(1, name.count(".") + 1) if _ends(name, up, calls, cuts)}
+    aliases = {
+        name.rsplit(".", up)[0]: name
+        for name in names
+        for up in range(1, name.count(".") + 1)
+        if _ends(name, up, calls, cuts)
+    }
     manifest.nodes = nodes | {OUTPUT: NodeInfo()}
     manifest.no_onnx = "it is replayed"
     manifest.replay = Replay(reason=reason, units=units, cuts=cuts, types=sorted(checker.types))
@@ -109,15 +126,19 @@ def _pickle_model(model: nn.Module, code: ModuleType | None, reason: str) -> byt
     own = [
         source
         for source in sources
-        if source and sys.modules.get(source.__name__) is source
-        and "site-packages" not in (file := getattr(source, "__file__", None) or "") and not file.startswith(installed)
+        if source
+        and sys.modules.get(source.__name__) is source
+        and "site-packages" not in (file := getattr(source, "__file__", None) or "")
+        and not file.startswith(installed)
     ]
     for source in own:
         cloudpickle.register_pickle_by_value(source)
     try:
         return cloudpickle.dumps(model)
     except Exception as error:
-        raise CaptureError(f"The model cannot be captured ({reason}) or pickled for replay ({one_line(error)}).") from error
+        raise CaptureError(
+            f"The model cannot be captured ({reason}) or pickled for replay ({one_line(error)})."
+        ) from error
     finally:
         for source in own:
             cloudpickle.unregister_pickle_by_value(source)
@@ -166,7 +187,9 @@ def _choose_units(model: nn.Module, depth: int) -> list[str]:
 
     units = callable_children("") if depth else []
     while len(units) < _WANTED_UNITS:
-        openable = [u for u in units if weight(u) and callable_children(u) and (depth < 0 or u.count(".") + 1 < depth)]
+        openable = [
+            u for u in units if weight(u) and callable_children(u) and (depth < 0 or u.count(".") + 1 < depth)
+        ]
         if not openable:
             break
         # The earliest large module, since early cuts are the useful ones.
@@ -177,7 +200,9 @@ def _choose_units(model: nn.Module, depth: int) -> list[str]:
 
 
 class _Checker:
-    def __init__(self, model: nn.Module, replayer: Replayer, units: list[str], manifest: Manifest, cases: list[Case]) -> None:
+    def __init__(
+        self, model: nn.Module, replayer: Replayer, units: list[str], manifest: Manifest, cases: list[Case]
+    ) -> None:
         self._model, self._replayer, self._units, self._cases = model, replayer, units, cases
         self._signature = manifest.signature
         self.types: set[str] = set()

@@ -34,7 +34,9 @@ def _plain_copy(module: nn.Module) -> nn.Module | None:
     nn.Module.__init__(copy)
     vars(copy).update(fields, **({"inplace": False} if "inplace" in fields else {}))
     for name, weight in module._parameters.items():
-        copy.register_parameter(name, None if weight is None else nn.Parameter(_dense(weight), requires_grad=False))
+        copy.register_parameter(
+            name, None if weight is None else nn.Parameter(_dense(weight), requires_grad=False)
+        )
     for name, buffer in module._buffers.items():
         copy.register_buffer(name, None if buffer is None else _dense(buffer))
     for name, child in module._modules.items():
@@ -48,7 +50,9 @@ def _dense(weight: torch.Tensor) -> torch.Tensor:
     return weight.detach().clone(memory_format=torch.contiguous_format)
 
 
-def restore_stock_layers(model: nn.Module, lowered: Lowered, leaves: Sequence[Any], shapes: Shapes) -> dict[str, nn.Module]:
+def restore_stock_layers(
+    model: nn.Module, lowered: Lowered, leaves: Sequence[Any], shapes: Shapes
+) -> dict[str, nn.Module]:
     """Every layer of the bundle: the model's own class where that is possible, the traced one otherwise."""
     graph = lowered.graph
     layers: dict[str, nn.Module] = dict(lowered.layers)
@@ -62,7 +66,9 @@ def restore_stock_layers(model: nn.Module, lowered: Lowered, leaves: Sequence[An
             pass  # the call had other arguments than this one tensor, so the traced layer stands
 
     handles = [
-        lowered.layers[name].register_forward_hook(lambda _, args, result, name=name: try_stock(name, args, result))  # type: ignore[misc]
+        lowered.layers[name].register_forward_hook(
+            lambda _, args, result, name=name: try_stock(name, args, result)
+        )  # type: ignore[misc]
         for name in lowered.whole_modules
         if len(graph.args[name]) == 1 and len(lowered.nodes[name].outputs) == 1
     ]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dag.bundle.manifest import Call, Site, ValueInfo
+from dag.bundle.manifest import Call, Site
 from dag.bundle.reader import Bundle
 from dag.calls import has_shape
 from dag.capture import probes
@@ -18,12 +18,9 @@ from dag.compare import difference, leaf_difference
 from dag.engines.select import Engine, Part
 from dag.graph import INPUT, Value
 from dag.live import When, submodules, watching
+from dag.sampling import measure, sample_of
 from dag.structure import tensors_in, unflatten
-from shared import codecs
 from shared.errors import CaptureError, LayerFailed
-
-_SAMPLE = 512
-_PACKED_SAMPLE = 2**18
 
 
 @dataclass
@@ -32,24 +29,6 @@ class Case:
 
     leaves: Leaves
     expected: Any
-
-
-def _sample(tensor: torch.Tensor, count: int = _SAMPLE) -> torch.Tensor:
-    """Evenly spread elements: enough to tell two tensors apart without keeping them."""
-    flat = tensor.detach().to_dense().reshape(-1)
-    return flat[:: len(flat) // count | 1].clone()
-
-
-def measure(info: ValueInfo, value: Any) -> None:
-    """Record the value's size, raw and under each lossless codec."""
-    if not isinstance(value, torch.Tensor):
-        return
-    info.size_bytes = value.numel() * value.element_size()
-    sample = _sample(value, _PACKED_SAMPLE)
-    packed = codecs.encoded_bytes(codecs.encode(sample, "zstd"))
-    info.packed_bytes = {"zstd": round(packed * value.numel() / max(len(sample), 1))}
-    if info.exposes_input and (record := codecs.encode(value, "pixels"))["codec"] == "pixels":
-        info.packed_bytes["pixels"] = codecs.encoded_bytes(record)
 
 
 def mismatch(bundle: Bundle, part: Part, case: Case, **options: Any) -> str | None:
@@ -86,7 +65,9 @@ class Verifier:
 
     def _require(self, leaves: Leaves, is_example: bool = False) -> None:
         if problem := self._run(leaves, is_example):
-            raise CaptureError(f"the captured graph differs from the model on shapes {shapes_of(leaves)}: {problem}")
+            raise CaptureError(
+                f"the captured graph differs from the model on shapes {shapes_of(leaves)}: {problem}"
+            )
 
     def _run(self, leaves: Leaves, is_example: bool = False) -> str | None:
         """Compare one call. A hook site that does not show its value in the real model is forgotten."""
@@ -94,7 +75,7 @@ class Verifier:
 
         def record(call: Call, when: When, value: Any) -> None:
             for index, tensor in enumerate(tensors_in(value)):
-                seen[(*call, when, index)] = tensor.shape, _sample(tensor)
+                seen[(*call, when, index)] = tensor.shape, sample_of(tensor)
 
         with watching(submodules(self._model).items(), record):
             result = probes.try_model(self._model, self._manifest.signature, leaves)
@@ -108,7 +89,7 @@ class Verifier:
                     raise LayerFailed(f"the layer {node!r} gave the unexpected shape {tuple(value.shape)}")
                 if info.site:
                     shape, sample = seen.get(info.site, (None, None))
-                    if shape != value.shape or leaf_difference([sample], [_sample(value)], slack=5):
+                    if shape != value.shape or leaf_difference([sample], [sample_of(value)], slack=5):
                         info.site = None
                 if is_example:
                     measure(info, value)
@@ -125,7 +106,11 @@ class Verifier:
         batch = ["dim", 0, 0]
         shapes = probes.shapes_with(self._manifest, shapes_of(example), {(0, 0): 2})
         single = probes.shapes_with(self._manifest, shapes_of(example), {(0, 0): 1})
-        if not shapes or not single or any(self._bundle.info(v).shape[:1] != [batch] for v in self._bundle.inputs):
+        if (
+            not shapes
+            or not single
+            or any(self._bundle.info(v).shape[:1] != [batch] for v in self._bundle.inputs)
+        ):
             return
         rows = [probes.varied(probes.resized(example, single), seed) for seed in (3, 4)]
         rows[1] = [leaf * 1.5 if leaf.is_floating_point() else leaf for leaf in rows[1]]
@@ -141,9 +126,11 @@ class Verifier:
         samples = {}
 
         def observe(node: str, values: Sequence[Any]) -> None:
-            for index, (info, value) in enumerate(zip(self._manifest.nodes[node].outputs, values, strict=True)):
+            for index, (info, value) in enumerate(
+                zip(self._manifest.nodes[node].outputs, values, strict=True)
+            ):
                 if info.shape[:1] == [["dim", 0, 0]] and None not in info.shape:
-                    samples[node, index] = [_sample(row) for row in value]
+                    samples[node, index] = [sample_of(row) for row in value]
 
         observe(INPUT, leaves)
         self._walker(leaves, shapes_of(leaves), observe)

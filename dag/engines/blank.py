@@ -29,7 +29,9 @@ class Blank(torch.Tensor):
 
     @staticmethod
     def __new__(cls, outline: torch.Tensor, origins: set[Call], device: torch.device) -> Blank:
-        blank = torch.Tensor._make_wrapper_subclass(cls, outline.shape, strides=outline.stride(), dtype=outline.dtype, device=device)
+        blank = torch.Tensor._make_wrapper_subclass(
+            cls, outline.shape, strides=outline.stride(), dtype=outline.dtype, device=device
+        )
         blank.outline, blank.origins = outline, origins
         return blank
 
@@ -45,7 +47,9 @@ class Blank(torch.Tensor):
             raise Leak(frozenset(origins))
         if _VALUE_DEPENDENT & set(func.tags):
             raise Leak(frozenset(origins))
-        outlines = tree_map_only(torch.Tensor, lambda t: t.outline if isinstance(t, Blank) else t.to("meta"), (args, kwargs))
+        outlines = tree_map_only(
+            torch.Tensor, lambda t: t.outline if isinstance(t, Blank) else t.to("meta"), (args, kwargs)
+        )
         outlines[1].pop("device", None)
         try:
             result = func(*outlines[0], **outlines[1])

@@ -45,10 +45,19 @@ class Hooked:
     def forward(self, arguments: Arguments, paths: Iterable[str] = (), watcher: Any = None) -> Any:
         """The model's own answer, unless `watcher` raises Stop."""
         watched = [(path, self._modules[path]) for path in paths]
-        with evaluating(self.model, self.bundle.manifest.signature.autocast, self.device.type), watching(watched, watcher):
+        with (
+            evaluating(self.model, self.bundle.manifest.signature.autocast, self.device.type),
+            watching(watched, watcher),
+        ):
             return self.model(*arguments[0], **arguments[1])
 
-    def run(self, cut: Cut, arguments: Arguments, leaves: Sequence[Any], finish: Callable[[dict[Value, Any]], bool]) -> Any:
+    def run(
+        self,
+        cut: Cut,
+        arguments: Arguments,
+        leaves: Sequence[Any],
+        finish: Callable[[dict[Value, Any]], bool],
+    ) -> Any:
         """Give the head's values to `finish`. If it declines, the pass runs on and its result is returned."""
         sites: dict[tuple[Call, When], list[tuple[int, Value]]] = {}
         for value in cut.head_values:
@@ -64,7 +73,9 @@ class Hooked:
         def take(call: Call, when: When, seen: Any) -> None:
             if picks := sites.pop((call, when), None):
                 tensors: list[torch.Tensor] = list(tensors_in(seen))
-                values.update((value, tensors[index].clone() if sites else tensors[index]) for index, value in picks)
+                values.update(
+                    (value, tensors[index].clone() if sites else tensors[index]) for index, value in picks
+                )
                 if not sites and finish(values):
                     raise Stop
 

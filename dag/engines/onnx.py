@@ -42,9 +42,13 @@ class OnnxGraph:
         self.bundle = bundle
         self.model = onnx.load_model_from_string(bundle.path(ONNX).read_bytes())
         index = json.loads(self.model.doc_string)
-        self.names: dict[str, list[str]] = index["values"]  # per node; a layer that does nothing repeats a name
+        self.names: dict[str, list[str]] = index[
+            "values"
+        ]  # per node; a layer that does nothing repeats a name
         self.sizes: dict[str, list[Any]] = index["sizes"]  # graph inputs that stand for a tensor's shape
-        self._homes: dict[str, dict[str, int]] = index["homes"]  # per weight: its offset in each layer that holds it
+        self._homes: dict[str, dict[str, int]] = index[
+            "homes"
+        ]  # per weight: its offset in each layer that holds it
         self._nodes = list(self.model.graph.node)
         self._producer = {name: i for i, node in enumerate(self._nodes) for name in node.output if name}
         self._weights = {weight.name: weight for weight in self.model.graph.initializer}
@@ -70,15 +74,21 @@ class OnnxGraph:
         part.graph.input.extend(self._declare(name, value) for name, value in inputs.items() if name in used)
         part.graph.output.extend(self._declare(name, value) for name, value in outputs.items())
         for name in sorted(used & self.sizes.keys()):
-            part.graph.input.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.INT64, [len(self.sizes[name])]))
+            part.graph.input.append(
+                onnx.helper.make_tensor_value_info(name, onnx.TensorProto.INT64, [len(self.sizes[name])])
+            )
         layers = set(self.bundle.graph.between(given, wanted))
-        part.graph.initializer.extend(self._weight(name, layers) for name in sorted(used & self._weights.keys()))
+        part.graph.initializer.extend(
+            self._weight(name, layers) for name in sorted(used & self._weights.keys())
+        )
         return part
 
     def _declare(self, name: str, value: Value) -> onnx.ValueInfoProto:
         info = self.bundle.info(value)
         dims = [size if isinstance(size, int) else json.dumps(size) for size in info.shape]
-        return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(np.dtype(info.dtype)), dims)
+        return onnx.helper.make_tensor_value_info(
+            name, onnx.helper.np_dtype_to_tensor_dtype(np.dtype(info.dtype)), dims
+        )
 
     def _weight(self, name: str, layers: Collection[str]) -> onnx.TensorProto:
         """A tied weight is read from a layer on this side of the cut."""
@@ -117,7 +127,12 @@ class OnnxPart:
     engine = "onnx"
 
     def __init__(
-        self, graph: OnnxGraph, given: Sequence[Value], wanted: Sequence[Value], threads: int, trace_to: Path | None = None
+        self,
+        graph: OnnxGraph,
+        given: Sequence[Value],
+        wanted: Sequence[Value],
+        threads: int,
+        trace_to: Path | None = None,
     ) -> None:
         self._given, self._wanted = [graph.name(v) for v in given], [graph.name(v) for v in wanted]
         nodes = graph.bundle.graph.between(given, wanted) or ["input"]
@@ -131,11 +146,17 @@ class OnnxPart:
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
         options.log_severity_level = 4
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # idle cores belong to the application
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(graph.bundle.folder))
+        options.add_session_config_entry(
+            "session.force_spinning_stop", "1"
+        )  # idle cores belong to the application
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(graph.bundle.folder)
+        )
         if trace_to:
             options.enable_profiling, options.profile_file_prefix = True, str(trace_to)
-        self.session = ort.InferenceSession(part.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        self.session = ort.InferenceSession(
+            part.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
 
     def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
         values = dict(zip(self._given, inputs, strict=True))

@@ -32,7 +32,9 @@ Trace = list[list[Any]]
 class Recorder:
     """A watcher that builds the trace of one call, and offers it to `finish` at the cut."""
 
-    def __init__(self, cut: ReplayCut, arguments: Arguments, finish: Callable[[Trace, list[Any]], bool]) -> None:
+    def __init__(
+        self, cut: ReplayCut, arguments: Arguments, finish: Callable[[Trace, list[Any]], bool]
+    ) -> None:
         self._cut, self._finish = cut, finish
         self._trace: Trace = []
         self._tensors: list[Any] = []
@@ -61,7 +63,9 @@ class Recorder:
         self._calls[path] += 1
         leaves, structure = flatten(value)
         if call in self._cut.blank:
-            self._trace.append([path, structure, [{"dtype": dtype_name(t.dtype), "shape": list(t.shape)} for t in leaves]])
+            self._trace.append(
+                [path, structure, [{"dtype": dtype_name(t.dtype), "shape": list(t.shape)} for t in leaves]]
+            )
         else:
             self._trace.append([path, structure, len(leaves)])
             self._tensors += [leaf.clone() for leaf in leaves]
@@ -76,7 +80,9 @@ class Replayer:
 
     engine = "replay"
 
-    def __init__(self, model: nn.Module, units: Collection[str], types: Collection[str], autocast: str | None) -> None:
+    def __init__(
+        self, model: nn.Module, units: Collection[str], types: Collection[str], autocast: str | None
+    ) -> None:
         self.model, self.types, self._autocast = model, set(types), autocast
         self._device = device_of(model)
         self._pending: list[tuple[str, Any]] = []
@@ -107,7 +113,9 @@ class Replayer:
             return real(*args, **kwargs)
         expected, value = self._pending.pop()
         if expected != path:
-            raise ReplayDiverged(f"The device ran {expected!r:.80} where the server reached {path!r}. Cut earlier.")
+            raise ReplayDiverged(
+                f"The device ran {expected!r:.80} where the server reached {path!r}. Cut earlier."
+            )
         return value
 
     def finish(self, trace: Trace, tensors: Sequence[Any]) -> tuple[list[Any], Structure]:
@@ -118,7 +126,9 @@ class Replayer:
             with evaluating(self.model, self._autocast, self._device.type):
                 leaves, structure = flatten(self.model(*args, **kwargs))
             if self._pending:
-                raise ReplayDiverged(f"The device ran {self._pending[-1][0]!r:.80}, which the server did not reach. Cut earlier.")
+                raise ReplayDiverged(
+                    f"The device ran {self._pending[-1][0]!r:.80}, which the server did not reach. Cut earlier."
+                )
         except CutlineError:
             raise
         except Exception as error:
@@ -133,20 +143,28 @@ class Replayer:
             return self.finish(trace, tensors)
         except Leak as leak:
             needed = min(leak.origins)[0] or "input"
-            raise ReplayDiverged(f"This input takes a path that needs the values of {needed!r}. Cut earlier.") from None
+            raise ReplayDiverged(
+                f"This input takes a path that needs the values of {needed!r}. Cut earlier."
+            ) from None
 
     def _rebuild(self, trace: Trace, tensors: Sequence[Any]) -> list[tuple[str, Any]]:
         if foreign := type_names(trace) - self.types:
-            raise ReplayDiverged(f"The trace holds a {min(foreign)!r:.80}, which prepare did not see. Cut earlier.")
+            raise ReplayDiverged(
+                f"The trace holds a {min(foreign)!r:.80}, which prepare did not see. Cut earlier."
+            )
         steps, calls, sent = [], Counter[str](), iter(tensors)
         try:
             for path, structure, content in trace:
                 if isinstance(content, int):
                     leaves = [next(sent) for _ in range(content)]
                 elif sum(map(declared_bytes, content)) > MAX_DECODED_BYTES:
-                    raise TooLarge(f"The tensors of {path!r:.80} would take over {MAX_DECODED_BYTES:,} bytes.")
+                    raise TooLarge(
+                        f"The tensors of {path!r:.80} would take over {MAX_DECODED_BYTES:,} bytes."
+                    )
                 else:
-                    outlines = (torch.empty(t["shape"], dtype=DTYPES[t["dtype"]], device="meta") for t in content)
+                    outlines = (
+                        torch.empty(t["shape"], dtype=DTYPES[t["dtype"]], device="meta") for t in content
+                    )
                     leaves = [Blank(outline, {(path, calls[path])}, self._device) for outline in outlines]
                 calls[path] += 1
                 steps.append((path, unflatten(structure, leaves)))

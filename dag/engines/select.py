@@ -62,8 +62,14 @@ class Engine:
                 return self._onnx_part(given, wanted)
             except CutlineError:
                 raise
-            except Exception as error:  # this machine's ONNX Runtime may be older than the one that checked it
-                log.warning("ONNX Runtime refused part of %s, so the walker runs it: %s", self.bundle.name, one_line(error))
+            except (
+                Exception
+            ) as error:  # this machine's ONNX Runtime may be older than the one that checked it
+                log.warning(
+                    "ONNX Runtime refused part of %s, so the walker runs it: %s",
+                    self.bundle.name,
+                    one_line(error),
+                )
         return self.walker(given, wanted)
 
     def _onnx_part(self, given: Sequence[Value], wanted: Sequence[Value]) -> OnnxPart:
@@ -71,7 +77,10 @@ class Engine:
         started = time.perf_counter()
         part = OnnxPart(self.onnx_graph, given, wanted, self.threads)
         elapsed_ms = (time.perf_counter() - started) * 1000
-        sizes = {node: self.bundle.manifest.nodes[node].weight_bytes for node in self.bundle.graph.between(given, wanted)}
+        sizes = {
+            node: self.bundle.manifest.nodes[node].weight_bytes
+            for node in self.bundle.graph.between(given, wanted)
+        }
         total = sum(sizes.values()) or 1
         self.load_ms.update({node: elapsed_ms * size / total for node, size in sizes.items()})
         return part

@@ -42,6 +42,7 @@ class Walker:
         spent: dict[str, list[Value]] = {node: [] for node in nodes}
         for value in last_use.keys() - set(wanted):
             spent[last_use[value]].append(value)
+        self.layers = [layers[node] for node in nodes]
         self._steps = [(node, layers[node], graph.args[node], spent[node]) for node in nodes]
 
     @torch.no_grad()

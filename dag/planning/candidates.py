@@ -113,7 +113,9 @@ def head_memory(costs: Costs, layers: Iterable[str]) -> Iterator[float]:
         peak = max(peak, live)
         for value in set(graph.args[layer]):
             waiting[value] -= 1
-            if not waiting[value] and value[0] != INPUT and value[0] not in graph.constant:  # the caller holds the input
+            if (
+                not waiting[value] and value[0] != INPUT and value[0] not in graph.constant
+            ):  # the caller holds the input
                 live -= costs.payloads[value].size_bytes
         yield weights + peak
 
@@ -162,7 +164,9 @@ def prefix_candidates(costs: Costs, codec: str, earliest: frozenset[str]) -> lis
     exposed, missing = 0, len(earliest)
     sending: dict[Value, Transfer] = {}
     candidates = []
-    for node, memory_bytes in zip(cut_names(graph)[:-1] if graph.layers else (), head_memory(costs, graph.layers), strict=False):
+    for node, memory_bytes in zip(
+        cut_names(graph)[:-1] if graph.layers else (), head_memory(costs, graph.layers), strict=False
+    ):
         if node != INPUT:
             device_ms += costs.device_ms.get(node, float("inf"))
             server_ms -= costs.server_ms.get(node, 0)
@@ -176,5 +180,9 @@ def prefix_candidates(costs: Costs, codec: str, earliest: frozenset[str]) -> lis
         for value in last_user.get(node, ()):
             up = up.plus(sending.pop(value), -1)
             exposed -= costs.payloads[value].exposes_input
-        candidates.append(Candidate(node, codec, device_ms, max(server_ms, 0), up, down, memory_bytes, exposed > 0, not missing))
+        candidates.append(
+            Candidate(
+                node, codec, device_ms, max(server_ms, 0), up, down, memory_bytes, exposed > 0, not missing
+            )
+        )
     return candidates

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from dag.bundle.manifest import ValueInfo
 from dag.bundle.reader import Bundle
 from dag.engines.hooks import hookable_cuts
 from dag.graph import Graph, Value
+from dag.sampling import measure
 from shared.errors import BadInput, WeightsMismatch
 from shared.messages import Calibration, CodecSpeed, Profile
 
@@ -33,9 +36,15 @@ class Costs:
     model: str = ""
     edge: str = ""
 
+    def with_payloads(self, payloads: Mapping[Value, Payload]) -> Costs:
+        return replace(self, payloads={**self.payloads, **payloads})
+
 
 def bundle_costs(
-    bundle: Bundle, device: Profile | None = None, server: Profile | None = None, calibration: Calibration | None = None
+    bundle: Bundle,
+    device: Profile | None = None,
+    server: Profile | None = None,
+    calibration: Calibration | None = None,
 ) -> Costs:
     """Without profiles every layer takes no time, which is enough to apply the limits."""
     graph = bundle.graph
@@ -50,7 +59,10 @@ def bundle_costs(
         graph,
         device_ms,
         server_ms,
-        {value: Payload(info.size_bytes, info.packed_bytes, info.exposes_input) for value, info in infos.items()},
+        {
+            value: Payload(info.size_bytes, info.packed_bytes, info.exposes_input)
+            for value, info in infos.items()
+        },
         graph.charged_to({name: node.weight_bytes for name, node in bundle.manifest.nodes.items()}),
         device.codecs if device else {},
         server.codecs if server else {},
@@ -61,6 +73,23 @@ def bundle_costs(
     )
 
 
+def input_payloads(costs: Costs, bundle: Bundle, calls: Sequence[Sequence[Any]]) -> dict[Value, Payload]:
+    """How real inputs compress, on average and scaled to the example's size. It may be quite unlike the example."""
+    payloads = {}
+    for value, leaves in zip(bundle.inputs, zip(*calls, strict=False), strict=False):
+        infos = [ValueInfo(exposes_input=True) for _ in leaves]
+        for info, leaf in zip(infos, leaves, strict=True):
+            measure(info, leaf)
+        size_bytes = costs.payloads[value].size_bytes
+        scale = size_bytes / max(sum(info.size_bytes for info in infos), 1)
+        packed = {
+            codec: scale * sum(info.packed_bytes.get(codec, info.packed_bytes["zstd"]) for info in infos)
+            for codec in {codec for info in infos for codec in info.packed_bytes}
+        }
+        payloads[value] = Payload(size_bytes, packed, exposes_input=True)
+    return payloads
+
+
 def check_profile(bundle: Bundle, profile: Profile) -> None:
     if profile.fingerprint != bundle.fingerprint:
         raise WeightsMismatch(
@@ -69,7 +98,9 @@ def check_profile(bundle: Bundle, profile: Profile) -> None:
         )
     for layer in profile.layers:
         if layer.name not in bundle.graph.args:
-            raise BadInput(f"The profile names the layer {layer.name[:80]!r}, which {bundle.name} does not have.")
+            raise BadInput(
+                f"The profile names the layer {layer.name[:80]!r}, which {bundle.name} does not have."
+            )
 
 
 def _times(bundle: Bundle, profile: Profile | None) -> dict[str, float]:

@@ -12,7 +12,9 @@ import networkx as nx
 from dag.graph import INPUT, OUTPUT, Graph, Value
 
 _SOURCE, _SINK = -1, -2
-_RESOLUTION = 1e12  # capacities are whole numbers, because rounding can keep a flow from ever saturating an edge
+_RESOLUTION = (
+    1e12  # capacities are whole numbers, because rounding can keep a flow from ever saturating an edge
+)
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,15 @@ def minimum_cut(
     network = nx.DiGraph()
     network.add_nodes_from((_SOURCE, _SINK, *number.values()))
     network.add_weighted_edges_from(
-        ((tail, head, round(cost * scale) if cost < math.inf else forbidden) for (tail, head), cost in edges.items()), "capacity"
+        (
+            (tail, head, round(cost * scale) if cost < math.inf else forbidden)
+            for (tail, head), cost in edges.items()
+        ),
+        "capacity",
     )
     total, (device_side, _) = nx.minimum_cut(network, _SOURCE, _SINK, flow_func=nx.flow.boykov_kolmogorov)
-    return None if total >= forbidden else [layer for layer, position in number.items() if position in device_side]
+    return (
+        None
+        if total >= forbidden
+        else [layer for layer, position in number.items() if position in device_side]
+    )

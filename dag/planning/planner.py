@@ -10,7 +10,15 @@ from itertools import accumulate
 
 from dag.cuts import Cut, make_cut, resolve_cut
 from dag.graph import INPUT, OUTPUT, Value
-from dag.planning.candidates import Candidate, Transfer, candidate_for, download, prefix_candidates, upload, with_trial
+from dag.planning.candidates import (
+    Candidate,
+    Transfer,
+    candidate_for,
+    download,
+    prefix_candidates,
+    upload,
+    with_trial,
+)
 from dag.planning.costs import Costs
 from dag.planning.energy import Power, power_on
 from dag.planning.mincut import Region, branching_regions, minimum_cut
@@ -61,7 +69,12 @@ def slowest_stage_ms(times: tuple[float, ...]) -> float:
 
 def weighted(times: tuple[float, ...], power: Power) -> float:
     device, encode, up, round_trip, queue, server, down = times
-    return (device + encode) * power.compute + up * power.upload + (round_trip + queue + server) * power.wait + down * power.download
+    return (
+        (device + encode) * power.compute
+        + up * power.upload
+        + (round_trip + queue + server) * power.wait
+        + down * power.download
+    )
 
 
 class Planner:
@@ -106,7 +119,11 @@ class Planner:
             cuts: dict[str, Cut] = {}
             for name, codec in self._trials:
                 reachable = name == pinned.key if pinned else offered is None or name in offered
-                if reachable and codec not in LOSSLESS_CODECS and self._trials[name, codec].low >= self.goal.min_agreement:
+                if (
+                    reachable
+                    and codec not in LOSSLESS_CODECS
+                    and self._trials[name, codec].low >= self.goal.min_agreement
+                ):
                     if name not in cuts:
                         cuts[name] = resolve_cut(self._graph, name)
                     yield self.candidate(cuts[name], codec)
@@ -132,14 +149,20 @@ class Planner:
         return sum(times) if self.goal.objective == "latency" else weighted(times, self._power(now.link))
 
     def _power(self, link: Link) -> Power:
-        return power_on(link, self.goal.power_w) if self.goal.objective == "energy" and self.goal.power_w else _TIME
+        return (
+            power_on(link, self.goal.power_w)
+            if self.goal.objective == "energy" and self.goal.power_w
+            else _TIME
+        )
 
     def best(self, now: Conditions) -> Candidate:
         """Raises NoPlan, naming the limit that binds, if nothing is allowed."""
         best = min(self.allowed, key=lambda candidate: self.score(candidate, now), default=None)
         if self._pinned_cut is None and self.costs.offered is None and self._codecs[0] in LOSSLESS_CODECS:
             # `pixels` differs from `zstd` only on images.
-            for codec in (c for c in self._codecs if c != "zstd" or "pixels" not in self._codecs or self._images_branch):
+            for codec in (
+                c for c in self._codecs if c != "zstd" or "pixels" not in self._codecs or self._images_branch
+            ):
                 best = self._search_branches(codec, now, best)
         if best is None:
             raise self._nothing_fits()
@@ -151,7 +174,11 @@ class Planner:
 
     @cached_property
     def _images_branch(self) -> bool:
-        return any("pixels" in self.costs.payloads[value].packed_bytes for region in self._regions for value in region.values)
+        return any(
+            "pixels" in self.costs.payloads[value].packed_bytes
+            for region in self._regions
+            for value in region.values
+        )
 
     def _search_branches(self, codec: str, now: Conditions, best: Candidate | None) -> Candidate | None:
         """Improve on `best` with a cut that is not a prefix. A region that cannot beat it is not searched."""
@@ -162,7 +189,11 @@ class Planner:
         server_rate = power.wait * now.server_factor * now.size_factor
 
         def moving(transfer: Transfer, ms_per_byte: float) -> float:
-            return transfer.size_bytes * now.size_factor * ms_per_byte + transfer.device_ms * device_rate + transfer.server_ms * server_rate
+            return (
+                transfer.size_bytes * now.size_factor * ms_per_byte
+                + transfer.device_ms * device_rate
+                + transfer.server_ms * server_rate
+            )
 
         def sending(value: Value) -> float:
             if self.goal.keep_input and costs.payloads[value].exposes_input:
@@ -170,28 +201,43 @@ class Planner:
             return moving(upload(costs, value, codec), now.link.upload_ms(power.upload))
 
         device = {layer: costs.device_ms.get(layer, math.inf) * device_rate for layer in graph.layers}
-        server = {layer: math.inf if layer in self._earliest else costs.server_ms.get(layer, 0) * server_rate for layer in graph.layers}
+        server = {
+            layer: math.inf if layer in self._earliest else costs.server_ms.get(layer, 0) * server_rate
+            for layer in graph.layers
+        }
         for value in set(graph.outputs):
             if value[0] in server:
-                server[value[0]] += moving(download(costs, value, codec), now.link.download_ms(power.download))
+                server[value[0]] += moving(
+                    download(costs, value, codec), now.link.download_ms(power.download)
+                )
         before = [0, *accumulate(device.values())]
         after = [0, *accumulate(reversed(server.values()))][::-1]
         fixed = (now.link.rtt_ms + now.queue_ms) * power.wait
 
         def floor(region: Region) -> float:
             inside = sum(min(device[layer], server[layer]) for layer in region.layers)
-            return fixed + before[region.start] + inside + after[region.start + len(region.layers)] + min(map(sending, region.values))
+            return (
+                fixed
+                + before[region.start]
+                + inside
+                + after[region.start + len(region.layers)]
+                + min(map(sending, region.values))
+            )
 
         def linear(candidate: Candidate | None) -> float:
             return weighted(stage_times(candidate, now), power) if candidate else math.inf
 
-        for bound, region in sorted(((floor(region), region) for region in self._regions), key=lambda pair: pair[0]):
+        for bound, region in sorted(
+            ((floor(region), region) for region in self._regions), key=lambda pair: pair[0]
+        ):
             if bound >= linear(best):
                 break
             chosen = minimum_cut(graph, region, device.__getitem__, server.__getitem__, sending)
             if chosen is not None and list(chosen) != region.layers[: len(chosen)]:
                 candidate = self.candidate(make_cut(graph, [*graph.layers[: region.start], *chosen]), codec)
-                if not self.breaks(candidate) and (best is None or self.score(candidate, now) < self.score(best, now)):
+                if not self.breaks(candidate) and (
+                    best is None or self.score(candidate, now) < self.score(best, now)
+                ):
                     best = candidate
         return best
 

@@ -20,7 +20,11 @@ def make_plan(planner: Planner, now: Conditions, runners_up: int = 3) -> Plan:
     for candidate in sorted(runnable, key=lambda c: (planner.breaks(c) is not None, planner.score(c, now))):
         by_cut.setdefault(candidate.cut, candidate)
     others = [candidate for candidate in by_cut.values() if candidate.cut != best.cut]
-    rivals = [c for rank, c in enumerate(others) if c.cut in (INPUT, OUTPUT) or (rank < runners_up and not planner.breaks(c))]
+    rivals = [
+        c
+        for rank, c in enumerate(others)
+        if c.cut in (INPUT, OUTPUT) or (rank < runners_up and not planner.breaks(c))
+    ]
     graph = planner.costs.graph
     return Plan(
         **dict(_choice(planner, best, now)),
@@ -61,7 +65,10 @@ def _reason(planner: Planner, best: Candidate, ends: list[Candidate], now: Condi
     clauses = [f"{first[0].upper()}{first[1:]} takes {planner.score(best, now):.1f} {unit}"]
     for end in ends:
         limit = planner.breaks(end)
-        clauses.append(f"{name(end)} " + (f"is ruled out by {limit}" if limit else f"takes {planner.score(end, now):.1f}"))
+        clauses.append(
+            f"{name(end)} "
+            + (f"is ruled out by {limit}" if limit else f"takes {planner.score(end, now):.1f}")
+        )
     reason = "; ".join(clauses) + "."
     if best.trial and best.agreement != 1:
         reason += f" Calibration puts its agreement at {best.trial.agreement:.2%} ({best.trial.low:.2%} to {best.trial.high:.2%})."

@@ -52,7 +52,9 @@ def find_pixels(array: np.ndarray) -> Pixels | None:
         return None
     images = array.reshape(_as_images(array.shape))
     channels = images.shape[1]
-    found = Pixels(np.empty(images.shape, np.uint8), np.empty((channels, 2), "<f4"), np.empty((channels, 256), "<f4"))
+    found = Pixels(
+        np.empty(images.shape, np.uint8), np.empty((channels, 2), "<f4"), np.empty((channels, 256), "<f4")
+    )
     for channel in range(channels):
         seen = _distinct(images[:, channel])
         if len(seen) > 256 or not np.abs(seen).max() < 1e30:
@@ -96,7 +98,9 @@ def unpack_pixels(parts: list[bytes], shape: tuple[int, ...]) -> np.ndarray:
     count, channels, height, width = _as_images(shape)
     grid, rounding, *frames = parts
     even = _even_table(np.frombuffer(grid, "<f4").reshape(channels, 2))
-    table = (even.view("<i4") + expand(rounding, channels * 1024).view("<i4").reshape(channels, 256)).view("<f4")
+    table = (even.view("<i4") + expand(rounding, channels * 1024).view("<i4").reshape(channels, 256)).view(
+        "<f4"
+    )
     levels = np.empty((count, channels, height, width), np.uint8)
     for channel, frame in zip(range(channels), frames, strict=True):
         residuals = expand(frame, count * height * width).reshape(count, height, width)

@@ -22,7 +22,10 @@ _CPU = torch.device("cpu")
 DTYPES = {str(t).removeprefix("torch."): t for t in vars(torch).values() if isinstance(t, torch.dtype)}
 _ROUNDABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
-_SPARSE = {str(s): s for s in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)}
+_SPARSE = {
+    str(s): s
+    for s in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+}
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 Record = dict[str, Any]
@@ -122,14 +125,27 @@ def decode(records: Any, max_bytes: int = MAX_DECODED_BYTES, device: torch.devic
             return [_decode_one(record, device) for record in records]
     except torch.cuda.OutOfMemoryError:
         raise
-    except (KeyError, IndexError, TypeError, ValueError, OSError, SyntaxError, RuntimeError, zstandard.ZstdError) as error:
+    except (
+        KeyError,
+        IndexError,
+        TypeError,
+        ValueError,
+        OSError,
+        SyntaxError,
+        RuntimeError,
+        zstandard.ZstdError,
+    ) as error:
         raise BadMessage(f"A tensor record is malformed: {one_line(error)}.") from error
 
 
 def declared_bytes(record: Any) -> int:
     if isinstance(record, dict) and isinstance(record.get("value"), int | float):
         return 0
-    if not isinstance(record, dict) or not isinstance(record.get("dtype"), str) or record["dtype"] not in DTYPES:
+    if (
+        not isinstance(record, dict)
+        or not isinstance(record.get("dtype"), str)
+        or record["dtype"] not in DTYPES
+    ):
         raise BadMessage("A tensor record names no known dtype.")
     if not is_shape(record.get("shape")):
         raise BadMessage(f"A tensor's shape must be at most {MAX_RANK} sizes, none of them negative.")
@@ -137,7 +153,11 @@ def declared_bytes(record: Any) -> int:
 
 
 def is_shape(shape: Any) -> bool:
-    return isinstance(shape, list) and len(shape) <= MAX_RANK and all(type(n) is int and 0 <= n < 2**31 for n in shape)
+    return (
+        isinstance(shape, list)
+        and len(shape) <= MAX_RANK
+        and all(type(n) is int and 0 <= n < 2**31 for n in shape)
+    )
 
 
 def _decode_one(record: Record, device: torch.device) -> Any:
@@ -164,7 +184,9 @@ def _decode_one(record: Record, device: torch.device) -> Any:
     return tensor.to(device)
 
 
-def _unpack(codec: str, parts: list[bytes], dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+def _unpack(
+    codec: str, parts: list[bytes], dtype: torch.dtype, shape: tuple[int, ...], device: torch.device
+) -> torch.Tensor:
     size_bytes = math.prod(shape) * dtype.itemsize
     if codec == "raw":
         (data,) = parts

@@ -1,0 +1,64 @@
+"""The FastAPI app factory."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from cloud_server.guard import BodyRefused, Guard, cutline_error_response, error_response
+from cloud_server.routes import inference, models, operations, planning
+from cloud_server.state import State
+from shared.errors import BadOption
+from shared.messages import ErrorReply
+from shared.options import Serving
+
+_HTTP_CODES = {404: "not_found", 405: "method_not_allowed"}
+
+
+def create_app(folders: Sequence[Path], settings: Serving) -> FastAPI:
+    state = State(folders, settings)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        state.close()
+
+    errors: dict[int | str, dict[str, Any]] = {
+        "4XX": {"model": ErrorReply, "description": "The request is refused; `code` is stable."},
+        "503": {"model": ErrorReply, "description": "Try again after Retry-After."},
+    }
+    app = FastAPI(
+        title="Cutline",
+        summary="Split inference for PyTorch.",
+        version="1",
+        lifespan=lifespan,
+        responses=errors,
+    )
+    app.state.cutline = state
+    for routes in (inference, planning, models, operations):
+        app.include_router(routes.router)
+    app.add_middleware(Guard, state=state)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        first = error.errors()[0]
+        place = ".".join(str(part)[:80] for part in first["loc"])
+        message = f"Bad option. {place}: {first['msg'].removeprefix('Value error, ')}."
+        return cutline_error_response(state, request.scope, BadOption(message))
+
+    @app.exception_handler(HTTPException)
+    async def refused(request: Request, error: HTTPException) -> Response:
+        if isinstance(error, BodyRefused):
+            return cutline_error_response(state, request.scope, error.error)
+        code = _HTTP_CODES.get(error.status_code, "bad_message")
+        return error_response(
+            state, request.scope, code, error.status_code, f"{error.detail}.", error.headers
+        )
+
+    return app

@@ -1,0 +1,137 @@
+"""The CUDA path: a walker over resident layers, channels-last, at a chosen precision, replayed as CUDA graphs."""
+
+from __future__ import annotations
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dag.compare import leaf_difference
+from dag.engines.walker import Walker
+from dag.sizes import Shapes
+from shared.codecs.records import DTYPES
+from shared.errors import LayerFailed, one_line
+
+log = logging.getLogger("cutline")
+
+_MAX_GRAPHS = 4  # per cut; each holds its own activations
+_MAX_SHAPES = 256
+_CAPTURE_AFTER = 3  # calls with one shape, which also let cuDNN settle before the capture
+
+Run = Callable[[Sequence[Any]], list[Any]]
+
+
+@contextmanager
+def _precision(name: str, device: torch.device) -> Iterator[None]:
+    """torch allows TF32 in convolutions by default, which changes answers, so it is set either way."""
+    before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = name == "tf32"
+    try:
+        if name in ("float16", "bfloat16"):
+            # Cached casts would be freed behind a captured graph's back.
+            with torch.autocast(device.type, DTYPES[name], cache_enabled=False):
+                yield
+        else:
+            yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
+
+
+@dataclass
+class _Captured:
+    graph: Any
+    inputs: list[torch.Tensor]
+    outputs: list[torch.Tensor]
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        for slot, leaf in zip(self.inputs, inputs, strict=True):
+            slot.copy_(leaf, non_blocking=True)
+        self.graph.replay()
+        return [output.clone() for output in self.outputs]
+
+
+def capture_graph(run: Run, inputs: Sequence[Any]) -> Run:
+    slots = [leaf.clone() for leaf in inputs]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # another thread may be loading layers
+        outputs = run(slots)
+    return _Captured(graph, slots, outputs)
+
+
+class GpuTail:
+    """Only the scheduler's one thread may call this."""
+
+    engine = "walker"
+
+    def __init__(
+        self,
+        walker: Walker,
+        device: torch.device,
+        precision: str,
+        capture: Callable[[Run, Sequence[Any]], Run] = capture_graph,
+    ) -> None:
+        self._walker, self._device, self._precision, self._capture = walker, device, precision, capture
+        self._graphs: OrderedDict[Any, Run] = OrderedDict()
+        self._calls: dict[Any, float] = {}  # by shapes; minus infinity once a capture has failed
+        for layer in walker.layers:
+            for module in layer.modules():
+                if isinstance(module, torch.nn.Conv2d):
+                    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def run_at(self, precision: str, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
+        with _precision(precision, self._device):
+            return self._walker(inputs, shapes)
+
+    def _place(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        is_map = leaf.ndim == 4 and leaf.is_floating_point() and leaf.layout == torch.strided
+        return leaf.to(self._device, memory_format=torch.channels_last if is_map else torch.preserve_format)
+
+    def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
+        inputs = [self._place(leaf) for leaf in inputs]
+        key = (tuple(map(tuple, shapes)), tuple(getattr(leaf, "shape", leaf) for leaf in inputs))
+        if key in self._graphs:
+            self._graphs.move_to_end(key)
+            return self._graphs[key](inputs)
+        results = self.run_at(self._precision, inputs, shapes)
+        if len(self._calls) >= _MAX_SHAPES:
+            self._calls.clear()
+        self._calls[key] = self._calls.get(key, 0) + 1
+        if self._calls[key] >= _CAPTURE_AFTER:
+            self._calls[key] = 0 if self._add_graph(key, inputs, shapes, results) else float("-inf")
+        return results
+
+    def _add_graph(self, key: Any, inputs: list[Any], shapes: Shapes, expected: list[Any]) -> bool:
+        """Captured on zeros and checked on the request, so that a value baked into the graph shows."""
+        if not all(isinstance(leaf, torch.Tensor) for leaf in (*inputs, *expected)):
+            return False
+        try:
+            graph = self._capture(
+                lambda slots: self.run_at(self._precision, slots, shapes),
+                [torch.zeros_like(t) for t in inputs],
+            )
+            problem = leaf_difference(expected, graph(inputs))
+        except (RuntimeError, LayerFailed) as error:
+            problem = one_line(error)
+        if problem:
+            log.info("No CUDA graph for the shapes %s, so the walker runs them: %s", key[0], problem)
+            return False
+        self._graphs[key] = graph
+        if len(self._graphs) > _MAX_GRAPHS:
+            self._graphs.popitem(last=False)
+        return True
+
+
+def precision_agreement(whole: GpuTail, example: Sequence[Any], shapes: Shapes) -> float:
+    """1 - the relative L2 error of the server's precision against float32."""
+    exact, rounded = (
+        torch.cat([torch.as_tensor(leaf).double().cpu().flatten() for leaf in leaves])
+        for leaves in (whole.run_at("float32", example, shapes), whole(example, shapes))
+    )
+    return float((1 - (rounded - exact).norm() / exact.norm().clamp(min=1e-30)).nan_to_num(0, 0, 0))

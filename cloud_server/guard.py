@@ -1,0 +1,136 @@
+"""What every request passes through: an id, the token, a size limit, and one form for every error."""
+
+from __future__ import annotations
+
+import hmac
+import itertools
+import logging
+import math
+import re
+import secrets
+from typing import Any
+
+import anyio
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from cloud_server.state import State
+from shared.errors import BadMessage, CutlineError, TooLarge, Unauthorized, Unavailable
+from shared.messages import ErrorReply
+
+log = logging.getLogger("cutline")
+
+MAX_JSON_BYTES = 8 * 2**20
+_STALLED_BODY_S = 30
+_OPEN_PATHS = ("/health/live", "/health/ready")
+_CALLER_ID = re.compile(rb"[\w.-]{1,64}")
+
+
+def error_response(
+    state: State, scope: Scope, code: str, status: int, message: str, headers: Any = None
+) -> Response:
+    request_id = scope.get("cutline.id", "")
+    state.metrics.errors.labels(code).inc()
+    level = (
+        logging.DEBUG if status == 429 else logging.WARNING
+    )  # an overloaded server has no time to log each refusal
+    log.log(
+        level, "%s %s %r: %d %s: %r", request_id, scope["method"], scope["path"][:200], status, code, message
+    )
+    reply = ErrorReply(code=code, message=message.encode(errors="replace").decode(), request_id=request_id)
+    return JSONResponse(reply.model_dump(), status, headers)
+
+
+def cutline_error_response(state: State, scope: Scope, error: CutlineError) -> Response:
+    headers = {}
+    if isinstance(error, Unavailable):
+        headers["Retry-After"] = str(math.ceil(error.retry_after_s or 1))
+    if isinstance(error, Unauthorized):
+        headers["WWW-Authenticate"] = "Bearer"
+    return error_response(state, scope, error.code, error.status, str(error), headers)
+
+
+class BodyRefused(HTTPException):
+    """Carries our error through FastAPI's body parser, which would turn any other into a plain 400."""
+
+    def __init__(self, error: CutlineError) -> None:
+        super().__init__(error.status)
+        self.error = error
+
+
+class Guard:
+    """Plain ASGI, because Starlette's middleware class costs more than all the rest of a small request."""
+
+    def __init__(self, app: ASGIApp, state: State) -> None:
+        self._app, self._state = app, state
+        self._token = (state.settings.token or "").strip().encode()
+        self._ids = (
+            f"{prefix}-{number}" for prefix in [secrets.token_hex(3)] for number in itertools.count(1)
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = dict(scope["headers"])
+        given_id = headers.get(b"x-request-id", b"")
+        scope["cutline.id"] = request_id = (
+            given_id.decode() if _CALLER_ID.fullmatch(given_id) else next(self._ids)
+        )
+        path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
+        binary = scope["method"] == "POST" and path.endswith(("/infer", "/probe"))
+        limit = int(self._state.settings.max_body_mb * 1e6) if binary else MAX_JSON_BYTES
+        received, replying = 0, False
+
+        def check_size(size_bytes: int) -> None:
+            if size_bytes > limit:
+                raise BodyRefused(TooLarge(f"The body is over the limit of {limit:,} bytes."))
+
+        async def receive_within_limits() -> Message:
+            nonlocal received
+            if received < 0:  # the body is complete, and the route now waits for a disconnect
+                return await receive()
+            with anyio.move_on_after(_STALLED_BODY_S) as stall:
+                message = await receive()
+            if stall.cancelled_caught:
+                raise BodyRefused(BadMessage(f"The body stalled for {_STALLED_BODY_S} seconds."))
+            received += len(message.get("body", b""))
+            check_size(received)
+            if not message.get("more_body"):
+                received = -1
+            return message
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal replying
+            if message["type"] == "http.response.start":
+                replying = True
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        try:
+            if self._token and path not in _OPEN_PATHS and not self._authorised(headers):
+                raise Unauthorized(
+                    "The server needs a token, and this one is missing or wrong. Set CUTLINE_TOKEN."
+                )
+            check_size(int(headers.get(b"content-length", 0)))
+            return await self._app(scope, receive_within_limits, send_with_id)
+        except ClientDisconnect:
+            self._state.metrics.errors.labels("abandoned").inc()
+            return None
+        except (CutlineError, BodyRefused) as error:
+            response = cutline_error_response(
+                self._state, scope, error.error if isinstance(error, BodyRefused) else error
+            )
+        except Exception:
+            log.exception("%s failed", request_id)
+            response = error_response(
+                self._state, scope, "internal", 500, "The server failed; its log has the cause."
+            )
+        if not replying:
+            await response(scope, receive, send_with_id)
+        return None
+
+    def _authorised(self, headers: dict[bytes, bytes]) -> bool:
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        return hmac.compare_digest(token.strip(), self._token) and scheme.lower() == b"bearer"

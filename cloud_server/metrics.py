@@ -1,0 +1,52 @@
+"""The server's Prometheus metrics. Labels come from fixed sets and served names, never from a request."""
+
+from __future__ import annotations
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from shared import wire
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._stages = Histogram(
+            "cutline_stage_seconds",
+            "Latency by stage.",
+            ["model", "stage"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self._bytes = Counter(
+            "cutline_bytes", "Bytes of inference bodies.", ["model", "direction"], registry=registry
+        )
+        self._answered = Counter(
+            "cutline_requests", "Inference requests answered.", ["model"], registry=registry
+        )
+        self.errors = Counter("cutline_errors", "Requests refused or failed.", ["code"], registry=registry)
+        self.batch_size = Histogram(
+            "cutline_batch_size",
+            "Requests run together.",
+            buckets=(1, 2, 4, 8, 16, 32, 64),
+            registry=registry,
+        )
+        self.queue_length = Gauge("cutline_queue_length", "Requests waiting to run.", registry=registry)
+        self.queue_bytes = Gauge(
+            "cutline_queue_bytes", "Bytes of the requests being held.", registry=registry
+        )
+
+    def answered(self, model: str, reply: wire.Reply, received_bytes: int, sent_bytes: int) -> None:
+        stages = {
+            "receive": reply.receive_ms,
+            "queue": reply.queue_ms,
+            "compute": reply.compute_ms,
+            "total": reply.server_ms,
+        }
+        for stage, time_ms in stages.items():
+            self._stages.labels(model, stage).observe(time_ms / 1000)
+        self._bytes.labels(model, "received").inc(received_bytes)
+        self._bytes.labels(model, "sent").inc(sent_bytes)
+        self._answered.labels(model).inc()

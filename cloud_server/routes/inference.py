@@ -1,0 +1,114 @@
+"""The routes on a device's hot path."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from starlette.requests import ClientDisconnect
+
+from cloud_server.jobs import Job, classify
+from cloud_server.scheduler import Scheduler
+from cloud_server.served import Served
+from cloud_server.state import Server, State
+from dag.cuts import Cut
+from shared import wire
+from shared.codecs.records import declared_bytes
+from shared.messages import ProbeReply
+
+router = APIRouter(tags=["inference"])
+
+
+def _binary(media_type: str) -> dict[str, Any]:
+    return {"content": {media_type: {"schema": {"type": "string", "format": "binary"}}}}
+
+
+@contextmanager
+def _admitted(scheduler: Scheduler) -> Iterator[None]:
+    scheduler.check_room()
+    scheduler.admitted += 1
+    try:
+        yield
+    finally:
+        scheduler.admitted -= 1
+
+
+@router.post(
+    "/models/{name}/infer",
+    response_class=Response,
+    responses={200: {"description": "The model's outputs.", **_binary(wire.MEDIA_TYPE)}},
+    openapi_extra={"requestBody": {"required": True, **_binary(wire.MEDIA_TYPE)}},
+)
+async def infer(name: str, http: Request) -> Response:
+    """Finish a model from the tensors at a cut. docs/formats.md specifies both bodies."""
+    opened = time.perf_counter()
+    state: State = http.app.state.cutline  # not through Depends, which costs a tenth of the overhead budget
+    served, scheduler = state.model(name), state.scheduler
+    chunks, held = [], 0
+    try:
+        scheduler.check_room()
+        async for chunk in http.stream():
+            scheduler.check_room(len(chunk))
+            scheduler.held_bytes += len(chunk)
+            held += len(chunk)
+            chunks.append(chunk)
+        arrived = time.perf_counter()
+        with _admitted(scheduler):
+            request = wire.unpack(wire.Request, b"".join(chunks))
+            chunks.clear()
+            reply = await _run(state, served, request, arrived, http)
+    finally:
+        scheduler.held_bytes -= held
+    reply.receive_ms, reply.server_ms = (arrived - opened) * 1000, (time.perf_counter() - arrived) * 1000
+    body = wire.pack(reply)
+    if not request.warm:
+        # After the reply has left.
+        asyncio.get_running_loop().call_soon(state.metrics.answered, name, reply, held, len(body))
+    return Response(body, media_type=wire.MEDIA_TYPE)
+
+
+async def _run(
+    state: State, served: Served, request: wire.Request, arrived: float, http: Request
+) -> wire.Reply:
+    cut = served.check(request)
+    tail = state.engines.find(served, cut) or await _load(state, served, cut)
+    if request.warm:
+        return wire.Reply(engine=tail.engine, queue_ms=state.scheduler.queue_ms)
+    job = Job(served, cut, request, tail, arrived, sum(map(declared_bytes, request.tensors)))
+    done = asyncio.wrap_future(job.done)
+    state.scheduler.submit(job)
+    if state.scheduler.admitted == 1:
+        return await done
+    # It may have to wait, and should not run if its device hangs up meanwhile.
+    hung_up = asyncio.ensure_future(http.receive())
+    try:
+        await asyncio.wait([done, hung_up], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+    finally:
+        hung_up.cancel()
+    if not done.done() and state.scheduler.withdraw(job):
+        raise ClientDisconnect
+    return await done
+
+
+async def _load(state: State, served: Served, cut: Cut) -> Any:
+    try:
+        return await asyncio.wrap_future(state.loader.submit(state.engines.load, served, cut))
+    except Exception as error:
+        raise classify(error, state.device) from None
+
+
+@router.post("/probe", openapi_extra={"requestBody": _binary("application/octet-stream")})
+async def probe(http: Request, state: Server) -> ProbeReply:
+    """Swallow a body, so that a device can time its link."""
+    opened, size_bytes = time.perf_counter(), 0
+    async for chunk in http.stream():
+        size_bytes += len(chunk)
+    return ProbeReply(
+        size_bytes=size_bytes,
+        receive_ms=(time.perf_counter() - opened) * 1000,
+        queue_ms=state.scheduler.queue_ms,
+    )

@@ -1,0 +1,98 @@
+"""What is served, and the files that a device downloads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import zstandard
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import FileResponse, StreamingResponse
+
+from cloud_server.served import Served
+from cloud_server.state import Server, State
+from dag.bundle.manifest import MANIFEST, MODEL
+from dag.calls import describe_input
+from shared.errors import NotFound
+from shared.messages import ModelInfo, ModelSummary
+
+router = APIRouter(tags=["models"])
+
+_OCTETS = "application/octet-stream"
+
+
+def summarise(state: State, served: Served) -> ModelSummary:
+    bundle = served.bundle
+    return ModelSummary(
+        name=bundle.name,
+        fingerprint=bundle.fingerprint,
+        engine=served.engine_name,
+        device=str(served.device),
+        layers=len(bundle.graph.layers),
+        edges=state.profiles(served).edges(),
+    )
+
+
+def _public_files(served: Served) -> list[str]:
+    """A replay bundle's pickled model is code, which no device needs or should load."""
+    return [MANIFEST, *(file for file in served.bundle.manifest.files if file != MODEL)]
+
+
+@router.get("/models")
+def list_models(state: Server) -> list[ModelSummary]:
+    return [summarise(state, served) for served in state.models.values()]
+
+
+@router.get("/models/{name}")
+def describe_model(name: str, state: Server) -> ModelInfo:
+    served = state.model(name)
+    manifest = served.bundle.manifest
+    return ModelInfo(
+        **dict(summarise(state, served)),
+        cuts=served.bundle.cuts,
+        inputs=[
+            f"{label}: {describe_input(manifest, index)}"
+            for index, label in enumerate(manifest.signature.names)
+        ],
+        files=_public_files(served),
+        manifest_sha256=served.manifest_sha256,
+        profile=served.profile,
+        calibration=served.calibration(),
+        queue_ms=state.scheduler.queue_ms,
+        precision=state.settings.precision,
+        precision_agreement=served.precision_agreement,
+    )
+
+
+@router.get(
+    "/models/{name}/files/{file:path}",
+    response_class=Response,
+    responses={
+        200: {"content": {_OCTETS: {}}},
+        206: {"description": "The rest of the file.", "content": {_OCTETS: {}}},
+    },
+)
+def download(name: str, file: str, http: Request, state: Server) -> Response:
+    """A file that the manifest lists: compressed for a client that accepts zstd, or in part for a Range."""
+    served = state.model(name)
+    if file == MANIFEST:
+        path = None
+    elif file in served.bundle.manifest.files and file != MODEL:
+        path = served.bundle.path(file)
+    else:
+        raise NotFound(f"{name} has no file {file[:200]!r}. GET /models/{name} lists its files.")
+    if "zstd" in http.headers.get("accept-encoding", "") and "range" not in http.headers:
+        chunks = _compressed(path) if path else [zstandard.compress(served.bundle.manifest_bytes)]
+        return StreamingResponse(
+            chunks, media_type=_OCTETS, headers={"Content-Encoding": "zstd", "Vary": "Accept-Encoding"}
+        )
+    return (
+        FileResponse(path, media_type=_OCTETS)
+        if path
+        else Response(served.bundle.manifest_bytes, media_type=_OCTETS)
+    )
+
+
+def _compressed(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from zstandard.ZstdCompressor(level=1).read_to_iter(file, read_size=2**20, write_size=2**20)

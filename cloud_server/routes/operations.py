@@ -1,0 +1,59 @@
+"""Routes for the operator: health, metrics and memory."""
+
+from __future__ import annotations
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from cloud_server.jobs import DeviceBroken
+from cloud_server.routes.models import summarise
+from cloud_server.state import Server
+from shared.messages import DeviceMemory, Health, ModelSummary
+
+router = APIRouter(tags=["operations"])
+
+
+@router.get("/health/live")
+@router.get("/health/ready")
+async def health(state: Server) -> Health:
+    """A server listens only once it is warmed up. It turns red when only a restart can mend it."""
+    if state.scheduler.broken:
+        raise DeviceBroken("The server's GPU has failed, and the server must be restarted.", 5)
+    return Health(status="ok")
+
+
+@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+async def metrics(state: Server) -> Response:
+    return Response(generate_latest(state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/device")
+async def device(state: Server) -> DeviceMemory:
+    return state.engines.report()
+
+
+@router.post("/device/release")
+def release(state: Server) -> DeviceMemory:
+    """Drop every cached engine and return free memory to the system."""
+    state.engines.release()
+    return state.engines.report()
+
+
+@router.post("/device/reset-peak")
+def reset_peak(state: Server) -> DeviceMemory:
+    state.engines.reset_peak()
+    return state.engines.report()
+
+
+@router.post("/models/{name}/unload")
+def unload(name: str, state: Server) -> DeviceMemory:
+    """Free one model's memory. It stays served: the next request loads what it needs."""
+    state.engines.release(state.model(name))
+    return state.engines.report()
+
+
+@router.post("/models/{name}/reload")
+def reload(name: str, state: Server) -> ModelSummary:
+    """Read the model's folder again, and switch to it once it is checked and warm."""
+    state.loader.submit(state.reload, name).result()
+    return summarise(state, state.model(name))

@@ -1,0 +1,80 @@
+"""Device profiles, and the plans made from them."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from pydantic import Field
+
+from cloud_server.served import Served
+from cloud_server.state import Server, State
+from dag.planning.costs import bundle_costs, check_profile
+from dag.planning.planner import Conditions, Planner
+from dag.planning.report import make_plan
+from shared.errors import NoProfile, NotFound, suggest
+from shared.messages import Plan, Profile
+from shared.options import Goal, Run, build, resolve_link
+
+router = APIRouter(tags=["planning"])
+
+
+class Question(Goal):
+    model: str
+    link: str | None = Field(None, description="3g, 4g, wifi or lan, in place of the numbers.")
+    bandwidth_mbps: float | None = None
+    rtt_ms: float | None = None
+    downlink_mbps: float | None = Field(None, description="By default the same as the uplink.")
+    edge: str | None = Field(None, description="Whose profile to use. By default the newest.")
+    engine: str | None = Field(None, description="Which of that edge's profiles. By default the newest.")
+    cut: str = Field("auto", description="Pin the cut.")
+    codec: str = Field("auto", description="Pin the codec.")
+    runners_up: int = Field(3, ge=0, le=10_000, description="How many other cuts to list, besides both ends.")
+
+
+def _answer(state: State, served: Served, question: Question, profile: Profile | None) -> Plan:
+    link = resolve_link(question.link, question.bandwidth_mbps, question.rtt_ms, question.downlink_mbps)
+    run, bundle = build(Run, cut=question.cut, codec=question.codec), served.bundle
+    if profile is None:
+        whose = f"The device {question.edge[:64]!r} has no" if question.edge else "No device has a"
+        raise NoProfile(
+            f"{whose} profile of {bundle.name} here. On the device, run: cutline profile --server URL --model {bundle.name}"
+        )
+    costs = bundle_costs(bundle, profile, served.profile, served.calibration())
+    planner = Planner(costs, question, None if run.cut == "auto" else bundle.cut(run.cut), run.codec)
+    return make_plan(planner, Conditions(link, state.scheduler.queue_ms), question.runners_up)
+
+
+@router.get("/partition/best")
+def best_partition(question: Annotated[Question, Query()], state: Server) -> Plan:
+    """The best cut and codec for a registered device on this link."""
+    served = state.model(question.model)
+    engine = None if question.engine == "auto" else question.engine
+    return _answer(state, served, question, state.profiles(served).newest(question.edge, engine))
+
+
+@router.post("/partition/best")
+def best_partition_for(question: Annotated[Question, Query()], profile: Profile, state: Server) -> Plan:
+    """The same for the profile in the body, which is not stored."""
+    return _answer(state, state.model(question.model), question, profile)
+
+
+@router.get("/models/{name}/profiles/{edge}")
+def get_profile(
+    name: str, edge: str, state: Server, engine: str | None = None, device: str | None = None
+) -> Profile:
+    store = state.profiles(state.model(name))
+    profile = store.newest(edge, engine, device)
+    if profile is None:
+        raise NotFound(
+            f"The device {edge[:64]!r} has no such profile of {name}. {suggest(edge, store.edges())}"
+        )
+    return profile
+
+
+@router.put("/models/{name}/profiles/{edge}", status_code=204)
+def put_profile(name: str, edge: str, profile: Profile, state: Server) -> None:
+    """Store a profile under `edge`, whatever name it was measured under."""
+    served = state.model(name)
+    check_profile(served.bundle, profile)
+    state.profiles(served).put(build(Profile, **(dict(profile) | {"edge": edge})))

@@ -1,0 +1,130 @@
+"""The bounded queue, and the one thread that runs models, away from the event loop."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from cloud_server.jobs import DeviceBroken, Job, run_batch
+from shared.errors import DeadlineExceeded, Overloaded
+from shared.options import Serving
+
+_MAX_BATCH_BYTES = 64 * 2**20
+_MAX_BATCH_MS = (
+    250  # beyond this, waiting for the whole batch costs its first request more than batching saves
+)
+_QUEUE_HALF_LIFE_S = 1.0
+
+
+class Scheduler:
+    """A batch is whatever compatible requests are already waiting, so a lone request never waits for others."""
+
+    def __init__(self, settings: Serving, on_batch: Callable[[int], None]) -> None:
+        self._settings, self._on_batch = settings, on_batch
+        self.broken: DeviceBroken | None = None
+        self.running = threading.Lock()  # held while a model runs; a measurement takes it to be undisturbed
+        self.admitted = 0  # requests between their body's last byte and their reply; the event loop's alone
+        self.held_bytes = 0
+        self._jobs: deque[Job] = deque()
+        self._wake = threading.Condition()
+        self._closed = False
+        self._job_ms = 0.0
+        self._wait = (0.0, time.perf_counter())  # a recent wait in the queue, and when it was seen
+        threading.Thread(target=self._work, name="cutline-scheduler", daemon=True).start()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._jobs)
+
+    @property
+    def queue_ms(self) -> float:
+        """What a new request should expect: the backlog, or the recent waits, which fade when they stop."""
+        wait_ms, seen = self._wait
+        faded = wait_ms * 0.5 ** ((time.perf_counter() - seen) / _QUEUE_HALF_LIFE_S)
+        return max(faded if faded >= 1 else 0, self.waiting * self._job_ms)
+
+    def check_room(self, more_bytes: int = 0) -> None:
+        if self.broken:
+            raise DeviceBroken(str(self.broken), 5)
+        full = (
+            self.held_bytes + more_bytes > max(self._settings.max_queue_mb, self._settings.max_body_mb) * 1e6
+        )
+        if full or self.admitted > self._settings.max_queue:
+            raise Overloaded("The server's queue is full.", max(1, math.ceil(self.queue_ms / 1000)))
+
+    def submit(self, job: Job) -> None:
+        with self._wake:
+            self._jobs.append(job)
+            self._wake.notify()
+
+    def withdraw(self, job: Job) -> bool:
+        """Drop a job that has not started."""
+        with self._wake:
+            if job not in self._jobs:
+                return False
+            self._jobs.remove(job)
+            return True
+
+    def close(self) -> None:
+        with self._wake:
+            self._closed = True
+            self._wake.notify()
+
+    def _work(self) -> None:
+        while self._run_next():
+            pass
+
+    def _run_next(self) -> bool:
+        with self._wake:
+            self._wake.wait_for(lambda: self._jobs or self._closed)
+            if not self._jobs:
+                return False
+            taken = self._take_batch()
+        with self.running:
+            started = time.perf_counter()
+            batch = [job for job in taken if self._still_wanted(job)]
+            if not batch:
+                return True
+            self._wait = (0.7 * self.queue_ms + 0.3 * (started - batch[0].arrived) * 1000, started)
+            try:
+                run_batch(batch)
+            except (
+                Exception
+            ) as error:  # this thread must outlive any fault, or every later request would hang
+                for job in batch:
+                    if not job.done.done():
+                        job.done.set_exception(error)
+        self._job_ms += 0.3 * ((time.perf_counter() - started) * 1000 / len(batch) - self._job_ms)
+        self._on_batch(len(batch))
+        for job in batch:
+            if isinstance(failure := job.done.exception(), DeviceBroken):
+                self.broken = failure
+        return True
+
+    def _take_batch(self) -> list[Job]:
+        first = self._jobs.popleft()
+        if not self._jobs or not first.served.batchable(first.cut.key):
+            return [first]
+        room = min(
+            self._settings.max_batch,
+            _MAX_BATCH_BYTES // max(first.decoded_bytes, 1),
+            int(_MAX_BATCH_MS / max(self._job_ms, 1e-3)),
+        )
+        others = [job for job in self._jobs if first.batches_with(job)][: max(room - 1, 0)]
+        for job in others:
+            self._jobs.remove(job)
+        return [first, *others]
+
+    @staticmethod
+    def _still_wanted(job: Job) -> bool:
+        if not job.done.set_running_or_notify_cancel():
+            return False
+        if job.expired:
+            job.done.set_exception(
+                DeadlineExceeded("The request's deadline passed while it waited in the queue.", 1)
+            )
+            return False
+        return True

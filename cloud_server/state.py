@@ -1,0 +1,107 @@
+"""Everything that one server process holds, and the operations on it that the routes expose."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Annotated
+
+import torch
+from fastapi import Depends, Request
+
+from cloud_server.memory import EngineCache
+from cloud_server.metrics import Metrics
+from cloud_server.scheduler import Scheduler
+from cloud_server.served import Served
+from dag.graph import INPUT
+from dag.profile_store import ProfileStore
+from shared.errors import BadOption, UnknownModel, suggest
+from shared.machine import home, pick_device
+from shared.options import Serving
+
+log = logging.getLogger("cutline")
+
+
+class State:
+    """Construction checks, loads and warms up every bundle, so a server that answers is ready."""
+
+    def __init__(self, folders: Sequence[Path], settings: Serving) -> None:
+        self.settings = settings
+        self.device = pick_device(settings.device)
+        if settings.precision != "float32" and self.device.type != "cuda":
+            raise BadOption(
+                f"The precision {settings.precision} needs a CUDA device; this server runs on the CPU."
+            )
+        self._home = home()
+        self.metrics = Metrics()
+        self.engines = EngineCache(int(settings.engine_cache_mb * 1e6), self.device)
+        self.loader = ThreadPoolExecutor(1, "cutline-loader")  # making an engine must not hold up other cuts
+        self.models: dict[str, Served] = {}
+        self._folders: dict[str, Path] = {}
+        for folder in folders:
+            served = Served(folder, settings, self.device)
+            name = served.bundle.name
+            if name in self.models:
+                raise BadOption(
+                    f"{self._folders[name]} and {folder} would both be served as {name!r}. Rename one."
+                )
+            self.models[name], self._folders[name] = served, folder.absolute()
+        self.scheduler = Scheduler(settings, self.metrics.batch_size.observe)
+        self.metrics.queue_length.set_function(lambda: self.scheduler.waiting)
+        self.metrics.queue_bytes.set_function(lambda: self.scheduler.held_bytes)
+        for served in self.models.values():
+            self._warm_up(served)
+
+    def _warm_up(self, served: Served, previous: Served | None = None) -> None:
+        bundle = served.bundle
+        whole = self.engines.load(served, bundle.cut(INPUT))
+        if previous and previous.bundle.fingerprint == bundle.fingerprint:
+            served.profile, served.precision_agreement = previous.profile, previous.precision_agreement
+            return
+        with self.scheduler.running, torch.no_grad():
+            served.measure(whole)
+        why = f" (not ONNX Runtime: {bundle.manifest.no_onnx})" if bundle.manifest.no_onnx else ""
+        log.info(
+            "%s: %s on %s%s, %.1f ms for the whole model",
+            bundle.name,
+            served.engine_name,
+            self.device,
+            why,
+            served.profile.total_ms,
+        )
+        if self.settings.precision != "float32":
+            log.info(
+                "%s: %s agrees with float32 to %.5f on the example",
+                bundle.name,
+                self.settings.precision,
+                served.precision_agreement,
+            )
+
+    def model(self, name: str) -> Served:
+        if name not in self.models:
+            raise UnknownModel(f"The server has no model {name[:200]!r}. {suggest(name, self.models)}")
+        return self.models[name]
+
+    def profiles(self, served: Served) -> ProfileStore:
+        return ProfileStore(self._home / "registered" / served.bundle.name / served.bundle.fingerprint)
+
+    def reload(self, name: str) -> None:
+        """The old bundle serves until the new one is ready, and stays if the new one is damaged."""
+        previous = self.model(name)
+        served = Served(self._folders[name], self.settings, self.device)
+        self._warm_up(served, previous)
+        self.models[name] = served
+        self.engines.release(previous)
+
+    def close(self) -> None:
+        self.scheduler.close()
+        self.loader.shutdown(wait=False)
+
+
+async def state_of(request: Request) -> State:
+    return request.app.state.cutline
+
+
+Server = Annotated[State, Depends(state_of)]

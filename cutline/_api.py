@@ -1,0 +1,131 @@
+"""The public functions. Each imports torch only when it is called."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shared.errors import BadOption, require, suggest
+from shared.options import Connection, Goal, Options, Run, Serving, build
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+    from torch import nn
+
+    from dag.bundle.reader import Bundle
+    from edge_client.client import Client
+    from edge_client.split import Split
+
+StrPath = str | os.PathLike[str]
+
+
+def _refuse_unknown(options: Mapping[str, Any], *groups: type[Options]) -> None:
+    known = [name for group in groups for name in group.model_fields]
+    for name in options.keys() - known:
+        raise BadOption(f"Unknown option {name!r}. {suggest(name, known)}")
+
+
+def _check_model(model: object) -> None:
+    from torch import nn
+
+    if not isinstance(model, nn.Module):
+        raise BadOption(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+
+
+def prepare(
+    model: nn.Module,
+    args: Sequence[Any],
+    out: StrPath,
+    kwargs: Mapping[str, Any] | None = None,
+    depth: int = -1,
+    preprocess: Any = None,
+    labels: Sequence[str] | None = None,
+) -> Bundle:
+    """Write `model` as a bundle in the folder `out`, checked against the original, which is left as it was.
+
+    `args` and `kwargs` are one example call; devices can download its tensors. `depth` limits how many
+    levels of modules are opened into layers. `preprocess` says how photos become inputs: a torchvision,
+    timm or Hugging Face transform, or a dict with `size`, `resize`, `mean`, `std` and `interpolation`.
+    """
+    from cutline.models.transforms import describe
+
+    _check_model(model)
+    capture = require("dag.capture.build", "prepare")
+    recipe = capture.Recipe(
+        depth=depth, preprocess=None if preprocess is None else describe(preprocess), labels=labels
+    )
+    bundle = capture.build_bundle(
+        model, args if isinstance(args, tuple | list) else (args,), kwargs or {}, Path(out), recipe
+    )
+    if bundle.manifest.replay:
+        logging.getLogger("cutline").warning("%s", capture.replay_notice(bundle))
+    return bundle
+
+
+def open_client(url: str, name: str, model: nn.Module | None, options: Mapping[str, Any]) -> Client:
+    from edge_client.client import Client
+    from edge_client.network.remote import Remote
+
+    _refuse_unknown(options, Run, Goal, Connection)
+    run, goal, connection = build(Run, **options), build(Goal, **options), build(Connection, **options)
+    if model is not None:
+        _check_model(model)
+    remote = Remote(url, name, connection)
+    try:
+        return Client(remote, model, run, goal, connection)
+    except BaseException:
+        remote.close()
+        raise
+
+
+def connect(
+    url: str,
+    name: str,
+    model: nn.Module | None = None,
+    *,
+    cut: str | Mapping[str, int] = "auto",
+    codec: str = "auto",
+    engine: str = "auto",
+    device: str = "auto",
+    objective: str = "latency",
+    min_agreement: float | None = None,
+    keep_input: bool = False,
+    earliest_cut: str | None = None,
+    max_memory_mb: float | None = None,
+    power_w: float | None = None,
+    edge: str | None = None,
+    token: str | None = None,
+    ca_file: StrPath | None = None,
+    deadline_ms: float | None = None,
+    fallback: bool = True,
+) -> Split:
+    """The model that the server at `url` serves as `name`, split and ready to run at full speed.
+
+    With `model`, the head runs on that object through hooks; without, its layers are fetched and cached.
+    docs/client.md describes the options.
+    """
+    options = {key: value for key, value in locals().items() if key not in ("url", "name", "model")}
+    from edge_client.split import Split
+
+    return Split(open_client(url, name, model, options | {"device": str(device)}))
+
+
+def create_app(*bundles: StrPath | Iterable[StrPath], **options: Any) -> FastAPI:
+    """The ASGI app that serves these bundle folders, loaded and warmed up.
+
+    The options are those of `cutline serve`, such as `device` and `trust_code`, and `token`, which
+    defaults to CUTLINE_TOKEN.
+    """
+    _refuse_unknown(options, Serving)
+    given = [
+        one
+        for entry in bundles
+        for one in (entry if isinstance(entry, Iterable) and not isinstance(entry, str) else [entry])
+    ]
+    if not given:
+        raise BadOption("Name at least one bundle folder to serve.")
+    settings = build(Serving, **{**options, "token": options.get("token") or os.environ.get("CUTLINE_TOKEN")})
+    return require("cloud_server.app", "server").create_app([Path(one) for one in given], settings)

@@ -1,0 +1,166 @@
+"""Trying each promising cut and codec on the samples."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from cutline.answers import class_scores, main_tensor
+from cutline.calibration.agreement import FlipTally, MeanTally, Metric, Tally, guess_metric, margins_of
+from dag.bundle.reader import Bundle
+from dag.cuts import Cut, block_cuts
+from dag.engines.select import Engine
+from dag.graph import INPUT
+from dag.planning.candidates import Candidate, prefix_candidates
+from dag.planning.costs import bundle_costs
+from dag.structure import unflatten
+from shared import codecs
+from shared.errors import BadOption
+from shared.messages import Calibration, Trial
+from shared.options import JPEG_CODECS
+
+_FEATURE_CODECS = ("float16", "q8", "q6", "q5", "q4", "q3", "q2")
+_MAX_CUTS = 14
+_SMALL_BYTES = 4096  # nothing is gained by rounding less than this
+
+Leaves = Sequence[torch.Tensor]
+
+
+def promising_cuts(bundle: Bundle) -> list[str]:
+    """Block boundaries and the first cut after each drop in size, less those that a free step would shrink."""
+    prefixes = prefix_candidates(bundle_costs(bundle), "raw", frozenset())
+    blocks = {bundle.cut(name).key for name in block_cuts(bundle.graph)}
+    single = [c for c in prefixes if c.cut in blocks or len(bundle.cut(c.cut).crossing) == 1]
+    weights = np.cumsum([bundle.manifest.nodes[candidate.cut].weight_bytes for candidate in prefixes])
+    weight_at = {candidate.cut: total for candidate, total in zip(prefixes, weights, strict=True)}
+
+    def costs_nothing(earlier: Candidate, later: Candidate) -> bool:
+        free = weight_at[later.cut] - weight_at[earlier.cut] < 1e-3 * weights[-1]
+        return free and later.up.size_bytes <= earlier.up.size_bytes
+
+    chosen, wanted = [INPUT], False
+    for before, here, after in zip(single, single[1:], [*single[2:], None], strict=False):
+        wanted |= here.cut in blocks or here.up.size_bytes < 0.75 * before.up.size_bytes
+        # Moving on past an activation or a pooling layer leaves fewer or sparser values for almost no time.
+        if wanted and not (
+            after and costs_nothing(here, after) and (here.cut not in blocks or after.cut in blocks)
+        ):
+            wanted = False
+            if here.up.size_bytes > _SMALL_BYTES:
+                chosen.append(here.cut)
+    half = _MAX_CUTS // 2  # early cuts are the ones that limits ask for, so the later ones are thinned
+    return chosen[:half] + chosen[half :: -(-len(chosen[half:]) // half) or 1] if prefixes else []
+
+
+def over_the_wire(values: Sequence[Any], codec_for: Callable[[Any], str]) -> tuple[list[Any], int]:
+    records = [codecs.encode(value, codec_for(value)) for value in values]
+    return codecs.decode(records, 2**40), sum(map(codecs.encoded_bytes, records))
+
+
+class Calibrator:
+    def __init__(
+        self, engine: Engine, samples: Sequence[Leaves], metric: Metric | None, tick: Callable[[int], None]
+    ) -> None:
+        """`tick` is told of progress, which ends at one pass over the samples per cut, and one more."""
+        self._engine, self._bundle, self._tick = engine, engine.bundle, tick
+        bundle = engine.bundle
+        whole = engine.part(bundle.inputs, bundle.graph.outputs)
+
+        def answer(leaves: Leaves) -> Any:
+            return unflatten(
+                bundle.manifest.signature.result, _on_cpu(whole(leaves, [leaf.shape for leaf in leaves]))
+            )
+
+        first = answer(samples[0])
+        self.metric = metric or guess_metric(first, samples[0])
+        main = main_tensor(first)
+        if (self.metric == "top1" and class_scores(first) is None) or (
+            self.metric == "pixels" and (main is None or main.ndim < 3)
+        ):
+            raise BadOption(
+                f"The output of {bundle.name} has no class scores for the metric {self.metric}. Use l2."
+            )
+        self._samples = [(0.0, leaves) for leaves in samples]
+        if self.metric == "top1":
+            margins = []
+            for leaves in samples:
+                margins.append(margins_of(class_scores(answer(leaves))))  # type: ignore[arg-type]
+                tick(1)
+            self._margins = np.concatenate(margins)
+            self._samples = sorted(
+                zip((float(m.min()) for m in margins), samples, strict=True), key=lambda pair: pair[0]
+            )
+        else:
+            tick(len(samples))
+
+    def run(self, cuts: Sequence[Cut]) -> Calibration:
+        trials = [trial for cut in cuts if self.metric != "none" for trial in self._try(cut)]
+        return Calibration(
+            fingerprint=self._bundle.fingerprint,
+            metric=self.metric,
+            samples=len(self._samples),
+            trials=trials,
+        )
+
+    def _try(self, cut: Cut) -> Iterator[Trial]:
+        bundle = self._bundle
+        head, tail = (
+            self._engine.part(bundle.inputs, cut.head_values),
+            self._engine.part(cut.crossing, cut.returned),
+        )
+        example_bytes = sum(bundle.info(value).size_bytes for value in bundle.inputs)
+        tallies: dict[str, Tally] = {
+            codec: FlipTally(self._margins) if self.metric == "top1" else MeanTally(self.metric)
+            for codec in self._codecs(cut, head)
+        }
+        sizes: dict[str, list[tuple[float, float]]] = {codec: [] for codec in tallies}
+        for margin, leaves in self._samples:
+            self._tick(1)
+            active = [
+                codec for codec, tally in tallies.items() if not tally.useless() and not tally.settled(margin)
+            ]
+            if not active:
+                continue
+            shapes = [leaf.shape for leaf in leaves]
+            made = dict(zip(cut.head_values, _on_cpu(head(leaves, shapes)), strict=True))
+            crossing = [made[value] for value in cut.crossing]
+            reference = self._result(cut, made, _on_cpu(tail(crossing, shapes)))
+            scale = example_bytes / max(
+                sum(leaf.nbytes for leaf in leaves), 1
+            )  # the planner's sizes are the example's
+            for codec in active:
+                received, sent_bytes = over_the_wire(crossing, lambda _: codec)  # noqa: B023
+                returned, reply_bytes = over_the_wire(
+                    tail(received, shapes), lambda leaf: codecs.reply_codec(codec, getattr(leaf, "nbytes", 0))
+                )
+                tallies[codec].add(reference, self._result(cut, made, returned))
+                sizes[codec].append((sent_bytes * scale, reply_bytes * scale))
+        for codec, tally in tallies.items():
+            if not tally.useless():
+                sent, reply = np.mean(sizes[codec], axis=0)
+                yield Trial(
+                    cut=cut.key,
+                    codec=codec,
+                    sent_bytes=round(sent),
+                    reply_bytes=round(reply),
+                    **tally.estimate()._asdict(),
+                )
+
+    def _codecs(self, cut: Cut, head: Callable[..., list[Any]]) -> Sequence[str]:
+        leaves = self._samples[0][1]
+        crossing = head(leaves, [leaf.shape for leaf in leaves])[: len(cut.crossing)]
+        images = [codecs.encode(leaf, "pixels").get("codec") == "pixels" for leaf in crossing]
+        return JPEG_CODECS if all(images) else _FEATURE_CODECS
+
+    def _result(self, cut: Cut, made: dict[Any, Any], returned: Sequence[Any]) -> Any:
+        values = made | dict(zip(cut.returned, returned, strict=True))
+        return unflatten(
+            self._bundle.manifest.signature.result, [values[value] for value in self._bundle.graph.outputs]
+        )
+
+
+def _on_cpu(leaves: Sequence[Any]) -> list[Any]:
+    return [leaf.cpu() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]

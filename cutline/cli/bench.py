@@ -1,0 +1,129 @@
+from __future__ import annotations
+
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from cutline.cli import flags, show
+from shared.options import Connection, Goal, Run, build, resolve_link
+
+if TYPE_CHECKING:
+    from cutline.measure.bench import Row, Scenario
+
+_DEFAULT_LINKS = ["4g", "wifi", "lan"]
+_REPEATS, _TRACE_REPEATS = 7, 50
+_TRACE_RTT_MS = 50
+
+
+@flags.with_options(
+    Run, Goal, Connection, only=("codec", "engine", "device", *Goal.model_fields, "edge", "token", "ca_file")
+)
+def bench(
+    server: flags.Server,
+    model: flags.Model,
+    options: dict[str, Any],
+    link: Annotated[
+        list[str] | None, typer.Option(help="3g, 4g, wifi or lan. Repeat it for several.")
+    ] = None,
+    bandwidth_mbps: flags.Bandwidth = None,
+    rtt_ms: flags.Rtt = None,
+    downlink_mbps: flags.Downlink = None,
+    trace: Annotated[
+        Path | None, typer.Option(help="Replay a recorded uplink, in Mahimahi's format.")
+    ] = None,
+    cuts: flags.Cuts = None,
+    inputs: Annotated[
+        Path | None, typer.Option(help="A file or folder of inputs. By default, the example.")
+    ] = None,
+    repeats: flags.Repeats = None,
+    source: flags.SourceSpec = None,
+    weights: flags.Weights = None,
+    num_classes: flags.NumClasses = None,
+    random_weights: flags.RandomWeights = False,
+    csv: flags.Csv = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Measure each cut end to end over a shaped link, beside the planner's prediction."""
+    from cutline.files.inputs import read_samples
+    from cutline.measure.bench import Bench
+    from cutline.models.sources import own_model
+    from edge_client.device import Device
+    from edge_client.network.remote import Remote
+
+    run, goal, connection = build(Run, **options), build(Goal, **options), build(Connection, **options)
+    scenarios = _scenarios(link or [], bandwidth_mbps, rtt_ms, downlink_mbps, trace)
+    repeats = repeats or (_TRACE_REPEATS if trace else _REPEATS)
+    show.refuse_overwrite(csv, trace, inputs, weights)
+    own = own_model(source, weights, num_classes, random_weights)
+    with closing(Remote(server, model, connection)) as remote:
+        device = Device(remote, remote.info(), own and own.model, run, connection.edge, goal.max_memory_mb)
+        for note in device.bundle.manifest.notes:
+            show.err.print(show.plain(note))
+        samples = read_samples(inputs, device.bundle.manifest.preprocess, repeats) if inputs else ()
+        rig = Bench(device, run, goal, connection, [device.runner.as_taken(*sample) for sample in samples])
+        jobs = rig.jobs(scenarios, flags.cut_names(cuts, device.runner.cuts) or rig.default_cuts())
+        traced = [scenario for scenario in scenarios if scenario.trace_ms]
+        with show.progress() as bar:
+            task = bar.add_task("Measuring", total=(len(jobs) + len(traced)) * repeats)
+            rows = list(rig.measure(jobs, repeats, lambda: bar.advance(task)))
+            rows += [
+                rig.measure_adaptive(one, own and own.model, repeats, lambda: bar.advance(task))
+                for one in traced
+            ]
+    rows = [row for scenario in scenarios for row in rows if row["link"] == scenario.name]
+    if as_json:
+        show.print_json({"chosen": [row for row in rows if row["chosen"]], "rows": rows})
+    else:
+        _print_tables(scenarios, rows)
+    if csv:
+        from dag.planning.spreadsheet import format_rows
+
+        show.save(csv, format_rows(rows))
+
+
+def _scenarios(
+    names: list[str],
+    bandwidth_mbps: float | None,
+    rtt_ms: float | None,
+    downlink_mbps: float | None,
+    trace: Path | None,
+) -> list[Scenario]:
+    from cutline.files.traces import read_trace
+    from cutline.measure.bench import Scenario
+
+    names = list(dict.fromkeys(name.strip().lower() for entry in names for name in entry.split(",")))
+    if not names and bandwidth_mbps is None and not trace:
+        names = _DEFAULT_LINKS
+    # With a rate of its own, the numbers describe one more link; without, they adjust the named ones.
+    adjust = (None, rtt_ms, downlink_mbps) if bandwidth_mbps is None else ()
+    scenarios = [Scenario(name, resolve_link(name, *adjust)) for name in names]
+    if bandwidth_mbps is not None:
+        own = resolve_link(None, bandwidth_mbps, rtt_ms, downlink_mbps)
+        scenarios.append(Scenario(f"{own.bandwidth_mbps:g}mbps-{own.rtt_ms:g}ms", own))
+    if trace:
+        rest = resolve_link(None, 1, _TRACE_RTT_MS if rtt_ms is None else rtt_ms, downlink_mbps)
+        scenarios.append(Scenario.from_trace(trace.name, read_trace(trace), rest.rtt_ms, rest.downlink_mbps))
+    return scenarios
+
+
+def _print_tables(scenarios: list[Scenario], rows: list[Row]) -> None:
+    columns = {
+        "device_ms": "device",
+        "encode_ms": "encode",
+        "upload_ms": "upload",
+        "round_trip_ms": "RTT",
+        "server_ms": "server",
+    }
+    columns |= {"download_ms": "down", "p50_ms": "p50", "p95_ms": "p95", "predicted_ms": "predicted"}
+    for scenario in scenarios:
+        lines = (
+            [row["cut"] + " *" * row["chosen"], row["codec"], f"{row['bytes_sent'] / 1e3:.1f}"]
+            + ["" if row[key] is None else f"{row[key]:.{row[key] < 100:d}f}" for key in columns]
+            for row in rows
+            if row["link"] == scenario.name
+        )
+        title = f"{scenario.name}: {scenario.link.bandwidth_mbps:.4g} Mbit/s, RTT {scenario.link.rtt_ms:g} ms"
+        show.out.print(show.table(["cut", "codec", "kB", *columns.values()], lines, title, left=2))
+    show.out.print("Times are median milliseconds over an emulated link. * is the planner's choice.")

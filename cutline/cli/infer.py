@@ -1,0 +1,153 @@
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from cutline.cli import flags, show
+from shared.errors import BadInput, BadOption, CutlineError, LayerFailed, ReplayDiverged, TooLarge, one_line
+from shared.options import Connection, Goal, Run
+
+if TYPE_CHECKING:
+    from dag.calls import Arguments
+    from edge_client.exchange import Result
+
+_OWN_FAULTS = (BadInput, LayerFailed, TooLarge, ReplayDiverged)  # they spoil one file, not the run
+
+
+@flags.with_options(Run, Goal, Connection)
+def infer(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="Photos, .npy or .npz files, or folders of them.")
+    ],
+    server: flags.Server,
+    model: flags.Model,
+    options: dict[str, Any],
+    source: flags.SourceSpec = None,
+    weights: flags.Weights = None,
+    num_classes: flags.NumClasses = None,
+    random_weights: flags.RandomWeights = False,
+    top: Annotated[int, typer.Option(min=1, help="How many classes to list with --json.")] = 5,
+    out: Annotated[
+        Path | None, typer.Option(help="Save the output: a .npy, .npz or .pt file, or a folder.")
+    ] = None,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Run files through a served model. Several files overlap on the device, the link and the server."""
+    from cutline._api import open_client
+    from cutline.files.inputs import expand, read_input
+    from cutline.files.outputs import save_output
+    from cutline.models.sources import own_model
+
+    paths = expand(files)
+    targets = _targets(paths, out)
+    own = own_model(source, weights, num_classes, random_weights)
+    options["cut"] = _cut(options["cut"])
+    failures = 0
+    with closing(open_client(server, model, own and own.model, options)) as client:
+        described = client.session.device.bundle.manifest if client.session else own
+        assert described is not None
+
+        def frames() -> Iterator[Arguments | CutlineError]:
+            for path in paths:
+                try:
+                    yield client.as_taken(*read_input(path, described.preprocess))
+                except BadInput as error:
+                    yield error
+
+        def run(frame: Arguments | CutlineError, *turn: Any) -> Result | CutlineError:
+            try:
+                return frame if isinstance(frame, CutlineError) else client.run(*frame, *turn)
+            except _OWN_FAULTS as error:
+                return error
+
+        results = client.stream(frames(), run) if len(paths) > 1 else map(run, frames())
+        for path, result in zip(paths, results, strict=True):
+            if isinstance(result, CutlineError):
+                failures += 1
+                show.err.print(
+                    show.plain(
+                        f"error: {result}" if str(path) in str(result) else f"error: {path}: {result}"
+                    ),
+                    style="red",
+                )
+                continue
+            if targets:
+                save_output(result.output, targets[path])
+            _report(path, result, described.labels, top, targets.get(path), as_json)
+    if failures:
+        raise typer.Exit(1)
+
+
+def _cut(text: str) -> Any:
+    """A name, or a 0/1/2 layer map as JSON."""
+    try:
+        return json.loads(text) if text.startswith("{") else text
+    except ValueError as error:
+        raise BadOption(f"--cut looks like a layer map but is not JSON: {one_line(error)}.") from error
+
+
+def _targets(paths: list[Path], out: Path | None) -> dict[Path, Path]:
+    from cutline.files.outputs import SUFFIXES
+
+    if out is None:
+        return {}
+    if out.suffix.lower() in SUFFIXES:
+        if len(paths) > 1:
+            raise BadOption(f"There are {len(paths)} inputs, so --out must be a folder, not {out}.")
+        show.refuse_overwrite(out, *paths)
+        return {paths[0]: out}
+    if out.is_file() or (out.suffix and not out.is_dir()):
+        raise BadOption(
+            f"--out takes a folder, or a file that ends in {', '.join(SUFFIXES)}; {out} is neither."
+        )
+    targets: dict[Path, Path] = {}
+    inputs, taken = {path.resolve() for path in paths}, set()
+    for number, path in enumerate(paths):
+        stem = path.stem if path.stem.lower() not in taken else f"{path.stem}-{number}"
+        taken.add(stem.lower())
+        targets[path] = out / f"{stem}.npz"
+        if targets[path].resolve() in inputs:
+            raise BadOption(f"{targets[path]} is an input, so it is not overwritten. Choose another --out.")
+    return targets
+
+
+def _report(
+    path: Path, result: Result, labels: list[str] | None, count: int, saved: Path | None, as_json: bool
+) -> None:
+    from cutline.answers import class_scores, top_classes
+    from dag.structure import tensors_in
+
+    scores = class_scores(result.output)
+    best = top_classes(scores[0], labels, count) if scores is not None and len(scores) == 1 else []
+    if as_json:
+        line = {
+            "file": str(path),
+            "top": best,
+            "cut": result.cut,
+            "codec": result.codec,
+            "bytes_sent": result.bytes_sent,
+        }
+        line |= {"ran_locally": result.ran_locally, "latency_ms": round(result.timings["total"], 3)}
+        show.print_json(
+            line
+            | ({"out": str(saved)} if saved else {})
+            | ({"fallback": result.fallback} if result.fallback else {})
+        )
+        return
+    if best:
+        answer = f"{best[0]['label']} ({best[0]['score']:.1%})"
+    else:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in list(tensors_in(result.output))[:4])
+        answer = f"output {shapes}, " + (f"saved as {saved}" if saved else "not saved (use --out)")
+    route = (
+        "on the device"
+        if result.ran_locally
+        else f"cut {result.cut}, {result.codec}, {result.bytes_sent / 1000:.1f} kB"
+    )
+    why = " as the server gave no answer" if result.fallback else ""
+    show.out.print(show.plain(f"{path}: {answer}  [{route}{why}, {result.timings['total']:.0f} ms]"))

@@ -1,0 +1,91 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cutline.cli import flags, show
+from shared.errors import BadOption, require
+
+
+def prepare(
+    out: Annotated[
+        Path, typer.Option(help="The bundle's folder. Its name is the name that it is served under.")
+    ],
+    model: Annotated[
+        str | None, typer.Argument(help="torchvision:NAME, timm:NAME, hf:REPO or file.py:factory.")
+    ] = None,
+    weights: flags.Weights = None,
+    num_classes: flags.NumClasses = None,
+    random_weights: flags.RandomWeights = False,
+    input_shape: flags.InputShape = None,
+    example: Annotated[
+        Path | None, typer.Option(help="A photo, .npy or .npz. Devices can download it.")
+    ] = None,
+    size: flags.Size = None,
+    mean: flags.Mean = None,
+    std: flags.Std = None,
+    labels: Annotated[Path | None, typer.Option(help="Class names: one per line, a table, or JSON.")] = None,
+    depth: Annotated[int, typer.Option(help="How many levels of modules to open; -1 for all.")] = -1,
+    layers: Annotated[
+        Path | None, typer.Option(help="In place of MODEL: a folder of pytorchtool .pkl files.")
+    ] = None,
+    dag: Annotated[Path | None, typer.Option(help="The hand-written DAG for --layers.")] = None,
+    trust_code: Annotated[bool, typer.Option("--trust-code", help="Unpickle --layers of any class.")] = False,
+) -> None:
+    """Turn a model into a bundle that can be served, checked against the original."""
+    if bool(model) == bool(layers or dag) or bool(layers) != bool(dag):
+        raise BadOption("Name a MODEL, or give both --layers and --dag.")
+    if layers and (weights or num_classes or random_weights):
+        raise BadOption(
+            "The files in --layers hold their own weights, so --weights and --num-classes do not apply."
+        )
+    for given in (weights, example, labels, layers, dag):
+        if given and given.resolve().is_relative_to(out.resolve()):
+            raise BadOption(f"{given} is inside --out, which would be replaced. Choose another folder.")
+    shape, sides = flags.numbers(input_shape, "--input-shape"), flags.numbers(size, "--size")
+    means, stds = flags.numbers(mean, "--mean", float), flags.numbers(std, "--std", float)
+
+    capture = require("dag.capture.build", "prepare")
+    from cutline.files.labels import read_labels
+    from cutline.models.example import example_for
+    from cutline.models.pytorchtool import load_layers
+    from cutline.models.sources import load_model
+    from cutline.models.transforms import override
+
+    names = read_labels(labels) if labels else None
+    if layers and dag:
+        source, closed = load_layers(layers, dag, trust_code)
+    else:
+        source, closed = (
+            load_model(model or "", weights=weights, num_classes=num_classes, random_weights=random_weights),
+            [],
+        )
+    for note in source.notes:
+        show.err.print(note)
+    preprocess = override(source.preprocess, size=sides, mean=means, std=stds, input_shape=shape)
+    args, kwargs = example_for(source, preprocess, example, shape)
+    recipe = capture.Recipe(
+        depth,
+        closed,
+        preprocess,
+        names or source.labels,
+        source.code,
+        source.notes,
+        lambda step: show.err.print(f"{step} ..."),
+    )
+    bundle = capture.build_bundle(source.model, args, kwargs, out, recipe)
+
+    from dag.calls import describe_input
+
+    manifest = bundle.manifest
+    if manifest.replay:
+        show.out.print(capture.replay_notice(bundle))
+    elif manifest.no_onnx:
+        show.out.print(f"The walker will run it, not ONNX Runtime: {manifest.no_onnx}.")
+    inputs = ", ".join(describe_input(manifest, index) for index in range(len(bundle.inputs)))
+    show.out.print(
+        f"Wrote {out}: {len(bundle.graph.layers)} layers, {len(bundle.cuts)} cuts; it takes {inputs}."
+    )
+    show.out.print(f"Next: cutline serve {out}{' --trust-code' * bool(manifest.replay)}")

@@ -1,0 +1,29 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cutline.cli import flags
+from shared.errors import require
+from shared.options import Serving, build
+
+
+@flags.with_options(Serving)
+def serve(
+    bundles: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Folders made by cutline prepare.")],
+    options: dict[str, Any],
+    host: Annotated[
+        str, typer.Option(help="0.0.0.0 listens to other machines, and needs a token.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    tls_cert: Annotated[Path | None, typer.Option(help="Serve https with this PEM certificate.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="The certificate's private key.")] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Listen beyond loopback with no token.")
+    ] = False,
+) -> None:
+    """Serve bundles, finishing whatever part of each model a device leaves."""
+    settings = build(Serving, **options)
+    require("cloud_server.listen", "server").serve(bundles, settings, host, port, tls_cert, tls_key, insecure)

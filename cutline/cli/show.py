@@ -1,0 +1,81 @@
+"""How commands print: results on stdout, everything else on stderr, and users' text always as plain text."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from shared.errors import BadOption, one_line
+from shared.machine import write_atomically
+
+_PIPED_WIDTH = 200  # a table that goes to a file should not be squeezed for a terminal that is not there
+
+
+def _console(stderr: bool) -> Console:
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if not console.is_terminal:
+        console.width = _PIPED_WIDTH
+    return console
+
+
+out, err = _console(False), _console(True)
+
+
+def plain(text: object) -> str:
+    """Without control characters, which a label or a file name could use to drive the terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "?", str(text))
+
+
+def table(
+    headers: Sequence[str], rows: Iterable[Sequence[Any]], title: str | None = None, left: int = 1
+) -> Table:
+    """The first `left` columns are names, and the rest are figures."""
+    built = Table(
+        title=title and plain(title),
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+    for index, header in enumerate(headers):
+        built.add_column(header, justify="left" if index < left else "right", overflow="fold")
+    for row in rows:
+        built.add_row(*map(plain, row))
+    return built
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode(), flush=True)
+
+
+def progress() -> Progress:
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+    )
+    return Progress(*columns, console=Console(stderr=True), redirect_stdout=False, refresh_per_second=2)
+
+
+def save(path: Path, data: str | bytes) -> None:
+    try:
+        write_atomically(path, data.encode() if isinstance(data, str) else data)
+    except OSError as error:
+        raise BadOption(f"Cannot write {path}: {error.strerror or one_line(error)}.") from error
+
+
+def refuse_overwrite(output: Path | None, *inputs: Path | None) -> None:
+    for given in inputs:
+        if output and given and output.exists() and given.exists() and output.samefile(given):
+            raise BadOption(
+                f"{output} is an input of this command, so it is not overwritten. Name another file."
+            )

@@ -1,0 +1,1 @@
+"""Measuring a split over a shaped link."""

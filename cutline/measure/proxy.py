@@ -1,0 +1,148 @@
+"""A TCP proxy that makes loopback behave like a slower link. It delays and paces, and drops nothing.
+
+It runs as a process of its own, so that it shares no interpreter lock with the client that it delays.
+"""
+
+from __future__ import annotations
+
+import bisect
+import json
+import queue
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+
+PACKET_BYTES = 1500
+_TICK_S = 0.002  # data is handed on in slices of about this much link time
+_BUFFERED_SLICES = 2048
+
+
+@dataclass(frozen=True)
+class Shaping:
+    up_mbps: float
+    down_mbps: float
+    rtt_ms: float
+    trace_ms: Sequence[int] = ()  # if given, when each uplink packet may pass; it repeats at its end
+
+
+class _Wire:
+    """One direction, shared by every connection: it says when each slice has finished leaving."""
+
+    def __init__(self, mbps: float, trace_ms: Sequence[int] = ()) -> None:
+        self._bytes_per_s, self._trace_ms = mbps * 1e6 / 8, trace_ms
+        self.slice_bytes = (
+            PACKET_BYTES if trace_ms else int(min(max(self._bytes_per_s * _TICK_S, 512), 2**20))
+        )
+        self._started = self._free_at = time.perf_counter()
+        self._used_bytes = 0  # of the trace's capacity, counted from its start
+        self._lock = threading.Lock()
+
+    def send(self, size_bytes: int, now: float) -> float:
+        with self._lock:
+            if not self._trace_ms:
+                self._free_at = max(self._free_at, now) + size_bytes / self._bytes_per_s
+                return self._free_at
+            trace, period_ms = self._trace_ms, self._trace_ms[-1]
+            laps, into_ms = divmod((now - self._started) * 1000, period_ms)
+            missed = int(laps) * len(trace) + bisect.bisect_left(trace, into_ms)
+            self._used_bytes = max(self._used_bytes, missed * PACKET_BYTES) + size_bytes
+            laps, packet = divmod((self._used_bytes - 1) // PACKET_BYTES, len(trace))
+            return self._started + (laps * period_ms + trace[packet]) / 1000
+
+
+class _Proxy:
+    def __init__(self, target: tuple[str, int], shaping: Shaping) -> None:
+        self._target = target
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.reshape(shaping)
+
+    def reshape(self, shaping: Shaping) -> None:
+        self._wires = _Wire(shaping.up_mbps, shaping.trace_ms), _Wire(shaping.down_mbps)
+        self._delay_s = shaping.rtt_ms / 2000
+
+    def accept(self) -> None:
+        while True:
+            threading.Thread(target=self._relay, args=(self.listener.accept()[0],), daemon=True).start()
+
+    def _relay(self, client: socket.socket) -> None:
+        with client, suppress(OSError), socket.create_connection(self._target) as server:
+            threads = []
+            for direction, (source, sink) in enumerate(((client, server), (server, client))):
+                sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                slices: queue.Queue[tuple[float, bytes]] = queue.Queue(_BUFFERED_SLICES)
+                threads.append(
+                    threading.Thread(target=self._read, args=(source, direction, slices), daemon=True)
+                )
+                threads.append(threading.Thread(target=self._write, args=(sink, slices), daemon=True))
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+
+    def _read(self, source: socket.socket, direction: int, slices: queue.Queue[tuple[float, bytes]]) -> None:
+        """Paces: a slice is read only when the wire is nearly free, so the sender's own buffer holds the rest."""
+        with suppress(OSError):
+            while data := source.recv(self._wires[direction].slice_bytes):
+                now = time.perf_counter()
+                left_at = self._wires[direction].send(len(data), now)
+                slices.put((left_at + self._delay_s, data))
+                time.sleep(max(left_at - now - 10 * _TICK_S, 0))
+        slices.put((time.perf_counter() + self._delay_s, b""))
+
+    def _write(self, sink: socket.socket, slices: queue.Queue[tuple[float, bytes]]) -> None:
+        while True:
+            due, data = slices.get()
+            if (wait_s := due - time.perf_counter()) > 0:
+                time.sleep(wait_s)
+            with suppress(OSError):
+                sink.sendall(data) if data else sink.shutdown(socket.SHUT_WR)
+            if not data:
+                return
+
+
+@dataclass(frozen=True)
+class ShapedLink:
+    port: int
+    pid: int
+    reshape: Callable[[Shaping], object]  # also restarts a trace
+
+
+@contextmanager
+def shaped_link(target: tuple[str, int], shaping: Shaping) -> Iterator[ShapedLink]:
+    """A loopback port that reaches `target` through the shaping. The process ends when its input closes."""
+    with subprocess.Popen(
+        [sys.executable, "-I", __file__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    ) as process:
+        assert process.stdin and process.stdout
+        orders, replies = process.stdin, process.stdout
+
+        def reshape(shaping: Shaping) -> int:
+            orders.write(json.dumps({"target": target, "shaping": asdict(shaping)}).encode() + b"\n")
+            orders.flush()
+            return int(replies.readline())
+
+        yield ShapedLink(reshape(shaping), process.pid, reshape)
+
+
+def _main() -> None:
+    proxy = None
+    for line in sys.stdin:
+        order = json.loads(line)
+        shaping = Shaping(**order["shaping"])
+        if proxy is None:
+            proxy = _Proxy(tuple(order["target"]), shaping)
+            threading.Thread(target=proxy.accept, daemon=True).start()
+        proxy.reshape(shaping)
+        print(proxy.listener.getsockname()[1], flush=True)
+
+
+if __name__ == "__main__":
+    _main()

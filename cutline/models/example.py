@@ -1,0 +1,49 @@
+"""The example input and the preprocessing that `prepare` stores, from a source and the user's flags."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from cutline.files.inputs import read_input, read_photo
+from cutline.models.request import Source
+from dag.calls import Arguments
+from shared.errors import BadOption
+from shared.preprocess import Preprocess
+
+PHOTO = Path(__file__).parents[1] / "assets" / "chelsea.png"
+
+
+def example_for(
+    source: Source, preprocess: Preprocess | None, file: Path | None, shape: Sequence[int] | None
+) -> Arguments:
+    """A real photo where the model takes one, because the planner's byte counts come from the example."""
+    if file:
+        args, kwargs = read_input(file, preprocess)
+        return tree_map_only(torch.Tensor, lambda leaf: _in_model_dtype(source.model, leaf), (args, kwargs))
+    if preprocess:
+        images = _in_model_dtype(source.model, preprocess.apply(read_photo(PHOTO))).repeat(
+            shape[0] if shape else 1, 1, 1, 1
+        )
+        return (images,), {}
+    shape = shape or source.input_shape
+    if not shape:
+        raise BadOption(
+            "The input's shape is unknown. Give --input-shape, --size, or --example with a .npy or .npz file."
+        )
+    generator = torch.Generator().manual_seed(0)
+    first = next(
+        (module for module in source.model.modules() if list(module.parameters(recurse=False))), None
+    )
+    if isinstance(first, nn.Embedding):
+        return (torch.randint(first.num_embeddings, tuple(shape), generator=generator),), {}
+    return (_in_model_dtype(source.model, torch.randn(tuple(shape), generator=generator)),), {}
+
+
+def _in_model_dtype(model: nn.Module, leaf: torch.Tensor) -> torch.Tensor:
+    dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
+    return leaf.to(dtype) if leaf.is_floating_point() else leaf

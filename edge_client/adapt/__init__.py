@@ -1,0 +1,1 @@
+"""Choosing the cut from what the device sees, call after call."""

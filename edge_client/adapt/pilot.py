@@ -1,0 +1,195 @@
+"""Deciding each call's route from the estimates. It does no I/O: the scout makes new routes ready."""
+
+from __future__ import annotations
+
+import threading
+import time
+from dataclasses import dataclass, replace
+
+from dag.cuts import Cut
+from dag.graph import OUTPUT, Value
+from dag.planning.candidates import Candidate
+from dag.planning.costs import Costs, Payload
+from dag.planning.planner import Conditions, Planner, slowest_stage_ms, stage_times
+from edge_client.adapt.estimates import Estimates
+from edge_client.exchange import Exchange
+from edge_client.runners.base import Runner
+from shared.errors import CutlineError, DeadlineExceeded, Unavailable
+from shared.options import Goal, Link
+
+_MARGIN = 0.9  # a new plan must cost less than this share of the current one, so that ties do not flap
+_DRIFT = 1.05  # plan again once an estimate has moved this much
+_TIMED_MS = 2.0  # a shorter run says nothing about a machine's speed
+
+
+@dataclass(frozen=True)
+class Route:
+    cut: Cut
+    candidate: Candidate
+
+
+@dataclass
+class _Course:
+    """The plan for one objective."""
+
+    planner: Planner
+    route: Route | None = None
+    wanted: Route | None = None  # better, but not ready yet
+    planned_for: tuple[float, ...] = ()
+
+
+class Pilot:
+    def __init__(
+        self, runner: Runner, costs: Costs, goal: Goal, cut: Cut | None, codec: str, can_finish: bool
+    ) -> None:
+        self._runner, self.costs, self._goal, self._cut, self._codec = runner, costs, goal, cut, codec
+        self.can_finish = can_finish  # whether the device may finish a call when the server does not
+        self.estimates = Estimates()
+        self.lock = threading.RLock()
+        self.warm_cuts: set[str] = {OUTPUT}  # those whose engine the server has made
+        self.outage: Unavailable | None = None
+        self.refusal: CutlineError | None = None  # what the scout was told: a wrong token, or other weights
+        self.not_before = 0.0  # the server asked to be left alone until then
+        self.in_flight = 0
+        self.size_factor = 1.0
+        self.device_timed = self.link_timed = time.monotonic()
+        self._courses: dict[str, _Course] = {}
+        planner = self._course(False).planner
+        self.local = Route(runner.bundle.cut(OUTPUT), planner.candidate(runner.bundle.cut(OUTPUT), "raw"))
+
+    def _course(self, streaming: bool) -> _Course:
+        objective = "throughput" if streaming and self._goal.objective == "latency" else self._goal.objective
+        if objective not in self._courses:
+            goal = self._goal.model_copy(update={"objective": objective})
+            route = next((course.route for course in self._courses.values()), None)
+            self._courses[objective] = _Course(Planner(self.costs, goal, self._cut, self._codec), route)
+        return self._courses[objective]
+
+    def _route_for(self, candidate: Candidate) -> Route:
+        return Route(self._cut or self._runner.bundle.cut(candidate.cut), candidate)
+
+    def first_route(self) -> Route:
+        with self.lock:
+            course = self._course(False)
+            course.route = self._route_for(course.planner.best(self.estimates.conditions(1)))
+            return course.route
+
+    def route(self, size_factor: float, streaming: bool) -> Route:
+        with self.lock:
+            self.size_factor = size_factor
+            course = self._course(streaming)
+            if len(course.planner.allowed) > 1:
+                self._replan(course, self.estimates.conditions(size_factor))
+            assert course.route is not None
+            return course.route
+
+    def _replan(self, course: _Course, now: Conditions) -> None:
+        link = now.link
+        state = (
+            link.bandwidth_mbps,
+            link.downlink_mbps or 1,
+            link.rtt_ms + now.queue_ms + 5,
+            now.device_factor,
+            now.server_factor,
+            now.size_factor,
+        )
+        if not course.planned_for or any(
+            not old / _DRIFT < new < old * _DRIFT for old, new in zip(course.planned_for, state, strict=True)
+        ):
+            assert course.route is not None
+            planner, best = course.planner, course.planner.best(now)
+            enough = _MARGIN * planner.score(course.route.candidate, now)
+            course.wanted = self._route_for(best) if planner.score(best, now) < enough else None
+            course.planned_for = state
+            # While the best route is being made, running locally may already beat the old one.
+            may_run_locally = (
+                self._cut is None and not planner.breaks(self.local.candidate) and self.is_ready(self.local)
+            )
+            if course.wanted and may_run_locally and planner.score(self.local.candidate, now) < enough:
+                course.route = self.local
+        if course.wanted and self.is_ready(course.wanted):
+            course.route, course.wanted = course.wanted, None
+
+    def is_ready(self, route: Route) -> bool:
+        return route.cut.key in self.warm_cuts and self._runner.is_loaded(route.cut)
+
+    def routes(self) -> list[Route]:
+        with self.lock:
+            return [course.route for course in self._courses.values() if course.route]
+
+    def wanted(self) -> list[Route]:
+        with self.lock:
+            return [course.wanted for course in self._courses.values() if course.wanted]
+
+    def server_could_help(self) -> bool:
+        """Whether any link with this round trip would beat running locally; if not, probing it is waste."""
+        with self.lock:
+            now = self.estimates.conditions(self.size_factor)
+            ideal = replace(now, link=Link(bandwidth_mbps=1e4, rtt_ms=now.link.rtt_ms), server_factor=1)
+            planners = [course.planner for course in self._courses.values()]
+        return any(
+            planner.score(candidate, ideal) < _MARGIN * planner.score(self.local.candidate, ideal)
+            for planner in planners
+            for candidate in planner.allowed
+        )
+
+    def set_payloads(self, payloads: dict[Value, Payload]) -> None:
+        """Plan from now on for inputs that compress like these."""
+        costs = self.costs.with_payloads(payloads)
+        planners = {
+            key: Planner(costs, course.planner.goal, self._cut, self._codec)
+            for key, course in list(self._courses.items())
+        }
+        with self.lock:
+            self.costs = costs
+            for key, planner in planners.items():
+                old = self._courses[key].route
+                self._courses[key] = _Course(
+                    planner, old and Route(old.cut, planner.candidate(old.cut, old.candidate.codec))
+                )
+
+    def expected_wait_ms(self, route: Route, size_bytes: int) -> float:
+        """From sending a request of this size to its reply, if it had the link and the server to itself."""
+        with self.lock:
+            now = self.estimates.conditions(self.size_factor)
+        return now.link.upload_ms(size_bytes) + sum(stage_times(route.candidate, now)[3:])
+
+    def frames_in_flight(self) -> int:
+        """Enough to keep the slowest stage busy."""
+        with self.lock:
+            route = self._course(True).route
+            times = (
+                stage_times(route.candidate, self.estimates.conditions(self.size_factor))
+                if route
+                else (0,) * 7
+            )
+        return round(sum(times) / max(slowest_stage_ms(times), 1e-3) + 0.4) + 1
+
+    def observe(self, route: Route, exchange: Exchange, size_factor: float, others: int) -> None:
+        """Learn from one call. `others` of this device's calls were under way when it began."""
+        candidate, estimates = route.candidate, self.estimates
+        with self.lock:
+            if _TIMED_MS < candidate.device_ms * size_factor < float("inf") and exchange.head_ms:
+                estimates.device.add(exchange.head_ms / (candidate.device_ms * size_factor))
+                self.device_timed = time.monotonic()
+            if exchange.reply and exchange.trip:
+                reply = exchange.reply
+                self.outage = None
+                if estimates.add_trip(exchange.trip, overlapped=others > 0):
+                    self.link_timed = time.monotonic()
+                # Waiting behind this device's own requests is not a busy server.
+                estimates.queue.add(max(reply.queue_ms - others * reply.compute_ms, 0) / (1 + others))
+                if candidate.server_ms * size_factor > _TIMED_MS:
+                    estimates.server.add(reply.compute_ms / (candidate.server_ms * size_factor))
+            elif isinstance(exchange.failure, Unavailable):
+                if isinstance(exchange.failure, DeadlineExceeded):
+                    estimates.add_timeout(exchange.sent_bytes, exchange.waited_ms)
+                self.report_outage(exchange.failure)
+
+    def report_outage(self, error: Unavailable) -> None:
+        with self.lock:
+            self.outage = Unavailable(
+                str(error)
+            )  # a copy, since the original's traceback holds the call's tensors
+            self.warm_cuts = {OUTPUT}
+            self.not_before = max(self.not_before, time.monotonic() + (error.retry_after_s or 0))

@@ -1,0 +1,1 @@
+"""The ways to run a head on the device."""

@@ -1,0 +1,58 @@
+"""The object that `cutline.connect` returns."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Generator, Iterable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from dag.graph import OUTPUT
+from edge_client.client import Client
+from edge_client.exchange import Result
+from edge_client.stream import as_arguments
+
+
+class Split:
+    """A model that runs partly here and partly on a server. It is safe to call from several threads."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._close = weakref.finalize(self, client.close)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """What the model itself returns for these arguments."""
+        return self._client.run(args, kwargs).output
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Result:
+        """The same answer, with how it was made."""
+        return self._client.run(args, kwargs)
+
+    def stream(self, inputs: Iterable[Any], latest: bool = False) -> Generator[Any, None, None]:
+        """The output for each input, in order, with the device, the link and the server working at once.
+
+        An input is a tensor, a tuple of positional arguments or a dict of keywords. With `latest`, inputs
+        that arrive while there is no room are skipped for newer ones.
+        """
+        # Copies, because a camera may fill the same buffer with its next frame.
+        frames = (tree_map_only(torch.Tensor, torch.clone, as_arguments(frame)) for frame in inputs)
+        yield from self._client.stream(
+            frames, lambda frame, *more: self._client.run(*frame, *more).output, latest
+        )
+
+    @property
+    def cuts(self) -> list[str]:
+        """The cuts that this client can run, in order."""
+        session = self._client.session
+        return session.device.runner.cuts if session else [OUTPUT]
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Split:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

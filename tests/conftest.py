@@ -1,0 +1,77 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import cutline
+from cutline.server_process import ServerProcess
+from tests import zoo
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_home(tmp_path_factory):
+    """Nothing that the tests cache may land in the user's CUTLINE_HOME, nor anything of theirs leak in."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUTLINE_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.delenv("CUTLINE_TOKEN", raising=False)
+        # Servers and clients share the cores, and spinning OpenMP threads would starve each other.
+        patch.setenv("OMP_NUM_THREADS", "1")
+        torch.set_num_threads(1)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def fresh_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUTLINE_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    if "CUTLINE_TEST_DATA" not in os.environ:
+        pytest.skip("CUTLINE_TEST_DATA does not name the folder with photos/, traces/ and pytorchtool/")
+    return Path(os.environ["CUTLINE_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The bundle of `zoo.tiny_model()`, which has random weights and takes photos."""
+    preprocess = {"size": 32, "mean": [0.5, 0.4, 0.3], "std": [0.2, 0.2, 0.25]}
+    out = tmp_path_factory.mktemp("bundles") / "tiny"
+    return cutline.prepare(zoo.tiny_model(), (zoo.image(),), out, preprocess=preprocess, labels=zoo.LABELS)
+
+
+@pytest.fixture(scope="session")
+def server(tiny):
+    """A real server process with the bundle `tiny`. Tests must leave it running."""
+    with ServerProcess(tiny.folder) as process:
+        yield process
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Run a `cutline` command in this process, which saves importing torch again."""
+    import logging
+
+    from cutline.cli import main
+
+    def run(*arguments):
+        log = logging.getLogger("cutline")
+        monkeypatch.setattr(log, "handlers", [])
+        monkeypatch.setattr(log, "propagate", True)
+        monkeypatch.setattr(sys, "argv", ["cutline", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        printed = capsys.readouterr()
+        return subprocess.CompletedProcess(arguments, ended.value.code, printed.out, printed.err)
+
+    return run
