@@ -10,9 +10,9 @@ from urllib.parse import quote, unquote
 import networkx as nx
 
 from dag.graph import INPUT, OUTPUT, Graph
-from shared.errors import BadInput, one_line, suggest
+from shared.errors import BadInput, suggest
 
-MAX_DAG_BYTES = 32 * 2**20
+MAX_TEXT_BYTES = 32 * 2**20
 
 
 @dataclass
@@ -29,8 +29,35 @@ class DagFile:
         order = [*(node for node in self.predecessors if node != OUTPUT), OUTPUT]
         return Graph({node: [(before, 0) for before in feeds[node]] for node in order})
 
+    def check_connected(self) -> None:
+        """In a hand-written file, a node that nothing feeds is a slip. In a bundle's, it is a constant."""
+        for node, before in self.predecessors.items():
+            if not before and node != INPUT:
+                raise BadInput(
+                    f"{self.path}, line {self.line_of[node]}: nothing feeds {node[:80]!r}. "
+                    "Add it to the line of the layer before it, or remove this line."
+                )
 
-def _escape(name: str) -> str:
+
+def is_flatten(node: str) -> bool:
+    """pytorchtool saves and measures modules only, so a hand-written flatten has no file and no costs."""
+    return bool(re.fullmatch(r"(.*\.)?flatten_?\d*", node))
+
+
+def read_text(path: Path, kind: str) -> str:
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise BadInput(
+                f"{path} is over {MAX_TEXT_BYTES >> 20} MiB, too large for a {kind}. Check the path."
+            )
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise BadInput(f"Cannot read the {kind} {path}: {error.strerror}. Check the path.") from error
+    except UnicodeError as error:
+        raise BadInput(f"The {kind} {path} is not UTF-8 text. Save it as plain text in UTF-8.") from error
+
+
+def escape(name: str) -> str:
     return re.sub(r"[^\w.@-]", lambda odd: quote(odd[0], safe=""), name)
 
 
@@ -39,34 +66,37 @@ def format_dag(graph: Graph) -> str:
     for node in graph.args:
         for before in graph.predecessors(node):
             successors[before].append(node)
-    return "".join(" ".join(map(_escape, [node, *after])) + "\n" for node, after in successors.items())
+    return "".join(" ".join(map(escape, [node, *after])) + "\n" for node, after in successors.items())
 
 
 def read_dag(path: Path) -> DagFile:
     """Nodes come back in the order of their lines, as far as their edges allow."""
-    try:
-        if path.stat().st_size > MAX_DAG_BYTES:
-            raise BadInput(f"{path} is over {MAX_DAG_BYTES >> 20} MiB, which is too large for a DAG file.")
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise BadInput(f"Cannot read {path} as UTF-8 text: {one_line(error)}.") from error
     dag = DagFile(path)
     edges: list[tuple[str, str, int]] = []
-    for number, line in enumerate(text.splitlines(), 1):
-        words = re.findall(r"[^\s,;\"]+", line.partition("#")[0])
-        names = [unquote(word) for word in words if word != "->"]
-        if not dag.line_of:  # a title may stand above the first node
-            if not names or names[0].lower() != INPUT:
-                continue
-            names[0] = INPUT
-        if names:
-            dag.line_of.setdefault(names[0], number)
-            dag.successors.setdefault(names[0], []).extend(names[1:])
-            edges += [(names[0], after, number) for after in names[1:]]
-    if not dag.line_of:
-        raise BadInput(f"{path} has no line that starts with '{INPUT}', which must be its first node.")
+    for number, (node, *successors) in _node_lines(path):
+        known = dag.successors.setdefault(node, [])
+        new = [after for after in successors if after not in known]  # a repeated line adds no second edge
+        known += new
+        dag.line_of.setdefault(node, number)
+        edges += [(node, after, number) for after in new]
     dag.predecessors = _ordered_predecessors(dag, edges)
     return dag
+
+
+def _node_lines(path: Path) -> list[tuple[int, list[str]]]:
+    lines = []
+    for number, line in enumerate(read_text(path, "DAG file").splitlines(), 1):
+        words = re.findall(r"[^\s,;\"]+", line.partition("#")[0])
+        if names := [unquote(word) for word in words if word != "->"]:
+            lines.append((number, names))
+    starts = [(names[0] != INPUT, at) for at, (_, names) in enumerate(lines) if names[0].lower() == INPUT]
+    if not starts:
+        raise BadInput(f"{path} has no line that starts with '{INPUT}'. Add one: {INPUT} FIRST_LAYER.")
+    start = min(starts)[1]
+    lines[start][1][0] = INPUT
+    # A line above `input` is a title, unless another line leads to it.
+    fed = {after for _, names in lines for after in names[1:] if after != names[0]}
+    return [line for at, line in enumerate(lines) if at >= start or line[1][0] in fed]
 
 
 def _ordered_predecessors(dag: DagFile, edges: list[tuple[str, str, int]]) -> dict[str, list[str]]:
@@ -85,8 +115,8 @@ def _ordered_predecessors(dag: DagFile, edges: list[tuple[str, str, int]]) -> di
         cycle = nx.find_cycle(network)
         number = max(network.edges[edge]["line"] for edge in cycle)
         names = " -> ".join([*(edge[0] for edge in cycle[:12]), cycle[0][0]])
-        raise BadInput(f"{dag.path}, line {number}: this closes a cycle, {names}.")
+        raise BadInput(f"{dag.path}, line {number}: this closes a cycle, {names}. Remove one of its edges.")
     if predecessors[INPUT] or dag.successors.get(OUTPUT):
-        raise BadInput(f"{dag.path}: nothing may feed '{INPUT}' or follow '{OUTPUT}'.")
-    order = nx.lexicographical_topological_sort(network, key=dag.line_of.__getitem__)
+        raise BadInput(f"{dag.path}: nothing may feed '{INPUT}' or follow '{OUTPUT}'. Remove that edge.")
+    order = nx.lexicographical_topological_sort(network, key=lambda node: (node != INPUT, dag.line_of[node]))
     return {node: predecessors[node] for node in order}

@@ -1,0 +1,66 @@
+"""A profile as a table that holds all that planning needs, so that neither machine has to be there."""
+
+from __future__ import annotations
+
+import csv
+import io
+from typing import Any
+
+from dag.bundle.reader import Bundle
+from dag.cuts import cut_names
+from dag.graph import INPUT, OUTPUT
+from dag.planning.costs import bundle_costs
+from dag.planning.sheet import as_cell
+from shared.messages import CodecSpeed, Profile
+
+FORMAT_VERSION = 1
+UNMEASURED = "unmeasured"  # a word, so that a cell that was cleared by accident is an error
+_TIMES = ("time_ms", "median_ms", "spread_ms", "load_ms")
+
+
+def profile_csv(profile: Profile, bundle: Bundle) -> str:
+    """A row for `input` and one per layer. The codecs' speeds stand on the row of `input`."""
+    graph, offered = bundle.graph, bundle_costs(bundle, profile).offered
+    measured = {layer.name: layer.model_dump(include=set(_TIMES)) for layer in profile.layers}
+    measured[INPUT] = dict.fromkeys(_TIMES, 0)
+    cut_after = dict(zip([INPUT, *graph.layers], cut_names(graph), strict=False))
+    allowed = set(offered or ())
+    blocks: dict[str, list[str]] = {}
+    for alias, layer in graph.aliases.items():
+        blocks.setdefault(layer, []).append(as_cell(alias))
+
+    rows: list[dict[str, Any]] = []
+    for name in (node for node in graph.args if node != OUTPUT):
+        node = bundle.manifest.nodes[name]
+        packed = [{"zstd": info.size_bytes, **info.packed_bytes} for info in node.outputs]
+        kinds = {codec for info in node.outputs for codec in info.packed_bytes}
+        rows.append(
+            {
+                "layer": as_cell(name),
+                **dict.fromkeys(_TIMES, UNMEASURED) | measured.get(name, {}),
+                "output_bytes": sum(info.size_bytes for info in node.outputs),
+                "weight_bytes": node.weight_bytes,
+                **{
+                    f"{codec}_bytes": sum(s.get(codec, s["zstd"]) for s in packed) if codec in kinds else ""
+                    for codec in ("zstd", "pixels")
+                },
+                "exposes_input": int(any(info.exposes_input for info in node.outputs)),
+                "can_cut": "any" if offered is None else int(cut_after.get(name) in allowed),
+                "ends_blocks": " ".join(blocks.get(name, ())),
+                "format_version": FORMAT_VERSION,
+                "fingerprint": as_cell(profile.fingerprint),
+                "engine": profile.engine,
+                "device": profile.device,
+                "threads": profile.threads,
+                "edge": as_cell(profile.edge),
+            }
+        )
+    for codec, speed in profile.codecs.items():
+        rows[0] |= {
+            as_cell(f"{codec}_{way}"): round(getattr(speed, way), 6) for way in CodecSpeed.model_fields
+        }
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
