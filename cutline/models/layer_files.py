@@ -1,0 +1,98 @@
+"""One of pytorchtool's `.pkl` files: a whole module, perhaps pickled by a much older torch."""
+
+from __future__ import annotations
+
+import inspect
+import io
+import pickletools
+import tempfile
+import warnings
+import zipfile
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from dag.bundle.pickles import STOCK_LAYERS, ForeignClass, load_layer
+from shared.errors import BadBundle, BadInput, one_line
+
+_OLD_BACKEND = (
+    b"ctorch.nn.backends.thnn\n_get_thnn_function_backend\n"  # an unused field of the oldest modules
+)
+_PLACEHOLDER = b"ccollections\nOrderedDict\n"
+
+
+def read_layer(path: Path, trust_code: bool) -> nn.Module:
+    """On the CPU, in eval mode, and leaving its input as it is, since another layer may read that too."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # old files warn that each class's source has changed
+        layer = _load_trusted(path) if trust_code else _load_restricted(path)
+    for module in layer.modules():
+        vars(module).pop("_backend", None)
+        if getattr(module, "inplace", False):
+            vars(module)["inplace"] = False
+        if type(module) in STOCK_LAYERS:  # settings that torch has added since, such as GELU's `approximate`
+            for name, parameter in inspect.signature(type(module)).parameters.items():
+                is_setting = name in getattr(module, "__constants__", ())
+                if is_setting and not hasattr(module, name) and parameter.default is not parameter.empty:
+                    setattr(module, name, parameter.default)
+    return layer.eval().requires_grad_(False)
+
+
+def _load_trusted(path: Path) -> nn.Module:
+    try:
+        layer = torch.load(path, map_location="cpu", weights_only=False)
+    except (ImportError, AttributeError) as error:
+        raise BadInput(
+            f"{path} needs a class that cannot be imported ({one_line(error)}). Put its module "
+            f"in the working directory or in {path.parent}; a script's class must move to a module first."
+        ) from error
+    except Exception as error:  # a damaged pickle can fail in any way
+        raise BadInput(f"{path} is not a readable layer ({one_line(error)}). Save it again.") from error
+    if not isinstance(layer, nn.Module):
+        raise BadInput(f"{path} holds a {type(layer).__name__}, not a layer. Save the whole module in it.")
+    return layer
+
+
+def _load_restricted(path: Path) -> nn.Module:
+    with tempfile.TemporaryDirectory() as folder:
+        readable = path
+        try:
+            if not zipfile.is_zipfile(path):
+                readable = Path(folder, path.name)
+                readable.write_bytes(_without_class_sources(path.read_bytes()))
+            return load_layer(readable)
+        except (OSError, ValueError) as error:
+            raise BadInput(
+                f"{path} is not a file from torch.save ({one_line(error)}). Save it again."
+            ) from error
+        except BadBundle as error:
+            cause = str(error).replace(str(readable), str(path)).rstrip(".")
+            if isinstance(error, ForeignClass):
+                advice = "Loading it runs code, so add --trust-code if you trust these files"
+            else:
+                advice = "Save the whole module again with torch.save"
+            raise BadInput(f"{cause}. {advice}.") from error
+
+
+def _without_class_sources(data: bytes) -> bytes:
+    """A file from before torch 1.6, with each module class named plainly, as restricted loading requires.
+
+    Such a file is three pickles of header, the module's pickle, and the storages. It wraps each class in
+    a reference, `("module", class, file, source)`. Nothing is unpickled here.
+    """
+    stream = io.BytesIO(data)
+    for _ in range(3):
+        list(pickletools.genops(stream))
+    parts, mark = [data[: stream.tell()]], 0
+    for opcode, _, start in pickletools.genops(stream):
+        if opcode.name == "MARK":
+            mark = len(parts)
+        elif opcode.name == "BINPERSID":
+            named = next((at for at in range(mark, len(parts)) if parts[at].startswith(b"c")), None)
+            if named and not parts[named].endswith(b"Storage\n"):
+                parts[mark:] = parts[named : named + 2]  # the class, and its entry in the pickle's memo
+                continue
+        part = data[start : stream.tell()]
+        parts.append(_PLACEHOLDER if part == _OLD_BACKEND else part)
+    return b"".join([*parts, stream.read()])
