@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from cutline.cli import bench, calibrate, demo, infer, plan, prepare, profile, serve
+from cutline.cli import bench, calibrate, demo, evaluate, infer, memory, plan, prepare, profile, prune, serve
 from cutline.cli.show import err, plain
 from shared.errors import CutlineError
 
@@ -26,6 +26,9 @@ for command in (
     plan.plan,
     bench.bench,
     calibrate.calibrate,
+    memory.memory,
+    evaluate.evaluate,
+    prune.prune,
 ):
     app.command()(command)
 

@@ -1,0 +1,117 @@
+"""Labelled inputs: class folders, a folder with a labels CSV, or a local CIFAR-10."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from cutline.accuracy.classes import Classes
+from cutline.files.inputs import expand, read_input
+from dag.calls import Arguments
+from dag.planning.sheet import Sheet
+from shared.errors import BadInput, BadOption, require
+from shared.preprocess import Preprocess
+
+_CIFAR = "cifar-10-batches-py"
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_FILE_HEADERS = ("file", "filename", "path", "filepath", "image", "image_path", "image_name", "photo")
+_INDEX_HEADERS = ("class_index", "class_idx", "class_id", "label_index", "label_id")
+_LABEL_HEADERS = ("label", "class", "class_name", "label_name", "category", "target")
+_HELD_OUT = 0.2
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    source: Path | np.ndarray  # a file, or CIFAR's pixels
+    label: int  # the model's output index
+
+    def read(self, preprocess: Preprocess | None) -> Arguments:
+        if isinstance(self.source, Path):
+            return read_input(self.source, preprocess)
+        if preprocess is None:
+            raise BadOption(
+                "CIFAR-10 holds photos, but the model has no preprocessing. Give it --size, --mean and --std."
+            )
+        return (preprocess.apply(Image.fromarray(self.source)),), {}
+
+
+def read_dataset(path: Path, classes: Classes) -> list[Sample]:
+    """Every sample, or CIFAR-10's test set. Never empty."""
+    if root := _cifar_root(path):
+        return _from_cifar(root, classes, train=False)
+    if not path.is_dir():
+        return _from_table(path, classes)
+    tables = [file for file in path.iterdir() if file.name.lower() == "labels.csv"]
+    return _from_table(tables[0], classes) if tables else _from_folders(path, classes)
+
+
+def read_training_split(path: Path, classes: Classes) -> tuple[list[Sample], list[Sample]]:
+    """Samples to train on, and others to test on: CIFAR-10's own split, or else always the same fifth."""
+    samples = read_dataset(path, classes)
+    if root := _cifar_root(path):
+        return _from_cifar(root, classes, train=True), samples
+    if len(samples) < 2:
+        raise BadInput(f"{path} has one sample, so none can be held out from training. Add more.")
+    random.Random(0).shuffle(samples)
+    held = max(round(len(samples) * _HELD_OUT), 1)
+    return samples[held:], samples[:held]
+
+
+def _cifar_root(path: Path) -> Path | None:
+    return path if (path / _CIFAR).is_dir() else path.parent if path.name == _CIFAR else None
+
+
+def _from_cifar(root: Path, classes: Classes, train: bool) -> list[Sample]:
+    try:
+        data = require("torchvision.datasets", "models").CIFAR10(root, train=train)
+    except RuntimeError as error:  # torchvision checks each file's checksum before it unpickles it
+        raise BadInput(f"{root / _CIFAR} is incomplete or damaged. Unpack CIFAR-10 again.") from error
+    indices = classes.of_folders(data.classes, root / _CIFAR)
+    return [Sample(pixels, indices[target]) for pixels, target in zip(data.data, data.targets, strict=True)]
+
+
+def _from_folders(path: Path, classes: Classes) -> list[Sample]:
+    names = sorted(f.name for f in path.iterdir() if f.is_dir() and not f.name.startswith((".", "__MACOSX")))
+    if not names:
+        raise BadInput(f"{path} has no class folders and no labels.csv. Add either, or check the path.")
+    splits = [name for name in names if name.lower() in _SPLITS]
+    if len(splits) >= min(len(names), 2) and not classes.are_labels(splits):  # one "train" may be a vehicle
+        raise BadInput(f"{path} holds splits, not classes. Name one, such as {path / splits[-1]}.")
+    indices = classes.of_folders(names, path)
+    return [
+        Sample(file, index)
+        for name, index in zip(names, indices, strict=True)
+        for file in expand([path / name])
+    ]
+
+
+def _from_table(path: Path, classes: Classes) -> list[Sample]:
+    no_header = BadInput(f"{path} lacks a file or a class column. Start it with the line: file,class_index")
+    try:
+        sheet = Sheet(path, _FILE_HEADERS)
+    except BadInput as error:
+        raise (no_header if "has no column" in str(error) else error) from None
+    file_header = next(filter(sheet.has, _FILE_HEADERS))
+    class_header = next(filter(sheet.has, _INDEX_HEADERS + _LABEL_HEADERS), None)
+    if class_header is None:
+        raise no_header
+    if not sheet.rows:
+        raise BadInput(f"{path} lists no files. Add a row for each, with its class.")
+    names = [sheet.text(row, class_header) for row in sheet.rows]
+    by_label = class_header in _LABEL_HEADERS and classes.are_labels(names)
+    labels: dict[Path, int] = {}
+    for row, name in zip(sheet.rows, names, strict=True):
+        place, file = (
+            f"{path}, line {row.line}",
+            path.parent / sheet.text(row, file_header).replace("\\", "/"),
+        )
+        if not file.is_file():
+            raise BadInput(f"{place}: there is no file {file}. Fix the name, or remove the line.")
+        index = classes.index(name, place, by_label)
+        if labels.setdefault(file, index) != index:
+            raise BadInput(f"{place}: {file.name} already has the class {labels[file]}. Keep one of them.")
+    return [Sample(file, labels[file]) for file in sorted(labels)]

@@ -1,0 +1,127 @@
+"""Global magnitude pruning of convolution weights, and fine-tuning with the masks held."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import prune
+
+from cutline.accuracy.classes import Classes
+from cutline.accuracy.datasets import Sample, read_dataset, read_training_split
+from cutline.accuracy.scoring import best_five, errors, scores_of
+from cutline.models.example import PHOTO
+from cutline.models.request import Source
+from shared.errors import BadInput, BadOption, one_line, require
+
+
+class Pruning:
+    """Changes `source.model` in place. `held_out` is all of the data unless some of it is trained on."""
+
+    def __init__(
+        self, source: Source, device: torch.device, data: Path | None, steps: int, tick: Callable[[], None]
+    ) -> None:
+        self._model, self._preprocess = source.model.to(device), source.preprocess
+        self._device, self._steps, self._tick = device, steps, tick
+        self._convolutions: list[Any] = [
+            module
+            for module in self._model.modules()
+            if isinstance(module, nn.modules.conv._ConvNd) and isinstance(module.weight, nn.Parameter)
+        ]
+        if not self._convolutions:
+            raise BadOption(
+                "The model has no plain convolution weights to prune. Name a convolutional model."
+            )
+        self.training: list[Sample] = []
+        self.held_out: list[Sample] = []
+        if data:
+            if source.preprocess is None:
+                raise BadOption("The model has no preprocessing for --data. Give --size, --mean and --std.")
+            with torch.no_grad():
+                count = scores_of(self._forward(self._batch([Sample(PHOTO, 0)]))).shape[1]
+            classes = Classes(count, source.labels)
+            self.training, self.held_out = (
+                read_training_split(data, classes) if steps else ([], read_dataset(data, classes))
+            )
+
+    def stages(self, rate_percent: float, batch_size: int, learning_rate: float) -> Iterator[dict[str, Any]]:
+        """A row for the model as given, once pruned, and once fine-tuned. It ends with plain weights."""
+        yield self._row("original")
+        weights = [(module, "weight") for module in self._convolutions]
+        prune.global_unstructured(weights, prune.L1Unstructured, amount=rate_percent / 100)
+        if self._steps:
+            yield self._row("pruned")
+            self._fine_tune(batch_size, learning_rate)
+        for module, name in weights:
+            prune.remove(module, name)
+        yield self._row("fine-tuned" if self._steps else "pruned")
+
+    @torch.no_grad()
+    def _row(self, stage: str) -> dict[str, Any]:
+        answers = []
+        for sample in self.held_out:
+            answers.append(best_five(self._forward(self._batch([sample])), sample))
+            self._tick()
+        return {
+            "stage": stage,
+            "conv_weights": sum(module.weight.numel() for module in self._convolutions),
+            "nonzero": sum(int(module.weight.count_nonzero()) for module in self._convolutions),
+            **(errors(answers, self.held_out) if answers else {}),
+        }
+
+    def _batch(self, samples: Sequence[Sample]) -> torch.Tensor:
+        assert self._preprocess is not None
+        shape, images = (1, self._preprocess.channels, *self._preprocess.size), []
+        for sample in samples:
+            args, kwargs = sample.read(self._preprocess)
+            if kwargs or [arg.shape for arg in args] != [shape]:
+                raise BadInput(
+                    f"{sample.source} is not one array of shape {shape}. Give photos, or such arrays."
+                )
+            images.append(args[0])
+        return torch.cat(images).to(self._device, self._convolutions[0].weight.dtype)
+
+    def _forward(self, images: torch.Tensor) -> Any:
+        try:
+            return self._model(images)
+        except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+            raise BadOption(
+                f"The model fails on inputs of shape {tuple(images.shape)} ({one_line(error).rstrip('.')}). "
+                "Check --size and --batch-size."
+            ) from error
+
+    def _fine_tune(self, batch_size: int, learning_rate: float) -> None:
+        transforms = require("torchvision.transforms", "models")
+        assert self._preprocess is not None
+        size = self._preprocess.size
+        augment = transforms.Compose(
+            [
+                transforms.RandomCrop(size, padding=min(size) // 8, padding_mode="reflect"),
+                transforms.RandomHorizontalFlip(),
+                transforms.RandomErasing(scale=(0.02, 0.25), ratio=(1, 1)),  # cutout
+            ]
+        )
+        self._model.requires_grad_().train()
+        optimiser = torch.optim.SGD(self._model.parameters(), learning_rate, momentum=0.9)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, self._steps)
+        torch.manual_seed(0)
+        shuffler, queue = random.Random(0), list[Sample]()
+        for step in range(self._steps):
+            while len(queue) < batch_size:
+                queue += shuffler.sample(self.training, len(self.training))
+            batch = [queue.pop() for _ in range(batch_size)]
+            scores = scores_of(self._forward(torch.stack([augment(image) for image in self._batch(batch)])))
+            labels = torch.tensor([sample.label for sample in batch], device=self._device)
+            loss = nn.functional.cross_entropy(scores, labels)
+            if not loss.isfinite():
+                raise BadOption(f"Fine-tuning diverged at step {step + 1}. Lower --learning-rate.")
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            schedule.step()
+            self._tick()
+        self._model.eval()

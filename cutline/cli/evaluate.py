@@ -1,0 +1,73 @@
+from __future__ import annotations
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cutline.cli import flags, show
+from shared.errors import BadInput, BadOption
+from shared.options import Connection, Run, check_codec
+
+
+@flags.with_options(Run, Connection, only=("engine", "device", "edge", "token", "ca_file"))
+def evaluate(
+    paths: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="[DIR] DATA",
+            help="A bundle, unless --server is given; then class folders, a labels CSV, or CIFAR-10.",
+        ),
+    ],
+    options: dict[str, Any],
+    server: flags.OptionalServer = None,
+    model: flags.OptionalModel = None,
+    cuts: flags.Cuts = None,
+    codec: Annotated[
+        list[str] | None,
+        typer.Option(help=f"{Run.model_fields['codec'].description} Repeat it for several."),
+    ] = None,
+    source: flags.SourceSpec = None,
+    weights: flags.Weights = None,
+    num_classes: flags.NumClasses = None,
+    random_weights: flags.RandomWeights = False,
+    as_json: flags.AsJson = False,
+) -> None:
+    """Measure error and agreement on labelled data: the unsplit model beside each cut and codec."""
+    *folders, data = paths
+    if len(folders) != (0 if server else 1) or bool(server) != bool(model):
+        raise BadOption("Name a bundle folder and the data, or the data with both --server and --model.")
+    if not data.exists():
+        raise BadInput(f"There is no dataset {data}. Check the path.")
+    codecs = [check_codec(name.strip()) for entry in codec or ["auto"] for name in entry.split(",")]
+
+    from cutline.accuracy.evaluation import Evaluation
+    from cutline.models.sources import own_model
+    from cutline.server_process import ServerProcess
+    from dag.bundle.reader import Bundle
+
+    own = own_model(source, weights, num_classes, random_weights)
+    with ExitStack() as stack:
+        if folders:
+            model = Bundle(folders[0]).name
+            server = stack.enter_context(ServerProcess(folders[0], "--device", options["device"])).url
+        evaluation = Evaluation(server or "", model or "", own.model if own else None, options, data)
+        routes = evaluation.routes(flags.cut_names(cuts, evaluation.cuts), codecs)
+        count = len(evaluation.samples)
+        with show.progress() as bar:
+            task = bar.add_task("Evaluating", total=len(routes) * count)
+            rows = list(evaluation.rows(routes, lambda: bar.advance(task)))
+    if as_json:
+        return show.print_json({"samples": count, "rows": rows})
+    lines = (
+        [row["cut"], row["codec"]]
+        + [f"{row[key]:.2%}" for key in ("top1_error", "top5_error", "agreement")]
+        + [f"{row['bytes_sent'] / 1e3:.1f}", f"{row['p50_ms']:.1f}"]
+        for row in rows
+    )
+    headers = ("cut", "codec", "top-1 error", "top-5 error", "agreement", "kB", "ms")
+    show.out.print(show.table(headers, lines, left=2))
+    return show.out.print(
+        f"{count:,} samples. The cut output is the unsplit model. Bytes and times are medians per sample."
+    )
