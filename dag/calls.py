@@ -12,7 +12,7 @@ from torch import nn
 
 from dag.bundle.manifest import Manifest, Signature, ValueInfo
 from dag.graph import INPUT
-from dag.sizes import Shapes, describe, evaluate
+from dag.sizes import Shapes, describe, evaluate, holds
 from dag.structure import Structure, flatten, unflatten
 from shared.codecs.records import DTYPES, dtype_name
 from shared.errors import BadInput
@@ -113,11 +113,7 @@ def check_shapes(manifest: Manifest, shapes: Shapes) -> None:
                 "If the model allows this shape, prepare it again with an example of it."
             )
     for guard in manifest.signature.guards:
-        try:
-            holds = evaluate(guard, shapes)
-        except (ArithmeticError, ValueError):
-            holds = False
-        if not holds:
+        if not holds(guard, shapes):
             raise BadInput(
                 f"The layer 'input' got the shapes {[tuple(shape) for shape in shapes]}, but the captured graph "
                 f"holds only where {describe(guard, names)}. Prepare the model again with an example of this size."

@@ -56,6 +56,13 @@ def evaluate(expression: Expression, shapes: Shapes) -> Any:
     return OPERATORS[head](*(evaluate(operand, shapes) for operand in operands))
 
 
+def holds(guard: Expression, shapes: Shapes) -> bool:
+    try:
+        return bool(evaluate(guard, shapes))
+    except (ArithmeticError, ValueError):
+        return False
+
+
 def describe(expression: Expression, input_names: Sequence[str]) -> str:
     if not isinstance(expression, list):
         return str(expression)

@@ -15,9 +15,11 @@ class LayerCost(BaseModel):
     name: str = Field(max_length=1000)
     time_ms: NonNegative = Field(description="The layer's share of the whole model's median time.")
     median_ms: NonNegative = 0
-    spread_ms: NonNegative = Field(0, description="The interquartile range of the layer's own timings.")
-    output_bytes: int = Field(0, ge=0)
-    weight_bytes: int = Field(0, ge=0)
+    spread_ms: NonNegative = Field(
+        default=0, description="The interquartile range of the layer's own timings."
+    )
+    output_bytes: int = Field(default=0, ge=0)
+    weight_bytes: int = Field(default=0, ge=0)
     load_ms: NonNegative = 0
 
 
@@ -36,7 +38,7 @@ class Profile(BaseModel):
     fingerprint: str = Field(max_length=64)
     engine: Literal["onnx", "walker", "hooks", "replay"]
     device: Literal["cpu", "cuda", "mps", "xpu"]
-    threads: int = Field(1, ge=1, le=65536)
+    threads: int = Field(default=1, ge=1, le=65536)
     layers: list[LayerCost] = Field(max_length=MAX_LAYERS)
     codecs: dict[str, CodecSpeed] = Field(default_factory=dict, max_length=64)
 
@@ -87,8 +89,8 @@ class Choice(BaseModel):
     memory_mb: float = Field(description="The head's weights and peak tensors.")
     frames_per_s: float = Field(description="A stream's rate, which its slowest stage sets.")
     estimated_energy_j: float | None = None
-    agreement: float | None = Field(1.0, description="1 when lossless; null when not calibrated.")
-    breaks: str | None = Field(None, description="The limit that rules this choice out, if any.")
+    agreement: float | None = Field(default=1.0, description="1 when lossless; null when not calibrated.")
+    breaks: str | None = Field(default=None, description="The limit that rules this choice out, if any.")
 
 
 class Plan(Choice):

@@ -51,15 +51,17 @@ LINKS = {
 class Goal(Options):
     """What the planner aims for, and within which limits."""
 
-    objective: Objective = Field("latency", description="latency, throughput or energy.")
+    objective: Objective = Field(default="latency", description="latency, throughput or energy.")
     min_agreement: Annotated[float, Field(gt=0, le=1)] | None = Field(
-        None, description="Allow lossy codecs that were calibrated to agree this often, such as 0.99."
+        default=None, description="Allow lossy codecs that were calibrated to agree this often, such as 0.99."
     )
-    keep_input: bool = Field(False, description="Never send the input, or a mere reshaping of it.")
-    earliest_cut: str | None = Field(None, description="Run at least this much on the device.")
-    max_memory_mb: Positive | None = Field(None, description="The device's memory for weights and tensors.")
+    keep_input: bool = Field(default=False, description="Never send the input, or a mere reshaping of it.")
+    earliest_cut: str | None = Field(default=None, description="Run at least this much on the device.")
+    max_memory_mb: Positive | None = Field(
+        default=None, description="The device's memory for weights and tensors."
+    )
     power_w: Annotated[Positive, Field(le=1e6)] | None = Field(
-        None, description="The device's power while it computes, for the energy estimate."
+        default=None, description="The device's power while it computes, for the energy estimate."
     )
 
     @model_validator(mode="after")
@@ -72,12 +74,12 @@ class Goal(Options):
 class Run(Options):
     """What to run on the device."""
 
-    cut: str | dict[str, int] = Field("auto", description="A layer, a block, input, output or auto.")
-    codec: str = Field("auto", description="raw, zstd, pixels, float16, q8 to q2, jpegNN or auto.")
+    cut: str | dict[str, int] = Field(default="auto", description="A layer, a block, input, output or auto.")
+    codec: str = Field(default="auto", description="raw, zstd, pixels, float16, q8 to q2, jpegNN or auto.")
     engine: Engine = Field(
-        "auto", description="onnx, walker, or auto: onnx on a CPU where the bundle allows."
+        default="auto", description="onnx, walker, or auto: onnx on a CPU where the bundle allows."
     )
-    device: str = Field("auto", description="auto, cpu, cuda or cuda:N.")
+    device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
 
     @field_validator("codec")
     @classmethod
@@ -88,38 +90,45 @@ class Run(Options):
 class Connection(Options):
     """How to reach the server."""
 
-    edge: EdgeName | None = Field(None, description="This device's name, under which its profile is kept.")
+    edge: EdgeName | None = Field(
+        default=None, description="This device's name, under which its profile is kept."
+    )
     token: Token | None = Field(
-        None, repr=False, description="The bearer token. Prefer the environment variable."
+        default=None, repr=False, description="The bearer token. Prefer the environment variable."
     )
-    ca_file: Path | None = Field(None, description="A private CA's certificate, for an https server.")
+    ca_file: Path | None = Field(default=None, description="A private CA's certificate, for an https server.")
     deadline_ms: Annotated[Positive, Field(le=1e9)] | None = Field(
-        None, description="How long a call may wait for the server. By default it follows the prediction."
+        default=None,
+        description="How long a call may wait for the server. By default it follows the prediction.",
     )
-    fallback: bool = Field(True, description="Finish on the device when the server gives no answer.")
+    fallback: bool = Field(default=True, description="Finish on the device when the server gives no answer.")
 
 
 class Serving(Options):
     """How a server runs, and what it refuses."""
 
-    device: str = Field("auto", description="auto, cpu, cuda or cuda:N.")
+    device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
     engine: Engine = Field(
-        "auto", description="onnx, walker, or auto: onnx on a CPU where the bundle allows."
+        default="auto", description="onnx, walker, or auto: onnx on a CPU where the bundle allows."
     )
     token: Token | None = Field(
-        None, repr=False, description="The bearer token. Prefer the environment variable."
+        default=None, repr=False, description="The bearer token. Prefer the environment variable."
     )
-    trust_code: bool = Field(False, description="Run the model code that a replay bundle holds.")
+    trust_code: bool = Field(default=False, description="Run the model code that a replay bundle holds.")
     precision: Precision = Field(
-        "float32", description="float32; or on CUDA tf32, float16 or bfloat16, which change answers."
+        default="float32", description="float32; or on CUDA tf32, float16 or bfloat16, which change answers."
     )
-    max_batch: int = Field(16, ge=1, le=1024, description="Requests run together; 1 turns batching off.")
-    max_queue: int = Field(64, ge=1, description="Requests waiting, beyond which the answer is 429.")
+    max_batch: int = Field(
+        default=16, ge=1, le=1024, description="Requests run together; 1 turns batching off."
+    )
+    max_queue: int = Field(default=64, ge=1, description="Requests waiting, beyond which the answer is 429.")
     max_queue_mb: Positive = Field(
-        512, description="Bytes of waiting requests, beyond which the answer is 429."
+        default=512, description="Bytes of waiting requests, beyond which the answer is 429."
     )
-    max_body_mb: Positive = Field(128, description="A request's size, as sent and once decoded.")
-    engine_cache_mb: Positive = Field(2048, description="Memory for the engines of recently used cuts.")
+    max_body_mb: Positive = Field(default=128, description="A request's size, as sent and once decoded.")
+    engine_cache_mb: Positive = Field(
+        default=2048, description="Memory for the engines of recently used cuts."
+    )
 
 
 Group = TypeVar("Group", bound=BaseModel)

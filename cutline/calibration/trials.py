@@ -55,8 +55,12 @@ def promising_cuts(bundle: Bundle) -> list[str]:
     return chosen[:half] + chosen[half :: -(-len(chosen[half:]) // half) or 1] if prefixes else []
 
 
-def over_the_wire(values: Sequence[Any], codec_for: Callable[[Any], str]) -> tuple[list[Any], int]:
-    records = [codecs.encode(value, codec_for(value)) for value in values]
+def over_the_wire(values: Sequence[Any], codec: str, is_reply: bool = False) -> tuple[list[Any], int]:
+    """The values as the other end receives them, and their size on the link."""
+    records = [
+        codecs.encode(value, codecs.reply_codec(codec, getattr(value, "nbytes", 0)) if is_reply else codec)
+        for value in values
+    ]
     return codecs.decode(records, 2**40), sum(map(codecs.encoded_bytes, records))
 
 
@@ -132,10 +136,8 @@ class Calibrator:
                 sum(leaf.nbytes for leaf in leaves), 1
             )  # the planner's sizes are the example's
             for codec in active:
-                received, sent_bytes = over_the_wire(crossing, lambda _: codec)  # noqa: B023
-                returned, reply_bytes = over_the_wire(
-                    tail(received, shapes), lambda leaf: codecs.reply_codec(codec, getattr(leaf, "nbytes", 0))
-                )
+                received, sent_bytes = over_the_wire(crossing, codec)
+                returned, reply_bytes = over_the_wire(tail(received, shapes), codec, is_reply=True)
                 tallies[codec].add(reference, self._result(cut, made, returned))
                 sizes[codec].append((sent_bytes * scale, reply_bytes * scale))
         for codec, tally in tallies.items():

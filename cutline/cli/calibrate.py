@@ -103,5 +103,6 @@ def _warn_of_too_few(calibration: Calibration) -> None:
         )
         needed = math.ceil(1 / (1 - _USUAL_BUDGET))
         show.err.print(
-            f"{calibration.samples} samples are too few to {limit}. For {_USUAL_BUDGET:.0%}, give at least {needed}, and better several hundred."
+            f"{calibration.samples} samples are too few to {limit}. "
+            f"For {_USUAL_BUDGET:.0%}, give at least {needed}, and better several hundred."
         )

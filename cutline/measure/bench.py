@@ -85,14 +85,12 @@ class Bench:
         self, device: Device, run: Run, goal: Goal, connection: Connection, inputs: Sequence[Arguments]
     ) -> None:
         self._device, self._run, self._goal, self._connection = device, run, goal, connection
-        runner = device.runner
+        self.bundle, self.runner = bundle, runner = device.bundle, device.runner
         self.calls = [runner.bind(*arguments) for arguments in inputs] or [runner.example()]
         profile = device.measure()  # afresh, since the prediction should be for the machine as it is now
         device.share(profile)
-        costs = bundle_costs(device.bundle, profile, device.info.profile, device.info.calibration)
-        self.costs = costs.with_payloads(
-            input_payloads(costs, device.bundle, [call.leaves for call in self.calls])
-        )
+        costs = bundle_costs(bundle, profile, device.info.profile, device.info.calibration)
+        self.costs = costs.with_payloads(input_payloads(costs, bundle, [call.leaves for call in self.calls]))
         self._size_factor = float(np.mean([runner.size_factor(call) for call in self.calls]))
         self.planner = Planner(self.costs, goal, None, run.codec)
 

@@ -73,6 +73,7 @@ class Manifest(BaseModel):
     aliases: dict[str, str] = {}
     files: dict[str, FileInfo] = {}
     no_onnx: str | None = None  # why the bundle has no ONNX graph
+    onnx_guards: list[Any] = []  # for sizes that break one of these, the walker runs
     replay: Replay | None = None
     preprocess: Preprocess | None = None
     labels: list[str] | None = None

@@ -29,6 +29,7 @@ from dag.capture.verify import Case, Verifier, mismatch
 from dag.compare import difference
 from dag.engines.onnx import OnnxGraph, OnnxPart
 from dag.live import device_of, evaluating, weights_digest, weights_of
+from dag.sizes import holds
 from dag.structure import flatten
 from shared.errors import BadInput, BadOption, CaptureError, CutlineError, LayerFailed, one_line
 from shared.machine import usable_threads
@@ -177,7 +178,7 @@ def _write_attempt(
 
     recipe.on_step("Checking against the model")
     verifier = Verifier(bundle, model)
-    verifier.check(case.leaves, lowered.keeps_batch)
+    verifier.check(case.leaves, traced.branches, lowered.keeps_batch)
 
     recipe.on_step("Exporting to ONNX")
     bundle.manifest.no_onnx = _add_onnx(bundle, traced, lowered, verifier.cases, programs)
@@ -191,16 +192,30 @@ def _add_onnx(
 ) -> str | None:
     """Write the ONNX graph and check it on every case. Returns the reason if it cannot be used."""
     try:
+        earlier_guards = traced.symbols.guards()
         with autocast(None):
             write_onnx(bundle, traced, lowered)
+        later_guards = traced.symbols.guards()
         sealed = seal(bundle.folder, lowered.graph, bundle.manifest, programs)
         whole = OnnxPart(OnnxGraph(sealed), bundle.inputs, bundle.graph.outputs, usable_threads())
     except (
         Exception
     ) as error:  # the exporter and the runtime fail in many ways, and the walker always remains
         return one_line(error).rstrip(".")
-    problem = next(filter(None, (mismatch(bundle, whole, case) for case in cases)), None)
-    return problem and f"it differs from the model there ({problem})"
+    # The export may assume more of the sizes than the trace did, such as the window of an adaptive pool.
+    manifest, example = bundle.manifest, probes.shapes_of(cases[0].leaves)
+    assumed = probes.admitting_ones([guard for guard in later_guards if guard not in earlier_guards], example)
+    fixed = [["==", ["dim", i, axis], example[i][axis]] for i, axis in probes.free_axes(manifest) if axis]
+    problem = "the exporter fixes a size that the example does not have"
+    for guards in (assumed, assumed + fixed):
+        admitted = [case for case in cases if all(holds(g, probes.shapes_of(case.leaves)) for g in guards)]
+        if admitted and admitted[0] is cases[0]:
+            found = next(filter(None, (mismatch(bundle, whole, case) for case in admitted)), None)
+            if found is None:
+                manifest.onnx_guards = guards
+                return None
+            problem = f"it differs from the model there ({found})"
+    return problem
 
 
 def _empty(folder: Path) -> None:

@@ -21,8 +21,9 @@ from torch.fx.experimental import _config as shape_config
 from dag.bundle.manifest import Call, Signature
 from dag.calls import autocast, unbind
 from dag.capture.recurrent import WholeRecurrence
-from dag.capture.symbols import Symbols
+from dag.capture.symbols import Symbols, questions_asked
 from dag.live import When, submodules, watching
+from dag.sizes import Expression
 from dag.structure import Structure, flatten, tensors_in
 from shared.errors import CaptureError, CutlineError, one_line
 
@@ -38,6 +39,7 @@ class Traced:
     outputs: list[Any]
     result: Structure
     marks: dict[fx.Node, tuple[Call, When]]
+    branches: list[Expression]  # the conditions on sizes that the model's own code tested
 
 
 _library = torch.library.Library("cutline", "FRAGMENT")
@@ -69,10 +71,15 @@ class _Flat(nn.Module):
 
         args, kwargs = unbind(signature, [leaf.clone() for leaf in leaves])
         casting = autocast(signature.autocast) if signature.autocast else nullcontext()
-        with watching(submodules(model).items(), mark), WholeRecurrence(), casting:
+        with (
+            watching(submodules(model).items(), mark),
+            WholeRecurrence(),
+            casting,
+            questions_asked() as asked,
+        ):
             result = model(*args, **kwargs)
         outputs, found["result"] = flatten(result)
-        found["marks"] = list(marks)
+        found["marks"], found["asked"] = list(marks), asked
         return (*outputs, *marks.values())
 
 
@@ -129,7 +136,16 @@ def trace(
     }
     count = len(outputs) - len(found["marks"])
     marks = dict(zip(outputs[count:], found["marks"], strict=True))
-    return Traced(program, symbols, _user_inputs(program), weights, outputs[:count], found["result"], marks)
+    return Traced(
+        program,
+        symbols,
+        _user_inputs(program),
+        weights,
+        outputs[:count],
+        found["result"],
+        marks,
+        symbols.conditions(found["asked"]),
+    )
 
 
 class Stateful(CaptureError):

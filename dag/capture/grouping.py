@@ -131,7 +131,7 @@ class Grouping:
             reshapes_last = getattr(node.target, "is_view", False) and self.group_of.get(operands[0]) is last
             if closed or (not varying and not last.varying) or (reshapes_last and varying):
                 return last
-        operation = "constant" if node.op == "placeholder" else op_name(node).strip("_")
+        operation = "constant" if node.op == "placeholder" else _as_written(node)
         base = (owner or ROOT) if closed else f"{owner}.{operation}".lstrip(".")
         if not closed and base in self._module_paths:
             base += "_op"
@@ -153,6 +153,12 @@ class Grouping:
             name = f"{base}@{self._repeats[base]}"
         self._taken.add(name)
         return name
+
+
+def _as_written(node: fx.Node) -> str:
+    """The operator's name before functionalisation, which turns `flatten` into `view`, for one."""
+    origins = [origin.target.split(".") for origin in node.meta.get("from_node", ())]
+    return next((parts[1] for parts in origins if parts[0] == "aten"), op_name(node)).strip("_")
 
 
 def _is_copy(node: fx.Node) -> bool:

@@ -13,7 +13,7 @@ from dag.bundle.manifest import Manifest, Signature
 from dag.calls import check_shapes, unbind
 from dag.graph import INPUT
 from dag.live import evaluating
-from dag.sizes import Shapes, evaluate
+from dag.sizes import Expression, Shapes, evaluate, holds
 from shared.errors import BadInput
 
 Axis = tuple[int, int]  # an input, and one of its axes
@@ -87,27 +87,50 @@ def free_axes(manifest: Manifest) -> list[Axis]:
 
 
 def shapes_with(manifest: Manifest, base: Shapes, sizes: dict[Axis, int]) -> list[list[int]] | None:
-    """`base` with some free axes changed and the others following, or None if the guards forbid that."""
-    changed = [
-        [sizes.get((i, axis), size) for axis, size in enumerate(shape)] for i, shape in enumerate(base)
-    ]
+    """As `following`, or None if the guards forbid the result."""
     try:
-        shapes = [[evaluate(size, changed) for size in info.shape] for info in manifest.nodes[INPUT].outputs]
+        shapes = following(manifest, base, sizes)
         check_shapes(manifest, shapes)
     except (BadInput, ArithmeticError):
         return None
     return shapes
 
 
+def admitting_ones(guards: Sequence[Expression], shapes: Shapes) -> list[Expression]:
+    """`guards`, with those that `shapes` break rewritten to take its sizes of 1 for 2.
+
+    Operators often assume "not 1" while tracing and then compute the same thing for 1. Whether they do
+    is for the caller to verify.
+    """
+
+    def widen(term: Expression) -> Expression:
+        if not isinstance(term, list):
+            return term
+        if term[0] == "dim":
+            return ["max", term, 2] if evaluate(term, shapes) == 1 else term
+        return [term[0], *map(widen, term[1:])]
+
+    return [guard if holds(guard, shapes) else widen(guard) for guard in guards]
+
+
+def following(manifest: Manifest, base: Shapes, sizes: dict[Axis, int]) -> list[list[int]]:
+    """`base` with some free axes changed, and the axes that depend on them following."""
+    changed = [
+        [sizes.get((i, axis), size) for axis, size in enumerate(shape)] for i, shape in enumerate(base)
+    ]
+    return [[evaluate(size, changed) for size in info.shape] for info in manifest.nodes[INPUT].outputs]
+
+
 def other_shapes(manifest: Manifest, base: Shapes) -> Iterator[list[list[int]]]:
     """A larger and a smaller set of shapes that the guards admit, with every free axis moved if it can be."""
-    for steps in ((1, 2, 8, 32, 64), (-1, -2, -8, -32, -64)):
+    for sign in (1, -1):
         sizes: dict[Axis, int] = {}
         for order, (i, axis) in enumerate(free_axes(manifest)):
-            for step in steps[
-                order % 2 :
-            ]:  # unequal steps, to catch two axes that were mistaken for each other
-                size = base[i][axis] + step
+            # A long axis moves far enough to show after pooling by 32. Neighbours move unequally, in case
+            # they were mistaken for each other.
+            steps = (33, 34, 32, 64, 8, 2, 1) if base[i][axis] >= 64 else (1, 2, 8, 32)
+            for step in steps[order % 2 :]:
+                size = base[i][axis] + sign * step
                 if size > 1 and shapes_with(manifest, base, sizes | {(i, axis): size}):
                     sizes[i, axis] = size
                     break

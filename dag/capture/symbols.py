@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import sympy
@@ -43,6 +45,25 @@ _OPERATOR_OF = {spelling: name for name, spellings in _SPELLINGS.items() for spe
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
+@contextmanager
+def questions_asked() -> Iterator[list[Any]]:
+    """Collects each condition on sizes that the model's own code branches on, as it turned out."""
+    asked: list[Any] = []
+    original = torch.SymBool.__bool__
+
+    def record(condition: torch.SymBool) -> bool:
+        expression, outcome = condition.node.expr, original(condition)
+        if not sys._getframe(1).f_globals.get("__name__", "").startswith("torch."):
+            asked.append(expression if outcome else sympy.Not(expression))
+        return outcome
+
+    torch.SymBool.__bool__ = record  # type: ignore[method-assign, assignment]
+    try:
+        yield asked
+    finally:
+        torch.SymBool.__bool__ = original  # type: ignore[method-assign]
+
+
 class Symbols:
     """The size symbols of one export, each standing for an axis of an input."""
 
@@ -68,16 +89,22 @@ class Symbols:
             return []
         assumed = [guard.expr for guard in self._env.guards]
         assumed += [check.expr for checks in self._env.deferred_runtime_asserts.values() for check in checks]
-        known = (self._env.replace(guard) for guard in assumed)
-        open_guards = (g for g in known if g.free_symbols and g.free_symbols <= self._axis_of.keys())
-        guards = [self._translate(guard) for guard in dict.fromkeys(open_guards)]
+        guards = self.conditions(assumed)
         for symbol, axis in self._axis_of.items():
-            if symbol not in self._env.replacements:
+            if symbol in self._env.replacements:
+                guards.append(["==", axis, self._translate(self._env.replace(symbol))])
+            else:
                 limits = self._env.var_to_range[symbol]
-                guards.append([">=", axis, max(int(limits.lower), 1)])
+                guards += [[">=", axis, least] for least in sorted({1, max(int(limits.lower), 1)})]
                 if isinstance(limits.upper, sympy.Integer):
                     guards.append(["<=", axis, int(limits.upper)])
         return guards
+
+    def conditions(self, assumed: Sequence[Any]) -> list[Expression]:
+        """Those of `assumed` that still depend on the inputs' sizes."""
+        known = (self._env.replace(guard) for guard in assumed)
+        open_guards = (g for g in known if g.free_symbols and g.free_symbols <= self._axis_of.keys())
+        return [self._translate(guard) for guard in dict.fromkeys(open_guards)]
 
     def _translate(self, term: Any) -> Expression:
         if term in self._axis_of:

@@ -19,6 +19,7 @@ from dag.engines.select import Engine, Part
 from dag.graph import INPUT, Value
 from dag.live import When, submodules, watching
 from dag.sampling import measure, sample_of
+from dag.sizes import Expression, Shapes
 from dag.structure import tensors_in, unflatten
 from shared.errors import CaptureError, LayerFailed
 
@@ -47,19 +48,35 @@ class Verifier:
         self._walker = Engine(bundle, "walker").walker(bundle.inputs, bundle.graph.outputs)
         self.cases: list[Case] = []
 
-    def check(self, example: Leaves, keeps_batch: bool) -> None:
-        base = shapes_of(example)
-        if probes.shapes_with(self._manifest, base, {}) != base:
+    def check(self, example: Leaves, branches: list[Expression], keeps_batch: bool) -> None:
+        """`branches` are the model's own tests of sizes, which are never relaxed."""
+        base, manifest, signature = shapes_of(example), self._manifest, self._manifest.signature
+
+        def admit(shapes: Shapes) -> None:
+            relaxed = probes.admitting_ones(signature.guards, shapes)
+            signature.guards = relaxed + [branch for branch in branches if branch not in relaxed]
+
+        admit(base)
+        if probes.shapes_with(manifest, base, {}) != base:
             raise CaptureError("the graph that was traced at another size does not hold for the example")
         self._require(example, is_example=True)
         self._require(probes.varied(example, seed=1))
-        for shapes in probes.other_shapes(self._manifest, base):
+        for shapes in probes.other_shapes(manifest, base):
             self._require(probes.varied(probes.resized(example, shapes), seed=2))
         # Size 1 is where broadcasting and squeezing change their meaning, so it is checked apart.
-        for index, axis in probes.free_axes(self._manifest):
-            single = probes.shapes_with(self._manifest, base, {(index, axis): 1})
-            if single and single != base and self._run(probes.resized(example, single)):
-                self._manifest.signature.guards.append(["!=", ["dim", index, axis], 1])
+        for index, axis in probes.free_axes(manifest):
+            single, before, verified = (
+                probes.following(manifest, base, {(index, axis): 1}),
+                signature.guards,
+                len(self.cases),
+            )
+            admit(single)
+            if single != base and probes.shapes_with(manifest, single, {}):
+                problem = self._run(probes.varied(probes.resized(example, single), seed=5))
+                if len(self.cases) == verified:
+                    signature.guards = before + [["!=", ["dim", index, axis], 1]] * bool(problem)
+            elif single != base:
+                signature.guards = before
         if keeps_batch:
             self._find_independent_rows(example)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
@@ -17,7 +17,7 @@ from dag.bundle.reader import Bundle
 from dag.engines.onnx import OnnxGraph, OnnxPart
 from dag.engines.walker import Walker
 from dag.graph import Value
-from dag.sizes import Shapes
+from dag.sizes import Expression, Shapes, holds
 from shared.errors import BadOption, CutlineError, one_line
 from shared.machine import usable_threads
 
@@ -41,6 +41,26 @@ def choose_engine(bundle: Bundle, engine: str, device: torch.device) -> str:
     return "walker" if engine == "walker" or obstacle else "onnx"
 
 
+class _WithinGuards:
+    """ONNX Runtime for the sizes that its graph holds for, and the walker, loaded on demand, for others."""
+
+    engine = "onnx"
+
+    def __init__(self, part: Part, guards: Sequence[Expression], make_walker: Callable[[], Part]) -> None:
+        self._part, self._guards, self._make_walker = part, guards, make_walker
+        self._walker: Part | None = None
+
+    def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
+        if all(holds(guard, shapes) for guard in self._guards):
+            return self._part(inputs, shapes)
+        if self._walker is None:
+            log.warning(
+                "The ONNX graph does not hold for the shapes %s, so the walker runs such inputs.", shapes
+            )
+            self._walker = self._make_walker()
+        return self._walker(inputs, shapes)
+
+
 class Engine:
     """Makes parts of one bundle. Walkers share their layers, which are freed with the last one to use them."""
 
@@ -59,7 +79,8 @@ class Engine:
     def part(self, given: Sequence[Value], wanted: Sequence[Value]) -> Part:
         if self.name == "onnx":
             try:
-                return self._onnx_part(given, wanted)
+                part, guards = self._onnx_part(given, wanted), self.bundle.manifest.onnx_guards
+                return _WithinGuards(part, guards, lambda: self.walker(given, wanted)) if guards else part
             except CutlineError:
                 raise
             except (

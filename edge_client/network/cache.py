@@ -110,13 +110,16 @@ class BundleCache(LocalBundle):
         )
 
     def _complete(self, file: str, part: Path, size_bytes: int, report: Callable[[int], None]) -> None:
-        """Carry on from the end of `part`, for as long as each try gets further."""
+        """Carry on from the end of `part`, for as long as each try gets further.
+
+        Only a first try is compressed, since a block that is cut short yields nothing.
+        """
         stalled = 0
         with part.open("ab") as sink:
             while not size_bytes or sink.tell() < size_bytes:
                 before = sink.tell()
                 try:
-                    for chunk in self._remote.download(file, before):
+                    for chunk in self._remote.download(file, before if before or stalled else None):
                         sink.write(chunk)
                         report(sink.tell())
                         if size_bytes and sink.tell() > size_bytes:

@@ -167,11 +167,11 @@ class Remote:
     def _profile_url(self, edge: str) -> str:
         return f"{self._model}/profiles/{quote(edge, safe='')}"
 
-    def download(self, file: str, offset: int = 0) -> Iterator[bytes]:
-        """The file's bytes from `offset` on."""
-        headers = {b"range": b"bytes=%d-" % offset} if offset else {b"accept-encoding": b"zstd"}
+    def download(self, file: str, offset: int | None) -> Iterator[bytes]:
+        """The file's bytes from `offset` on; with None, all of them, sent compressed."""
+        headers = {b"range": b"bytes=%d-" % offset} if offset is not None else {b"accept-encoding": b"zstd"}
         with self._open("GET", f"{self._model}/files/{quote(file)}", None, headers) as response:
-            skip = offset if response.status_code != 206 else 0  # a proxy may ignore the range
+            skip = offset if offset and response.status_code != 206 else 0  # a proxy may ignore the range
             for chunk in response.iter_bytes():
                 yield chunk[skip:]
                 skip = max(skip - len(chunk), 0)

@@ -1,0 +1,120 @@
+"""ResNet-50 on the slowed device while the link changes: tenfold steps, and recorded LTE uplinks."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.cells import application, slowed_bench
+from benchmarks.rig import (
+    GRID_MODELS,
+    become_device,
+    bundle_for,
+    one_core_server,
+    photos,
+    print_table,
+    verdict,
+)
+from cutline.files.traces import read_trace
+from cutline.measure.bench import Scenario
+from shared.options import Link
+
+FAST, SLOW = (Scenario(f"{mbps} Mbit/s", Link(bandwidth_mbps=mbps, rtt_ms=10)) for mbps in (18.88, 1.888))
+TRACE_RTT_MS = 50
+_WATCH_S = 7
+
+
+def run_for(split: Any, inputs: Sequence[Any], seconds: float) -> list[tuple[float, str, float]]:
+    """Calls back to back: when each began, its cut, and its milliseconds."""
+    started, calls = time.perf_counter(), []
+    for photo in itertools.cycle(inputs):
+        began = time.perf_counter()
+        if began - started > seconds:
+            return calls
+        result = split.run(photo)
+        calls.append((began - started, result.cut, (time.perf_counter() - began) * 1000))
+    raise ValueError("no photos")
+
+
+def steps(url: str, name: str, inputs: Sequence[Any]) -> list[bool]:
+    """The right plan is `input` on the fast link and `output` on the slow one, each by a wide margin."""
+    met = []
+    with application(url, name, FAST) as (split, proxy):
+        run_for(split, inputs, 2)
+        for scenario, right in ((SLOW, "output"), (FAST, "input")) * 2:
+            proxy.reshape(scenario.shaping)
+            calls = run_for(split, inputs, _WATCH_S)
+            settled = max((index + 1 for index, call in enumerate(calls) if call[1] != right), default=0)
+            after_s = calls[settled][0] if settled < len(calls) else float("inf")
+            met.append(
+                verdict(
+                    f"right again at {scenario.name}",
+                    f"after {settled} calls, {after_s:.1f} s",
+                    settled <= 5 or after_s <= 5,
+                )
+            )
+    return met
+
+
+def traces(url: str, name: str, inputs: Sequence[Any], folder: Path) -> list[bool]:
+    """Each trace is played once in full. The other fixed cuts send several times the input's bytes and cannot win."""
+    rows, met = [], []
+    with application(url, name, FAST, cut="output") as (split, _):
+        local = [call[2] for call in run_for(split, inputs, 20)]
+    for path in sorted(folder.iterdir()):
+        scenario = Scenario.from_trace(path.stem, read_trace(path), TRACE_RTT_MS, None)
+        times = {"output": local}
+        for plan, options in (
+            ("input", {"cut": "input", "codec": "pixels", "fallback": False, "deadline_ms": 60_000}),
+            ("auto", {}),
+        ):
+            with application(url, name, scenario, **options) as (split, proxy):
+                proxy.reshape(scenario.shaping)
+                times[plan] = [call[2] for call in run_for(split, inputs, scenario.trace_ms[-1] / 1000)]
+        means = {plan: np.mean(values) for plan, values in times.items()}
+        p95 = np.percentile(times["auto"], 95)
+        rows.append(
+            [
+                path.stem,
+                f"{scenario.link.bandwidth_mbps:.1f}",
+                *(f"{mean:.0f}" for mean in means.values()),
+                f"{p95:.0f}",
+            ]
+        )
+        ratio = means["auto"] / min(means["output"], means["input"])
+        met.append(
+            verdict(f"{path.stem}: mean within 5% of the best fixed plan", f"{ratio:.3f}x", ratio <= 1.05)
+        )
+        met.append(
+            verdict(
+                f"{path.stem}: p95 under twice the local time",
+                f"{p95 / means['output']:.2f}x",
+                p95 < 2 * means["output"],
+            )
+        )
+    print_table(["Trace", "Mean Mbit/s", "Fixed output ms", "Fixed input ms", "auto ms", "auto p95 ms"], rows)
+    return met
+
+
+def main() -> None:
+    """Arguments: the photos' folder, and optionally the traces'."""
+    become_device()
+    bundle = bundle_for(GRID_MODELS["ResNet-50"])
+    inputs = photos(Path(sys.argv[1]), bundle, 40)
+    with one_core_server(bundle) as server:
+        with slowed_bench(server.url, bundle.name, inputs):
+            pass
+        met = steps(server.url, bundle.name, inputs)
+        if len(sys.argv) > 2:
+            met += traces(server.url, bundle.name, inputs, Path(sys.argv[2]))
+    sys.exit(not all(met))
+
+
+if __name__ == "__main__":
+    main()

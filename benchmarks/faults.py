@@ -1,0 +1,81 @@
+"""A loopback relay that fails on demand, for the resilience benchmark and the client's tests."""
+
+from __future__ import annotations
+
+import socket
+import struct
+import threading
+import time
+from contextlib import suppress
+
+
+class FaultyLink:
+    """Set `mode` at any time: pass, black_hole, trickle, cut_request or cut_reply. `canned` answers instead."""
+
+    def __init__(self, port: int) -> None:
+        self.target_port = port
+        self.mode = "pass"
+        self.canned: bytes | None = None
+        self.cut_after_bytes = 200
+        self.connections = self.up_bytes = self.down_bytes = 0
+        self.requests: list[tuple[float, bytes]] = []  # when each began, and its request line
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self) -> FaultyLink:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._relay, args=(self._listener.accept()[0],), daemon=True).start()
+
+    def _relay(self, client: socket.socket) -> None:
+        self.connections += 1
+        with client, suppress(OSError), socket.create_connection(("127.0.0.1", self.target_port)) as server:
+            for end in (client, server):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # close resets
+            down = threading.Thread(target=self._pump, args=(server, client, False), daemon=True)
+            down.start()
+            self._pump(client, server, True)
+            down.join()
+
+    def _pump(self, source: socket.socket, sink: socket.socket, upward: bool) -> None:
+        allowance, swallowing = None, False
+        with suppress(OSError):
+            while data := source.recv(65536):
+                starts = upward and data.startswith((b"GET /", b"POST /", b"PUT /"))
+                if starts:
+                    self.requests.append((time.monotonic(), data.partition(b"\r\n")[0]))
+                if upward and self.canned:
+                    source.sendall(self.canned if starts else b"")
+                    continue
+                swallowing |= self.mode == "black_hole"  # what follows a gap would be a corrupt stream
+                if swallowing:
+                    continue
+                if self.mode == ("cut_request" if upward else "cut_reply"):
+                    allowance = self.cut_after_bytes if allowance is None else allowance
+                    data, allowance = data[:allowance], max(allowance - len(data), 0)
+                for piece in (
+                    [data[i : i + 1] for i in range(len(data))]
+                    if self.mode == "trickle" and not upward
+                    else [data]
+                ):
+                    sink.sendall(piece)
+                    time.sleep(0.05 if self.mode == "trickle" else 0)
+                if upward:
+                    self.up_bytes += len(data)
+                else:
+                    self.down_bytes += len(data)
+                if allowance == 0:
+                    time.sleep(0.02)  # lets what was sent arrive before the reset
+                    break
+        for end in (source, sink):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,96 @@
+"""A stream against either machine alone, a small device's download, and memory over 10,000 frames."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+
+import cutline
+from benchmarks.faults import FaultyLink
+from benchmarks.rig import GRID_MODELS, become_device, bundle_for, one_core_server, photos, verdict
+from cutline.measure.bench import Scenario, through
+from shared.options import LINKS
+
+FRAMES, WARM_UP = 150, 60
+
+
+def frames_per_s(outputs: Iterable[Any], skip: int, count: int) -> float:
+    times = [time.perf_counter() for _ in itertools.islice(outputs, skip, skip + count + 1)]
+    return count / (times[-1] - times[0])
+
+
+def throughput(bundle: Path, inputs: Sequence[Any]) -> bool:
+    with one_core_server(bundle) as server:
+        with cutline.connect(server.url, bundle.name, cut="output") as split:
+            device = frames_per_s(map(split, itertools.cycle(inputs)), 5, FRAMES)
+        with cutline.connect(server.url, bundle.name, cut="input", codec="raw") as split:
+            # Its time for the model alone, with no credit to the stream for what the link would have cost.
+            busy_ms = sorted(split.run(photo).timings["server"] for photo in inputs)[len(inputs) // 2]
+        with (
+            through(server.url, Scenario("lan", LINKS["lan"])) as (url, _),
+            cutline.connect(url, bundle.name, edge="one-core") as split,
+        ):
+            outputs = split.stream(itertools.cycle(inputs))
+            both = frames_per_s(outputs, WARM_UP, FRAMES)
+            outputs.close()
+    gain = both / max(device, 1000 / busy_ms)
+    figure = f"{gain:.2f}x: {both:.1f} frames/s, against {device:.1f} on the device and {1000 / busy_ms:.1f} on the server"
+    return verdict("a stream at 1.6x either machine", figure, gain >= 1.6)
+
+
+def download(bundle: Path) -> bool:
+    weights_bytes = sum(path.stat().st_size for path in bundle.glob("layers/*"))
+    with one_core_server(bundle) as server, FaultyLink(server.port) as link:
+        cutline.connect(link.url, bundle.name, cut="vit.layers.1", fallback=False).close()
+    share = link.down_bytes / weights_bytes
+    return verdict(
+        "ViT-B/16 after its second block downloads under 25%",
+        f"{share:.1%}, {link.down_bytes / 1e6:.0f} MB",
+        share < 0.25,
+    )
+
+
+def flat_memory(scratch: Path) -> bool:
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.AdaptiveAvgPool2d(1))
+    bundle = cutline.prepare(model, (torch.randn(1, 3, 48, 48),), scratch / "small")
+    with one_core_server(bundle.folder) as server, cutline.connect(server.url, "small", cut="1") as split:
+        processes = psutil.Process(), psutil.Process(server.process.pid)
+        outputs = split.stream(torch.randn(1, 3, 48, 48) for _ in range(11_001))
+        marks = [
+            [p.memory_info().rss for p in processes]
+            for number, _ in enumerate(outputs)
+            if number in (1000, 11_000)
+        ]
+    device_mb, server_mb = ((after - before) / 1e6 for before, after in zip(*marks, strict=True))
+    return verdict(
+        "memory flat over 10,000 frames",
+        f"device {device_mb:+.1f} MB, server {server_mb:+.1f} MB",
+        max(device_mb, server_mb) < 5,
+    )
+
+
+def main() -> None:
+    become_device()
+    resnet, vit = bundle_for(GRID_MODELS["ResNet-50"]), bundle_for(GRID_MODELS["ViT-B/16"])
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["CUTLINE_HOME"] = scratch
+        met = [
+            throughput(resnet, photos(Path(sys.argv[1]), resnet, 40)),
+            download(vit),
+            flat_memory(Path(scratch)),
+        ]
+    sys.exit(not all(met))
+
+
+if __name__ == "__main__":
+    main()

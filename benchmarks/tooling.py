@@ -1,0 +1,151 @@
+"""How long `prepare`, planning and `calibrate` take, and whether `infer` gives the publisher's top-1."""
+
+from __future__ import annotations
+
+import json
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+import transformers
+from PIL import Image
+from torch import nn
+
+import cutline
+from benchmarks.rig import GRID_MODELS, bundle_for, verdict
+from cutline.server_process import ServerProcess
+from dag.bundle.reader import Bundle
+from dag.engines.select import Engine
+from dag.graph import Graph
+from dag.planning.costs import Costs, Payload, bundle_costs
+from dag.planning.planner import Conditions, Planner
+from dag.planning.report import make_plan
+from dag.profiler import profile_layers
+from shared.options import LINKS, Goal
+
+
+def command(*arguments: Any) -> str:
+    return subprocess.run(
+        [sys.executable, "-m", "cutline", *map(str, arguments)], check=True, capture_output=True, text=True
+    ).stdout
+
+
+def seconds(run: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    run()
+    return time.perf_counter() - started
+
+
+def preparing(scratch: Path, photos: Path) -> list[bool]:
+    met = []
+    for title in ("ResNet-50", "ViT-B/16"):
+        took = seconds(partial(command, "prepare", GRID_MODELS[title], "--out", scratch / "bundle"))
+        met.append(verdict(f"cutline prepare of {title} under 60 s", f"{took:.0f} s", took < 60))
+    times = {}
+    for layers in (2, 500, 5000):  # the first pays for the imports
+        chain = nn.Sequential(*(nn.Tanh() if index % 2 else nn.Linear(8, 8) for index in range(layers)))
+        times[layers] = seconds(partial(cutline.prepare, chain, (torch.randn(1, 8),), scratch / "chain"))
+    growth = times[5000] / times[500]
+    return [
+        *met,
+        verdict(
+            "prepare grows about linearly",
+            f"{times[500]:.0f} s for 500 layers, {times[5000]:.0f} s for 5,000",
+            growth < 15,
+        ),
+    ]
+
+
+def tangle(nodes: int) -> Costs:
+    """Made-up costs on a graph that branches everywhere, so that nothing can be pruned before the minimum cut."""
+    chance, args = random.Random(0), {"input": []}
+    names = ["input"]
+    for number in range(nodes):
+        args[f"n{number}"] = [(name, 0) for name in {chance.choice(names[-6:]), chance.choice(names[-6:])}]
+        names.append(f"n{number}")
+    feeding = {value[0] for used in args.values() for value in used}
+    graph = Graph(args | {"output": [(name, 0) for name in names if name not in feeding]})
+    sizes = {name: chance.uniform(1e4, 1e6) if name in feeding else 10 for name in names}
+    payloads = {(name, 0): Payload(size, {"zstd": size * 0.7}) for name, size in sizes.items()}
+    device, server = ({layer: chance.uniform(0, top) for layer in graph.layers} for top in (1, 0.5))
+    return Costs(graph, device, server, payloads)
+
+
+def planning(scratch: Path, photos: Path) -> list[bool]:
+    bundle = Bundle(bundle_for(GRID_MODELS["ResNet-50"]))
+    server = profile_layers(Engine(bundle), "server", bundle.cut("output"))
+    slow = server.model_copy(
+        update={"layers": [c.model_copy(update={"time_ms": 5 * c.time_ms}) for c in server.layers]}
+    )
+
+    def slowest_s(costs: Costs, repeats: int) -> float:
+        """From nothing but the costs, on the link that takes longest."""
+        plans = (
+            lambda link=link: make_plan(Planner(costs, Goal()), Conditions(link)) for link in LINKS.values()
+        )
+        return max(statistics.median(seconds(plan) for _ in range(repeats)) for plan in plans)
+
+    resnet_ms, tangle_s = slowest_s(bundle_costs(bundle, slow, server), 9) * 1000, slowest_s(tangle(5000), 3)
+    return [
+        verdict("planning ResNet-50 under 20 ms", f"{resnet_ms:.1f} ms", resnet_ms < 20),
+        verdict("planning 5,000 nodes under 1 s", f"{tangle_s:.2f} s", tangle_s < 1),
+    ]
+
+
+def calibrating(scratch: Path, photos: Path) -> list[bool]:
+    copy = shutil.copytree(bundle_for(GRID_MODELS["ResNet-50"]), scratch / "calibrated")
+    took = seconds(partial(command, "calibrate", copy, photos))
+    return [verdict("calibrating ResNet-50 under 10 minutes", f"{took / 60:.1f} minutes", took < 600)]
+
+
+@torch.no_grad()
+def top1(scratch: Path, photos: Path) -> list[bool]:
+    met = []
+    for title, spec in GRID_MODELS.items():
+        family, _, name = spec.partition(":")
+        if family == "timm":
+            model = timm.create_model(name, pretrained=True).eval()
+            transform = timm.data.create_transform(**timm.data.resolve_data_config({}, model=model))
+        else:
+            model = transformers.AutoModelForImageClassification.from_pretrained(name).eval()
+            processor = transformers.AutoImageProcessor.from_pretrained(name)
+        bundle = bundle_for(spec)
+        with ServerProcess(bundle) as server:
+            printed = command("infer", photos, "--server", server.url, "--model", bundle.name, "--json")
+        lines, equal = [json.loads(line) for line in printed.splitlines()], 0
+        for line in lines:
+            image = Image.open(line["file"]).convert("RGB")
+            scores = (
+                model(transform(image)[None])
+                if family == "timm"
+                else model(**processor(image, return_tensors="pt")).logits
+            )
+            equal += line["top"][0]["index"] == scores.argmax()
+        met.append(
+            verdict(
+                f"{title} gives the publisher's top-1", f"{equal} of {len(lines)}", bool(equal == len(lines))
+            )
+        )
+    return met
+
+
+def main() -> None:
+    """Arguments: the photos' folder, then optionally the names of some of the parts."""
+    parts = {part.__name__: part for part in (preparing, planning, calibrating, top1)}
+    with tempfile.TemporaryDirectory() as scratch:
+        met = [ok for name in sys.argv[2:] or parts for ok in parts[name](Path(scratch), Path(sys.argv[1]))]
+    sys.exit(not all(met))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from cutline.calibration.agreement import FlipTally, MeanTally, guess_metric, margins_of
+from cutline.server_process import ServerProcess
+from tests import zoo
+
+
+def flips(scores, noise):
+    """The estimate from synthetic scores under Gaussian noise, fed as the calibrator feeds it."""
+    margins = margins_of(scores)
+    tally = FlipTally(margins)
+    for index in np.argsort(margins[:, 0]):
+        if not tally.settled(margins[index, 0]):
+            row = scores[index : index + 1]
+            tally.add(row, row + noise * torch.randn_like(row))
+    return tally.estimate()
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.04, 0.15])
+def test_the_interval_holds_the_true_agreement_better_than_a_count_does(noise):
+    population = torch.randn(100_000, 20) * 3
+    truth = (
+        ((population + noise * torch.randn_like(population)).argmax(1) == population.argmax(1))
+        .double()
+        .mean()
+        .item()
+    )
+    estimates = [flips(population[start : start + 300], noise) for start in range(0, 6000, 300)]
+    assert sum(estimate.low <= truth for estimate in estimates) >= 18
+    expected_error, counted_error = (np.mean([abs(e[field] - truth) for e in estimates]) for field in (1, 0))
+    assert expected_error < counted_error
+
+
+def test_few_samples_cannot_certify_much_however_small_the_error():
+    assert flips(torch.randn(20, 10), 1e-9).low == pytest.approx(20 / 21)
+
+
+def test_the_metric_follows_the_output():
+    image = [torch.zeros(1, 3, 8, 8)]
+    outputs = {
+        "top1": {"logits": torch.zeros(1, 5)},
+        "pixels": {"out": torch.zeros(1, 21, 8, 8)},
+        "l2": torch.zeros(1, 3, 8, 8),
+        "none": {"logits": torch.zeros(1, 9, 5), "pred_boxes": torch.zeros(1, 9, 4)},
+    }
+    assert [guess_metric(output, image) for output in outputs.values()] == list(outputs)
+
+
+def test_pixel_and_l2_agreement():
+    exact = torch.eye(2).view(1, 2, 1, 2).repeat(1, 1, 2, 1)
+    wrong = exact.clone()
+    wrong[0, :, 0, 0] = torch.tensor([0.0, 1.0])
+    pixels, l2 = MeanTally("pixels"), MeanTally("l2")
+    pixels.add(exact, wrong)
+    l2.add((exact, exact * 1000), (exact * 1.1, exact * 1000))
+    assert (pixels.estimate().agreement, l2.estimate().agreement) == (0.75, pytest.approx(0.9))
+
+
+def test_calibration_reaches_a_running_server_and_loss_stays_opt_in(cli, tiny, tmp_path):
+    folder = shutil.copytree(tiny.folder, tmp_path / "tiny")
+    (tmp_path / "samples").mkdir()
+    for seed in range(30):
+        np.save(tmp_path / "samples" / f"{seed}.npy", zoo.image(seed).numpy())
+    (tmp_path / "samples" / "broken.png").write_text("?")
+    with ServerProcess(folder) as server:
+        result = cli("calibrate", folder, tmp_path / "samples", "--json")
+        calibration = json.loads(result.stdout)
+        assert calibration["samples"] == 30 and "30 samples are too few" in result.stderr
+        sizes = {
+            trial["codec"]: trial["sent_bytes"]
+            for trial in calibration["trials"]
+            if trial["cut"] == "block.relu@1"
+        }
+        assert sizes["q6"] < sizes["q8"] < sizes["float16"] < 16384 / 2
+
+        at = "--server", server.url, "--model", "tiny"
+        cli("profile", *at)
+        plans = [
+            json.loads(cli("plan", *at, "--link", "3g", "--cut", "block", "--json", *budget).stdout)
+            for budget in ((), ("--min-agreement", 0.99), ("--min-agreement", 0.9))
+        ]
+    assert [plan["codec"] for plan in plans[:2]] == ["zstd", "zstd"]
+    assert plans[2]["codec"].startswith("q") and plans[2]["bytes_sent"] == sizes[plans[2]["codec"]]

@@ -1,0 +1,88 @@
+"""The pilot on simulated calls: every timing here is made up, so that the decisions are repeatable."""
+
+import random
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from dag.planning.costs import Payload, bundle_costs
+from edge_client.adapt.pilot import Pilot
+from edge_client.network.remote import Trip
+from shared import wire
+from shared.options import Goal
+
+RTT_MS, SENT_BYTES = 10, 70_000
+
+
+class World:
+    """Running locally takes 200 ms. Sending the input takes 50 ms, plus 70 kB on the link."""
+
+    def __init__(self, bundle, mbps):
+        costs, layers = bundle_costs(bundle), bundle.graph.layers
+        payloads = {value: Payload(1e7) for value in costs.payloads}
+        payloads |= {bundle.inputs[0]: Payload(SENT_BYTES), bundle.graph.outputs[0]: Payload(40)}
+        times = {
+            side: dict.fromkeys(layers, total / len(layers))
+            for side, total in (("device_ms", 200), ("server_ms", 40))
+        }
+        self.loaded, self.mbps, self.queue_ms, self.heat = True, mbps, 0, 1
+        runner = SimpleNamespace(bundle=bundle, is_loaded=lambda cut: self.loaded or cut.local)
+        self.pilot = Pilot(runner, replace(costs, payloads=payloads, **times), Goal(), None, "auto", True)
+        self.pilot.warm_cuts.add("input")
+        self.pilot.estimates.add_ping(Trip(0, 0, RTT_MS, 0, 0))
+        self.probe()
+        self.pilot.first_route()
+
+    def trip(self, size_bytes):
+        upload_ms = size_bytes * 8e-3 / self.mbps
+        return Trip(size_bytes, 0, upload_ms + RTT_MS, upload_ms, 0)
+
+    def probe(self):
+        self.pilot.estimates.add_trip(self.trip(10_000))
+
+    def call(self):
+        route = self.pilot.route(1, streaming=False)
+        reply = None if route.cut.local else wire.Reply(engine="onnx", queue_ms=self.queue_ms, compute_ms=40)
+        head_ms = 200 * self.heat if route.cut.local else 0
+        self.pilot.observe(
+            route,
+            SimpleNamespace(head_ms=head_ms, reply=reply, trip=self.trip(SENT_BYTES), failure=None),
+            1,
+            0,
+        )
+        return route.cut.key
+
+
+@pytest.mark.parametrize("change", [{"mbps": 2}, {"queue_ms": 400}])
+def test_a_slower_link_or_a_busy_server_brings_the_work_home(tiny, change):
+    world = World(tiny, mbps=20)
+    assert {world.call() for _ in range(10)} == {"input"}
+    vars(world).update(change)
+    assert [world.call() for _ in range(5)][-1] == "output"
+
+
+def test_one_probe_finds_a_faster_link_and_the_switch_waits_for_its_engine(tiny):
+    world = World(tiny, mbps=2)
+    assert world.call() == "output"
+    world.mbps, world.loaded = 20, False
+    world.probe()
+    assert world.call() == "output"
+    assert [route.cut.key for route in world.pilot.wanted()] == ["input"]
+    world.loaded = True
+    assert world.call() == "input"
+
+
+def test_a_hot_device_sends_its_work_away(tiny):
+    world = World(tiny, mbps=2)
+    world.heat = 3
+    assert [world.call() for _ in range(5)][-1] == "input"
+
+
+def test_noise_around_a_tie_does_not_flap(tiny):
+    world, chance, cuts = World(tiny, mbps=3.73), random.Random(0), []
+    for _ in range(200):
+        world.mbps, world.heat = 3.73 * chance.uniform(0.88, 1.12), chance.uniform(0.95, 1.05)
+        world.probe()
+        cuts.append(world.call())
+    assert len(set(cuts)) == 1

@@ -1,0 +1,143 @@
+import warnings
+
+import msgpack
+import pytest
+import torch
+
+from shared import codecs, wire
+from shared.codecs.records import DTYPES
+from shared.errors import BadMessage, TooLarge
+from shared.options import CODECS, JPEG_CODECS, LOSSLESS_CODECS
+from tests import zoo
+
+
+def sent(value, codec):
+    record = msgpack.unpackb(msgpack.packb(codecs.encode(value, codec)))
+    return codecs.decode([record])[0], record
+
+
+def bits(tensor):
+    return tensor.contiguous().view(-1).view(torch.uint8)
+
+
+@pytest.mark.parametrize("codec", LOSSLESS_CODECS)
+def test_every_dtype_returns_bit_for_bit(codec):
+    for name, dtype in DTYPES.items():
+        if not name.startswith("q"):
+            raw = torch.randint(
+                2 if dtype == torch.bool else 256, (3, 100 * dtype.itemsize), dtype=torch.uint8
+            )
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                back, _ = sent(raw.view(dtype), codec)
+            assert back.dtype == dtype
+            assert torch.equal(back.view(torch.uint8), raw)
+
+
+@pytest.mark.parametrize("codec", LOSSLESS_CODECS)
+def test_every_layout_returns_the_same_values(codec):
+    x = torch.randn(2, 4, 8, 8).relu()
+    dense = [
+        x.transpose(1, 3),
+        x[:, 1:, ::2],
+        x[0, 0, 0, 0],
+        x[:, :0],
+        x[:1].expand(3, -1, -1, -1),
+        torch.complex(x, x).conj(),
+    ]
+    for tensor in (*dense, x.clone().requires_grad_()):
+        back, _ = sent(tensor, codec)
+        assert torch.equal(back, tensor)
+        back.mul_(2)  # writable
+    last = x.contiguous(memory_format=torch.channels_last)
+    assert sent(last, codec)[0].stride() == last.stride()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for tensor in (x.to_sparse(), x[0, 0].to_sparse_csr(), x[0, 0].to_sparse_bsr((2, 4))):
+            back, _ = sent(tensor, codec)
+            assert back.layout == tensor.layout and torch.equal(back.to_dense(), tensor.to_dense())
+        quantised = torch.quantize_per_tensor(x, 0.1, 3, torch.quint8)
+        assert torch.equal(sent(quantised, codec)[0], quantised)
+
+
+@pytest.mark.parametrize(
+    "normalise",
+    [
+        lambda p: p / 255,
+        lambda p: (p / 255 - zoo.MEAN) / zoo.STD,
+        lambda p: (p.double() / 127.5 - 1).float(),
+        lambda p: p,
+    ],
+)
+def test_pixels_is_exact_and_small_for_any_normalisation(normalise):
+    levels = ((zoo.image(batch=2, height=96, width=64) * zoo.STD + zoo.MEAN) * 255).round()
+    for image in (
+        normalise(levels),
+        normalise(levels)[0],
+        normalise(levels)[:, :1],
+        normalise(levels * 0 + 7),
+    ):
+        back, record = sent(image, "pixels")
+        assert record["codec"] == "pixels"
+        assert torch.equal(bits(back), bits(image))
+        assert codecs.encoded_bytes(record) < image.nbytes / 4
+
+
+def test_pixels_stays_exact_on_what_is_not_quite_an_image():
+    almost, signed, broken = zoo.image(), torch.zeros(1, 3, 16, 16), zoo.image()
+    almost[0, 0, 0, 0] += 1e-4
+    signed[0, 0, 0, 0] = -0.0
+    broken[0, 1, 2, 3] = float("nan")
+    for tensor in (almost, signed, broken, torch.randn(1, 3, 32, 32)):
+        assert torch.equal(bits(sent(tensor, "pixels")[0]), bits(tensor))
+
+
+@pytest.mark.parametrize("depth", range(2, 9))
+@pytest.mark.parametrize(("shape", "axes"), [((2, 5, 9, 9), (2, 3)), ((2, 7, 33), (2,))])
+def test_quantising_errs_by_at_most_half_a_step_of_each_channel_or_token(depth, shape, axes):
+    x = torch.randn(shape) * torch.logspace(-3, 3, shape[1]).view(-1, *[1] * len(axes))
+    back, record = sent(x, f"q{depth}")
+    step = (x.amax(axes, keepdim=True) - x.amin(axes, keepdim=True)) / (2**depth - 1)
+    assert record["codec"] == f"q{depth}"
+    assert ((back - x).abs() <= step * 0.501).all()
+
+
+@pytest.mark.parametrize("codec", sorted(set(CODECS) - set(LOSSLESS_CODECS)))
+def test_lossy_codecs_leave_integers_masks_and_non_finite_values_exact(codec):
+    wild = torch.randn(4, 100)
+    wild[0, :3] = torch.tensor([float("nan"), float("inf"), -float("inf")])
+    mask = torch.ones(1, 1, 20, 20).triu() * torch.finfo(torch.float32).min
+    keep = (torch.rand(1, 1, 20, 20) > 0.5).float()
+    for tensor in (torch.randint(10**9, (4, 100)), torch.rand(4, 100) > 0.5, mask, keep, wild):
+        assert torch.equal(bits(sent(tensor, codec)[0]), bits(tensor))
+
+
+def test_jpeg_shrinks_as_its_quality_falls():
+    image = zoo.image(height=64, width=64)
+    results = [sent(image, codec) for codec in JPEG_CODECS]
+    sizes = [codecs.encoded_bytes(record) for _, record in results]
+    assert sizes == sorted(sizes, reverse=True)
+    assert (results[0][0] - image).abs().max() < 5 / 255 / 0.2
+
+
+def test_a_record_that_lies_about_its_size_is_refused_before_allocating():
+    record = codecs.encode(torch.zeros(1000), "zstd")
+    with pytest.raises(TooLarge):
+        codecs.decode([record | {"shape": [2**30, 2**30]}])
+    with pytest.raises(BadMessage, match="zstd frame holds"):
+        codecs.decode([record | {"shape": [10]}])
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (b"", "truncated"),
+        (b"<html>", "not msgpack"),
+        (msgpack.packb({"tensors": []}), "not a Cutline message"),
+        (msgpack.packb({"cutline": 2}), "wire version 1, not 2"),
+        (msgpack.packb({"cutline": 1, "cut": "a"}), "fingerprint"),
+    ],
+)
+def test_a_foreign_body_is_named(body, message):
+    with pytest.raises(BadMessage, match=message):
+        wire.unpack(wire.Request, body)
