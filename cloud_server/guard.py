@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from cloud_server.routes.page import locked_page
 from cloud_server.state import State
 from shared.errors import BadMessage, CutlineError, TooLarge, Unauthorized, Unavailable
 from shared.messages import ErrorReply
@@ -110,6 +111,8 @@ class Guard:
 
         try:
             if self._token and path not in _OPEN_PATHS and not self._authorised(headers):
+                if (scope["method"], path) == ("GET", "/"):
+                    return await locked_page()(scope, receive, send_with_id)
                 raise Unauthorized(
                     "The server needs a token, and this one is missing or wrong. Set CUTLINE_TOKEN."
                 )
