@@ -1,6 +1,8 @@
 from __future__ import annotations
 
+import io
 from contextlib import closing
+from csv import DictWriter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -43,11 +45,13 @@ def bench(
     num_classes: flags.NumClasses = None,
     random_weights: flags.RandomWeights = False,
     csv: flags.Csv = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the results in this .png, .svg or .pdf.")] = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Measure each cut end to end over a shaped link, beside the planner's prediction."""
-    from cutline.files.inputs import read_samples
+    from cutline.files.inputs import expand, read_samples
     from cutline.measure.bench import Bench
+    from cutline.measure.plot import draw, plot_format
     from cutline.models.sources import own_model
     from edge_client.device import Device
     from edge_client.network.remote import Remote
@@ -56,9 +60,13 @@ def bench(
     scenarios = _scenarios(link or [], bandwidth_mbps, rtt_ms, downlink_mbps, trace)
     repeats = repeats or (_TRACE_REPEATS if trace else _REPEATS)
     show.refuse_overwrite(csv, trace, inputs, weights)
+    picture_kind = plot_format(plot) if plot else ""
+    show.refuse_overwrite(plot, trace, weights, *(expand([inputs]) if inputs else ()))
     own = own_model(source, weights, num_classes, random_weights)
     with closing(Remote(server, model, connection)) as remote:
-        device = Device(remote, remote.info(), own and own.model, run, connection.edge, goal.max_memory_mb)
+        device = Device(
+            remote, remote.info(), own.model if own else None, run, connection.edge, goal.max_memory_mb
+        )
         for note in device.bundle.manifest.notes:
             show.err.print(show.plain(note))
         samples = read_samples(inputs, device.bundle.manifest.preprocess, repeats) if inputs else ()
@@ -69,7 +77,7 @@ def bench(
             task = bar.add_task("Measuring", total=(len(jobs) + len(traced)) * repeats)
             rows = list(rig.measure(jobs, repeats, lambda: bar.advance(task)))
             rows += [
-                rig.measure_adaptive(one, own and own.model, repeats, lambda: bar.advance(task))
+                rig.measure_adaptive(one, own.model if own else None, repeats, lambda: bar.advance(task))
                 for one in traced
             ]
     rows = [row for scenario in scenarios for row in rows if row["link"] == scenario.name]
@@ -78,9 +86,9 @@ def bench(
     else:
         _print_tables(scenarios, rows)
     if csv:
-        from dag.planning.spreadsheet import format_rows
-
-        show.save(csv, format_rows(rows))
+        show.save(csv, _as_csv(rows))
+    if plot:
+        show.save(plot, draw(rows, scenarios, rig.planner, rig.conditions, picture_kind))
 
 
 def _scenarios(
@@ -106,6 +114,16 @@ def _scenarios(
         rest = resolve_link(None, 1, _TRACE_RTT_MS if rtt_ms is None else rtt_ms, downlink_mbps)
         scenarios.append(Scenario.from_trace(trace.name, read_trace(trace), rest.rtt_ms, rest.downlink_mbps))
     return scenarios
+
+
+def _as_csv(rows: list[Row]) -> str:
+    from dag.planning.sheet import as_cell
+
+    text = io.StringIO()
+    writer = DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(row | {"cut": as_cell(row["cut"])} for row in rows)
+    return text.getvalue()
 
 
 def _print_tables(scenarios: list[Scenario], rows: list[Row]) -> None:
