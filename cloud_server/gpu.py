@@ -1,4 +1,4 @@
-"""The CUDA path: a walker over resident layers, channels-last, at a chosen precision, replayed as CUDA graphs."""
+"""The CUDA path: a channels-last walker at a chosen precision, replayed as CUDA graphs."""
 
 from __future__ import annotations
 
@@ -22,12 +22,13 @@ log = logging.getLogger("cutline")
 _MAX_GRAPHS = 4  # per cut; each holds its own activations
 _MAX_SHAPES = 256
 _CAPTURE_AFTER = 3  # calls with one shape, which also let cuDNN settle before the capture
+_COOL_OFF = 200  # calls before an evicted shape is captured again; batch sizes alone outnumber the graphs
 
 Run = Callable[[Sequence[Any]], list[Any]]
 
 
 @contextmanager
-def _precision(name: str, device: torch.device) -> Iterator[None]:
+def at_precision(name: str, device: torch.device) -> Iterator[None]:
     """torch allows TF32 in convolutions by default, which changes answers, so it is set either way."""
     before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = name == "tf32"
@@ -58,9 +59,18 @@ class _Captured:
 def capture_graph(run: Run, inputs: Sequence[Any]) -> Run:
     slots = [leaf.clone() for leaf in inputs]
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # another thread may be loading layers
+    with (
+        torch.cuda.stream(torch.cuda.current_stream()),  # a failed capture does not restore the stream itself
+        torch.cuda.graph(graph, capture_error_mode="thread_local"),  # another thread may be loading layers
+    ):
         outputs = run(slots)
     return _Captured(graph, slots, outputs)
+
+
+def use_device(device: torch.device) -> None:
+    """The current device is per thread, and captures and pinned buffers go to it."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 class GpuTail:
@@ -80,11 +90,14 @@ class GpuTail:
         self._calls: dict[Any, float] = {}  # by shapes; minus infinity once a capture has failed
         for layer in walker.layers:
             for module in layer.modules():
-                if isinstance(module, torch.nn.Conv2d):
-                    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                # Layers are shared between cuts, and a weight that a graph points to must never move again.
+                if isinstance(module, torch.nn.Conv2d) and not module.weight.is_contiguous(
+                    memory_format=torch.channels_last
+                ):
+                    module.to(memory_format=torch.channels_last)
 
     def run_at(self, precision: str, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
-        with _precision(precision, self._device):
+        with at_precision(precision, self._device):
             return self._walker(inputs, shapes)
 
     def _place(self, leaf: Any) -> Any:
@@ -124,7 +137,7 @@ class GpuTail:
             return False
         self._graphs[key] = graph
         if len(self._graphs) > _MAX_GRAPHS:
-            self._graphs.popitem(last=False)
+            self._calls[self._graphs.popitem(last=False)[0]] = -_COOL_OFF
         return True
 
 

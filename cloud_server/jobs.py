@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
+from cloud_server.gpu import at_precision
 from cloud_server.served import Served
 from dag.cuts import Cut
 from shared import codecs, wire
 from shared.codecs.records import DTYPES
-from shared.errors import OutOfMemory, Unavailable, one_line
+from shared.errors import CutlineError, OutOfMemory, Unavailable, one_line
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|Failed to allocate|bad_alloc", re.IGNORECASE
@@ -61,7 +62,8 @@ def run_batch(jobs: list[Job]) -> None:
         try:
             begun = time.perf_counter()
             if job.request.trace is not None and job.served.bundle.manifest.replay:
-                outputs, structure = job.tail(job.request.trace, inputs)
+                with at_precision("float32", job.served.device):
+                    outputs, structure = job.tail(job.request.trace, inputs)
             else:
                 outputs, structure = job.tail(inputs, job.request.shapes), None
             outputs = _to_host(job, outputs)
@@ -84,7 +86,10 @@ def _run_together(decoded: dict[Job, list[Any]], started: float) -> bool:
         return False
     share_ms = (time.perf_counter() - begun) * 1000 / len(decoded)
     for job, *rows in zip(decoded, *(output.chunk(len(decoded)) for output in outputs), strict=True):
-        _answer(job, rows, started, share_ms)
+        try:
+            _answer(job, rows, started, share_ms)
+        except Exception as error:
+            _fail(job, error)
     return True
 
 
@@ -119,7 +124,11 @@ def _answer(job: Job, outputs: list[Any], started: float, compute_ms: float, str
 
 
 def _fail(job: Job, error: Exception) -> None:
-    job.done.set_exception(classify(error, job.served.device))
+    error = classify(error, job.served.device)
+    if isinstance(error, CutlineError):  # its frames would keep the failed run's tensors until a collection
+        error.__traceback__ = error.__cause__ = error.__context__ = None
+    job.request.tensors = []
+    job.done.set_exception(error)
 
 
 def classify(error: Exception, device: torch.device) -> Exception:

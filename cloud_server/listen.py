@@ -76,7 +76,7 @@ def serve(
     with _bind(host, port) as listener:
         torch.set_num_threads(usable_threads())
         app = create_app(folders, settings)
-        gc.freeze()  # a full collection over torch's objects would pause every request for a tenth of a second
+        gc.freeze()  # a full collection over torch's objects would pause every request
         config = uvicorn.Config(
             app,
             log_level="warning",

@@ -27,6 +27,15 @@ def _trim() -> None:
         _libc.malloc_trim(0)
 
 
+def _collect() -> None:
+    """Engines that were loaded at start-up may have been frozen, and a replayed model is a cycle."""
+    frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    gc.collect()
+    if frozen:
+        gc.freeze()
+
+
 class EngineCache:
     """The tails of recently used cuts. The newest stays even if it alone is over the budget."""
 
@@ -49,17 +58,27 @@ class EngineCache:
         """Slow unless the tail is cached. One thread at a time may call it."""
         if tail := self.find(served, cut):
             return tail
-        tail, size_bytes = served.make_tail(cut)
+        size_bytes = served.tail_bytes(cut)
+        self._make_room(size_bytes)
+        tail = served.make_tail(cut)
         if tail.engine == "onnx":  # its first run allocates, and is slower than the planner expects
             with suppress(LayerFailed):
                 tail(*served.blank_inputs(cut))
         self.note_peak()
         with self._lock:
             self._tails[served, served.tail_key(cut)] = tail, size_bytes
-            while len(self._tails) > 1 and self._engine_bytes() > self._budget_bytes:
-                self._tails.popitem(last=False)
         _trim()
         return tail
+
+    def _make_room(self, size_bytes: int) -> None:
+        """Before the new engine is made, so that the budget bounds the peak as well."""
+        evicted = set()
+        with self._lock:
+            while self._tails and self._engine_bytes() + size_bytes > self._budget_bytes:
+                evicted.add(self._tails.popitem(last=False)[1][0].engine)
+        if "replay" in evicted:
+            _collect()
+        _trim()
 
     def _engine_bytes(self) -> int:
         return sum(size_bytes for _, size_bytes in self._tails.values())
@@ -69,7 +88,7 @@ class EngineCache:
         with self._lock:
             for key in [key for key in self._tails if served in (None, key[0])]:
                 del self._tails[key]
-        gc.collect()
+        _collect()
         _trim()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()

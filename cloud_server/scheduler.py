@@ -8,21 +8,22 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+import torch
+
+from cloud_server.gpu import use_device
 from cloud_server.jobs import DeviceBroken, Job, run_batch
 from shared.errors import DeadlineExceeded, Overloaded
 from shared.options import Serving
 
 _MAX_BATCH_BYTES = 64 * 2**20
-_MAX_BATCH_MS = (
-    250  # beyond this, waiting for the whole batch costs its first request more than batching saves
-)
+_MAX_BATCH_MS = 250  # beyond this, a batch costs its first request more than it saves
 _QUEUE_HALF_LIFE_S = 1.0
 
 
 class Scheduler:
-    """A batch is whatever compatible requests are already waiting, so a lone request never waits for others."""
+    """A batch is whatever compatible requests are already waiting, so a lone request never waits."""
 
-    def __init__(self, settings: Serving, on_batch: Callable[[int], None]) -> None:
+    def __init__(self, settings: Serving, device: torch.device, on_batch: Callable[[int], None]) -> None:
         self._settings, self._on_batch = settings, on_batch
         self.broken: DeviceBroken | None = None
         self.running = threading.Lock()  # held while a model runs; a measurement takes it to be undisturbed
@@ -33,7 +34,7 @@ class Scheduler:
         self._closed = False
         self._job_ms = 0.0
         self._wait = (0.0, time.perf_counter())  # a recent wait in the queue, and when it was seen
-        threading.Thread(target=self._work, name="cutline-scheduler", daemon=True).start()
+        threading.Thread(target=self._work, args=(device,), name="cutline-scheduler", daemon=True).start()
 
     @property
     def waiting(self) -> int:
@@ -73,7 +74,8 @@ class Scheduler:
             self._closed = True
             self._wake.notify()
 
-    def _work(self) -> None:
+    def _work(self, device: torch.device) -> None:
+        use_device(device)
         while self._run_next():
             pass
 
@@ -91,9 +93,7 @@ class Scheduler:
             self._wait = (0.7 * self.queue_ms + 0.3 * (started - batch[0].arrived) * 1000, started)
             try:
                 run_batch(batch)
-            except (
-                Exception
-            ) as error:  # this thread must outlive any fault, or every later request would hang
+            except Exception as error:  # this thread must outlive any fault, or later requests would hang
                 for job in batch:
                     if not job.done.done():
                         job.done.set_exception(error)

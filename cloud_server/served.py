@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from cloud_server.gpu import GpuTail, precision_agreement
-from dag.bundle.manifest import CALIBRATION
+from dag.bundle.manifest import CALIBRATION, MODEL
 from dag.bundle.pickles import load_layer
 from dag.bundle.reader import Bundle
 from dag.calls import check_shapes, has_shape
@@ -33,6 +33,7 @@ from shared.options import Serving, check_codec
 log = logging.getLogger("cutline")
 
 _GROWTH = 32  # how many times the body limit one tensor inside the model may take
+_ENGINE_BYTES = 4_000_000  # a session's graph and kernels, whatever its weights
 
 FrozenShapes = tuple[tuple[int, ...], ...]
 
@@ -44,6 +45,7 @@ class Served:
         self.bundle = bundle = Bundle(folder)
         self.settings, self.device = settings, device
         self.manifest_sha256 = hashlib.sha256(bundle.manifest_bytes).hexdigest()
+        self.precision = "float32" if bundle.manifest.replay else settings.precision
         self.precision_agreement = 1.0
         if bundle.manifest.replay and not settings.trust_code:
             raise BadOption(
@@ -69,7 +71,7 @@ class Served:
         self.profile = profile_layers(
             self._engine, "server", self.bundle.cut(OUTPUT), whole if takes_all else None
         )
-        if self.settings.precision != "float32":
+        if self.precision != "float32":
             example = self.bundle.example()
             crossing = [example[index] for _, index in self.bundle.cut(INPUT).crossing]
             self.precision_agreement = precision_agreement(whole, crossing, [leaf.shape for leaf in example])
@@ -77,21 +79,22 @@ class Served:
     def tail_key(self, cut: Cut) -> str:
         return INPUT if self.bundle.manifest.replay else cut.key
 
-    def make_tail(self, cut: Cut) -> tuple[Any, int]:
-        """The engine for everything after `cut`, and roughly the bytes that it holds."""
+    def tail_bytes(self, cut: Cut) -> int:
+        """Roughly what the engine for `cut` holds: its weights, and room for its largest tensors."""
         bundle = self.bundle
         if bundle.manifest.replay:
-            return Replayer.load(bundle, self.device), sum(
-                node.weight_bytes for node in bundle.manifest.nodes.values()
-            )
+            return bundle.manifest.files[MODEL].size_bytes
         nodes = [bundle.manifest.nodes[node] for node in bundle.graph.between(cut.crossing, cut.returned)]
-        size_bytes = sum(node.weight_bytes for node in nodes)
-        size_bytes += 4 * max((info.size_bytes for node in nodes for info in node.outputs), default=0)
+        largest = max((info.size_bytes for node in nodes for info in node.outputs), default=0)
+        return sum(node.weight_bytes for node in nodes) + 4 * largest + _ENGINE_BYTES
+
+    def make_tail(self, cut: Cut) -> Any:
+        """The engine for everything after `cut`."""
+        if self.bundle.manifest.replay:
+            return Replayer.load(self.bundle, self.device)
         if self.device.type == "cuda":
-            return GpuTail(
-                self._engine.walker(cut.crossing, cut.returned), self.device, self.settings.precision
-            ), size_bytes
-        return self._engine.part(cut.crossing, cut.returned), size_bytes
+            return GpuTail(self._engine.walker(cut.crossing, cut.returned), self.device, self.precision)
+        return self._engine.part(cut.crossing, cut.returned)
 
     def _calibration_stamp(self) -> int:
         path = self.bundle.folder / CALIBRATION
@@ -113,7 +116,8 @@ class Served:
         bundle = self.bundle
         if request.fingerprint != bundle.fingerprint:
             raise WeightsMismatch(
-                f"The server's {bundle.name} has other weights or another graph than the client's. Connect again."
+                f"The server's {bundle.name} has other weights or another graph than the client's. "
+                "Connect again."
             )
         cut = bundle.cut(request.cut)
         if check_codec(request.codec) == "auto":
@@ -144,10 +148,13 @@ class Served:
                 or "scale" in record
                 or (dtype and not has_shape(info, record["shape"], request.shapes))
             ):
+                sent = f"{dtype} {record['shape']}" if dtype else "a number"
                 shape = tuple(evaluate(size, request.shapes) for size in info.shape)
                 raise BadInput(
-                    f"The tensor from {value[0]!r} is {dtype} {record.get('shape')}; it must be {info.dtype} {list(shape)}."
+                    f"The tensor from {value[0]!r} is {sent}; it must be {info.dtype} {list(shape)}."
                 )
+            if "sparse" in record and self.engine_name == "onnx":
+                raise BadInput(f"The tensor from {value[0]!r} is sparse; it must be dense.")
         return cut
 
     def _check_sizes_once(self, cut_key: str, shapes: FrozenShapes) -> None:
@@ -168,7 +175,8 @@ class Served:
                     and count * DTYPES[info.dtype].itemsize > _GROWTH * self.settings.max_body_mb * 1e6
                 ):
                     raise TooLarge(
-                        f"For these shapes the layer {node!r} would make {count:,} values. Send a smaller batch."
+                        f"For these shapes the layer {node!r} would make {count:,} values. "
+                        "Send a smaller batch."
                     )
 
     def _batchable(self, cut_key: str) -> bool:
@@ -178,7 +186,7 @@ class Served:
         )
 
     def batched_shapes(self, cut: Cut, shapes: Shapes, count: int) -> FrozenShapes | None:
-        """The input shapes of `count` such requests run together, or None if the bundle does not allow that."""
+        """The input shapes of `count` such requests run together, or None if the bundle forbids them."""
         together = tuple((shape[0] * count, *shape[1:]) for shape in shapes)
         try:
             self._check_sizes(cut.key, together)

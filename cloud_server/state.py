@@ -6,15 +6,18 @@ import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from fastapi import Depends, Request
 
+from cloud_server.gpu import use_device
+from cloud_server.jobs import DeviceBroken, classify
 from cloud_server.memory import EngineCache
 from cloud_server.metrics import Metrics
 from cloud_server.scheduler import Scheduler
 from cloud_server.served import Served
+from dag.cuts import Cut
 from dag.graph import INPUT
 from dag.profile_store import ProfileStore
 from shared.errors import BadOption, UnknownModel, suggest
@@ -34,10 +37,12 @@ class State:
             raise BadOption(
                 f"The precision {settings.precision} needs a CUDA device; this server runs on the CPU."
             )
+        use_device(self.device)
         self._home = home()
         self.metrics = Metrics()
         self.engines = EngineCache(int(settings.engine_cache_mb * 1e6), self.device)
-        self.loader = ThreadPoolExecutor(1, "cutline-loader")  # making an engine must not hold up other cuts
+        # Making an engine must not hold up other cuts.
+        self.loader = ThreadPoolExecutor(1, "cutline-loader", use_device, (self.device,))
         self.models: dict[str, Served] = {}
         self._folders: dict[str, Path] = {}
         for folder in folders:
@@ -48,7 +53,7 @@ class State:
                     f"{self._folders[name]} and {folder} would both be served as {name!r}. Rename one."
                 )
             self.models[name], self._folders[name] = served, folder.absolute()
-        self.scheduler = Scheduler(settings, self.metrics.batch_size.observe)
+        self.scheduler = Scheduler(settings, self.device, self.metrics.batch_size.observe)
         self.metrics.queue_length.set_function(lambda: self.scheduler.waiting)
         self.metrics.queue_bytes.set_function(lambda: self.scheduler.held_bytes)
         for served in self.models.values():
@@ -71,11 +76,11 @@ class State:
             why,
             served.profile.total_ms,
         )
-        if self.settings.precision != "float32":
+        if served.precision != "float32":
             log.info(
                 "%s: %s agrees with float32 to %.5f on the example",
                 bundle.name,
-                self.settings.precision,
+                served.precision,
                 served.precision_agreement,
             )
 
@@ -87,13 +92,29 @@ class State:
     def profiles(self, served: Served) -> ProfileStore:
         return ProfileStore(self._home / "registered" / served.bundle.name / served.bundle.fingerprint)
 
+    def load(self, served: Served, cut: Cut) -> Any:
+        """On the loader's thread. None if a reload replaced `served` while this waited for its turn."""
+        if self.models[served.bundle.name] is not served:
+            return None
+        try:
+            return self.engines.load(served, cut)
+        except Exception as error:
+            failure = classify(error, self.device)
+            if isinstance(failure, DeviceBroken):
+                self.scheduler.broken = failure
+            raise failure from None
+
+    def release(self, served: Served | None = None) -> None:
+        with self.scheduler.running:  # CUDA's cache must not be emptied during a graph capture
+            self.engines.release(served)
+
     def reload(self, name: str) -> None:
         """The old bundle serves until the new one is ready, and stays if the new one is damaged."""
         previous = self.model(name)
         served = Served(self._folders[name], self.settings, self.device)
         self._warm_up(served, previous)
         self.models[name] = served
-        self.engines.release(previous)
+        self.release(previous)
 
     def close(self) -> None:
         self.scheduler.close()

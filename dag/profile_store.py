@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -17,6 +21,8 @@ log = logging.getLogger("cutline")
 MAX_PROFILES = 10_000
 MAX_STORED_BYTES = 2**30
 
+_writing = threading.Lock()  # or writers that count together would pass the limits together
+
 
 class ProfileStore:
     """Every read goes to the disk, so several servers can share one folder."""
@@ -24,8 +30,16 @@ class ProfileStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def _files(self) -> list[Path]:
-        return sorted(self._folder.glob("*=*=*.json"), key=lambda path: path.stat().st_mtime_ns, reverse=True)
+    def _stats(self, *wanted: str | None) -> Iterator[tuple[Path, os.stat_result]]:
+        """The files with this edge, engine and device. An operator may delete one at any moment."""
+        for path in self._folder.glob("*=*=*.json"):
+            found = map(unquote, path.stem.split("="))
+            if all(want in (None, part) for want, part in zip(wanted, found, strict=False)):
+                with suppress(FileNotFoundError):
+                    yield path, path.stat()
+
+    def _files(self, *wanted: str | None) -> list[Path]:
+        return [path for path, _ in sorted(self._stats(*wanted), key=lambda file: -file[1].st_mtime_ns)]
 
     def edges(self) -> list[str]:
         """Newest first."""
@@ -34,15 +48,11 @@ class ProfileStore:
     def newest(
         self, edge: str | None = None, engine: str | None = None, device: str | None = None
     ) -> Profile | None:
-        for path in self._files():
-            found = map(unquote, path.stem.split("="))
-            if all(
-                wanted in (None, part) for wanted, part in zip((edge, engine, device), found, strict=False)
-            ):
-                try:
-                    return Profile.model_validate_json(path.read_bytes())
-                except ValidationError as error:
-                    log.warning("Ignoring the damaged profile %s: %s", path, one_line(error))
+        for path in self._files(edge, engine, device):
+            try:
+                return Profile.model_validate_json(path.read_bytes())
+            except (ValidationError, OSError) as error:
+                log.warning("Ignoring the damaged profile %s: %s", path, one_line(error))
         return None
 
     def put(self, profile: Profile) -> None:
@@ -50,9 +60,10 @@ class ProfileStore:
         if len(path.name) > 255:
             raise BadOption(f"The edge name {profile.edge!r} is too long.")
         data = profile.model_dump_json().encode()
-        others = [other.stat().st_size for other in self._folder.glob("*.json") if other != path]
-        if len(others) >= MAX_PROFILES or sum(others) + len(data) > MAX_STORED_BYTES:
-            raise TooLarge(
-                f"This model has {len(others):,} profiles stored, which is the limit in count or bytes."
-            )
-        write_atomically(path, data)
+        with _writing:
+            others = [status.st_size for other, status in self._stats() if other != path]
+            if len(others) >= MAX_PROFILES or sum(others) + len(data) > MAX_STORED_BYTES:
+                raise TooLarge(
+                    f"This model has {len(others):,} profiles stored, which is the limit in count or bytes."
+                )
+            write_atomically(path, data)

@@ -15,14 +15,16 @@ MEDIA_TYPE = "application/msgpack"
 MAX_TENSORS = 4096
 MAX_NESTING = 64
 _MAX_ITEMS = 200_000  # msgpack can spell a Python object in one byte, so the body's size is no bound
+# msgpack makes room for a list at its header, before it can be counted, and opens up to 1,024 at once.
+_MAX_REQUEST_LIST, _MAX_REPLY_LIST = 8192, 65536
 
 Shape = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=16)]
 
 
 class Request(BaseModel):
-    fingerprint: str
-    cut: str
-    codec: str = "raw"
+    fingerprint: str = Field(max_length=256)
+    cut: str = Field(max_length=16384)
+    codec: str = Field(default="raw", max_length=256)
     shapes: list[Shape] = Field(default=[], max_length=MAX_TENSORS)  # of the model's inputs
     tensors: list[dict[str, Any]] = Field(default=[], max_length=MAX_TENSORS)
     timeout_ms: NonNegative | None = None  # after this the device no longer wants the answer
@@ -60,7 +62,13 @@ def unpack(kind: type[Message], body: bytes) -> Message:
 
     try:
         fields = msgpack.unpackb(
-            body, list_hook=count, object_hook=count, max_array_len=65536, max_map_len=64
+            body,
+            list_hook=count,
+            object_hook=count,
+            ext_hook=_refuse_extension,
+            max_array_len=_MAX_REQUEST_LIST if kind is Request else _MAX_REPLY_LIST,
+            max_map_len=64,
+            max_ext_len=0,  # timestamps do not pass through the hook
         )
     except (ValueError, msgpack.UnpackException) as error:
         raise BadMessage(f"The body is truncated or is not msgpack ({one_line(error)}).") from error
@@ -75,6 +83,10 @@ def unpack(kind: type[Message], body: bytes) -> Message:
         return kind.model_validate(fields)
     except ValidationError as error:
         raise BadMessage(f"The message is malformed. {one_line(error)}.") from None
+
+
+def _refuse_extension(code: int, _: bytes) -> None:
+    raise ValueError(f"it uses the extension type {code}")
 
 
 def _check_nesting(fields: dict[str, Any]) -> None:

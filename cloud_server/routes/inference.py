@@ -11,11 +11,9 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
 
-from cloud_server.jobs import Job, classify
+from cloud_server.jobs import Job
 from cloud_server.scheduler import Scheduler
-from cloud_server.served import Served
 from cloud_server.state import Server, State
-from dag.cuts import Cut
 from shared import wire
 from shared.codecs.records import declared_bytes
 from shared.messages import ProbeReply
@@ -47,8 +45,8 @@ async def infer(name: str, http: Request) -> Response:
     """Finish a model from the tensors at a cut. docs/formats.md specifies both bodies."""
     opened = time.perf_counter()
     state: State = http.app.state.cutline  # not through Depends, which costs a tenth of the overhead budget
-    served, scheduler = state.model(name), state.scheduler
-    chunks, held = [], 0
+    state.model(name)  # an unknown one is refused before its body is read
+    scheduler, chunks, held = state.scheduler, [], 0
     try:
         scheduler.check_room()
         async for chunk in http.stream():
@@ -60,7 +58,7 @@ async def infer(name: str, http: Request) -> Response:
         with _admitted(scheduler):
             request = wire.unpack(wire.Request, b"".join(chunks))
             chunks.clear()
-            reply = await _run(state, served, request, arrived, http)
+            reply = await _run(state, name, request, arrived, http)
     finally:
         scheduler.held_bytes -= held
     reply.receive_ms, reply.server_ms = (arrived - opened) * 1000, (time.perf_counter() - arrived) * 1000
@@ -71,11 +69,14 @@ async def infer(name: str, http: Request) -> Response:
     return Response(body, media_type=wire.MEDIA_TYPE)
 
 
-async def _run(
-    state: State, served: Served, request: wire.Request, arrived: float, http: Request
-) -> wire.Reply:
-    cut = served.check(request)
-    tail = state.engines.find(served, cut) or await _load(state, served, cut)
+async def _run(state: State, name: str, request: wire.Request, arrived: float, http: Request) -> wire.Reply:
+    tail = None
+    while tail is None:  # again only if the model was reloaded meanwhile
+        served = state.model(name)
+        cut = served.check(request)
+        tail = state.engines.find(served, cut) or await asyncio.wrap_future(
+            state.loader.submit(state.load, served, cut)
+        )
     if request.warm:
         return wire.Reply(engine=tail.engine, queue_ms=state.scheduler.queue_ms)
     job = Job(served, cut, request, tail, arrived, sum(map(declared_bytes, request.tensors)))
@@ -92,13 +93,6 @@ async def _run(
     if not done.done() and state.scheduler.withdraw(job):
         raise ClientDisconnect
     return await done
-
-
-async def _load(state: State, served: Served, cut: Cut) -> Any:
-    try:
-        return await asyncio.wrap_future(state.loader.submit(state.engines.load, served, cut))
-    except Exception as error:
-        raise classify(error, state.device) from None
 
 
 @router.post("/probe", openapi_extra={"requestBody": _binary("application/octet-stream")})

@@ -59,7 +59,7 @@ def describe_model(name: str, state: Server) -> ModelInfo:
         profile=served.profile,
         calibration=served.calibration(),
         queue_ms=state.scheduler.queue_ms,
-        precision=state.settings.precision,
+        precision=served.precision,
         precision_agreement=served.precision_agreement,
     )
 

@@ -35,7 +35,7 @@ async def device(state: Server) -> DeviceMemory:
 @router.post("/device/release")
 def release(state: Server) -> DeviceMemory:
     """Drop every cached engine and return free memory to the system."""
-    state.engines.release()
+    state.release()
     return state.engines.report()
 
 
@@ -48,7 +48,7 @@ def reset_peak(state: Server) -> DeviceMemory:
 @router.post("/models/{name}/unload")
 def unload(name: str, state: Server) -> DeviceMemory:
     """Free one model's memory. It stays served: the next request loads what it needs."""
-    state.engines.release(state.model(name))
+    state.release(state.model(name))
     return state.engines.report()
 
 

@@ -12,7 +12,7 @@ from cloud_server.state import Server, State
 from dag.planning.costs import bundle_costs, check_profile
 from dag.planning.planner import Conditions, Planner
 from dag.planning.report import make_plan
-from shared.errors import NoProfile, NotFound, suggest
+from shared.errors import NoProfile, NotFound, Unavailable, suggest
 from shared.messages import Plan, Profile
 from shared.options import Goal, Run, build, resolve_link
 
@@ -38,7 +38,8 @@ def _answer(state: State, served: Served, question: Question, profile: Profile |
     if profile is None:
         whose = f"The device {question.edge[:64]!r} has no" if question.edge else "No device has a"
         raise NoProfile(
-            f"{whose} profile of {bundle.name} here. On the device, run: cutline profile --server URL --model {bundle.name}"
+            f"{whose} profile of {bundle.name} here. "
+            f"On the device, run: cutline profile --server URL --model {bundle.name}"
         )
     costs = bundle_costs(bundle, profile, served.profile, served.calibration())
     planner = Planner(costs, question, None if run.cut == "auto" else bundle.cut(run.cut), run.codec)
@@ -77,4 +78,9 @@ def put_profile(name: str, edge: str, profile: Profile, state: Server) -> None:
     """Store a profile under `edge`, whatever name it was measured under."""
     served = state.model(name)
     check_profile(served.bundle, profile)
-    state.profiles(served).put(build(Profile, **(dict(profile) | {"edge": edge})))
+    try:
+        state.profiles(served).put(build(Profile, **(dict(profile) | {"edge": edge})))
+    except OSError as error:
+        raise Unavailable(
+            f"The server cannot store profiles under CUTLINE_HOME: {error.strerror}.", 60
+        ) from error

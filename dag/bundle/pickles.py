@@ -13,7 +13,8 @@ from dag.layers import OpLayer
 from shared.errors import BadBundle, one_line
 
 _STOCK_NAMES = """
-    AdaptiveAvgPool1d AdaptiveAvgPool2d AdaptiveAvgPool3d AdaptiveMaxPool1d AdaptiveMaxPool2d AdaptiveMaxPool3d
+    AdaptiveAvgPool1d AdaptiveAvgPool2d AdaptiveAvgPool3d
+    AdaptiveMaxPool1d AdaptiveMaxPool2d AdaptiveMaxPool3d
     AvgPool1d AvgPool2d AvgPool3d MaxPool1d MaxPool2d MaxPool3d
     Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d Linear Embedding
     BatchNorm1d BatchNorm2d BatchNorm3d GroupNorm LayerNorm LocalResponseNorm
@@ -50,10 +51,10 @@ def load_layer(path: Path) -> nn.Module:
         raise BadBundle(f"{path} is not a readable layer: {one_line(error)}") from error
     if not isinstance(layer, nn.Module):
         raise BadBundle(f"{path} holds a {type(layer).__name__}, not a layer.")
-    for module in layer.modules():
-        if isinstance(module, OpLayer):
-            try:
+    try:
+        for module in layer.modules():
+            if isinstance(module, OpLayer):
                 module.check()
-            except ValueError as error:
-                raise BadBundle(f"{path} is refused: {one_line(error)}.") from error
-    return layer.eval().requires_grad_(False)
+        return layer.eval().requires_grad_(False)
+    except Exception as error:  # an allowed class can still be given any state
+        raise BadBundle(f"{path} is refused: {one_line(error)}.") from error

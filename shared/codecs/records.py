@@ -78,7 +78,7 @@ def _encode_quantised(tensor: torch.Tensor, codec: str) -> Record:
     if tensor.dtype in (torch.quint4x2, torch.quint2x4):
         raise BadInput(f"torch cannot rebuild a {tensor.dtype} tensor from bytes; send it dequantised.")
     if tensor.qscheme() == torch.per_tensor_affine:
-        scale = [tensor.q_scale(), tensor.q_zero_point()]
+        scale: list[Any] = [tensor.q_scale(), tensor.q_zero_point()]
     else:
         scales, zeros = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
         scale = [scales.tolist(), zeros.tolist(), tensor.q_per_channel_axis()]
@@ -126,8 +126,8 @@ def decode(records: Any, max_bytes: int = MAX_DECODED_BYTES, device: torch.devic
     except torch.cuda.OutOfMemoryError:
         raise
     except (
-        KeyError,
-        IndexError,
+        LookupError,
+        ArithmeticError,
         TypeError,
         ValueError,
         OSError,
@@ -139,7 +139,10 @@ def decode(records: Any, max_bytes: int = MAX_DECODED_BYTES, device: torch.devic
 
 
 def declared_bytes(record: Any) -> int:
-    if isinstance(record, dict) and isinstance(record.get("value"), int | float):
+    """The most that the record's value can take once it is decoded."""
+    if isinstance(record, dict) and "value" in record:
+        if not isinstance(record["value"], int | float):
+            raise BadMessage("A record's value must be a number.")
         return 0
     if (
         not isinstance(record, dict)
@@ -149,7 +152,8 @@ def declared_bytes(record: Any) -> int:
         raise BadMessage("A tensor record names no known dtype.")
     if not is_shape(record.get("shape")):
         raise BadMessage(f"A tensor's shape must be at most {MAX_RANK} sizes, none of them negative.")
-    return math.prod(record["shape"]) * DTYPES[record["dtype"]].itemsize
+    index_bytes = 8 * len(record["shape"]) if "sparse" in record else 0
+    return math.prod(record["shape"]) * (DTYPES[record["dtype"]].itemsize + index_bytes)
 
 
 def is_shape(shape: Any) -> bool:
@@ -161,7 +165,7 @@ def is_shape(shape: Any) -> bool:
 
 
 def _decode_one(record: Record, device: torch.device) -> Any:
-    if isinstance(record.get("value"), int | float):
+    if "value" in record:
         return record["value"]
     dtype, shape = DTYPES[record["dtype"]], tuple(record["shape"])
     if dtype in _QUANTISED:
