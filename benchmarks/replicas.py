@@ -26,6 +26,7 @@ from tests import zoo
 _CLIENTS = 3  # with fallback, and as many without
 _CALLS = 200  # answered by the server before the kill, and again after it
 _PATIENCE_S = 400
+_building = threading.Lock()  # a model's weights come from the one global generator
 
 
 def _ready(url: str) -> bool:
@@ -74,7 +75,8 @@ def _serving(folder: Path) -> Iterator[tuple[str, psutil.Process]]:
 def _call_until(
     stop: threading.Event, url: str, seed: int, fallback: bool, seen: list[tuple[bool, str]]
 ) -> None:
-    model, image = zoo.tiny_model(), zoo.image(seed)
+    with _building:
+        model, image = zoo.tiny_model(), zoo.image(seed)
     with torch.no_grad():
         expected = model(image)
     options: dict[str, Any] = {"cut": "block", "codec": "raw", "deadline_ms": 30_000, "fallback": fallback}

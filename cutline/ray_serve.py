@@ -43,11 +43,11 @@ def application(folders: list[Path], settings: Serving, replicas: int, cpus: flo
 
 
 def _start_ray(least_cpus: float) -> None:
-    """Join the cluster at RAY_ADDRESS, or start a private one that talks to loopback alone."""
+    """Join the cluster at RAY_ADDRESS, or start a private one on loopback."""
     if os.environ.get("RAY_ADDRESS"):
         require("ray", "ray").init()
         return
-    # Read on import. Despite its name, the second keeps Ray's own ports on loopback on every system.
+    # Read on import. Despite its name, the second gives the node a loopback address on every system.
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     # Ray's 5 s is too short for its own proxy to start on a small or busy machine.
     os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
