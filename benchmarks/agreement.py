@@ -1,6 +1,6 @@
 """Whether calibration holds on photos that it did not see: two-fold cross-validation.
 
-Each half of the photos calibrates in turn. At each cut, the smallest codec that a budget admits is the one
+Each half of the photos calibrates in turn. At each cut, the smallest codec that 0.99 admits is the one
 that the planner picks on a slow link, and it is then counted on the other half. The first half's
 calibration is left in the bundles for `benchmarks.grid`.
 """
@@ -36,66 +36,50 @@ def top1(engine: Engine, cut: Cut, codec: str, inputs: Sequence[Any]) -> list[in
     return [int(tail(values, [x.shape])[0].argmax()) for values, x in zip(sent, inputs, strict=True)]
 
 
-def cross_validate(
-    title: str, bundle: Bundle, inputs: list[Any]
-) -> list[tuple[str, float, str, float, float]]:
-    """Per cut and budget: the codecs picked, their mean size, and their agreement on the unseen halves."""
+def cross_validate(title: str, bundle: Bundle, inputs: list[Any]) -> dict[str, list[tuple[str, int, int]]]:
+    """Per cut and fold: the codec picked at 0.99, its size, and how many unseen photos agree."""
     engine, cuts = Engine(bundle), [bundle.cut(name) for name in CUTS[title]]
     halves = inputs[0::2], inputs[1::2]
-    outcomes: dict[tuple[str, float], list[tuple[str, int, int]]] = {}
+    outcomes: dict[str, list[tuple[str, int, int]]] = {cut.name: [] for cut in cuts}
     for fold, (seen, unseen) in enumerate((halves, halves[::-1])):
         calibration = Calibrator(engine, [[x] for x in seen], None, lambda _: None).run(cuts)
         if fold == 0:
             (bundle.folder / CALIBRATION).write_text(calibration.model_dump_json(indent=1))
         exact = top1(engine, cuts[0], "raw", unseen)
         for cut in cuts:
-            for budget in BUDGETS:
-                admitted = [
-                    trial for trial in calibration.trials if trial.cut == cut.key and trial.low >= budget
-                ]
-                pick = min(admitted, key=lambda trial: trial.sent_bytes, default=None)
-                lossy = top1(engine, cut, pick.codec, unseen) if pick else exact
-                agreeing = sum(a == b for a, b in zip(exact, lossy, strict=True))
-                outcome = (pick.codec, pick.sent_bytes, agreeing) if pick else ("lossless", 0, agreeing)
-                outcomes.setdefault((cut.name, budget), []).append(outcome)
-    return [
-        (
-            cut,
-            budget,
-            " / ".join(dict.fromkeys(f[0] for f in folds)),
-            max(f[1] for f in folds),
-            sum(f[2] for f in folds) / len(inputs),
-        )
-        for (cut, budget), folds in outcomes.items()
-    ]
+            admitted = [
+                trial for trial in calibration.trials if trial.cut == cut.key and trial.low >= BUDGETS[0]
+            ]
+            if pick := min(admitted, key=lambda trial: trial.sent_bytes, default=None):
+                agreeing = sum(
+                    a == b for a, b in zip(exact, top1(engine, cut, pick.codec, unseen), strict=True)
+                )
+                outcomes[cut.name].append((pick.codec, pick.sent_bytes, agreeing))
+            else:
+                outcomes[cut.name].append(("lossless", 0, len(unseen)))
+    return outcomes
 
 
 def main() -> None:
-    rows, worst, layer3_bytes = [], 1.0, 0.0
+    rows, worst, layer3_bytes = [], 1.0, [0]
     for title, spec in GRID_MODELS.items():
         bundle = Bundle(bundle_for(spec))
-        cells: dict[str, list[str]] = {}
-        for cut, budget, codec, size_bytes, agreement in cross_validate(
-            title, bundle, photos(Path(sys.argv[1]), bundle.folder, 10**6)
-        ):
-            cells.setdefault(cut, []).append(
-                f"{codec}, {size_bytes / 1e3:.0f} kB, {agreement:.2%}" if size_bytes else codec
-            )
-            if budget == BUDGETS[0]:
-                worst = min(worst, agreement)
-                layer3_bytes = size_bytes if (title, cut) == ("ResNet-18", "layer3") else layer3_bytes
-        rows += [[title, cut, *entries] for cut, entries in cells.items()]
-        print(cells, file=sys.stderr, flush=True)
+        inputs = photos(Path(sys.argv[1]), bundle.folder, 10**6)
+        for cut, folds in cross_validate(title, bundle, inputs).items():
+            agreement = sum(fold[2] for fold in folds) / len(inputs)
+            worst = min(worst, agreement)
+            picks = [f"{codec}, {size / 1e3:.0f} kB" if size else codec for codec, size, _ in folds]
+            rows.append([title, cut, *picks, f"{agreement:.2%}"])
+            print(*rows[-1], file=sys.stderr, flush=True)
+            if (title, cut) == ("ResNet-18", "layer3"):
+                layer3_bytes = [fold[1] for fold in folds]
     print_table(
-        ["Model", "Cut", *(f"At {budget}: codec, size, unseen agreement" for budget in BUDGETS)], rows
+        ["Model", "Cut", "First half picks", "Second half picks", "Agreement on the unseen halves"], rows
     )
+    small = all(0 < size <= 24_000 for size in layer3_bytes)
     met = [
         verdict("at 0.99, every pick agrees 98.5% on unseen photos", f"at least {worst:.2%}", worst >= 0.985),
-        verdict(
-            "ResNet-18 at layer3 sends at most 24 kB",
-            f"{layer3_bytes / 1e3:.1f} kB",
-            0 < layer3_bytes <= 24_000,
-        ),
+        verdict("ResNet-18 at layer3 sends at most 24 kB", f"{max(layer3_bytes) / 1e3:.1f} kB", small),
     ]
     sys.exit(not all(met))
 

@@ -43,6 +43,7 @@ def create_app(folders: Sequence[Path], settings: Serving) -> FastAPI:
     app.state.cutline = state
     for routes in (inference, planning, models, operations, page):
         app.include_router(routes.router)
+    app.add_middleware(inference.Shortcut)
     app.add_middleware(Guard, state=state)
 
     @app.exception_handler(RequestValidationError)

@@ -34,9 +34,8 @@ def error_response(
 ) -> Response:
     request_id = scope.get("cutline.id", "")
     state.metrics.errors.labels(code).inc()
-    level = (
-        logging.DEBUG if status == 429 else logging.WARNING
-    )  # an overloaded server has no time to log each refusal
+    # An overloaded server has no time to log each refusal.
+    level = logging.DEBUG if status == 429 else logging.WARNING
     log.log(
         level, "%s %s %r: %d %s: %r", request_id, scope["method"], scope["path"][:200], status, code, message
     )

@@ -160,8 +160,8 @@ def assemble_profile(
     return Profile(
         edge=edge,
         fingerprint=bundle.fingerprint,
-        engine=engine,
-        device=device.type,
+        engine=engine,  # type: ignore[arg-type]
+        device=device.type,  # type: ignore[arg-type]
         threads=usable_threads(),
         layers=layers,
         codecs=codec_speeds(),

@@ -11,7 +11,7 @@ import math
 import sys
 import weakref
 from collections import OrderedDict, namedtuple
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -30,6 +30,7 @@ _KINDS: dict[str, type] = {
     "list": list,
     "object": object,
 }
+_CONSTANTS: dict[str, Callable[[Any], Any]] = {"dtype": DTYPES.get, "device": torch.device, "float": float}
 # A description may come from the other end, so it can make this process import nothing but these.
 _IMPORTABLE = ("transformers", "torchvision", "timm")
 _seen_types: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
@@ -100,12 +101,10 @@ def unflatten(node: Structure, leaves: Sequence[Any]) -> Any:
         return node
     if "kind" not in node:
         ((key, value),) = node.items()
-        return {"leaf": leaves.__getitem__, "dtype": DTYPES.get, "device": torch.device, "float": float}[key](
-            value
-        )
+        return leaves[value] if key == "leaf" else _CONSTANTS[key](value)
     if node["kind"] == "class":
         return _find_type(node["type"])
-    base = _KINDS[node["kind"]]
+    base: Any = _KINDS[node["kind"]]
     cls: Any = base
     if "type" in node:
         found = _find_type(node["type"])
@@ -126,9 +125,10 @@ def unflatten(node: Structure, leaves: Sequence[Any]) -> Any:
             list.extend(built, items)
         else:
             for key, item in zip(node["keys"], items, strict=True):
-                base.__setitem__(built, unflatten(key, leaves), item)  # type: ignore[attr-defined]
+                base.__setitem__(built, unflatten(key, leaves), item)
     for name, item in node.get("attributes", ()):
-        vars(built)[name] = unflatten(item, leaves)
+        is_entry = name in node.get("keys", ()) and node["items"][node["keys"].index(name)] == item
+        vars(built)[name] = built[name] if is_entry else unflatten(item, leaves)
     return built
 
 

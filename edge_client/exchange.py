@@ -103,10 +103,14 @@ class Exchange:
         self._settle()
         asked = time.perf_counter()
         self.head_ms = (asked - self._started) * 1000
+        if len(values) > wire.MAX_TENSORS:
+            raise TooLarge(
+                f"The cut {self.cut.name!r} sends {len(values):,} tensors; the limit is {wire.MAX_TENSORS:,}."
+            )
         records = [codecs.encode(value, self.codec) for value in values]
         allowed_s = self._allow_s(sum(map(codecs.encoded_bytes, records)))
         self._patience.until = time.perf_counter() + allowed_s
-        request = wire.Request.model_construct(
+        request = wire.Request(
             fingerprint=self._runner.bundle.fingerprint,
             cut=self.cut.key,
             codec=self.codec,

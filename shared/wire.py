@@ -46,7 +46,7 @@ Message = TypeVar("Message", Request, Reply)
 
 
 def pack(message: Request | Reply) -> bytes:
-    fields = {name: value for name, value in message if value is not None}
+    fields = {name: value for name, value in vars(message).items() if value is not None}
     return msgpack.packb({"cutline": WIRE_VERSION, **fields})
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cloud_server.jobs import Job
 from cloud_server.scheduler import Scheduler
@@ -19,6 +21,7 @@ from shared.codecs.records import declared_bytes
 from shared.messages import ProbeReply
 
 router = APIRouter(tags=["inference"])
+_INFER_PATH = re.compile(r"/models/([^/]+)/infer")
 
 
 def _binary(media_type: str) -> dict[str, Any]:
@@ -44,7 +47,7 @@ def _admitted(scheduler: Scheduler) -> Iterator[None]:
 async def infer(name: str, http: Request) -> Response:
     """Finish a model from the tensors at a cut. docs/formats.md specifies both bodies."""
     opened = time.perf_counter()
-    state: State = http.app.state.cutline  # not through Depends, which costs a tenth of the overhead budget
+    state: State = http.app.state.cutline
     state.model(name)  # an unknown one is refused before its body is read
     scheduler, chunks, held = state.scheduler, [], 0
     try:
@@ -67,6 +70,18 @@ async def infer(name: str, http: Request) -> Response:
         # After the reply has left.
         asyncio.get_running_loop().call_soon(state.metrics.answered, name, reply, held, len(body))
     return Response(body, media_type=wire.MEDIA_TYPE)
+
+
+class Shortcut:
+    """Hands inference straight to `infer`. FastAPI's routing and parameter solving cost more than decoding does."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        found = scope.get("method") == "POST" and _INFER_PATH.fullmatch(scope["path"])
+        respond = await infer(found[1], Request(scope, receive)) if found else self._app
+        await respond(scope, receive, send)
 
 
 async def _run(state: State, name: str, request: wire.Request, arrived: float, http: Request) -> wire.Reply:

@@ -19,9 +19,10 @@ from dag.structure import flatten
 
 Metric = Literal["top1", "pixels", "l2", "none"]
 
-USELESS_BELOW = 0.85  # a codec that agrees less is dropped
+USELESS_BELOW = 0.9  # a codec that agrees less is dropped
 _RIVALS = 3  # the runners-up that are watched for overtaking the best class
 _CLOSE_CALLS = 48  # errors are taken from at least this many of the smallest margins
+_FIRST_LOOK = 12  # errors seen before a codec can be dropped
 _RESAMPLES = 500
 _INTERVAL = (0.05, 0.95)
 
@@ -84,6 +85,7 @@ class FlipTally(Tally):
         self._errors: list[np.ndarray] = []  # per row, the change in each rival's margin
         self._largest = 0.0
         self._flips = 0
+        self._hopeless = False
 
     def add(self, reference: Any, output: Any) -> None:
         exact, lossy = (main_tensor(result).double() for result in (reference, output))  # type: ignore[union-attr]
@@ -95,10 +97,12 @@ class FlipTally(Tally):
         self._flips += int((lossy.argmax(1) != exact.argmax(1)).sum())
 
     def useless(self) -> bool:
-        return self._flips > max((1 - USELESS_BELOW) * len(self._margins), 2)
+        if not self._hopeless and len(self._errors) >= _FIRST_LOOK:
+            self._hopeless = _flip_rate(self._margins, np.array(self._errors)) > 1 - USELESS_BELOW
+        return self._hopeless
 
     def settled(self, next_margin: float) -> bool:
-        return len(self._errors) >= _CLOSE_CALLS and next_margin > 2 * self._largest
+        return len(self._errors) >= _CLOSE_CALLS and next_margin > 1.25 * self._largest
 
     def estimate(self) -> Estimate:
         count, errors = len(self._margins), np.array(self._errors)

@@ -87,16 +87,17 @@ class Calibrator:
             raise BadOption(
                 f"The output of {bundle.name} has no class scores for the metric {self.metric}. Use l2."
             )
-        self._samples = [(0.0, leaves) for leaves in samples]
+        # Each with its smallest margin and its class scores. Other results can be too large to keep.
+        self._samples: list[tuple[float, Leaves, Any]] = [(0.0, leaves, None) for leaves in samples]
         if self.metric == "top1":
-            margins = []
+            scores: list[Any] = []
             for leaves in samples:
-                margins.append(margins_of(class_scores(answer(leaves))))  # type: ignore[arg-type]
+                scores.append(class_scores(answer(leaves)))
                 tick(1)
+            margins = list(map(margins_of, scores))
             self._margins = np.concatenate(margins)
-            self._samples = sorted(
-                zip((float(m.min()) for m in margins), samples, strict=True), key=lambda pair: pair[0]
-            )
+            smallest = (float(rows.min()) for rows in margins)
+            self._samples = sorted(zip(smallest, samples, scores, strict=True), key=lambda sample: sample[0])
         else:
             tick(len(samples))
 
@@ -121,7 +122,7 @@ class Calibrator:
             for codec in self._codecs(cut, head)
         }
         sizes: dict[str, list[tuple[float, float]]] = {codec: [] for codec in tallies}
-        for margin, leaves in self._samples:
+        for margin, leaves, reference in self._samples:
             self._tick(1)
             active = [
                 codec for codec, tally in tallies.items() if not tally.useless() and not tally.settled(margin)
@@ -131,7 +132,8 @@ class Calibrator:
             shapes = [leaf.shape for leaf in leaves]
             made = dict(zip(cut.head_values, _on_cpu(head(leaves, shapes)), strict=True))
             crossing = [made[value] for value in cut.crossing]
-            reference = self._result(cut, made, _on_cpu(tail(crossing, shapes)))
+            if reference is None:
+                reference = self._result(cut, made, _on_cpu(tail(crossing, shapes)))
             scale = example_bytes / max(
                 sum(leaf.nbytes for leaf in leaves), 1
             )  # the planner's sizes are the example's

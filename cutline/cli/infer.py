@@ -48,7 +48,7 @@ def infer(
     own = own_model(source, weights, num_classes, random_weights)
     options["cut"] = _cut(options["cut"])
     failures = 0
-    with closing(open_client(server, model, own and own.model, options)) as client:
+    with closing(open_client(server, model, own.model if own else None, options)) as client:
         described = client.session.device.bundle.manifest if client.session else own
         assert described is not None
 

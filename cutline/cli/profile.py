@@ -43,7 +43,7 @@ def profile(
 
     own = own_model(source, weights, num_classes, random_weights)
     if folder:
-        runner = make_runner(LocalBundle(folder), own and own.model, run)
+        runner = make_runner(LocalBundle(folder), own.model if own else None, run)
         if not runner.can_finish:
             raise BadOption(f"{folder} is split by replay, so measuring it needs the model. Add --source.")
         measured = runner.profile(
@@ -52,7 +52,7 @@ def profile(
     else:
         with closing(Remote(server or "", model or "", connection)) as remote:
             device = Device(
-                remote, remote.info(), own and own.model, run, connection.edge, goal.max_memory_mb
+                remote, remote.info(), own.model if own else None, run, connection.edge, goal.max_memory_mb
             )
             runner, measured = device.runner, device.measure(repeats)
             remote.register(measured)

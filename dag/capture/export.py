@@ -20,6 +20,7 @@ from torch.fx.experimental import _config as shape_config
 
 from dag.bundle.manifest import Call, Signature
 from dag.calls import autocast, unbind
+from dag.capture.functional import functionalised
 from dag.capture.recurrent import WholeRecurrence
 from dag.capture.symbols import Symbols, questions_asked
 from dag.live import When, submodules, watching
@@ -111,7 +112,7 @@ def trace(
                 _Flat(model, signature, found), tuple(leaves), dynamic_shapes=(dims,), strict=False
             )
             symbols = Symbols([node.meta["val"] for node in _user_inputs(program)])
-            program = program.run_decompositions({})
+            program = functionalised(program)
     except CutlineError:
         raise
     except Exception as error:  # the model's own code runs here, and may raise anything
@@ -120,7 +121,7 @@ def trace(
     outputs = []
     for spec, node in zip(
         program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True
-    ):  # type: ignore[arg-type]
+    ):
         if spec.kind != OutputKind.USER_OUTPUT:
             raise Stateful(
                 f"The model writes to {str(spec.target).removeprefix(ROOT + '.')!r} during a call, even in eval mode, "

@@ -82,7 +82,7 @@ def _export(traced: Traced, outputs: list[torch.fx.Node]) -> ir.Model:
     program.graph_module.recompile()
     specs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None) for node in outputs]
     program.graph_signature.output_specs = specs
-    program.module_call_graph[0].signature.out_spec = _pytree.tree_structure(tuple(range(len(outputs))))  # type: ignore[union-attr]
+    program.module_call_graph[0].signature.out_spec = _pytree.tree_structure(tuple(range(len(outputs))))
     try:
         with quietly():
             exported = torch.onnx.export(
@@ -213,6 +213,6 @@ def _point_at_layer_files(
             layer, offset = next(iter(found.items()))
             file = bundle.layer_files([layer])[0]
             weight.const_value = ir.ExternalTensor(
-                file, offset, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape), name=name
+                file, offset, tensor.nbytes, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name
             )
     return homes

@@ -22,7 +22,7 @@ from dag.capture.verify import Case
 from dag.compare import difference
 from dag.engines.blank import Leak
 from dag.engines.replay import ARGUMENTS, Recorder, Replayer, Trace
-from dag.graph import INPUT, OUTPUT, Graph
+from dag.graph import INPUT, OUTPUT, Graph, Value
 from dag.live import When, submodules, watching, weights_of
 from dag.sampling import measure
 from dag.structure import flatten, type_names, unflatten
@@ -86,7 +86,8 @@ def write_replay_bundle(
     if not calls:
         nodes["model"] = NodeInfo(outputs=[_total(flatten(example.expected)[0])])
     names = list(nodes)
-    args = {INPUT: []} | {
+    args: dict[str, list[Value]] = {INPUT: []}
+    args |= {
         after: [(before, index) for index in range(len(nodes[before].outputs))]
         for before, after in zip(names, [*names[1:], OUTPUT], strict=True)
     }

@@ -68,7 +68,7 @@ def restore_stock_layers(
     handles = [
         lowered.layers[name].register_forward_hook(
             lambda _, args, result, name=name: try_stock(name, args, result)
-        )  # type: ignore[misc]
+        )
         for name in lowered.whole_modules
         if len(graph.args[name]) == 1 and len(lowered.nodes[name].outputs) == 1
     ]

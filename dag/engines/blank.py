@@ -66,7 +66,7 @@ class Blank(torch.Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         raise Leak(frozenset(self.origins))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Blank({tuple(self.shape)})"
 
 

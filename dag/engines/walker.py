@@ -45,8 +45,13 @@ class Walker:
         self.layers = [layers[node] for node in nodes]
         self._steps = [(node, layers[node], graph.args[node], spent[node]) for node in nodes]
 
-    @torch.no_grad()
     def __call__(self, inputs: Sequence[Any], shapes: Shapes, observe: Observer | None = None) -> list[Any]:
+        if not self._steps:  # the head of the `input` cut, whose tensors should stay where they are
+            return [inputs[self._given.index(value)] for value in self._wanted]
+        with torch.no_grad():
+            return self._walk(inputs, shapes, observe)
+
+    def _walk(self, inputs: Sequence[Any], shapes: Shapes, observe: Observer | None) -> list[Any]:
         values = {
             value: leaf.to(self._device) if isinstance(leaf, torch.Tensor) else leaf
             for value, leaf in zip(self._given, inputs, strict=True)

@@ -12,6 +12,7 @@ from shared.options import Link
 _TIMED_BYTES = 4096  # a smaller body says nothing about bandwidth
 _TIMED_REPLY_BYTES = 128 * 1024  # and a smaller reply arrives in a read or two
 _NOISE_MS = 1.0
+_SLOWEST_MBPS = 1e-3
 
 
 class Tracker:
@@ -53,9 +54,9 @@ class Estimates:
 
     @property
     def link(self) -> Link:
-        rate = 8e-3 / self._up.value
-        down = rate / self._down_over_up if self._down_over_up else None
-        return Link.model_construct(bandwidth_mbps=rate, rtt_ms=self._rtt_ms, downlink_mbps=down)
+        rate = max(8e-3 / self._up.value, _SLOWEST_MBPS)
+        down = max(rate / self._down_over_up, _SLOWEST_MBPS) if self._down_over_up else None
+        return Link(bandwidth_mbps=rate, rtt_ms=self._rtt_ms, downlink_mbps=down)
 
     def conditions(self, size_factor: float) -> Conditions:
         return Conditions(self.link, self.queue.value, self.device.value, self.server.value, size_factor)

@@ -19,6 +19,7 @@ from shared.options import Goal, Link
 
 _MARGIN = 0.9  # a new plan must cost less than this share of the current one, so that ties do not flap
 _DRIFT = 1.05  # plan again once an estimate has moved this much
+_RESTS_S = (0, 0.5, 1, 2, 4)  # by the number of calls in a row that failed
 _TIMED_MS = 2.0  # a shorter run says nothing about a machine's speed
 
 
@@ -50,6 +51,8 @@ class Pilot:
         self.outage: Unavailable | None = None
         self.refusal: CutlineError | None = None  # what the scout was told: a wrong token, or other weights
         self.not_before = 0.0  # the server asked to be left alone until then
+        self.rest_until = 0.0  # the scout does not look for the server until then
+        self._failed_calls = 0
         self.in_flight = 0
         self.size_factor = 1.0
         self.device_timed = self.link_timed = time.monotonic()
@@ -174,7 +177,7 @@ class Pilot:
                 self.device_timed = time.monotonic()
             if exchange.reply and exchange.trip:
                 reply = exchange.reply
-                self.outage = None
+                self.outage, self._failed_calls = None, 0
                 if estimates.add_trip(exchange.trip, overlapped=others > 0):
                     self.link_timed = time.monotonic()
                 # Waiting behind this device's own requests is not a busy server.
@@ -185,6 +188,12 @@ class Pilot:
                 if isinstance(exchange.failure, DeadlineExceeded):
                     estimates.add_timeout(exchange.sent_bytes, exchange.waited_ms)
                 self.report_outage(exchange.failure)
+                # A server may answer probes and still fail calls, and each of those costs a deadline.
+                rest_s = _RESTS_S[min(self._failed_calls, len(_RESTS_S) - 1)]
+                self.rest_until, self._failed_calls = (
+                    time.monotonic() + rest_s,
+                    self._failed_calls + (not others),
+                )
 
     def report_outage(self, error: Unavailable) -> None:
         with self.lock:

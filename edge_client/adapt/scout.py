@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 
@@ -120,7 +121,9 @@ class Scout:
         pilot = self._pilot
         while not self._stopped.wait(_PAUSES_S[min(self._failures, len(_PAUSES_S) - 1)]):
             now = time.monotonic()
-            if now - self._called > _ACTIVE_S or now < pilot.not_before:
+            if now - self._called > _ACTIVE_S or now < max(
+                pilot.not_before, pilot.rest_until if pilot.outage else 0
+            ):
                 continue
             try:
                 self._recover() if pilot.outage or pilot.refusal else self._tend(now)
@@ -130,6 +133,13 @@ class Scout:
             except CutlineError as error:
                 self._failures += 1
                 pilot.refusal = error
+            except (
+                Exception
+            ):  # such as a full disk; without this thread the server would never be found again
+                self._failures += 1
+                logging.getLogger("cutline").exception(
+                    "Cutline's background work failed, and will be tried again."
+                )
 
     def _recover(self) -> None:
         """The server counts as back once it has this model's engine ready, not merely when it answers."""

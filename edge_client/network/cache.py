@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
@@ -87,12 +88,9 @@ class BundleCache(LocalBundle):
             with Progress(
                 *columns, console=console, disable=total < _QUIET_BYTES, redirect_stdout=False
             ) as progress:
-                task, done = progress.add_task(f"Fetching {escape(self._remote.name)}", total=total), 0
+                task = progress.add_task(f"Fetching {escape(self._remote.name)}", total=total)
                 for file, info in missing.items():
-                    self._download(
-                        file, info, lambda held, done=done: progress.update(task, completed=done + held)
-                    )  # type: ignore[misc]
-                    done += info.size_bytes
+                    self._download(file, info, partial(progress.advance, task))
         self._whole.update(files)
 
     def _download(self, file: str, info: FileInfo, report: Callable[[int], None]) -> None:
@@ -116,12 +114,13 @@ class BundleCache(LocalBundle):
         """
         stalled = 0
         with part.open("ab") as sink:
+            report(sink.tell())
             while not size_bytes or sink.tell() < size_bytes:
                 before = sink.tell()
                 try:
                     for chunk in self._remote.download(file, before if before or stalled else None):
                         sink.write(chunk)
-                        report(sink.tell())
+                        report(len(chunk))
                         if size_bytes and sink.tell() > size_bytes:
                             break
                     return

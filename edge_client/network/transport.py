@@ -90,7 +90,7 @@ class _Stream(httpcore.NetworkStream):
 class _Backend(httpcore.SyncBackend):
     def connect_tcp(
         self, host: str, port: int, timeout: float | None = None, *args: Any, **kwargs: Any
-    ) -> _Stream:  # type: ignore[override]
+    ) -> _Stream:
         return _Stream(super().connect_tcp(host, port, _timeout(timeout), *args, **kwargs))
 
 

@@ -111,7 +111,8 @@ def unpack_pixels(parts: list[bytes], shape: tuple[int, ...]) -> np.ndarray:
 
 
 def pack_jpeg(pixels: Pixels, quality: int) -> list[bytes] | None:
-    if max(pixels.levels.shape[2:]) > _JPEG_MAX_SIDE:
+    """None for an image that JPEG cannot hold, and for a mask, which has only two levels."""
+    if max(pixels.levels.shape[2:]) > _JPEG_MAX_SIDE or pixels.levels.max() <= 1:
         return None
     # An image with few, widely spaced levels is spread out again, or JPEG's error would swamp it.
     gain = 255 // np.maximum(pixels.levels.max(axis=(0, 2, 3)), 1)

@@ -20,6 +20,7 @@ _LARGE_REPLY_BYTES = 64 * 2**10
 _CPU = torch.device("cpu")
 
 DTYPES = {str(t).removeprefix("torch."): t for t in vars(torch).values() if isinstance(t, torch.dtype)}
+_NUMPY_DTYPES = {torch.float32: np.float32, torch.int64: np.int64}
 _ROUNDABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 _SPARSE = {
@@ -58,7 +59,8 @@ def encode(value: Any, codec: str) -> Record:
     if not isinstance(value, torch.Tensor):
         return {"value": value}
     record: Record = {"dtype": dtype_name(value.dtype), "shape": list(value.shape)}
-    tensor = value.detach().cpu().resolve_conj().resolve_neg()
+    plain = value.is_cpu and not (value.requires_grad or value.is_conj() or value.is_neg())
+    tensor = value if plain else value.detach().cpu().resolve_conj().resolve_neg()
     if tensor.is_quantized:
         return _encode_quantised(tensor, codec)
     if tensor.layout != torch.strided:
@@ -86,6 +88,8 @@ def _encode_quantised(tensor: torch.Tensor, codec: str) -> Record:
 
 
 def _bytes_of(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.dtype in _NUMPY_DTYPES:  # several times quicker than the same views in torch
+        return tensor.numpy().reshape(-1).view(np.uint8)
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
 
 
@@ -219,4 +223,6 @@ def _from_bytes(data: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) ->
         return torch.empty(shape, dtype=dtype)
     if dtype == torch.bool:
         np.minimum(data, 1, out=data)  # any other byte is undefined behaviour in torch's kernels
+    if dtype in _NUMPY_DTYPES:
+        return torch.from_numpy(data.view(_NUMPY_DTYPES[dtype]).reshape(shape))
     return torch.from_numpy(data).view(dtype).reshape(shape)

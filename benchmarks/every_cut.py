@@ -1,0 +1,66 @@
+"""AlexNet, ResNet-18 and Inception-v3 at every cut, over HTTP, through both kinds of client.
+
+AlexNet and Inception-v3 have seeded random weights. Hooks run eager PyTorch and fetched layers ONNX Runtime,
+so the walker is checked apart, in this process.
+"""
+
+from __future__ import annotations
+
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import torch
+
+from benchmarks.coverage import same
+from benchmarks.rig import GRID_MODELS, bundle_for, photos, verdict
+from cutline.models.sources import load_model
+from cutline.server_process import ServerProcess
+from dag.bundle.reader import Bundle
+from dag.engines.select import Engine
+from edge_client.device import Device
+from edge_client.exchange import Exchange
+from edge_client.network.remote import Remote
+from shared.options import Connection, Run
+
+
+@torch.no_grad()
+def check(spec: str, folder: Path) -> bool:
+    random_weights = spec.startswith("torchvision")
+    bundle, model = (
+        Bundle(bundle_for(spec, random_weights)),
+        load_model(spec, random_weights=random_weights).model,
+    )
+    (x,) = photos(folder, bundle.folder, 1)
+    expected, walker = model(x), Engine(bundle, "walker")
+    _resident = walker.walker(bundle.inputs, bundle.graph.outputs)  # keeps the layers loaded between cuts
+    outcomes: dict[str, list[bool]] = {"walker": [], "onnx": [], "hooks": []}
+    with (
+        ServerProcess(bundle.folder) as server,
+        closing(Remote(server.url, bundle.name, Connection())) as remote,
+    ):
+        runners = [Device(remote, remote.info(), own, Run(), None).runner for own in (None, model)]
+        offered = [(runner, set(runner.cuts)) for runner in runners]
+        for cut in map(bundle.cut, bundle.cuts):
+            made = walker.part(bundle.inputs, cut.head_values)([x], [x.shape])
+            (scores,) = made if cut.local else walker.part(cut.crossing, cut.returned)(made, [x.shape])
+            outcomes["walker"].append(same(scores, expected))
+            for runner in (runner for runner, names in offered if cut.name in names):
+                result = Exchange(runner, remote, cut, "raw", lambda _: 600).run(runner.bind((x,), {}))
+                outcomes[runner.engine].append(
+                    same(result.output, expected) and result.ran_locally == cut.local
+                )
+    figure = ", ".join(f"{engine} {sum(results)} of {len(results)}" for engine, results in outcomes.items())
+    return verdict(
+        f"{spec} matches at every cut", figure, all(results and all(results) for results in outcomes.values())
+    )
+
+
+def main() -> None:
+    specs = ("torchvision:alexnet", GRID_MODELS["ResNet-18"], "torchvision:inception_v3")
+    outcomes = [check(spec, Path(sys.argv[1])) for spec in specs]
+    sys.exit(not all(outcomes))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""Making a traced graph free of writes, so that any cut can copy its values.
+
+torch's own functionalisation traces the model a second time, which is half of what `prepare` costs, and breaks
+some in-place activations into a dozen primitives. Most models only overwrite tensors that nothing else can
+see, and for those renaming the operator is enough.
+"""
+
+from __future__ import annotations
+
+import re
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+_IN_PLACE = re.compile(
+    r"aten\.(relu6?|leaky_relu|hardswish|hardsigmoid|hardtanh|silu|mish|elu|add|mul)_\.(\w+)"
+)
+_MAKES_NEW_TENSOR = re.compile(r"aten\.(conv\dd|linear|(batch|group|layer)_norm|add|mul)\.\w+")
+# Their schemas do not show that they write to their running statistics, which this argument turns on.
+_UPDATES_STATISTICS = {"aten.batch_norm.default": 5, "aten.instance_norm.default": 5}
+
+
+def functionalised(program: ExportedProgram) -> ExportedProgram:
+    for node in program.graph.nodes:
+        if str(node.target) == "aten.dropout_.default" and node.args[2] is False:
+            node.target = torch.ops.aten.dropout.default
+        elif (found := _IN_PLACE.fullmatch(str(node.target))) and _overwrites_unseen(node):
+            node.target = getattr(getattr(torch.ops.aten, found[1]), found[2])
+    program.graph_module.recompile()
+    return program if all(map(_is_functional, program.graph.nodes)) else program.run_decompositions({})
+
+
+def _overwrites_unseen(node: fx.Node) -> bool:
+    """Whether the tensor is new and has no other use, and the result would have its dtype anyway."""
+    target, *others = node.all_input_nodes
+    return (
+        bool(_MAKES_NEW_TENSOR.fullmatch(str(target.target)))
+        and all(user is node or str(user.target) == "cutline.mark.default" for user in target.users)
+        and all(getattr(other.meta["val"], "dtype", None) == target.meta["val"].dtype for other in others)
+    )
+
+
+def _is_functional(node: fx.Node) -> bool:
+    if not isinstance(node.target, torch._ops.OperatorBase):
+        return True
+    if not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace not in ("aten", "cutline"):
+        return False
+    flag = _UPDATES_STATISTICS.get(str(node.target))
+    updates = flag is not None and node.args[flag] and node.args[3] is not None
+    return not node.target._schema.is_mutable and not updates

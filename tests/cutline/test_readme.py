@@ -1,0 +1,49 @@
+"""The README's examples, run as they are written, with pretrained ResNet-18."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from cutline.server_process import ServerProcess
+
+ROOT = Path(__file__).parents[2]
+README = (ROOT / "README.md").read_text(encoding="utf-8")
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
+
+
+def test_the_examples_run(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cutline").symlink_to(ROOT / "cutline")
+    lines = (shlex.split(line, comments=True) for block in blocks("sh") for line in block.splitlines())
+    prepare, serve, *others = (words[1:] for words in lines if words[:1] == ["cutline"])
+    assert cli(*prepare).returncode == 0
+    with ServerProcess(*serve[1:]) as server:
+        printed = []
+        for command in others:
+            result = cli(*(word.replace("http://127.0.0.1:8000", server.url) for word in command))
+            assert result.returncode == 0, result.stderr
+            printed.append(result.stdout)
+        assert " cat (" in printed[0] and "Best cut" in printed[1] and "predicted" in printed[2]
+        (example,) = blocks("python")
+        scope = {}
+        exec(example.replace("http://127.0.0.1:8000", server.url), scope)
+    assert scope["scores"].shape == (1, 1000)
+
+
+def test_the_demo_finds_the_cat_at_both_cuts():
+    printed = subprocess.run(
+        [sys.executable, "-m", "cutline", "demo"], check=True, capture_output=True, text=True
+    ).stdout
+    assert printed.count(" cat (") == 2
+    assert "hooks on the device, walker on the server" in printed
+
+
+def test_links_between_the_docs_resolve():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"

@@ -1,0 +1,77 @@
+"""What programs may rely on. Entries can be added here, but never removed or changed."""
+
+import dataclasses
+import inspect
+
+import httpx
+import typer.main
+
+import cutline
+from cutline.cli import app
+from edge_client.exchange import Result
+from edge_client.split import Split
+
+GOAL = "objective min-agreement keep-input earliest-cut max-memory-mb power-w"
+ACCESS = "server model edge token ca-file"
+MODEL = "weights num-classes random-weights"
+LINK = "link bandwidth-mbps rtt-ms downlink-mbps"
+COMMANDS = {
+    "demo": "",
+    "prepare": f"out {MODEL} input-shape example size mean std labels depth layers dag trust-code",
+    "serve": "host port tls-cert tls-key insecure device engine token trust-code precision max-batch max-queue "
+    "max-queue-mb max-body-mb engine-cache-mb",
+    "infer": f"{ACCESS} {GOAL} source {MODEL} cut codec engine device deadline-ms fallback top out json",
+    "profile": f"{ACCESS} source {MODEL} engine device max-memory-mb repeats csv json",
+    "plan": f"{ACCESS} {GOAL} {LINK} cut codec engine dag costs device-costs server-costs json",
+    "bench": f"{ACCESS} {GOAL} {LINK} source {MODEL} codec engine device trace cuts inputs repeats csv plot json",
+    "calibrate": "cuts metric max-samples engine device json",
+}
+ROUTES = """
+    GET / | GET /partition/best | POST /partition/best | POST /models/{name}/infer | POST /probe | GET /models
+    GET /models/{name} | GET /models/{name}/files/{file} | GET /models/{name}/profiles/{edge}
+    PUT /models/{name}/profiles/{edge} | POST /models/{name}/unload | POST /models/{name}/reload | GET /device
+    POST /device/release | POST /device/reset-peak | GET /metrics | GET /health/live | GET /health/ready
+"""
+
+
+def parameters(function):
+    return {
+        name: None if p.default is p.empty else p.default
+        for name, p in inspect.signature(function).parameters.items()
+    }
+
+
+def test_python_names():
+    assert cutline.__all__ == ["CutlineError", "connect", "create_app", "prepare"]
+    assert list(parameters(cutline.prepare)) == [
+        "model",
+        "args",
+        "out",
+        "kwargs",
+        "depth",
+        "preprocess",
+        "labels",
+    ]
+    unset = "url name model min_agreement earliest_cut max_memory_mb power_w edge token ca_file deadline_ms"
+    assert parameters(cutline.connect) == {
+        **dict.fromkeys(unset.split()),
+        **dict.fromkeys(["cut", "codec", "engine", "device"], "auto"),
+        **{"objective": "latency", "keep_input": False, "fallback": True},
+    }
+    assert [name for name in dir(Split) if not name.startswith("_")] == ["close", "cuts", "run", "stream"]
+    fields = " ".join(field.name for field in dataclasses.fields(Result))
+    assert fields == "output cut codec engines bytes_sent ran_locally timings fallback"
+
+
+def test_commands_and_flags():
+    found = {
+        name: {param.opts[0][2:] for param in command.params if param.opts[0].startswith("--")}
+        for name, command in typer.main.get_command(app).commands.items()
+    }
+    assert found == {name: set(flags.split()) for name, flags in COMMANDS.items()}
+
+
+def test_routes(server):
+    paths = httpx.get(f"{server.url}/openapi.json").json()["paths"]
+    found = {f"{method.upper()} {path}" for path, methods in paths.items() for method in methods}
+    assert found | {"GET /"} == {route.strip() for route in ROUTES.strip().replace("\n", "|").split("|")}
