@@ -12,7 +12,7 @@ from cloud_server.state import Server, State
 from dag.planning.costs import bundle_costs, check_profile
 from dag.planning.planner import Conditions, Planner
 from dag.planning.report import make_plan
-from shared.errors import NoProfile, NotFound, Unavailable, suggest
+from shared.errors import NoProfile, NotFound, Unavailable
 from shared.messages import Plan, Profile
 from shared.options import Goal, Run, build, resolve_link
 
@@ -67,9 +67,7 @@ def get_profile(
     store = state.profiles(state.model(name))
     profile = store.newest(edge, engine, device)
     if profile is None:
-        raise NotFound(
-            f"The device {edge[:64]!r} has no such profile of {name}. {suggest(edge, store.edges())}"
-        )
+        raise NotFound(f"The device {edge[:64]!r} has no such profile of {name}. Run cutline profile there.")
     return profile
 
 

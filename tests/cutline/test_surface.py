@@ -25,6 +25,9 @@ COMMANDS = {
     "plan": f"{ACCESS} {GOAL} {LINK} cut codec engine dag costs device-costs server-costs json",
     "bench": f"{ACCESS} {GOAL} {LINK} source {MODEL} codec engine device trace cuts inputs repeats csv plot json",
     "calibrate": "cuts metric max-samples engine device json",
+    "memory": "batch size input-shape dtype weights num-classes random-weights json",
+    "evaluate": "server model cuts codec source weights num-classes random-weights json engine device edge token ca-file",
+    "prune": "rate out data steps batch-size learning-rate weights num-classes random-weights size mean std labels json device",
 }
 ROUTES = """
     GET / | GET /partition/best | POST /partition/best | POST /models/{name}/infer | POST /probe | GET /models
