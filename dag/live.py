@@ -44,6 +44,22 @@ def weights_digest(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
+def settings_of(model: nn.Module) -> dict[str, str]:
+    """The modules' public numbers, flags and names, such as a detector's score threshold."""
+    return {
+        f"{path}.{name}".lstrip("."): repr(value)
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if name != "training" and not name.startswith("_") and is_plain(value)
+    }
+
+
+def is_plain(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)
+
+
 def device_of(model: nn.Module) -> torch.device:
     return next((weight.device for weight in weights_of(model).values()), torch.device("cpu"))
 

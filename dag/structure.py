@@ -43,6 +43,8 @@ def flatten(value: Any) -> tuple[list[Any], Structure]:
 
 def _describe(value: Any, leaves: list[Any], depth: int) -> Structure:
     if isinstance(value, _LEAVES):
+        if isinstance(value, torch.Tensor) and value.is_nested:
+            raise BadInput("A nested tensor cannot pass into or out of a split model; pad it first.")
         leaves.append(value)
         return {"leaf": len(leaves) - 1}
     if isinstance(value, float) and not math.isfinite(value):

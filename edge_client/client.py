@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 import time
 import weakref
@@ -47,7 +48,7 @@ class Client:
         self.session: Session | None = None
         self._trouble: CutlineError | None = None
         self._closed = threading.Event()
-        self._patience = Patience()
+        self._pid = os.getpid()
         self._seeker = threading.Thread(target=self._seek, name="cutline-seeker", daemon=True)
         self._streams: weakref.WeakSet[Stream[Any, Any]] = weakref.WeakSet()
         remembered = recall(remote) if connection.fallback else None
@@ -88,13 +89,15 @@ class Client:
     def _seek(self) -> None:
         while self.session is None and not self._closed.wait(_RETRY_S):
             try:
-                self._patience = Patience()
-                self._attach(self._patience)
+                self._attach(Patience())
             except CutlineError as error:
                 self._trouble = error
                 self._closed.wait(
                     error.retry_after_s or 0 if isinstance(error, Unavailable) else 5 * _RETRY_S
                 )
+            except Exception:  # such as a full disk; without this thread the server would never be found
+                log.exception("Cutline could not set up for the server, and will try again.")
+                self._closed.wait(5 * _RETRY_S)
 
     def as_taken(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         """Tensors that were read from a file, as the model takes them."""
@@ -111,6 +114,10 @@ class Client:
     ) -> Result:
         if self._closed.is_set():
             raise BadOption("This split model is closed. Call cutline.connect again.")
+        if os.getpid() != self._pid:  # two processes on one socket would read each other's answers
+            raise BadOption(
+                "This split model was connected before a fork. Call cutline.connect in each process."
+            )
         if self.session:
             return self.session.run(args, kwargs, patience, turn)
         assert self._model is not None and self._trouble is not None
@@ -138,10 +145,12 @@ class Client:
         return stream.answers()
 
     def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
         self._closed.set()
-        self._patience.cancel()
         for stream in list(self._streams):
             stream.close()
+        self.remote.cancel()
         if self._seeker.is_alive() and self._seeker is not threading.current_thread():
             self._seeker.join()
         if self.session:

@@ -207,6 +207,10 @@ class ValueBranch(Base):
 class RareBranch(Base):
     """Only a huge input takes the branch that needs the input again, so `prepare` never sees it."""
 
+    def __init__(self):
+        super().__init__()
+        self.limit = 1000
+
     def forward(self, x):
         hidden = self.b(self.a(x))
-        return self.c(hidden + x if hidden.abs().max() > 1000 else hidden)
+        return self.c(hidden + x if hidden.abs().max() > self.limit else hidden)

@@ -39,11 +39,12 @@ def most_certifiable(samples: int) -> float:
     return samples / (samples + 1)
 
 
-def guess_metric(output: Any, inputs: Sequence[torch.Tensor]) -> Metric:
+def guess_metric(output: Any, inputs: Sequence[torch.Tensor], classifies: bool) -> Metric:
+    """Class scores look like an embedding or a regression, so `classifies` must say that they are."""
     if "box" in str(flatten(output)[1]):
         return "none"
     if class_scores(output) is not None:
-        return "top1"
+        return "top1" if classifies or (isinstance(output, dict) and "logits" in output) else "l2"
     main = main_tensor(output)
     if main is not None and main.ndim == inputs[0].ndim == 4 and main.is_floating_point():
         named = isinstance(output, dict) and {"out", "logits"} & output.keys()

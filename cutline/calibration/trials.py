@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from shared.messages import Calibration, Trial
 from shared.options import JPEG_CODECS
 
 _FEATURE_CODECS = ("float16", "q8", "q6", "q5", "q4", "q3", "q2")
+_CLASSIFIER_NAME = re.compile(r"fc|class|head|logit|softmax", re.IGNORECASE)
 _MAX_CUTS = 14
 _SMALL_BYTES = 4096  # nothing is gained by rounding less than this
 
@@ -79,7 +81,10 @@ class Calibrator:
             )
 
         first = answer(samples[0])
-        self.metric = metric or guess_metric(first, samples[0])
+        classifies = bool(
+            bundle.manifest.labels or _CLASSIFIER_NAME.search("".join(bundle.graph.layers[-1:]))
+        )
+        self.metric = metric or guess_metric(first, samples[0], classifies)
         main = main_tensor(first)
         if (self.metric == "top1" and class_scores(first) is None) or (
             self.metric == "pixels" and (main is None or main.ndim < 3)

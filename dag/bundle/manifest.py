@@ -57,6 +57,7 @@ class Replay(BaseModel):
     units: list[str]  # the modules whose calls are traced
     cuts: dict[str, ReplayCut]
     types: list[str]  # the only classes that a request may ask the server to rebuild
+    settings: dict[str, str] = {}  # attributes that a device's model must share
 
 
 class FileInfo(BaseModel):

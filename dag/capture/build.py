@@ -52,6 +52,10 @@ def build_bundle(
 ) -> Bundle:
     if recipe.depth < -1:
         raise BadOption(f"depth is -1 (open every module) or a number of levels, not {recipe.depth}.")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise CaptureError(
+            "A TorchScript model cannot be opened or hooked. Pass the module that it was made from."
+        )
     if device_of(model).type != "cpu":
         model = copy.deepcopy(model).cpu()
     signature, leaves = sign(model, args, kwargs)

@@ -1,34 +1,33 @@
-"""Which values are still the input in another arrangement, and so may not be sent under `keep_input`."""
+"""Which values are still the input in another form, and so may not be sent under `keep_input`."""
 
 from __future__ import annotations
 
 import re
 
-import torch
 from torch import fx
 
 from dag.capture.grouping import Grouping, op_name
 
-# These move, pick, repeat, resize or rescale values without mixing them through learned weights.
-_REARRANGING = re.compile(
-    r"getitem|.*cat|.*stack|.*pad.*|.*index.*|gather|take.*|roll|flip.*|rot90|repeat.*|tile|.*copy|.*scatter|to|type_as"
-    r"|im2col|col2im|.*shuffle|.*view.*|reshape|flatten|.*upsample.*|.*pool\dd.*|grid_sampler.*|.*_norm.*|masked_.*|one_hot"
+# A value counts as the input until one of these has mixed it, so an unknown operator errs on the safe side.
+_MIXING = re.compile(
+    r".*conv.*|_?(tri|bi)?linear|.*matmul|.*mm|einsum|tensordot|embedding.*|lstm|gru|rnn_.*|.*attention.*"
 )
+_COMBINING = ("add", "sub", "mul", "div")
 
 
 def exposing_nodes(grouping: Grouping) -> set[fx.Node]:
     exposing = set(grouping.traced.inputs)
     for node in grouping.group_of:
-        flags = [operand in exposing for operand in grouping.operands(node) if operand in grouping.varying]
-        if torch.Tag.pointwise in getattr(node.target, "tags", ()):
-            # Subtracting a mean leaves the picture; adding a feature map of its size does not.
-            full = [o for o in grouping.operands(node) if o in grouping.varying and _shape(o) == _shape(node)]
-            exposed = any(flags) and all(operand in exposing for operand in full)
-        else:
-            exposed = any(flags) and (
-                getattr(node.target, "is_view", False) or bool(_REARRANGING.fullmatch(op_name(node)))
-            )
-        if exposed:
+        operands, name = list(grouping.operands(node)), op_name(node)
+        others = [operand for operand in operands if operand not in exposing]
+        if len(others) == len(operands):
+            continue
+        mixed = others and _MIXING.fullmatch(name)
+        # Subtracting a mean leaves the picture; adding a feature map of its size does not.
+        covered = name in _COMBINING and any(
+            o in grouping.varying and _shape(o) == _shape(node) for o in others
+        )
+        if not mixed and not covered:
             exposing.add(node)
     return exposing
 

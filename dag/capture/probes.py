@@ -64,6 +64,15 @@ def varied(leaves: Leaves, seed: int) -> list[torch.Tensor]:
     return result
 
 
+def padded(leaves: Leaves) -> list[torch.Tensor]:
+    """Each mask with its last position flipped. torch's own encoder treats trailing padding specially in eager mode."""
+    result = [leaf.clone() for leaf in leaves]
+    for leaf in result:
+        if leaf.dtype == torch.bool and leaf.ndim and leaf.shape[-1] > 1:
+            leaf[..., -1] ^= True
+    return result
+
+
 def widened(model: nn.Module, signature: Signature, leaves: Leaves) -> list[torch.Tensor]:
     """The example with each axis of size 1 doubled where the model allows, since export fixes such axes."""
     wide = list(leaves)

@@ -23,7 +23,7 @@ from dag.compare import difference
 from dag.engines.blank import Leak
 from dag.engines.replay import ARGUMENTS, Recorder, Replayer, Trace
 from dag.graph import INPUT, OUTPUT, Graph, Value
-from dag.live import When, submodules, watching, weights_of
+from dag.live import When, settings_of, submodules, watching, weights_of
 from dag.sampling import measure
 from dag.structure import flatten, type_names, unflatten
 from shared.codecs.records import dtype_name
@@ -43,6 +43,7 @@ def write_replay_bundle(
     code: ModuleType | None,
 ) -> None:
     signature = manifest.signature
+    settings = settings_of(model)
     stored = _pickle_model(model, code, reason)
     (folder / MODEL).write_bytes(stored)
     cases = [example, *_other_cases(model, manifest, example)]
@@ -99,7 +100,10 @@ def write_replay_bundle(
     }
     manifest.nodes = nodes | {OUTPUT: NodeInfo()}
     manifest.no_onnx = "it is replayed"
-    manifest.replay = Replay(reason=reason, units=units, cuts=cuts, types=sorted(checker.types))
+    steady = dict(sorted(settings.items() & settings_of(model).items()))  # not counters or caches
+    manifest.replay = Replay(
+        reason=reason, units=units, cuts=cuts, types=sorted(checker.types), settings=steady
+    )
     signature.result = flatten(example.expected)[1]
     write_example(folder, example.leaves, flatten(example.expected)[0])
     seal(folder, Graph(args, aliases), manifest, {name: cut.model_dump_json() for name, cut in cuts.items()})

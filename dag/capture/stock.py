@@ -13,22 +13,17 @@ from dag.capture.lowering import Lowered
 from dag.compare import leaf_difference
 from dag.engines.walker import Walker
 from dag.graph import INPUT
+from dag.live import is_plain
 from dag.sizes import Shapes
 
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) in (tuple, list):
-        return all(map(_is_plain, value))
-    return value is None or type(value) in (bool, int, float, str)
 
 
 def _plain_copy(module: nn.Module) -> nn.Module | None:
     """A copy that holds nothing but settings and weights, or None if the module holds more."""
     fields = {name: value for name, value in vars(module).items() if name not in _MODULE_FIELDS}
     hooked = module._forward_hooks or module._forward_pre_hooks
-    if type(module) not in STOCK_LAYERS or hooked or not all(map(_is_plain, fields.values())):
+    if type(module) not in STOCK_LAYERS or hooked or not all(map(is_plain, fields.values())):
         return None
     copy = object.__new__(type(module))
     nn.Module.__init__(copy)

@@ -61,6 +61,8 @@ class Verifier:
             raise CaptureError("the graph that was traced at another size does not hold for the example")
         self._require(example, is_example=True)
         self._require(probes.varied(example, seed=1))
+        if any(leaf.dtype == torch.bool for leaf in example):
+            self._require(probes.padded(example))
         for shapes in probes.other_shapes(manifest, base):
             self._require(probes.varied(probes.resized(example, shapes), seed=2))
         # Size 1 is where broadcasting and squeezing change their meaning, so it is checked apart.
@@ -92,12 +94,16 @@ class Verifier:
 
         def record(call: Call, when: When, value: Any) -> None:
             for index, tensor in enumerate(tensors_in(value)):
-                seen[(*call, when, index)] = tensor.shape, sample_of(tensor)
+                if not tensor.is_nested:
+                    seen[(*call, when, index)] = tensor.shape, sample_of(tensor)
 
         with watching(submodules(self._model).items(), record):
             result = probes.try_model(self._model, self._manifest.signature, leaves)
         if result is None:
-            return None
+            seen.clear()  # it may have been the hooks that failed, and then the comparison must still be made
+            result = probes.try_model(self._model, self._manifest.signature, leaves)
+        if result is None:
+            return "the model now refuses its own example" if is_example else None
         shapes = shapes_of(leaves)
 
         def observe(node: str, values: Sequence[Any]) -> None:

@@ -113,6 +113,12 @@ class Pilot:
         if course.wanted and self.is_ready(course.wanted):
             course.route, course.wanted = course.wanted, None
 
+    def adopt(self, route: Route) -> None:
+        """Switch to a wanted route before it is ready."""
+        with self.lock:
+            for course in self._courses.values():
+                course.route, course.wanted = route, None
+
     def is_ready(self, route: Route) -> bool:
         return route.cut.key in self.warm_cuts and self._runner.is_loaded(route.cut)
 

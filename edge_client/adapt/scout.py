@@ -34,7 +34,6 @@ class Scout:
     def __init__(self, device: Device, pilot: Pilot, adaptive: bool) -> None:
         self._device, self._pilot, self._adaptive = device, pilot, adaptive
         self._stopped = threading.Event()
-        self._patience = Patience()
         self._thread = threading.Thread(target=self._work, name="cutline-scout", daemon=True)
         self._called = self._probed = self._inputs_seen = time.monotonic()
         self._failures = 0
@@ -45,8 +44,8 @@ class Scout:
         self._thread.start()
 
     def stop(self) -> None:
+        """Cancel the remote first, or this waits for whatever is under way."""
         self._stopped.set()
-        self._patience.cancel()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
 
@@ -59,13 +58,9 @@ class Scout:
         elif self._adaptive and self._called - self._inputs_seen > _INPUTS_EVERY_S:
             self._inputs, self._inputs_seen = call.leaves, self._called
 
-    def _allow(self, seconds: float) -> Patience:
-        self._patience = Patience(0 if self._stopped.is_set() else seconds)
-        return self._patience
-
     def ping(self) -> None:
         trip, queue_ms = self._device.remote.probe(
-            0, self._allow(_ANSWER_S + self._pilot.estimates.link.rtt_ms / 500)
+            0, Patience(_ANSWER_S + self._pilot.estimates.link.rtt_ms / 500)
         )
         with self._pilot.lock:
             self._pilot.estimates.add_ping(trip)
@@ -75,7 +70,7 @@ class Scout:
         """Milliseconds beyond the round trip."""
         self._probed, estimates = time.monotonic(), self._pilot.estimates
         try:
-            trip, queue_ms = self._device.remote.probe(size_bytes, self._allow(_ANSWER_S))
+            trip, queue_ms = self._device.remote.probe(size_bytes, Patience(_ANSWER_S))
         except DeadlineExceeded:  # the ping before it got through, so the link is slow and not dead
             estimates.add_timeout(size_bytes, _ANSWER_S * 1000)
             return _ANSWER_S * 1000
@@ -109,13 +104,15 @@ class Scout:
 
     def warm_server(self, cut: str) -> None:
         request = wire.Request(fingerprint=self._device.bundle.fingerprint, cut=cut, warm=True)
-        self._device.remote.infer(wire.pack(request), self._allow(_ENGINE_S))
+        self._device.remote.infer(wire.pack(request), Patience(_ENGINE_S))
         self._pilot.warm_cuts.add(cut)
 
     def make_ready(self, route: Route) -> None:
-        self._device.runner.load(route.cut, self._pilot.can_finish)
         if route.cut.key not in self._pilot.warm_cuts and not self._pilot.outage:
             self.warm_server(route.cut.key)
+        if self._device.runner.frugal:  # the old layers are about to go, so calls must not ask for them again
+            self._pilot.adopt(route)
+        self._device.runner.load(route.cut, self._pilot.can_finish)
 
     def _work(self) -> None:
         pilot = self._pilot

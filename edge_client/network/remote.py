@@ -25,6 +25,7 @@ from shared.errors import (
     DeadlineExceeded,
     NotFound,
     Overloaded,
+    TooLarge,
     Unauthorized,
     Unavailable,
     error_class,
@@ -52,7 +53,7 @@ class Trip:
 
 class Remote:
     def __init__(
-        self, url: str, name: str, connection: Connection, certified_host: str | None = None
+        self, url: str, name: str, connection: Connection, known_as: httpx.URL | None = None
     ) -> None:
         try:
             base = httpx.URL(url if "://" in url else f"http://{url}")
@@ -72,11 +73,20 @@ class Remote:
         except OSError as error:
             raise BadOption(f"Cannot read the CA file {connection.ca_file}: {one_line(error)}.") from error
         self._transport = DeadlineTransport(context)
-        self._connection, self._host = connection, certified_host or base.host
+        self._connection, self._known_as = connection, known_as or base
+        self._headers[b"host"] = self._known_as.netloc
+        self._under_way: set[Patience] = set()
+        self._cancelled = False
 
     def by_way_of(self, url: str) -> Remote:
-        """The same server through a tunnel at `url`. Its certificate is still checked against its own name."""
-        return Remote(url, self.name, self._connection, self._host)
+        """The same server through a tunnel at `url`. It is still addressed, and certified, by its own name."""
+        return Remote(url, self.name, self._connection, self._known_as)
+
+    def cancel(self) -> None:
+        """Fail the requests that other threads have under way, and any later ones."""
+        self._cancelled = True
+        for patience in list(self._under_way):
+            patience.cancel()
 
     def close(self) -> None:
         self._transport.close()
@@ -91,16 +101,20 @@ class Remote:
         **request: Any,
     ) -> Iterator[httpx.Response]:
         """A successful response whose body is still to be read."""
+        patience = patience or Patience()
         extensions = {
-            "sni_hostname": self._host,
-            "timeout": {} if patience and patience.until < float("inf") else _SILENCE,
+            "sni_hostname": self._known_as.host,
+            "timeout": _SILENCE if patience.until == float("inf") else {},
         }
         built = httpx.Request(
             method, url, headers={**self._headers, **(headers or {})}, extensions=extensions, **request
         )
+        self._under_way.add(patience)
         try:
+            if self._cancelled:
+                patience.cancel()
             with (
-                limited_by(patience or Patience()),
+                limited_by(patience),
                 closing(self._transport.handle_request(built)) as response,
             ):
                 if not response.is_success:
@@ -116,6 +130,8 @@ class Remote:
             raise Unavailable(
                 f"Cannot reach the server at {self.url} ({one_line(error)}). Is cutline serve running there?"
             ) from error
+        finally:
+            self._under_way.discard(patience)
 
     def _refusal(self, response: httpx.Response) -> CutlineError:
         status = response.status_code
@@ -123,7 +139,10 @@ class Remote:
             reply = ErrorReply.model_validate_json(response.read())
             kind, message = error_class(reply.code), reply.message
         except ValidationError:  # a proxy in between, or not a Cutline server at all
-            kind = Unauthorized if status in (401, 403) else Overloaded if status == 429 else BadMessage
+            # Anything else, such as a captive portal's redirect or an ingress's 404, may pass.
+            kind = {401: Unauthorized, 403: Unauthorized, 413: TooLarge, 429: Overloaded}.get(
+                status, Unavailable
+            )
             message = (
                 f"{self.url} answered {status} {response.reason_phrase}, and not as a Cutline server does."
             )

@@ -14,6 +14,7 @@ import httpcore
 import httpx
 
 _KEEP_ALIVE_S = 300
+_CONNECT_S = 5.0  # connecting cannot be cancelled, so it is always bounded
 _current = threading.local()
 
 
@@ -88,10 +89,18 @@ class _Stream(httpcore.NetworkStream):
 
 
 class _Backend(httpcore.SyncBackend):
+    """A name lookup has no timeout, so the last address that worked is used for as long as it does."""
+
+    _address: str | None = None
+
     def connect_tcp(
         self, host: str, port: int, timeout: float | None = None, *args: Any, **kwargs: Any
     ) -> _Stream:
-        return _Stream(super().connect_tcp(host, port, _timeout(timeout), *args, **kwargs))
+        address, self._address = self._address or host, None
+        stream = super().connect_tcp(address, port, _timeout(timeout or _CONNECT_S), *args, **kwargs)
+        with suppress(OSError):
+            self._address = stream.get_extra_info("server_addr")[0]
+        return _Stream(stream)
 
 
 class _Body(httpx.SyncByteStream):

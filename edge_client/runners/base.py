@@ -34,6 +34,7 @@ class Call:
 
 class Runner(ABC):
     engine: str
+    frugal = False  # whether loading one cut drops the others
     can_finish = True  # whether it can run a whole model, given the memory
 
     def __init__(self, bundle: Bundle, device: torch.device) -> None:

@@ -34,7 +34,7 @@ class LayerRunner(Runner):
 
     def __init__(self, cache: LocalBundle, engine: str, device: torch.device, frugal: bool = False) -> None:
         super().__init__(cache.bundle, device)
-        self._cache, self._frugal = cache, frugal
+        self._cache, self.frugal = cache, frugal
         self._engine = Engine(self.bundle, engine, device)
         self.engine = self._engine.name
         self._loaded: dict[str, _Loaded] = {}  # replaced, never changed, so that calls need no lock
@@ -64,11 +64,11 @@ class LayerRunner(Runner):
             if cut.local:
                 cut = self.bundle.cut(INPUT)
             # Under a memory limit the old layers go first, even though calls must then wait for the new ones.
-            older = [] if self._frugal else [key for key in self._loaded if key != INPUT][2 - _KEPT_CUTS :]
+            older = [] if self.frugal else [key for key in self._loaded if key != INPUT][2 - _KEPT_CUTS :]
             self._loaded = {
                 key: self._loaded[key]
                 for key in self._loaded
-                if key in older or (key == INPUT and not self._frugal)
+                if key in older or (key == INPUT and not self.frugal)
             }
             head = self._part(self.bundle.inputs, cut.head_values)
             loaded = _Loaded(cut, head, self._part(cut.crossing, cut.returned) if with_tail else None)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from dag.bundle.reader import Bundle
@@ -27,14 +29,25 @@ class HookRunner(Runner):
 
     def __init__(self, bundle: Bundle, model: nn.Module) -> None:
         super().__init__(bundle, device_of(model))
-        self._model, self._hooked = model, Hooked(bundle, model)
-        self._check_weights()
-        self._check_answer()
+        self._model = model
+        self._checking = threading.Lock()
+        self._check_model()
 
     def _versions(self) -> list[tuple[int, int]]:
-        """Changes when a weight is replaced or written in place, except through `.data`."""
-        found = (weight for table in self._tables for weight in table.values() if weight is not None)
-        return [(id(weight), 0 if weight.is_inference() else weight._version) for weight in found]
+        """Changes when a module or a weight is replaced, or a weight is written other than through `.data`."""
+        found = (entry for table in self._tables for entry in table.values())
+        return [
+            (id(one), one._version if isinstance(one, torch.Tensor) and not one.is_inference() else 0)
+            for one in found
+        ]
+
+    def _check_model(self) -> None:
+        self._check_weights()
+        self._hooked = Hooked(self.bundle, self._model)
+        self._check_answer()
+        tables = ((module._parameters, module._buffers, module._modules) for module in self._model.modules())
+        self._tables: list[Mapping[str, Any]] = [table for trio in tables for table in trio if table]
+        self._checked = self._versions()
 
     def _check_weights(self) -> None:
         if weights_digest(self._model) != self.bundle.manifest.weights_digest:
@@ -42,20 +55,12 @@ class HookRunner(Runner):
                 f"This model's weights differ from those of the server's {self.bundle.name}. Load the same "
                 "checkpoint, or prepare this model and serve that."
             )
-        self._tables = [
-            table
-            for module in self._model.modules()
-            for table in (module._parameters, module._buffers)
-            if table
-        ]
-        self._checked = self._versions()
 
     def _check_answer(self) -> None:
         """Equal weights do not prove equal code."""
         leaves = flatten(self._forward(self.example()))[0]
         expected = self.bundle.example_result()
-        # A detector's boxes come and go with the last bit, so a replayed model is not held to this.
-        if expected is not None and not self.bundle.manifest.replay:
+        if expected is not None:
             floats = [
                 (a, b)
                 for a, b in zip(expected, leaves, strict=False)
@@ -83,8 +88,9 @@ class HookRunner(Runner):
             )
 
     def _check_unchanged(self) -> None:
-        if self._versions() != self._checked:
-            self._check_weights()
+        with self._checking:
+            if self._versions() != self._checked:
+                self._check_model()
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         self._check_unchanged()

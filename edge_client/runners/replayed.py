@@ -11,11 +11,12 @@ from dag.bundle.reader import Bundle
 from dag.cuts import Cut
 from dag.engines.replay import Recorder, Trace
 from dag.graph import INPUT
+from dag.live import settings_of
 from dag.profiler import assemble_profile
 from dag.structure import flatten, unflatten
 from edge_client.runners.base import Ask, Call, Runner
 from edge_client.runners.own_model import HookRunner
-from shared.errors import BadInput, UnknownCut
+from shared.errors import BadInput, UnknownCut, WeightsMismatch
 from shared.messages import Profile
 
 
@@ -33,6 +34,17 @@ def _result(answer: tuple[list[Any], Any], call: Call) -> Any:
 
 
 class ReplayRunner(HookRunner):
+    def _check_answer(self) -> None:
+        """A detector's boxes come and go with the last bit, so its settings are compared and not its answer."""
+        assert self.bundle.manifest.replay is not None
+        self._forward(self.example())  # warms it up, and fills whatever it sets on a first call
+        own = settings_of(self._model)
+        for name, theirs in self.bundle.manifest.replay.settings.items():
+            if own.get(name, theirs) != theirs:
+                raise WeightsMismatch(
+                    f"This model's {name} is {own[name]}, and the server's {theirs}. Prepare this model and serve that."
+                )
+
     @property
     def cuts(self) -> list[str]:
         return self.bundle.cuts

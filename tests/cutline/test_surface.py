@@ -27,7 +27,7 @@ COMMANDS = {
     "calibrate": "cuts metric max-samples engine device json",
     "memory": "batch size input-shape dtype weights num-classes random-weights json",
     "evaluate": "server model cuts codec source weights num-classes random-weights json engine device edge token ca-file",
-    "prune": "rate out data steps batch-size learning-rate weights num-classes random-weights size mean std labels json device",
+    "prune": f"rate out data steps batch-size learning-rate {MODEL} size mean std labels json device",
 }
 ROUTES = """
     GET / | GET /partition/best | POST /partition/best | POST /models/{name}/infer | POST /probe | GET /models

@@ -112,3 +112,10 @@ def test_a_device_without_the_code_sends_a_replayed_model_its_input(models, url)
 def test_replay_needs_the_operators_consent(models):
     with pytest.raises(cutline.CutlineError, match="--trust-code"):
         cutline.create_app(models[awkward.ValueBranch][1])
+
+
+def test_a_replayed_model_with_other_settings_is_refused(models, url):
+    model = copy.deepcopy(models[awkward.RareBranch][0])
+    model.limit = 5
+    with pytest.raises(cutline.CutlineError, match="limit is 5, and the server's 1000"):
+        cutline.connect(url, "RareBranch", model)

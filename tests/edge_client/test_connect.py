@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -69,6 +70,21 @@ def test_other_weights_or_other_code_are_refused(server):
     with cutline.connect(server.url, "tiny", drifting, cut="stem") as split:
         drifting.load_state_dict(heavier.state_dict())
         with pytest.raises(cutline.CutlineError, match="weights differ"):
+            split(zoo.image())
+    swapped = zoo.tiny_model()
+    with cutline.connect(server.url, "tiny", swapped, cut="stem") as split:
+        swapped.fc = nn.Linear(16, 10)
+        with pytest.raises(cutline.CutlineError, match="weights differ"):
+            split(zoo.image())
+
+
+def test_a_forked_process_may_not_share_the_connection(server, monkeypatch):
+    with (
+        cutline.connect(server.url, "tiny", cut="stem", codec="raw") as split,
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr("edge_client.client.os", SimpleNamespace(getpid=lambda: -1))
+        with pytest.raises(cutline.CutlineError, match="before a fork"):
             split(zoo.image())
 
 

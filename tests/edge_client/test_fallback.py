@@ -57,7 +57,8 @@ def test_the_deadline_covers_a_reply_that_trickles(link):
 
 
 @pytest.mark.parametrize(
-    "reply", [canned(500, "internal"), canned(502), canned(429, "overloaded"), canned(200)]
+    "reply",
+    [canned(500, "internal"), canned(502), canned(302), canned(404), canned(429, "overloaded"), canned(200)],
 )
 def test_a_failing_server_or_a_captive_portal_is_survived(link, reply):
     with cutline.connect(link.url, "tiny", **FIXED) as split:

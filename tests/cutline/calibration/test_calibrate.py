@@ -48,7 +48,11 @@ def test_the_metric_follows_the_output():
         "l2": torch.zeros(1, 3, 8, 8),
         "none": {"logits": torch.zeros(1, 9, 5), "pred_boxes": torch.zeros(1, 9, 4)},
     }
-    assert [guess_metric(output, image) for output in outputs.values()] == list(outputs)
+    assert [guess_metric(output, image, False) for output in outputs.values()] == list(outputs)
+    assert [guess_metric(torch.zeros(1, 512), image, classifies) for classifies in (True, False)] == [
+        "top1",
+        "l2",
+    ]
 
 
 def test_pixel_and_l2_agreement():

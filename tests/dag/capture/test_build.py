@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 
@@ -9,8 +10,10 @@ import cutline
 from dag.bundle.pickles import load_layer
 from dag.bundle.reader import Bundle
 from dag.calls import bind
-from dag.cuts import make_cut
+from dag.cuts import make_cut, resolve_cut
 from dag.engines.select import Engine
+from dag.engines.walker import Walker
+from dag.graph import Graph
 from dag.layers import OpLayer
 from tests import awkward, zoo
 from tests.zoo import assert_every_cut
@@ -163,12 +166,12 @@ def test_only_independent_rows_are_marked_for_batching(tiny, tmp_path):
 def test_a_rearranged_or_rescaled_input_is_still_the_input(tmp_path):
     class Wrapped(awkward.Base):
         def forward(self, x):
-            flat = ((x - x.mean()) / 2).flatten(1)
+            flat = torch.einsum("nab->nba", torch.divide(x - x.mean(), 2)).flatten(1)
             return self.b(self.a(flat) + flat)
 
     bundle = cutline.prepare(Wrapped(), (torch.randn(2, 2, 3),), tmp_path / "m")
     exposing = {node for node in bundle.graph.layers if bundle.info((node, 0)).exposes_input}
-    assert exposing == {"sub", "div"}
+    assert exposing >= {"sub", "divide", "einsum"} and not exposing & {"a", "add", "b"}
 
 
 @pytest.mark.parametrize("damage", ["layer", "dag", "manifest", "newer"])
@@ -229,3 +232,34 @@ def test_sizes_that_the_onnx_graph_does_not_hold_for_go_to_the_walker(tmp_path):
     assert bundle.manifest.no_onnx is None and bundle.manifest.onnx_guards
     for shape in ((2, 3, 8, 8), (1, 3, 16, 16), (1, 3, 9, 8)):
         assert_every_cut(bundle, model, torch.randn(shape))
+
+
+def test_an_encoder_that_zeroes_padding_only_in_eager_mode_is_not_captured(tmp_path):
+    class Pooled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
+            self.out = nn.Linear(8, 2)
+
+        def forward(self, x, padding):
+            return self.out(self.encoder(x, src_key_padding_mask=padding).mean(1))
+
+    bundle = cutline.prepare(
+        Pooled(), (torch.randn(2, 5, 8), torch.zeros(2, 5, dtype=torch.bool)), tmp_path / "m"
+    )
+    assert "differs from the model" in bundle.manifest.replay.reason
+
+
+def test_a_torchscript_model_is_refused_in_one_line(tmp_path):
+    with pytest.raises(cutline.CutlineError, match="TorchScript"):
+        cutline.prepare(torch.jit.trace(nn.Linear(2, 2), torch.ones(2)), (torch.ones(2),), tmp_path / "m")
+
+
+def test_a_graph_5000_layers_deep_is_cut_and_walked_without_recursion():
+    names = ["input", *map(str, range(5000)), "output"]
+    graph = Graph({"input": []} | {after: [(before, 0)] for before, after in itertools.pairwise(names)})
+    step = OpLayer(json.dumps({"steps": [["aten.add.Tensor", [{"slot": 0}, 1], {}]], "results": [1]}), [])
+    layers, cut, cpu = dict.fromkeys(graph.layers, step), resolve_cut(graph, "2999"), torch.device("cpu")
+    middle = Walker(graph, [("input", 0)], cut.crossing, layers, cpu)([torch.zeros(1)], [])
+    assert middle[0].item() == 3000
+    assert Walker(graph, cut.crossing, cut.returned, layers, cpu)(middle, [])[0].item() == 5000
