@@ -18,7 +18,7 @@ from dag.bundle.reader import Bundle
 from dag.bundle.writer import layer_file, seal, staged, write_example
 from dag.calls import autocast, sign
 from dag.capture import probes
-from dag.capture.export import Stateful, Traced, ValueBranch, trace
+from dag.capture.export import Intricate, Stateful, Traced, ValueBranch, trace
 from dag.capture.grouping import Grouping
 from dag.capture.lowering import Lowered, lower
 from dag.capture.onnx_export import write_onnx
@@ -136,8 +136,10 @@ def _attempts(model: nn.Module, manifest: Manifest, example: Leaves) -> Iterator
 
 
 def _write_captured(folder: Path, model: nn.Module, base: Manifest, case: Case, recipe: Recipe) -> None:
-    failure = None
+    failure, intricate = None, False
     for leaves, free in _attempts(model, base, case.leaves):
+        if intricate and any(axis > 1 for _, axis in free):
+            continue
         _empty(folder)
         try:
             recipe.on_step("Tracing")
@@ -147,7 +149,7 @@ def _write_captured(folder: Path, model: nn.Module, base: Manifest, case: Case, 
         except (Stateful, ValueBranch):
             raise
         except (CaptureError, LayerFailed) as error:
-            failure = str(error)
+            failure, intricate = str(error), intricate or isinstance(error, Intricate)
     raise CaptureError(failure)
 
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_st
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import fx, nn
 from torch.export import Dim, ExportedProgram
@@ -29,6 +30,7 @@ from dag.structure import Structure, flatten, tensors_in
 from shared.errors import CaptureError, CutlineError, one_line
 
 ROOT = "model"  # the traced model's name inside the wrapper
+_MAX_GUARDS = 10  # of those with a remainder in them
 
 
 @dataclass
@@ -65,10 +67,13 @@ class _Flat(nn.Module):
 
     def forward(self, *leaves: torch.Tensor) -> tuple[Any, ...]:
         model, signature, found = self._context()
+        watched_guards = any(isinstance(size, torch.SymInt) for leaf in leaves for size in leaf.shape[2:])
         marks: dict[tuple[Call, When], torch.Tensor] = {}
 
         def mark(call: Call, when: When, value: Any) -> None:
             marks[call, when] = torch.ops.cutline.mark([*tensors_in(value), leaves[0]])  # never an empty list
+            if watched_guards and when == "out":
+                _check_tractable(leaves[0])
 
         args, kwargs = unbind(signature, [leaf.clone() for leaf in leaves])
         casting = autocast(signature.autocast) if signature.autocast else nullcontext()
@@ -82,6 +87,17 @@ class _Flat(nn.Module):
         outputs, found["result"] = flatten(result)
         found["marks"], found["asked"] = list(marks), asked
         return (*outputs, *marks.values())
+
+
+def _check_tractable(fake: Any) -> None:
+    """Shifted windows over a free height and width make guards that take sympy many minutes. Give those up early."""
+    guards = fake.fake_mode.shape_env.guards
+    if len(guards) > _MAX_GUARDS and sum(map(_is_intricate, guards)) > _MAX_GUARDS:
+        raise Intricate("its sizes are too intricate to leave free")
+
+
+def _is_intricate(guard: Any) -> bool:
+    return any(term.func.__name__.endswith("Mod") for term in sympy.preorder_traversal(guard.expr))
 
 
 @contextmanager
@@ -151,6 +167,10 @@ def trace(
 
 class Stateful(CaptureError):
     """No way of splitting can give this model's answers."""
+
+
+class Intricate(CaptureError):
+    """Only the batch size can be left free."""
 
 
 class ValueBranch(CaptureError):
