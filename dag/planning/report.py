@@ -72,7 +72,7 @@ def _reason(planner: Planner, best: Candidate, ends: list[Candidate], now: Condi
     reason = "; ".join(clauses) + "."
     if best.trial and best.agreement != 1:
         trial = best.trial
-        reason += f" Its calibrated agreement is {trial.agreement:.2%} ({trial.low:.2%} to {trial.high:.2%})."
+        reason += f" The plan's agreement is {trial.agreement:.2%} ({trial.low:.2%} to {trial.high:.2%})."
     if goal.min_agreement is not None and planner.costs.calibration is None:
         reason += " Lossy codecs were not considered: run cutline calibrate on the bundle first."
     return reason
