@@ -34,9 +34,8 @@ CLASSIFIERS = """alexnet convnext_tiny densenet121 efficientnet_b0 googlenet inc
 mnasnet0_5 mobilenet_v2 mobilenet_v3_small regnet_y_400mf resnet18 resnext50_32x4d
 shufflenet_v2_x0_5 squeezenet1_1 swin_t swin_v2_t vgg11 vit_b_32"""
 SEGMENTERS = "fcn_resnet50 deeplabv3_mobilenet_v3_large lraspp_mobilenet_v3_large"
-VIDEO = {"r3d_18": (8, 64, 64), "mc3_18": (8, 64, 64), "r2plus1d_18": (8, 64, 64), "s3d": (16, 224, 224)}
-VIDEO |= {"swin3d_t": (8, 112, 112), "mvit_v1_b": (16, 224, 224)}
-TIMM = "deit_tiny_patch16_224 mixer_s32_224 repvgg_a0 mobilenetv1_100 vgg11_bn"
+VIDEO = dict.fromkeys(("r3d_18", "mc3_18", "r2plus1d_18"), (8, 64, 64))
+TIMM = "deit_tiny_patch16_224 mixer_s32_224 mobilenetv1_100 resnet10t lcnet_035 resmlp_12_224 pit_ti_224"
 
 
 def of_shape(spec: str, *shape: int) -> Case:
@@ -107,6 +106,7 @@ MODELS: dict[str, Callable[[], Case]] = {
     "vit-base-patch16-224": vit,
     "whisper-tiny-encoder": whisper,
     "lstm": partial(tagger, nn.LSTM),
+    "rnn": partial(tagger, nn.RNN),
     "gru": partial(tagger, nn.GRU),
 }
 
