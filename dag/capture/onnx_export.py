@@ -46,6 +46,7 @@ def write_onnx(bundle: Bundle, traced: Traced, lowered: Lowered) -> None:
     named = dict(zip([*bundle.inputs, *values], [*graph.inputs, *graph.outputs], strict=True))
     graph.outputs.clear()
     _simplify_casts(graph)
+    _drop_made_up_biases(graph)
     sizes = _feed_shapes(graph, bundle, named)
     users = _assign_layers(graph, bundle, named, set(sizes))
     homes = _point_at_layer_files(graph, bundle, users)
@@ -105,6 +106,14 @@ def _simplify_casts(graph: ir.Graph) -> None:
             node.op_type = "Cast"
             node.attributes["to"] = ir.AttrInt64("to", int(like.dtype))
             node.resize_inputs(1)
+
+
+def _drop_made_up_biases(graph: ir.Graph) -> None:
+    """The exporter expands a zero into a bias for a convolution that has none, and in 3D gets its shape wrong."""
+    for node in graph:
+        bias = node.inputs[2] if node.op_type == "Conv" and len(node.inputs) == 3 else None
+        if bias is not None and (maker := bias.producer()) and maker.op_type == "Expand":
+            node.resize_inputs(2)
 
 
 def _feed_shapes(graph: ir.Graph, bundle: Bundle, named: dict[Value, ir.Value]) -> dict[ir.Value, list[Any]]:
