@@ -23,6 +23,7 @@ from dag.bundle.manifest import ONNX
 from dag.bundle.reader import Bundle
 from dag.capture.export import Traced, quietly
 from dag.capture.lowering import Lowered
+from dag.capture.onnx_rewrites import rewrite
 from dag.capture.recurrent import ATEN_NAMES
 from dag.graph import INPUT, Value
 from shared.errors import CaptureError
@@ -44,9 +45,8 @@ def write_onnx(bundle: Bundle, traced: Traced, lowered: Lowered) -> None:
     model = _export(traced, [lowered.traced_nodes[node][index] for node, index in values])
     graph = model.graph
     named = dict(zip([*bundle.inputs, *values], [*graph.inputs, *graph.outputs], strict=True))
+    rewrite(graph)  # while every layer's value is still an output, which a rewrite must keep
     graph.outputs.clear()
-    _simplify_casts(graph)
-    _drop_made_up_biases(graph)
     sizes = _feed_shapes(graph, bundle, named)
     users = _assign_layers(graph, bundle, named, set(sizes))
     homes = _point_at_layer_files(graph, bundle, users)
@@ -96,24 +96,6 @@ def _export(traced: Traced, outputs: list[torch.fx.Node]) -> ir.Model:
         raise cause from None
     assert exported is not None
     return InlinePass()(exported.model).model
-
-
-def _simplify_casts(graph: ir.Graph) -> None:
-    """CastLike ties a constant to an activation, which stops batch norm from fusing and spoils slices."""
-    for node in graph:
-        like = node.inputs[1] if node.op_type == "CastLike" else None
-        if like is not None and like.dtype is not None:
-            node.op_type = "Cast"
-            node.attributes["to"] = ir.AttrInt64("to", int(like.dtype))
-            node.resize_inputs(1)
-
-
-def _drop_made_up_biases(graph: ir.Graph) -> None:
-    """The exporter expands a zero into a bias for a convolution that has none, and in 3D gets its shape wrong."""
-    for node in graph:
-        bias = node.inputs[2] if node.op_type == "Conv" and len(node.inputs) == 3 else None
-        if bias is not None and (maker := bias.producer()) and maker.op_type == "Expand":
-            node.resize_inputs(2)
 
 
 def _feed_shapes(graph: ir.Graph, bundle: Bundle, named: dict[Value, ir.Value]) -> dict[ir.Value, list[Any]]:

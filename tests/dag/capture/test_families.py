@@ -109,7 +109,8 @@ def test_a_family_matches_on_another_input_and_keeps_its_output_type(prepared, u
             with cutline.connect(url, name, own, cut=cut, codec="raw", fallback=False) as split:
                 result = split.run(*args, **kwargs)
             assert type(result.output) is type(expected) and same(result.output, expected), cut
-            assert result.engines["server"] == ("replay" if name == "detection" else "onnx")
+            tuned = "walker" if torch.cuda.is_available() else "onnx"
+            assert result.engines["server"] == ("replay" if name == "detection" else tuned)
 
 
 def test_resnet18_matches_at_every_cut(prepared):

@@ -1,0 +1,80 @@
+"""Local changes to the exporter's ONNX, where it is wrong, cannot be sliced, or keeps ONNX Runtime from fusing."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+
+def rewrite(graph: ir.Graph) -> None:
+    rules = {
+        "CastLike": _plain_cast,
+        "Conv": _drop_made_up_bias,
+        "Mul": _fusable_gelu,
+        "Softmax": _masked_rows,
+    }
+    for node in list(graph):
+        if node.op_type in rules:
+            rules[node.op_type](node)
+
+
+def _source(node: ir.Node | None, position: int, op_type: str) -> ir.Node | None:
+    """The node that makes one of `node`'s operands, if it is an `op_type`."""
+    operand = node.inputs[position] if node is not None and position < len(node.inputs) else None
+    maker = operand.producer() if operand is not None else None
+    return maker if maker is not None and maker.op_type == op_type else None
+
+
+def _plain_cast(node: ir.Node) -> None:
+    """CastLike ties a constant to an activation, which stops batch norm from fusing and spoils slices."""
+    like = node.inputs[1]
+    if like is not None and like.dtype is not None:
+        node.op_type = "Cast"
+        node.attributes["to"] = ir.AttrInt64("to", int(like.dtype))
+        node.resize_inputs(1)
+
+
+def _drop_made_up_bias(node: ir.Node) -> None:
+    """The exporter expands a zero into a bias for a convolution that has none, and in 3D gets its shape wrong."""
+    if _source(node, 2, "Expand") is not None:
+        node.resize_inputs(2)
+
+
+def _fusable_gelu(node: ir.Node) -> None:
+    """ONNX Runtime knows GELU as (x * (erf + 1)) * 0.5, and the exporter writes x * (0.5 * (erf + 1))."""
+    halving = _source(node, 1, "Mul")
+    division = _source(_source(_source(halving, 1, "Add"), 0, "Erf"), 0, "Div")
+    if halving is None or division is None or division.inputs[0] is not node.inputs[0]:
+        return
+    if len(halving.outputs[0].uses()) == 1 and not halving.outputs[0].is_graph_output():
+        x, half = node.inputs[0], halving.inputs[0]
+        halving.replace_input_with(0, x)
+        node.replace_input_with(0, halving.outputs[0])
+        node.replace_input_with(1, half)
+
+
+def _masked_rows(softmax: ir.Node) -> None:
+    """Attention gives zeros for a query that may see nothing, as under left padding.
+
+    The exporter masks with a finite number and then replaces NaNs, which costs a tenth of the attention,
+    gives such a query the mean of all values, and hides real NaNs. A factor per row replaces that.
+    """
+    bias = _source(_source(softmax, 0, "Add"), 1, "Where")
+    (weights,) = softmax.outputs
+    guard = next((user for user in weights.consumers() if _source(user, 0, "IsNaN") is not None), None)
+    if bias is None or guard is None or guard.op_type != "Where" or guard.inputs[2] is not weights:
+        return
+    if weights.is_graph_output() or bias.outputs[0].is_graph_output() or guard.outputs[0].is_graph_output():
+        return  # the model's own operators, not the inside of one
+    fill = ir.convenience.get_const_tensor(bias.inputs[2])  # type: ignore[arg-type]
+    if fill is None or not np.isfinite(fill.numpy()).all() or softmax.graph is None:
+        return
+    last = ir.node("Constant", [], {"value_ints": [-1]})
+    highest = ir.node("ReduceMax", [*bias.outputs, *last.outputs])
+    sees = ir.node("Greater", [*highest.outputs, bias.inputs[2]])
+    factor = ir.node("Cast", sees.outputs, {"to": int(fill.dtype)})
+    softmax.graph.insert_before(guard, [last, highest, sees, factor])
+    guard.op_type = "Mul"
+    guard.resize_inputs(2)
+    guard.replace_input_with(0, weights)
+    guard.replace_input_with(1, factor.outputs[0])
