@@ -45,10 +45,9 @@ class Traced:
     branches: list[Expression]  # the conditions on sizes that the model's own code tested
 
 
-_library = torch.library.Library("cutline", "FRAGMENT")
-_library.define("mark(Tensor[] seen) -> Tensor")
-_library.impl("mark", lambda seen: torch.empty(()), "CPU")
-torch.library.register_fake("cutline::mark", lambda seen: torch.empty(()), lib=_library)
+torch.library.define("cutline::mark", "(Tensor[] seen) -> Tensor")
+torch.library.impl("cutline::mark", "cpu", lambda seen: torch.empty(()))
+torch.library.register_fake("cutline::mark", lambda seen: torch.empty(()))
 
 
 class _Flat(nn.Module):
@@ -103,7 +102,10 @@ def _is_intricate(guard: Any) -> bool:
 @contextmanager
 def quietly() -> Iterator[None]:
     """The exporters print graphs and advice, and record stack traces, for their own developers."""
-    before = logging.root.manager.disable, fx_config.do_not_emit_stack_traces
+    before = (
+        logging.root.manager.disable,
+        getattr(fx_config, "do_not_emit_stack_traces", False),
+    )  # not in torch 2.11
     logging.disable(logging.CRITICAL)
     fx_config.do_not_emit_stack_traces = True
     try:

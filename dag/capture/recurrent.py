@@ -11,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 
 _KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 ATEN_NAMES = {f"cutline.{kind}.default": f"aten.{kind}.input" for kind in _KINDS}
-_library = torch.library.Library("cutline", "FRAGMENT")
 
 
 def _shapes_only(kind: str, sequence: torch.Tensor, state: Any, *options: Any) -> tuple[torch.Tensor, ...]:
@@ -21,10 +20,10 @@ def _shapes_only(kind: str, sequence: torch.Tensor, state: Any, *options: Any) -
 
 
 for _kind in _KINDS:
-    _signature = str(getattr(torch.ops.aten, _kind).input._schema).partition("(")[2]
-    _library.define(f"{_kind}({_signature}")
-    _library.impl(_kind, getattr(torch.ops.aten, _kind).input, "CPU")
-    torch.library.register_fake(f"cutline::{_kind}", partial(_shapes_only, _kind), lib=_library)
+    _name, _operator = f"cutline::{_kind}", getattr(torch.ops.aten, _kind).input
+    torch.library.define(_name, "(" + str(_operator._schema).partition("(")[2])
+    torch.library.impl(_name, "cpu", _operator)
+    torch.library.register_fake(_name, partial(_shapes_only, _kind))
 
 _STAND_INS = {getattr(torch, kind): getattr(torch.ops.cutline, kind) for kind in _KINDS}
 
