@@ -59,18 +59,18 @@ class Exchange:
         self.trip: Trip | None = None
         self.failure: CutlineError | None = None
         self.sent_bytes = 0
-        self.head_ms = self.coding_ms = self.waited_ms = 0.0
+        self.started = self.head_ms = self.coding_ms = self.waited_ms = 0.0
 
     def run(self, call: Call, fallback_reason: str | None = None) -> Result:
         self._shapes = call.shapes
         self._hold(True)
-        self._started = time.perf_counter()
+        self.started = time.perf_counter()
         try:
             output = self._runner.run(self.cut, call, self._ask)
             self._settle()
         finally:
             self._hold(False)
-        total_ms = (time.perf_counter() - self._started) * 1000
+        total_ms = (time.perf_counter() - self.started) * 1000
         if not self.sent_bytes:
             self.head_ms = total_ms
         engine = self._runner.engine if len(self.cut.device) > 1 or not self.reply else None
@@ -102,7 +102,7 @@ class Exchange:
     def _ask(self, values: Sequence[Any], trace: list[Any] | None) -> tuple[list[Any], Structure] | None:
         self._settle()
         asked = time.perf_counter()
-        self.head_ms = (asked - self._started) * 1000
+        self.head_ms = (asked - self.started) * 1000
         if len(values) > wire.MAX_TENSORS:
             raise TooLarge(
                 f"The cut {self.cut.name!r} sends {len(values):,} tensors; the limit is {wire.MAX_TENSORS:,}."

@@ -12,6 +12,7 @@ from shared.options import Link
 _TIMED_BYTES = 4096  # a smaller body says nothing about bandwidth
 _TIMED_REPLY_BYTES = 128 * 1024  # and a smaller reply arrives in a read or two
 _NOISE_MS = 1.0
+_PAUSE_MS = 15.0  # a busy core at either end can hold an upload up for this long
 _SLOWEST_MBPS = 1e-3
 
 
@@ -21,7 +22,10 @@ class Tracker:
     def __init__(self, value: float, jump: float) -> None:
         self.value, self._jump, self.measured = value, jump, False
 
-    def add(self, sample: float) -> None:
+    def add(self, sample: float, noise: float = 0) -> None:
+        """A rise of less than `noise` is no jump, whatever its ratio."""
+        if self.measured and sample < self.value + noise:
+            sample = min(sample, 2 * self.value)
         changed = not self.measured or not self.value / self._jump < sample < self.value * self._jump
         self.value = sample if changed else self.value + 0.25 * (sample - self.value)
         self.measured = True
@@ -85,7 +89,7 @@ class Estimates:
             size_bytes = trip.sent_bytes + (0 if timed_reply or overlapped else trip.received_bytes)
             # Too quick to time is still proof that the link is at least this fast.
             if upload_ms > _NOISE_MS or _NOISE_MS / size_bytes < self._up.value:
-                self._up.add(max(upload_ms, _NOISE_MS / 4) / size_bytes)
+                self._up.add(max(upload_ms, _NOISE_MS / 4) / size_bytes, _PAUSE_MS / size_bytes)
         if timed_reply:
             self._down_over_up = max(trip.download_ms, _NOISE_MS / 4) / trip.received_bytes / self._up.value
         return trip.sent_bytes >= _TIMED_BYTES

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from dag.cuts import Cut
 from dag.graph import OUTPUT, Value
@@ -18,6 +22,9 @@ from shared.errors import CutlineError, DeadlineExceeded, Unavailable
 from shared.options import Goal, Link
 
 _MARGIN = 0.9  # a new plan must cost less than this share of the current one, so that ties do not flap
+# Making engines takes time from the calls at both ends. For this many times as long as that took, only a
+# plan that costs less than this share is worth more of them.
+_PAYBACK, _EARLY_MARGIN = 20, 0.7
 _DRIFT = 1.05  # plan again once an estimate has moved this much
 _RESTS_S = (0, 0.5, 1, 2, 4)  # by the number of calls in a row that failed
 _TIMED_MS = 2.0  # a shorter run says nothing about a machine's speed
@@ -53,6 +60,9 @@ class Pilot:
         self.not_before = 0.0  # the server asked to be left alone until then
         self.rest_until = 0.0  # the scout does not look for the server until then
         self._failed_calls = 0
+        self._quiet_since = self._paid_back_at = (
+            0.0  # perf_counter; the first is infinite while engines are made
+        )
         self.in_flight = 0
         self.size_factor = 1.0
         self.device_timed = self.link_timed = time.monotonic()
@@ -99,19 +109,41 @@ class Pilot:
         if not course.planned_for or any(
             not old / _DRIFT < new < old * _DRIFT for old, new in zip(course.planned_for, state, strict=True)
         ):
-            assert course.route is not None
-            planner, best = course.planner, course.planner.best(now)
-            enough = _MARGIN * planner.score(course.route.candidate, now)
-            course.wanted = self._route_for(best) if planner.score(best, now) < enough else None
             course.planned_for = state
-            # While the best route is being made, running locally may already beat the old one.
-            may_run_locally = (
-                self._cut is None and not planner.breaks(self.local.candidate) and self.is_ready(self.local)
-            )
-            if course.wanted and may_run_locally and planner.score(self.local.candidate, now) < enough:
-                course.route = self.local
+            self._choose(course, now)
         if course.wanted and self.is_ready(course.wanted):
             course.route, course.wanted = course.wanted, None
+
+    def _choose(self, course: _Course, now: Conditions) -> None:
+        """Move at once to the best route that is ready, and want the best of all if it is worth its engines."""
+        assert course.route is not None
+        score, best = partial(course.planner.score, now=now), course.planner.best(now)
+        known = (best, *course.planner.allowed, *([course.wanted.candidate] if course.wanted else ()))
+        warm = (self._route_for(candidate) for candidate in known if candidate.cut in self.warm_cuts)
+        ready = min(
+            filter(self.is_ready, warm), key=lambda route: score(route.candidate), default=course.route
+        )
+        if score(ready.candidate) < _MARGIN * score(course.route.candidate):
+            course.route = ready
+        if self._quiet_since == math.inf and course.wanted:
+            return  # its engines are being made, and it is judged when they are
+        margin = _MARGIN if time.perf_counter() > self._paid_back_at else _EARLY_MARGIN
+        course.wanted = (
+            self._route_for(best) if score(best) < margin * score(course.route.candidate) else None
+        )
+
+    @contextmanager
+    def making_engines(self) -> Iterator[None]:
+        """Calls are slower meanwhile. Taking that for a slower machine would ask for yet another route."""
+        started, self._quiet_since = time.perf_counter(), math.inf
+        try:
+            yield
+        finally:
+            with self.lock:
+                self._quiet_since = ended = time.perf_counter()
+                self._paid_back_at = max(self._paid_back_at, ended + _PAYBACK * (ended - started))
+                for course in self._courses.values():
+                    course.planned_for = ()
 
     def adopt(self, route: Route) -> None:
         """Switch to a wanted route before it is ready."""
@@ -161,6 +193,8 @@ class Pilot:
         """From sending a request of this size to its reply, if it had the link and the server to itself."""
         with self.lock:
             now = self.estimates.conditions(self.size_factor)
+            if self.wanted():  # the server will share its cores with the making of an engine
+                now = replace(now, server_factor=2 * now.server_factor)
         return now.link.upload_ms(size_bytes) + sum(stage_times(route.candidate, now)[3:])
 
     def frames_in_flight(self) -> int:
@@ -178,7 +212,8 @@ class Pilot:
         """Learn from one call. `others` of this device's calls were under way when it began."""
         candidate, estimates = route.candidate, self.estimates
         with self.lock:
-            if _TIMED_MS < candidate.device_ms * size_factor < float("inf") and exchange.head_ms:
+            quiet = exchange.started > self._quiet_since
+            if quiet and _TIMED_MS < candidate.device_ms * size_factor < math.inf and exchange.head_ms:
                 estimates.device.add(exchange.head_ms / (candidate.device_ms * size_factor))
                 self.device_timed = time.monotonic()
             if exchange.reply and exchange.trip:
@@ -186,9 +221,9 @@ class Pilot:
                 self.outage, self._failed_calls = None, 0
                 if estimates.add_trip(exchange.trip, overlapped=others > 0):
                     self.link_timed = time.monotonic()
-                # Waiting behind this device's own requests is not a busy server.
-                estimates.queue.add(max(reply.queue_ms - others * reply.compute_ms, 0) / (1 + others))
-                if candidate.server_ms * size_factor > _TIMED_MS:
+                if quiet:  # waiting behind this device's own requests is not a busy server
+                    estimates.queue.add(max(reply.queue_ms - others * reply.compute_ms, 0) / (1 + others))
+                if quiet and candidate.server_ms * size_factor > _TIMED_MS:
                     estimates.server.add(reply.compute_ms / (candidate.server_ms * size_factor))
             elif isinstance(exchange.failure, Unavailable):
                 if isinstance(exchange.failure, DeadlineExceeded):

@@ -155,7 +155,9 @@ class Scout:
             return
         routes = pilot.routes()
         for route in pilot.wanted():
-            self.make_ready(route)
+            if not pilot.is_ready(route):
+                with pilot.making_engines():
+                    self.make_ready(route)
         if self._inputs is not None:
             inputs, self._inputs = self._inputs, None
             self._learn_inputs(inputs, weight=0.3)

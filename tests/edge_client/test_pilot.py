@@ -1,6 +1,7 @@
 """The pilot on simulated calls: every timing here is made up, so that the decisions are repeatable."""
 
 import random
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -47,7 +48,13 @@ class World:
         head_ms = 200 * self.heat if route.cut.local else 0
         self.pilot.observe(
             route,
-            SimpleNamespace(head_ms=head_ms, reply=reply, trip=self.trip(SENT_BYTES), failure=None),
+            SimpleNamespace(
+                started=time.perf_counter(),
+                head_ms=head_ms,
+                reply=reply,
+                trip=self.trip(SENT_BYTES),
+                failure=None,
+            ),
             1,
             0,
         )
@@ -86,3 +93,31 @@ def test_noise_around_a_tie_does_not_flap(tiny):
         world.probe()
         cuts.append(world.call())
     assert len(set(cuts)) == 1
+
+
+def test_calls_that_are_slowed_by_making_engines_move_no_plan(tiny):
+    world = World(tiny, mbps=2)
+    with world.pilot.making_engines():
+        world.heat = 3
+        assert {world.call() for _ in range(10)} == {"output"}
+    assert [world.call() for _ in range(5)][-1] == "input"
+
+
+@pytest.mark.parametrize(("mbps", "wanted"), [(5, []), (20, ["input"])])
+def test_soon_after_making_engines_only_a_large_gain_is_worth_more(tiny, mbps, wanted):
+    world = World(tiny, mbps=1.5)
+    world.mbps, world.loaded = mbps, False
+    world.probe()
+    world.call()
+    assert world.pilot.wanted()
+    with world.pilot.making_engines():
+        time.sleep(0.2)
+    world.call()
+    assert [route.cut.key for route in world.pilot.wanted()] == wanted
+
+
+def test_a_pause_within_one_upload_is_not_a_slow_link(tiny):
+    estimates = World(tiny, mbps=1000).pilot.estimates
+    before = estimates.link.bandwidth_mbps
+    estimates.add_trip(Trip(SENT_BYTES, 0, RTT_MS + 10, 10, 0))
+    assert estimates.link.bandwidth_mbps > 0.75 * before
