@@ -23,7 +23,6 @@ BUDGETS = (0.99, 0.95)
 EARLIEST = {"ResNet-18": "layer2", "ResNet-50": "layer2", "ViT-B/16": "vit.layers.1"}
 _RESNET_CUTS = ["input", "layer2", "layer3.0", "layer3"]
 CUTS = {"ResNet-18": _RESNET_CUTS, "ResNet-50": _RESNET_CUTS, "ViT-B/16": ["input", EARLIEST["ViT-B/16"]]}
-FOLDS = {"ViT-B/16": 1}  # a fold of it takes ten minutes
 
 
 def held_out(folder: Path, bundle: Path, count: int) -> list[Any]:
@@ -42,7 +41,7 @@ def cross_validate(title: str, bundle: Bundle, inputs: list[Any]) -> dict[str, l
     engine, cuts = Engine(bundle), [bundle.cut(name) for name in CUTS[title]]
     halves = inputs[0::2], inputs[1::2]
     outcomes: dict[str, list[tuple[str, int, int]]] = {cut.name: [] for cut in cuts}
-    for fold, (seen, unseen) in enumerate((halves, halves[::-1])[: FOLDS.get(title, 2)]):
+    for fold, (seen, unseen) in enumerate((halves, halves[::-1])):
         calibration = Calibrator(engine, [[x] for x in seen], None, lambda _: None).run(cuts)
         if fold == 0:
             (bundle.folder / CALIBRATION).write_text(calibration.model_dump_json(indent=1))
@@ -67,10 +66,10 @@ def main() -> None:
         bundle = Bundle(bundle_for(GRID_MODELS[title]))
         inputs = photos(Path(sys.argv[1]), bundle.folder, 10**6)
         for cut, folds in cross_validate(title, bundle, inputs).items():
-            agreement = sum(fold[2] for fold in folds) / (len(inputs) / 2 * len(folds))
+            agreement = sum(fold[2] for fold in folds) / len(inputs)
             worst = min(worst, agreement)
             picks = [f"{codec}, {size / 1e3:.0f} kB" if size else codec for codec, size, _ in folds]
-            rows.append([title, cut, *[*picks, "not run"][:2], f"{agreement:.2%}"])
+            rows.append([title, cut, *picks, f"{agreement:.2%}"])
             print(*rows[-1], file=sys.stderr, flush=True)
             if (title, cut) == ("ResNet-18", "layer3"):
                 layer3_bytes = [fold[1] for fold in folds]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -71,6 +74,10 @@ class Calibrator:
         self, engine: Engine, samples: Sequence[Leaves], metric: Metric | None, tick: Callable[[int], None]
     ) -> None:
         """`tick` is told of progress, which ends at one pass over the samples per cut, and one more."""
+        # A sample on each core is quicker than all cores on each sample, and the codecs then run in parallel too.
+        self._workers = engine.threads if engine.name == "onnx" else 1
+        engine = copy.copy(engine)
+        engine.threads //= self._workers
         self._engine, self._bundle, self._tick = engine, engine.bundle, tick
         bundle = engine.bundle
         whole = engine.part(bundle.inputs, bundle.graph.outputs)
@@ -96,8 +103,8 @@ class Calibrator:
         self._samples: list[tuple[float, Leaves, Any]] = [(0.0, leaves, None) for leaves in samples]
         if self.metric == "top1":
             scores: list[Any] = []
-            for leaves in samples:
-                scores.append(class_scores(answer(leaves)))
+            for result in self._in_order(answer, samples):
+                scores.append(class_scores(result))
                 tick(1)
             margins = list(map(margins_of, scores))
             self._margins = np.concatenate(margins)
@@ -115,6 +122,16 @@ class Calibrator:
             trials=trials,
         )
 
+    def _in_order(self, work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+        """Only a little ahead of the caller, whose findings may spare later items their work."""
+        with ThreadPoolExecutor(self._workers) as pool:
+            ahead: deque[Future[Any]] = deque()
+            for item in items:
+                ahead.append(pool.submit(work, item))
+                if len(ahead) > self._workers:
+                    yield ahead.popleft().result()
+            yield from (future.result() for future in ahead)
+
     def _try(self, cut: Cut) -> Iterator[Trial]:
         bundle = self._bundle
         head, tail = (
@@ -127,25 +144,38 @@ class Calibrator:
             for codec in self._codecs(cut, head)
         }
         sizes: dict[str, list[tuple[float, float]]] = {codec: [] for codec in tallies}
-        for margin, leaves, reference in self._samples:
-            self._tick(1)
-            active = [
+
+        def undecided(margin: float) -> list[str]:
+            return [
                 codec for codec, tally in tallies.items() if not tally.useless() and not tally.settled(margin)
             ]
+
+        def try_sample(job: tuple[Leaves, Any, list[str]]) -> dict[str, tuple[Any, Any, int, int]]:
+            leaves, reference, active = job
             if not active:
-                continue
-            shapes = [leaf.shape for leaf in leaves]
+                return {}
+            shapes, outcomes = [leaf.shape for leaf in leaves], {}
             made = dict(zip(cut.head_values, _on_cpu(head(leaves, shapes)), strict=True))
             crossing = [made[value] for value in cut.crossing]
             if reference is None:
                 reference = self._result(cut, made, _on_cpu(tail(crossing, shapes)))
-            scale = example_bytes / max(
-                sum(leaf.nbytes for leaf in leaves), 1
-            )  # the planner's sizes are the example's
             for codec in active:
                 received, sent_bytes = over_the_wire(crossing, codec)
                 returned, reply_bytes = over_the_wire(tail(received, shapes), codec, is_reply=True)
-                tallies[codec].add(reference, self._result(cut, made, returned))
+                outcomes[codec] = reference, self._result(cut, made, returned), sent_bytes, reply_bytes
+            return outcomes
+
+        jobs = ((leaves, reference, undecided(margin)) for margin, leaves, reference in self._samples)
+        for (margin, leaves, _), outcomes in zip(
+            self._samples, self._in_order(try_sample, jobs), strict=True
+        ):
+            self._tick(1)
+            # The planner's sizes are the example's.
+            scale = example_bytes / max(sum(leaf.nbytes for leaf in leaves), 1)
+            # Asked again, so that the number of cores does not change the result.
+            for codec in outcomes.keys() & undecided(margin):
+                reference, result, sent_bytes, reply_bytes = outcomes[codec]
+                tallies[codec].add(reference, result)
                 sizes[codec].append((sent_bytes * scale, reply_bytes * scale))
         for codec, tally in tallies.items():
             if not tally.useless():
