@@ -90,15 +90,12 @@ def _from_folders(path: Path, classes: Classes) -> list[Sample]:
 
 
 def _from_table(path: Path, classes: Classes) -> list[Sample]:
-    no_header = BadInput(f"{path} lacks a file or a class column. Start it with the line: file,class_index")
-    try:
-        sheet = Sheet(path, _FILE_HEADERS)
-    except BadInput as error:
-        raise (no_header if "has no column" in str(error) else error) from None
+    advice = "Start it with the line: file,class_index"
+    sheet = Sheet(path, _FILE_HEADERS, advice)
     file_header = next(filter(sheet.has, _FILE_HEADERS))
     class_header = next(filter(sheet.has, _INDEX_HEADERS + _LABEL_HEADERS), None)
     if class_header is None:
-        raise no_header
+        raise BadInput(f"{path} has no class column. {advice}")
     if not sheet.rows:
         raise BadInput(f"{path} lists no files. Add a row for each, with its class.")
     names = [sheet.text(row, class_header) for row in sheet.rows]

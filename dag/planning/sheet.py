@@ -18,6 +18,7 @@ _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(uary|ruary|ch|il|e|y
 _REINTERPRETED = re.compile(rf"[\W\d].*|true|false|{_MONTH}[\d.-]+", re.I)
 _FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 _LARGEST = 1e15
+_COST_ADVICE = "Give a CSV file from cutline profile --csv or from pytorchtool, with its header line."
 
 
 def as_cell(text: str) -> str:
@@ -52,7 +53,7 @@ class Row:
 class Sheet:
     """The rows below the first line that holds one of `headers`. Case, spaces and brackets do not matter."""
 
-    def __init__(self, path: Path, headers: Collection[str]) -> None:
+    def __init__(self, path: Path, headers: Collection[str], advice: str = _COST_ADVICE) -> None:
         self.path = path
         text, wanted = read_text(path, "table"), set(map(_key, headers))
         for self._delimiter in ",;\t|":
@@ -61,10 +62,7 @@ class Sheet:
             if header:
                 break
         else:
-            raise BadInput(
-                f"{path} has no column {' or '.join(map(repr, headers))}. "
-                "Give a CSV file from cutline profile --csv or from pytorchtool, with its header line."
-            )
+            raise BadInput(f"{path} has no column {' or '.join(map(repr, headers))}. {advice}")
         self._keys = [_key(cell) for cell in header.cells]
         self._columns = {key: index for index, key in enumerate(self._keys)}
         self.rows = [row for row in rows if any(row.cells) and row.cells != header.cells]

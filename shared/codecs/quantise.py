@@ -29,8 +29,8 @@ def quantise(array: np.ndarray, bits: int) -> list[bytes]:
     scaled += 0.5
     levels = scaled.astype(np.uint8).reshape(-1)
     if bits <= 4:  # Huffman spends a whole bit on even the commonest symbol, so code pairs
-        levels = np.append(levels, levels[: len(levels) % 2])
-        levels = levels[0::2] << 4 | levels[1::2]
+        pairs = np.append(levels, levels[: len(levels) % 2]).view("<u2")
+        levels = (pairs << 4 | pairs >> 8).astype(np.uint8)
     return [squeeze(low), squeeze(step), squeeze(levels)]
 
 
@@ -40,8 +40,8 @@ def dequantise(parts: list[bytes], shape: tuple[int, ...], bits: int, device: to
     low_frame, step_frame, level_frame = parts
     low, step = (expand(frame, count // size * 4).view("<f4")[:, None] for frame in (low_frame, step_frame))
     if bits <= 4:
-        pairs = expand(level_frame, (count + 1) // 2)
-        levels = np.stack([pairs >> 4, pairs & 15], axis=1).reshape(-1)[:count]
+        pairs = expand(level_frame, (count + 1) // 2).astype("<u2")
+        levels = (pairs >> 4 | (pairs & 15) << 8).view(np.uint8)[:count]
     else:
         levels = expand(level_frame, count)
     levels = levels.reshape(-1, size)
