@@ -19,6 +19,7 @@ from benchmarks.rig import (
     one_core_server,
     photos,
     print_table,
+    slowed,
     verdict,
 )
 from cutline.files.traces import read_trace
@@ -110,9 +111,10 @@ def main() -> None:
     with one_core_server(bundle) as server:
         with slowed_bench(server.url, bundle.name, inputs):
             pass
-        met = steps(server.url, bundle.name, inputs)
-        if len(sys.argv) > 2:
-            met += traces(server.url, bundle.name, inputs, Path(sys.argv[2]))
+        with slowed():
+            met = steps(server.url, bundle.name, inputs)
+            if len(sys.argv) > 2:
+                met += traces(server.url, bundle.name, inputs, Path(sys.argv[2]))
     sys.exit(not all(met))
 
 

@@ -3,32 +3,39 @@
 from __future__ import annotations
 
 import statistics
+import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
 
 import cutline
-from benchmarks.rig import one_core_server, slowed
+from benchmarks.rig import slowed
 from cutline.measure.bench import Bench, Scenario, through
-from cutline.models.sources import load_model
 from dag.planning.planner import Planner
 from edge_client.device import Device
+from edge_client.exchange import Result
 from edge_client.network.remote import Remote
 from shared.options import LINKS, Connection, Goal, Run
 
 GRID_LINKS = [Scenario(name, LINKS[name]) for name in ("3g", "4g", "wifi")]
 EDGE = "slowed"
+ROUNDS = 7  # of two photos for Cutline and one for the baseline, whose raw float32 costs the same for any
 _CONTENDER = 1.25  # the baseline tries every cut that is predicted within this factor of its best
 _MAX_CONTENDERS = 3
-_BASELINE_PHOTOS = 5  # raw float32 costs the same for every photo
+_SETTLE_S = 0.4  # Cutline's background work must not fall into a call of the baseline
 
 
 class Timing(NamedTuple):
     ms: float
     cut: str
     codec: str
+
+    @classmethod
+    def of(cls, results: Sequence[Result]) -> Timing:
+        """The median, and the plan that most calls got."""
+        ((plan, _),) = Counter((result.cut, result.codec) for result in results).most_common(1)
+        return cls(statistics.median(result.timings["total"] for result in results), *plan)
 
     def __str__(self) -> str:
         return f"{self.ms:.0f} ({self.cut}{'' if self.codec == 'raw' else ', ' + self.codec})"
@@ -48,52 +55,47 @@ def slowed_bench(
         yield bench
 
 
-def baselines(
-    spec: str, bundle: Path, photos: Sequence[Any], cells: Sequence[tuple[Scenario, Goal]]
-) -> list[Timing]:
-    """Eager PyTorch at both ends and raw float32, at the fastest measured cut that the goal allows."""
-    timed: dict[tuple[str, str], Timing] = {}
-    best = []
-    with (
-        one_core_server(bundle, "--engine", "walker") as server,
-        slowed_bench(
-            server.url, bundle.name, photos[:_BASELINE_PHOTOS], load_model(spec).model, "raw"
-        ) as bench,
-        slowed(),
-    ):
-        for scenario, goal in cells:
-            planner, now = Planner(bench.costs, goal, None, "raw"), bench.conditions(scenario.link)
-            ranked = sorted(planner.allowed, key=lambda candidate: planner.score(candidate, now))
-            close = [
-                c
-                for c in ranked[:_MAX_CONTENDERS]
-                if planner.score(c, now) < _CONTENDER * planner.score(ranked[0], now)
-            ]
-            keys = [(candidate.cut, "any" if candidate.local else scenario.name) for candidate in close]
-            for key, candidate in zip(keys, close, strict=True):
-                if key not in timed:
-                    (row,) = bench.measure(
-                        [(bench.bundle.cut(candidate.cut), scenario, candidate, False)], _BASELINE_PHOTOS
-                    )
-                    timed[key] = Timing(row["p50_ms"], candidate.cut, "raw")
-            best.append(min(timed[key] for key in keys))
-    return best
-
-
 @contextmanager
 def application(url: str, name: str, scenario: Scenario, **options: Any) -> Iterator[tuple[Any, Any]]:
-    """`cutline.connect` on the slowed device through the scenario's link, and that link's proxy."""
+    """`cutline.connect` through the scenario's link, and that link's proxy."""
     with (
         through(url, scenario) as (shaped, proxy),
-        slowed(),
         cutline.connect(shaped, name, edge=EDGE, **options) as split,
     ):
         yield split, proxy
 
 
-def automatic(url: str, name: str, scenario: Scenario, photos: Sequence[Any], **goal: Any) -> Timing:
-    """The median over the photos with `cut="auto"`, and the plan that most of them got."""
-    with application(url, name, scenario, **goal) as (split, _):
-        results = [split.run(photo) for photo in photos]
-    ((plan, _),) = Counter((result.cut, result.codec) for result in results).most_common(1)
-    return Timing(statistics.median(result.timings["total"] for result in results), *plan)
+def time_cell(
+    classic: Bench,
+    url: str,
+    scenario: Scenario,
+    photos: Sequence[Any],
+    ours: Mapping[Any, dict[str, Any]],
+    limit: Goal,
+) -> tuple[Timing, dict[Any, Timing]]:
+    """The baseline's fastest cut within `limit`, and Cutline with each set of options in `ours`.
+
+    They take turns on the slowed device, so that a drift in the machine's speed falls on all alike.
+    """
+    planner, now = Planner(classic.costs, limit, None, "raw"), classic.conditions(scenario.link)
+    ranked = sorted(planner.allowed, key=lambda candidate: planner.score(candidate, now))[:_MAX_CONTENDERS]
+    contenders = [c for c in ranked if planner.score(c, now) < _CONTENDER * planner.score(ranked[0], now)]
+    with ExitStack() as stack:
+        baselines: dict[str, Callable[..., Result]] = {
+            c.cut: stack.enter_context(classic.caller(classic.bundle.cut(c.cut), scenario, c))
+            for c in contenders
+        }
+        stack.enter_context(slowed())
+        splits = {
+            key: stack.enter_context(application(url, classic.bundle.name, scenario, **options))[0]
+            for key, options in ours.items()
+        }
+        theirs: dict[str, list[Result]] = {cut: [] for cut in baselines}
+        results: dict[Any, list[Result]] = {key: [] for key in splits}
+        for turn in range(ROUNDS):
+            for key, split in splits.items():
+                results[key] += map(split.run, photos[2 * turn : 2 * turn + 2])
+            time.sleep(_SETTLE_S)
+            for cut, call in baselines.items():
+                theirs[cut].append(call(classic.calls[turn]))
+    return min(map(Timing.of, theirs.values())), {key: Timing.of(timed) for key, timed in results.items()}

@@ -11,12 +11,11 @@ import sys
 from pathlib import Path
 
 from benchmarks.agreement import BUDGETS, EARLIEST, held_out
-from benchmarks.cells import GRID_LINKS, automatic, baselines, slowed_bench
+from benchmarks.cells import GRID_LINKS, ROUNDS, slowed_bench, time_cell
 from benchmarks.rig import GRID_MODELS, become_device, bundle_for, one_core_server, print_table, verdict
+from cutline.models.sources import load_model
 from dag.bundle.reader import Bundle
 from shared.options import Goal
-
-PHOTOS = 15
 
 
 def main() -> None:
@@ -26,27 +25,31 @@ def main() -> None:
     gains: dict[float | None, list[float]] = {}
     for title, spec in GRID_MODELS.items():
         bundle, earliest = bundle_for(spec), EARLIEST[title]
-        photos = held_out(Path(sys.argv[1]), bundle, PHOTOS)
+        photos = held_out(Path(sys.argv[1]), bundle, 2 * ROUNDS)
         budgets = [None, *BUDGETS] if Bundle(bundle).calibration() else [None]
-        cells = [(scenario, Goal()) for scenario in GRID_LINKS] + [(wifi, Goal(earliest_cut=earliest))]
-        *classic, classic_limited = baselines(spec, bundle, photos, cells)
-        with one_core_server(bundle) as server:
+        with (
+            one_core_server(bundle, "--engine", "walker") as eager,
+            slowed_bench(eager.url, bundle.name, photos, load_model(spec).model, "raw") as classic,
+            one_core_server(bundle) as server,
+        ):
             with slowed_bench(server.url, bundle.name, photos):
                 pass
-            for scenario, baseline in zip(GRID_LINKS, classic, strict=True):
-                ours = [
-                    automatic(server.url, bundle.name, scenario, photos, min_agreement=budget)
-                    for budget in budgets
-                ]
-                for budget, timing in zip(budgets, ours, strict=True):
+            for scenario in GRID_LINKS:
+                options = {budget: {"min_agreement": budget} for budget in budgets}
+                baseline, ours = time_cell(classic, server.url, scenario, photos, options, Goal())
+                for budget, timing in ours.items():
                     gains.setdefault(budget, []).append(baseline.ms / timing.ms)
-                rows.append([title, scenario.name, baseline, *ours])
+                rows.append([title, scenario.name, baseline, *ours.values()])
                 print(*rows[-1], file=sys.stderr, flush=True)
             if len(budgets) > 1:
-                limited = automatic(
-                    server.url, bundle.name, wifi, photos, min_agreement=BUDGETS[0], earliest_cut=earliest
+                options = {
+                    "limited": {"min_agreement": BUDGETS[0], "earliest_cut": earliest},
+                    "local": {"cut": "output"},
+                }
+                classic_limited, ours = time_cell(
+                    classic, server.url, wifi, photos, options, Goal(earliest_cut=earliest)
                 )
-                local = automatic(server.url, bundle.name, wifi, photos[:7], cut="output")
+                limited, local = ours.values()
                 gain = classic_limited.ms / limited.ms
                 limited_rows.append(
                     [title, earliest, classic_limited, f"{local.ms:.0f}", limited, f"{gain:.2f}"]

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -21,30 +22,35 @@ from benchmarks.rig import GRID_MODELS, become_device, bundle_for, one_core_serv
 from cutline.measure.bench import Scenario, through
 from shared.options import LINKS
 
-FRAMES, WARM_UP = 150, 60
+ROUNDS, FRAMES, WARM_UP = 6, 30, 100
 
 
-def frames_per_s(outputs: Iterable[Any], skip: int, count: int) -> float:
+def seconds_for(outputs: Iterable[Any], skip: int, count: int) -> float:
     times = [time.perf_counter() for _ in itertools.islice(outputs, skip, skip + count + 1)]
-    return count / (times[-1] - times[0])
+    return times[-1] - times[0]
 
 
 def throughput(bundle: Path, inputs: Sequence[Any]) -> bool:
-    with one_core_server(bundle) as server:
-        with cutline.connect(server.url, bundle.name, cut="output") as split:
-            device = frames_per_s(map(split, itertools.cycle(inputs)), 5, FRAMES)
-        with cutline.connect(server.url, bundle.name, cut="input", codec="raw") as split:
+    """The three take turns, so that a drift in the machine's speed falls on all alike."""
+    device_s = server_s = both_s = 0.0
+    with (
+        one_core_server(bundle) as server,
+        through(server.url, Scenario("lan", LINKS["lan"])) as (url, _),
+        cutline.connect(server.url, bundle.name, cut="output") as local,
+        cutline.connect(server.url, bundle.name, cut="input", codec="raw", fallback=False) as remote,
+        cutline.connect(url, bundle.name, edge="one-core") as split,
+    ):
+        for turn in range(ROUNDS):
+            with closing(split.stream(itertools.cycle(inputs))) as outputs:
+                both_s += seconds_for(outputs, 8 if turn else WARM_UP, 2 * FRAMES) / 2
+            device_s += seconds_for(map(local, itertools.cycle(inputs)), 5, FRAMES)
             # Its time for the model alone, with no credit to the stream for what the link would have cost.
-            busy_ms = sorted(split.run(photo).timings["server"] for photo in inputs)[len(inputs) // 2]
-        with (
-            through(server.url, Scenario("lan", LINKS["lan"])) as (url, _),
-            cutline.connect(url, bundle.name, edge="one-core") as split,
-        ):
-            outputs = split.stream(itertools.cycle(inputs))
-            both = frames_per_s(outputs, WARM_UP, FRAMES)
-            outputs.close()
-    gain = both / max(device, 1000 / busy_ms)
-    figure = f"{gain:.2f}x: {both:.1f} frames/s, against {device:.1f} on the device and {1000 / busy_ms:.1f} on the server"
+            server_s += sum(remote.run(photo).timings["server"] for photo in inputs[:FRAMES]) / 1000
+    device, alone, both = (ROUNDS * FRAMES / seconds for seconds in (device_s, server_s, both_s))
+    gain = both / max(device, alone)
+    figure = (
+        f"{gain:.2f}x: {both:.1f} frames/s, against {device:.1f} on the device and {alone:.1f} on the server"
+    )
     return verdict("a stream at 1.6x either machine", figure, gain >= 1.6)
 
 

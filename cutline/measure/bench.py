@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import httpx
@@ -126,19 +127,11 @@ class Bench:
         repeats: int,
         tick: Callable[[], None] = lambda: None,
     ) -> Iterator[Row]:
-        device = self._device
         for cut, scenario, candidate, chosen in jobs:
-            device.runner.load(cut, with_tail=False)
-            self._call(device.remote, cut, candidate, self.calls[0])  # makes the server's engine
-            with (
-                through(device.remote.url, scenario) as (url, proxy),
-                closing(device.remote.by_way_of(url)) as remote,
-            ):
-                remote.probe(0, Patience(_PATIENCE_S))  # opens the connection
-                proxy.reshape(scenario.shaping)
-                results = []
+            results = []
+            with self.caller(cut, scenario, candidate) as run:
                 for call in itertools.islice(itertools.cycle(self.calls), repeats):
-                    results.append(self._call(remote, cut, candidate, call))
+                    results.append(run(call))
                     tick()
             predicted_ms = round(predict(candidate, self.conditions(scenario.link)).total, 3)
             yield {
@@ -149,6 +142,22 @@ class Bench:
                 "predicted_ms": predicted_ms,
                 "chosen": chosen,
             }
+
+    @contextmanager
+    def caller(
+        self, cut: Cut, scenario: Scenario, candidate: Candidate
+    ) -> Iterator[Callable[[Call], Result]]:
+        """Runs calls at one cut through the scenario's link, once both ends are warm."""
+        device = self._device
+        device.runner.load(cut, with_tail=False)
+        self._call(device.remote, cut, candidate, self.calls[0])  # makes the server's engine
+        with (
+            through(device.remote.url, scenario) as (url, proxy),
+            closing(device.remote.by_way_of(url)) as remote,
+        ):
+            remote.probe(0, Patience(_PATIENCE_S))  # opens the connection
+            proxy.reshape(scenario.shaping)
+            yield partial(self._call, remote, cut, candidate)
 
     def _call(self, remote: Remote, cut: Cut, candidate: Candidate, call: Call) -> Result:
         exchange = Exchange(self._device.runner, remote, cut, candidate.codec, lambda _: _PATIENCE_S)
