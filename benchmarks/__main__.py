@@ -27,6 +27,7 @@ BENCHMARKS = {
     "fuzz": [],
     "replicas": [],
     "accuracy": [photos],
+    "gpu": [photos],
 }
 if unknown := set(sys.argv[2:]) - BENCHMARKS.keys():
     sys.exit(f"Unknown benchmark {min(unknown)!r}. Known: {', '.join(BENCHMARKS)}.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import gc
 import json
 import re
 import sys
@@ -120,7 +121,7 @@ class Pool:
             writer.close()
 
 
-async def _closed_loop(port: int, cases: Sequence[Case], seconds: float) -> tuple[float, int]:
+async def closed_loop(port: int, cases: Sequence[Case], seconds: float) -> tuple[float, int]:
     """Right answers per second with one client per case, and how many were anything else."""
     pool, outcomes = Pool(port), Counter[str]()
     await asyncio.gather(*map(pool.outcome, cases))
@@ -170,7 +171,7 @@ def throughput_and_overload(seconds: float) -> bool:
     work = Workload(folder, "layer3")
     with one_core_server(folder) as server:
         before = work.bare_per_s(seconds / 12)
-        served, others = uvloop.run(_closed_loop(server.port, work.cases, seconds / 6))
+        served, others = uvloop.run(closed_loop(server.port, work.cases, seconds / 6))
         bare = (before + work.bare_per_s(seconds / 12)) / 2
         outcomes, health_ms, memory_mb = uvloop.run(_open_loop(server.port, work.cases, 10 * served, seconds))
     print_table(
@@ -208,7 +209,7 @@ def batching(seconds: float) -> bool:
     cases, results = Workload(folder, "avgpool").cases, []
     for flags in (["--max-batch", "1"], []):
         with one_core_server(folder, *flags) as server:
-            results.append(uvloop.run(_closed_loop(server.port, cases, seconds / 8)))
+            results.append(uvloop.run(closed_loop(server.port, cases, seconds / 8)))
     (alone, others), (batched, others_batched) = results
     print_table(
         [f"AlexNet's classifier (random weights), {CLIENTS} clients", "Answers/s"],
@@ -248,6 +249,7 @@ def main() -> None:
     seconds = parser.parse_args().seconds
     become_device()
     torch.manual_seed(0)
+    gc.disable()  # a collection in this process would be counted as the server's delay
     met = [throughput_and_overload(seconds), batching(seconds), every_cut(max(round(60 / seconds), 1))]
     sys.exit(not all(met))
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from cloud_server.lookups import CheckedLookups
 from dag.compare import leaf_difference
 from dag.engines.walker import Walker
 from dag.sizes import Shapes
@@ -97,8 +98,10 @@ class GpuTail:
                     module.to(memory_format=torch.channels_last)
 
     def run_at(self, precision: str, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
-        with at_precision(precision, self._device):
-            return self._walker(inputs, shapes)
+        """The results, and after them whether an index was out of range, if any was looked up."""
+        with at_precision(precision, self._device), CheckedLookups() as lookups:
+            results = self._walker(inputs, shapes)
+        return results + ([torch.stack(lookups.strays).any()] if lookups.strays else [])
 
     def _place(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
@@ -107,6 +110,12 @@ class GpuTail:
         return leaf.to(self._device, memory_format=torch.channels_last if is_map else torch.preserve_format)
 
     def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
+        results, count = self._run(inputs, shapes), len(self._walker.wanted)
+        if any(results[count:]):
+            raise LayerFailed("A layer failed: an index, such as a token id, is out of range.")
+        return results[:count]
+
+    def _run(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
         inputs = [self._place(leaf) for leaf in inputs]
         key = (tuple(map(tuple, shapes)), tuple(getattr(leaf, "shape", leaf) for leaf in inputs))
         if key in self._graphs:
@@ -143,8 +152,9 @@ class GpuTail:
 
 def precision_agreement(whole: GpuTail, example: Sequence[Any], shapes: Shapes) -> float:
     """1 - the relative L2 error of the server's precision against float32."""
+    answer = whole(example, shapes)
     exact, rounded = (
         torch.cat([torch.as_tensor(leaf).double().cpu().flatten() for leaf in leaves])
-        for leaves in (whole.run_at("float32", example, shapes), whole(example, shapes))
+        for leaves in (whole.run_at("float32", example, shapes)[: len(answer)], answer)
     )
     return float((1 - (rounded - exact).norm() / exact.norm().clamp(min=1e-30)).nan_to_num(0, 0, 0))

@@ -26,7 +26,7 @@ from dag.profiler import profile_layers, profile_model
 from dag.sizes import Shapes, evaluate
 from shared import wire
 from shared.codecs.records import DTYPES, declared_bytes
-from shared.errors import BadBundle, BadInput, BadOption, TooLarge, UnknownCut, WeightsMismatch
+from shared.errors import BadBundle, BadInput, BadOption, TooLarge, UnknownCut, WeightsMismatch, one_line
 from shared.messages import Calibration, Profile
 from shared.options import Serving, check_codec
 
@@ -65,7 +65,13 @@ class Served:
     def measure(self, whole: Any) -> None:
         """Profile this machine with `whole`, the tail of the `input` cut, which warms it up as well."""
         if self.bundle.manifest.replay:
-            self.profile = profile_model(Hooked(self.bundle, whole.model), "server", "replay")
+            try:
+                self.profile = profile_model(Hooked(self.bundle, whole.model), "server", "replay")
+            except RuntimeError as error:  # such as a forward that makes its tensors on the CPU
+                raise BadOption(
+                    f"The code of {self.bundle.name} fails on {self.device} ({one_line(error)}). "
+                    "If it was written for the CPU, serve it with --device cpu."
+                ) from error
             return
         takes_all = self.bundle.cut(INPUT).crossing == self.bundle.inputs
         self.profile = profile_layers(

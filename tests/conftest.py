@@ -20,6 +20,9 @@ def _own_home(tmp_path_factory):
         # Servers and clients share the cores, and spinning OpenMP threads would starve each other.
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)
+        torch.backends.cudnn.allow_tf32 = (
+            False  # a client follows its process, and answers are held to float32
+        )
         yield
 
 

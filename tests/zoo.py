@@ -2,6 +2,7 @@
 
 import time
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -10,6 +11,7 @@ from dag.calls import bind
 from dag.engines.select import Engine
 from dag.structure import unflatten
 
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 LABELS = ["tench", "猫", "=1+1", "[red]fox", *(f"class {index}" for index in range(4, 10))]
 MEAN, STD = torch.tensor([0.5, 0.4, 0.3]).view(3, 1, 1), torch.tensor([0.2, 0.2, 0.25]).view(3, 1, 1)
 

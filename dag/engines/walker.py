@@ -34,7 +34,7 @@ class Walker:
         layers: Mapping[str, nn.Module],
         device: torch.device,
     ) -> None:
-        self._given, self._wanted, self._device = given, wanted, device
+        self._given, self.wanted, self._device = given, wanted, device
         self._constant = graph.constant
         nodes = graph.between(given, wanted)
         last_use = {value: node for node in nodes for value in graph.args[node]}
@@ -47,7 +47,7 @@ class Walker:
 
     def __call__(self, inputs: Sequence[Any], shapes: Shapes, observe: Observer | None = None) -> list[Any]:
         if not self._steps:  # the head of the `input` cut, whose tensors should stay where they are
-            return [inputs[self._given.index(value)] for value in self._wanted]
+            return [inputs[self._given.index(value)] for value in self.wanted]
         with torch.no_grad():
             return self._walk(inputs, shapes, observe)
 
@@ -70,5 +70,5 @@ class Walker:
         # A constant may be a layer's own weight, which the caller must not be able to write to.
         return [
             values[v].clone() if v[0] in self._constant and isinstance(values[v], torch.Tensor) else values[v]
-            for v in self._wanted
+            for v in self.wanted
         ]

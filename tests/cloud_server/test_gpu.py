@@ -1,15 +1,22 @@
+import httpx
 import pytest
 import torch
+from torch import nn
 
+import cutline
+from benchmarks.fuzz import infer_fields
 from cloud_server import gpu
+from cloud_server.lookups import CheckedLookups
+from cutline.server_process import ServerProcess
 from dag.engines.select import Engine
 from shared import codecs
+from shared.errors import LayerFailed
 from shared.options import CODECS
 from tests import zoo
-from tests.cloud_server.live import answer, assert_answers, fields, infer, running
+from tests.cloud_server.live import answer, assert_answers, fields, infer, metric, refusal, running
+from tests.zoo import needs_gpu
 
 CPU, META = torch.device("cpu"), torch.device("meta")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def whole(bundle, device=CPU, precision="float32", engine=None, **options):
@@ -91,6 +98,36 @@ def test_a_lower_precision_reports_its_agreement(tiny):
     assert torch.backends.cudnn.allow_tf32 == before
 
 
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda table, index: nn.functional.embedding(index, table),
+        lambda table, index: torch.ops.aten.embedding.default(table, index),
+        lambda table, index: torch.ops.aten.index_select.default(table, -2, index),
+        lambda table, index: torch.ops.aten.gather.default(table, 0, index[:, None]),
+        lambda table, index: torch.ops.aten.index.Tensor(table.T, [None, index]),
+        lambda table, index: torch.ops.aten.index.Tensor(table.T[None], [torch.eye(1, 7).bool(), index]),
+    ],
+)
+def test_an_index_out_of_range_is_noted_and_never_reaches_the_kernel(look_up):
+    table = torch.randn(5, 7)
+    for indices, stray in (([0, 4], False), ([0, 5], True), ([-6, 1], True)):
+        with CheckedLookups() as lookups:
+            found = look_up(table, torch.tensor(indices))
+        assert lookups.strays == [stray]
+        assert stray or torch.equal(found, look_up(table, torch.tensor(indices)))
+
+
+def test_a_stray_token_is_refused_by_the_walker_and_by_a_graph(odd):
+    model, bundle = odd["words"]
+    tail, good = whole(bundle, capture=StandIn()), torch.tensor([[1, 2, 9]])
+    for _ in range(3):
+        with pytest.raises(LayerFailed, match="out of range"):
+            tail([good + 1], [good.shape])
+        zoo.assert_same(tail([good], [good.shape]), [model(good).detach()])
+    assert len(tail._graphs) == 1
+
+
 @needs_gpu
 def test_real_graphs_equal_the_model(tiny):
     tail = whole(tiny, torch.device("cuda", 0))
@@ -123,3 +160,59 @@ def test_a_cuda_server_keeps_the_dtype_at_any_precision(tiny, precision):
     with running(tiny.folder, device="cuda", precision=precision) as live:
         assert live.http.get("/models/tiny").json()["precision_agreement"] > 0.95
         zoo.assert_same(answer(infer(live.http, fields(tiny))), zoo.tiny_model()(zoo.image()).detach(), 0.05)
+
+
+@needs_gpu
+def test_a_stray_token_fails_alone_on_cuda(tiny, odd):
+    model, bundle = odd["words"]
+    tokens = [torch.tensor([[1, 2, last]]) for last in (3, 10, 4)]
+    with running(tiny.folder, bundle.folder, device="cuda") as live:
+        for _ in range(5):  # on the walker, and then on graphs
+            with live.held() as send:
+                futures = [send(infer_fields(bundle, "input", "raw", [ids]), "words") for ids in tokens]
+            first, stray, last = (future.result() for future in futures)
+            assert refusal(stray) == (422, "layer_failed")
+            zoo.assert_same([answer(first), answer(last)], [model(ids).detach() for ids in tokens[::2]])
+
+
+@needs_gpu
+def test_batched_requests_get_their_own_answers_on_cuda(tiny):
+    with running(tiny.folder, device="cuda") as live:
+        for first in range(0, 30, 5):
+            with live.held() as send:
+                futures = {seed: send(fields(tiny, seed)) for seed in range(first, first + 5)}
+            for seed, future in futures.items():
+                assert_answers(future.result(), seed)
+        assert metric(live.http, "cutline_batch_size_count") == 12  # six batches, each after its plug
+
+
+@needs_gpu
+def test_running_out_of_gpu_memory_fails_one_request(tiny):
+    large = infer_fields(tiny, "input", "raw", [zoo.image(batch=8, height=1024, width=1024)])
+    with running(tiny.folder, device="cuda") as live:
+        memory = live.http.post("/device/release").json()
+        torch.cuda.set_per_process_memory_fraction((memory["reserved_bytes"] + 2e8) / memory["total_bytes"])
+        try:
+            assert refusal(infer(live.http, large)) == (503, "out_of_memory")
+            assert_answers(infer(live.http, fields(tiny)))
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        assert live.http.get("/health/ready").is_success
+
+
+class Scatters(nn.Module):
+    def forward(self, index):
+        return torch.zeros(len(index), 4).scatter(1, index, 1.0)
+
+
+@needs_gpu
+def test_a_broken_context_turns_health_red(tmp_path):
+    bundle = cutline.prepare(Scatters(), (torch.tensor([[1], [2]]),), tmp_path / "scatters")
+    stray = infer_fields(bundle, "input", "raw", [torch.tensor([[1], [9]])])
+    with (
+        ServerProcess(bundle.folder, "--device", "cuda") as server,
+        httpx.Client(base_url=server.url, timeout=60, trust_env=False) as http,
+    ):
+        assert http.get("/health/ready").is_success
+        assert refusal(infer(http, stray, "scatters")) == (503, "device_broken")
+        zoo.eventually(lambda: http.get("/health/ready").status_code == 503)
