@@ -61,7 +61,7 @@ def cross_validate(title: str, bundle: Bundle, inputs: list[Any]) -> dict[str, l
 
 
 def main() -> None:
-    rows, worst, layer3_bytes = [], 1.0, [0]
+    rows, worst, layer3_bytes = [], 1.0, []
     for title in sys.argv[2:] or GRID_MODELS:
         bundle = Bundle(bundle_for(GRID_MODELS[title]))
         inputs = photos(Path(sys.argv[1]), bundle.folder, 10**6)
@@ -76,11 +76,14 @@ def main() -> None:
     print_table(
         ["Model", "Cut", "First half picks", "Second half picks", "Agreement on the unseen halves"], rows
     )
-    small = all(0 < size <= 24_000 for size in layer3_bytes)
     met = [
-        verdict("at 0.99, every pick agrees 98.5% on unseen photos", f"at least {worst:.2%}", worst >= 0.985),
-        verdict("ResNet-18 at layer3 sends at most 24 kB", f"{max(layer3_bytes) / 1e3:.1f} kB", small),
+        verdict("at 0.99, every pick agrees 98.5% on unseen photos", f"at least {worst:.2%}", worst >= 0.985)
     ]
+    if layer3_bytes:
+        small = all(0 < size <= 24_000 for size in layer3_bytes)
+        met.append(
+            verdict("ResNet-18 at layer3 sends at most 24 kB", f"{max(layer3_bytes) / 1e3:.1f} kB", small)
+        )
     sys.exit(not all(met))
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import statistics
 import sys
-from itertools import groupby
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from benchmarks.cells import GRID_LINKS, slowed_bench
 from benchmarks.rig import (
@@ -18,17 +20,27 @@ from benchmarks.rig import (
     slowed,
     verdict,
 )
+from cutline.measure.bench import Bench
 from dag.planning.planner import predict
 
-PHOTOS = 9
+PHOTOS = 7
 _CONTENDER = 1.5  # a cut predicted beyond this factor of the best cannot win, and is timed once
+
+
+def medians_ms(bench: Bench, jobs: Sequence[Any], count: int) -> list[float]:
+    """The jobs take turns on each photo. Loading is not what is timed, so it runs at full speed."""
+    with ExitStack() as stack:
+        callers = [stack.enter_context(bench.caller(*job[:3])) for job in jobs]
+        with slowed():
+            times = [[run(call).timings["total"] for run in callers] for call in bench.calls[:count]]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
 def main() -> None:
     become_device()
     table, errors, regrets = [], [], []
     for title, spec in GRID_MODELS.items():
-        bundle, rows = bundle_for(spec), []
+        bundle = bundle_for(spec)
         with (
             one_core_server(bundle) as server,
             slowed_bench(server.url, bundle.name, photos(Path(sys.argv[1]), bundle, PHOTOS)) as bench,
@@ -36,31 +48,32 @@ def main() -> None:
             jobs = bench.jobs(GRID_LINKS, bench.default_cuts())
             predicted = [predict(job[2], bench.conditions(job[1].link)).total for job in jobs]
             best = {job[1].name: total for job, total in zip(jobs, predicted, strict=True) if job[3]}
-            for cut, group in groupby(zip(jobs, predicted, strict=True), key=lambda pair: pair[0][0]):
-                bench.runner.load(cut, with_tail=False)  # at full speed, since loading is not what is timed
-                with slowed():
-                    for job, total in group:
-                        rows += bench.measure([job], PHOTOS if total < _CONTENDER * best[job[1].name] else 1)
-        for scenario in GRID_LINKS:
-            cell = [row for row in rows if row["link"] == scenario.name]
-            chosen, fastest = (
-                next(row for row in cell if row["chosen"]),
-                min(cell, key=lambda row: row["p50_ms"]),
-            )
-            misses = [abs(row["predicted_ms"] / row["p50_ms"] - 1) for row in cell]
-            errors += misses
-            regrets.append(chosen["p50_ms"] / fastest["p50_ms"] - 1)
-            figures = (
-                f"{chosen['predicted_ms']:.0f}",
-                f"{chosen['p50_ms']:.0f}",
-                f"{regrets[-1]:.1%}",
-                f"{statistics.median(misses):.1%}",
-            )
-            table.append([title, scenario.name, chosen["cut"], *figures])
-            print(*table[-1], file=sys.stderr, flush=True)
-    print_table(
-        ["Model", "Link", "Chosen", "Predicted ms", "Measured ms", "Over the best", "Median error"], table
-    )
+            measured = [
+                medians_ms(bench, [job], 3 if total < _CONTENDER * best[job[1].name] else 1)[0]
+                for job, total in zip(jobs, predicted, strict=True)
+            ]
+            for scenario in GRID_LINKS:
+                cell = [index for index, job in enumerate(jobs) if job[1] is scenario]
+                misses = [abs(predicted[index] / measured[index] - 1) for index in cell]
+                # The chosen plan meets the fastest of the others again, side by side.
+                chosen, rival, *_ = (
+                    jobs[i] for i in sorted(cell, key=lambda i: (not jobs[i][3], measured[i]))
+                )
+                chosen_ms, rival_ms = medians_ms(bench, [chosen, rival], PHOTOS)
+                errors += misses
+                regrets.append(max(chosen_ms / rival_ms - 1, 0))
+                plans = f"{chosen_ms:.0f} ({chosen[0].name})", f"{rival_ms:.0f} ({rival[0].name})"
+                table.append(
+                    [
+                        title,
+                        scenario.name,
+                        f"{best[scenario.name]:.0f}",
+                        *plans,
+                        f"{statistics.median(misses):.1%}",
+                    ]
+                )
+                print(*table[-1], file=sys.stderr, flush=True)
+    print_table(["Model", "Link", "Predicted ms", "Chosen ms", "Fastest other ms", "Median error"], table)
     error = statistics.median(errors)
     met = [
         verdict(

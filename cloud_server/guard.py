@@ -34,8 +34,8 @@ def error_response(
 ) -> Response:
     request_id = scope.get("cutline.id", "")
     state.metrics.errors.labels(code).inc()
-    # An overloaded server has no time to log each refusal.
-    level = logging.DEBUG if status == 429 else logging.WARNING
+    # An overloaded server has no time to log each refusal, and every new device asks for a profile that is not there.
+    level = logging.DEBUG if code in ("overloaded", "not_found") else logging.WARNING
     log.log(
         level, "%s %s %r: %d %s: %r", request_id, scope["method"], scope["path"][:200], status, code, message
     )
