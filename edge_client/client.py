@@ -8,7 +8,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from torch import nn
@@ -16,13 +15,14 @@ from torch import nn
 from dag.calls import Arguments
 from dag.graph import OUTPUT
 from dag.live import evaluating
+from edge_client.adapt.pilot import Use
 from edge_client.device import Device
 from edge_client.exchange import Result
 from edge_client.network.cache import recall
 from edge_client.network.remote import Remote
 from edge_client.network.transport import Patience
 from edge_client.session import Session
-from edge_client.stream import Stream
+from edge_client.stream import Stream, Turn
 from shared.errors import BadOption, CutlineError, Unavailable
 from shared.messages import Stages
 from shared.options import Connection, Goal, Run
@@ -110,7 +110,7 @@ class Client:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         patience: Patience | None = None,
-        turn: threading.Lock | None = None,
+        turn: Turn | None = None,
     ) -> Result:
         if self._closed.is_set():
             raise BadOption("This split model is closed. Call cutline.connect again.")
@@ -123,7 +123,9 @@ class Client:
         assert self._model is not None and self._trouble is not None
         if not isinstance(self._trouble, Unavailable):
             raise type(self._trouble)(str(self._trouble))
-        with turn or nullcontext(), evaluating(self._model):
+        if turn:
+            turn.hold(True)
+        with evaluating(self._model):
             started = time.perf_counter()
             output = self._model(*args, **kwargs)
         total_ms = (time.perf_counter() - started) * 1000
@@ -135,11 +137,12 @@ class Client:
     def stream(
         self,
         frames: Iterable[Frame],
-        run: Callable[[Frame, Patience, threading.Lock], Answer],
+        run: Callable[[Frame, Patience, Turn], Answer],
         latest: bool = False,
     ) -> Generator[Answer, None, None]:
+        use: Use = "latest" if latest else "stream"
         stream = Stream(
-            frames, run, lambda: self.session.pilot.frames_in_flight() if self.session else 2, latest
+            frames, run, lambda: self.session.pilot.frames_in_flight(use) if self.session else 2, latest
         )
         self._streams.add(stream)
         return stream.answers()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from dag.structure import Structure
 from edge_client.network.remote import Remote, Trip
 from edge_client.network.transport import Patience
 from edge_client.runners.base import Call, Runner
+from edge_client.stream import Turn
 from shared import codecs, wire
 from shared.errors import BadMessage, CutlineError, DeadlineExceeded, ReplayDiverged, TooLarge, Unavailable
 
@@ -49,12 +49,11 @@ class Exchange:
         allow_s: Callable[[int], float],
         fallback: bool = False,
         patience: Patience | None = None,
-        turn: threading.Lock | None = None,
+        turn: Turn | None = None,
     ) -> None:
         self._runner, self._remote, self._allow_s, self._fallback = runner, remote, allow_s, fallback
         self.cut, self.codec = cut, "raw" if cut.local else codec
         self._patience, self._turn = patience or Patience(), turn
-        self._has_turn = False
         self.reply: wire.Reply | None = None
         self.trip: Trip | None = None
         self.failure: CutlineError | None = None
@@ -92,9 +91,8 @@ class Exchange:
             torch.cuda.synchronize(self._runner.device)
 
     def _hold(self, wanted: bool) -> None:
-        if self._turn and wanted != self._has_turn:
-            self._turn.acquire() if wanted else self._turn.release()
-            self._has_turn = wanted
+        if self._turn:
+            self._turn.hold(wanted)
         if wanted and self._patience.cancelled.is_set():
             self._hold(False)
             raise Unavailable("The call was cancelled.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,11 +11,12 @@ from dag.cuts import Cut
 from dag.planning.costs import Costs, bundle_costs
 from dag.planning.planner import Conditions, Planner
 from dag.profiler import codec_speeds
-from edge_client.adapt.pilot import Pilot
+from edge_client.adapt.pilot import Pilot, Use
 from edge_client.adapt.scout import Scout
 from edge_client.device import Device
 from edge_client.exchange import Exchange, Result
 from edge_client.network.transport import Patience
+from edge_client.stream import Turn
 from shared.errors import Overloaded, Unavailable
 from shared.options import LINKS, Connection, Goal, Run
 
@@ -95,16 +95,19 @@ class Session:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         patience: Patience | None = None,
-        turn: threading.Lock | None = None,
+        turn: Turn | None = None,
     ) -> Result:
         """`turn` is given for the frames of a stream."""
+        if turn:  # first, since a frame's route depends on what the server has in hand by then
+            turn.hold(True)
         started, pilot = time.perf_counter(), self.pilot
         call = self.device.runner.bind(args, kwargs)
         self.scout.before_call(call)
         if pilot.refusal:
             raise type(pilot.refusal)(str(pilot.refusal))
         size_factor = self.device.runner.size_factor(call)
-        route, reason = pilot.route(size_factor, streaming=turn is not None), None
+        use: Use = "call" if turn is None else "latest" if turn.latest else "stream"
+        route, reason = pilot.route(size_factor, use), None
         if (outage := pilot.outage) and pilot.can_finish:
             route, reason = pilot.local, str(outage)
         elif not route.cut.local:

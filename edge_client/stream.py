@@ -17,6 +17,19 @@ Frame = TypeVar("Frame")
 Answer = TypeVar("Answer")
 
 
+class Turn:
+    """One frame's hold on the device, which computes for one frame at a time."""
+
+    def __init__(self, device: threading.Lock, latest: bool) -> None:
+        self._device, self._held = device, False
+        self.latest = latest  # whether the stream wants its answers fresh, more than many
+
+    def hold(self, wanted: bool) -> None:
+        if wanted != self._held:
+            self._device.acquire() if wanted else self._device.release()
+            self._held = wanted
+
+
 class Stream(Generic[Frame, Answer]):
     """A reader thread pulls frames, so a camera that blocks never delays an answer that is ready.
 
@@ -27,13 +40,13 @@ class Stream(Generic[Frame, Answer]):
     def __init__(
         self,
         frames: Iterable[Frame],
-        run: Callable[[Frame, Patience, threading.Lock], Answer],
+        run: Callable[[Frame, Patience, Turn], Answer],
         window: Callable[[], int],
         latest: bool,
     ) -> None:
         self._frames, self._run, self._window, self._latest = iter(frames), run, window, latest
         self._changed = threading.Condition()
-        self._turn = threading.Lock()
+        self._device = threading.Lock()
         self._flying: deque[tuple[Future[Answer], Patience]] = deque()
         self._newest: list[Frame] = []
         self._error: BaseException | None = None
@@ -48,10 +61,15 @@ class Stream(Generic[Frame, Answer]):
     def _launch(self) -> None:
         if self._newest and not self._closed and self._has_room():
             patience = Patience()
-            self._flying.append(
-                (self._pool.submit(self._run, self._newest.pop(), patience, self._turn), patience)
-            )
+            self._flying.append((self._pool.submit(self._answer, self._newest.pop(), patience), patience))
             self._changed.notify_all()
+
+    def _answer(self, frame: Frame, patience: Patience) -> Answer:
+        turn = Turn(self._device, self._latest)
+        try:
+            return self._run(frame, patience, turn)
+        finally:
+            turn.hold(False)
 
     def _read(self) -> None:
         try:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
 from dag.cuts import Cut
 from dag.graph import OUTPUT, Value
@@ -16,8 +17,10 @@ from dag.planning.candidates import Candidate
 from dag.planning.costs import Costs, Payload
 from dag.planning.planner import Conditions, Planner, slowest_stage_ms, stage_times
 from edge_client.adapt.estimates import Estimates
+from edge_client.adapt.sharing import SharingPlanner
 from edge_client.exchange import Exchange
 from edge_client.runners.base import Runner
+from edge_client.stream import MAX_IN_FLIGHT
 from shared.errors import CutlineError, DeadlineExceeded, Unavailable
 from shared.options import Goal, Link
 
@@ -29,6 +32,8 @@ _DRIFT = 1.05  # plan again once an estimate has moved this much
 _RESTS_S = (0, 0.5, 1, 2, 4)  # by the number of calls in a row that failed
 _TIMED_MS = 2.0  # a shorter run says nothing about a machine's speed
 
+Use = Literal["call", "stream", "latest"]  # the last is a stream that skips stale frames
+
 
 @dataclass(frozen=True)
 class Route:
@@ -38,7 +43,7 @@ class Route:
 
 @dataclass
 class _Course:
-    """The plan for one objective."""
+    """The plan for one use."""
 
     planner: Planner
     route: Route | None = None
@@ -66,35 +71,49 @@ class Pilot:
         self.in_flight = 0
         self.size_factor = 1.0
         self.device_timed = self.link_timed = time.monotonic()
-        self._courses: dict[str, _Course] = {}
-        planner = self._course(False).planner
+        self._courses: dict[Use, _Course] = {}
+        planner = self._course("call").planner
         self.local = Route(runner.bundle.cut(OUTPUT), planner.candidate(runner.bundle.cut(OUTPUT), "raw"))
 
-    def _course(self, streaming: bool) -> _Course:
-        objective = "throughput" if streaming and self._goal.objective == "latency" else self._goal.objective
-        if objective not in self._courses:
-            goal = self._goal.model_copy(update={"objective": objective})
-            route = next((course.route for course in self._courses.values()), None)
-            self._courses[objective] = _Course(Planner(self.costs, goal, self._cut, self._codec), route)
-        return self._courses[objective]
+    def _course(self, use: Use) -> _Course:
+        if use != "call" and self._goal.objective == "energy":
+            use = "call"
+        if use not in self._courses:
+            goal, kind, first = self._goal, Planner, self._courses.get("call")
+            if first:
+                goal = goal.model_copy(update={"objective": "throughput"})
+                may_share = (
+                    self._cut is None and self.can_finish and not first.planner.breaks(self.local.candidate)
+                )
+                kind = SharingPlanner if use == "stream" and may_share else Planner
+            self._courses[use] = _Course(
+                kind(self.costs, goal, self._cut, self._codec), first and first.route
+            )
+        return self._courses[use]
 
     def _route_for(self, candidate: Candidate) -> Route:
         return Route(self._cut or self._runner.bundle.cut(candidate.cut), candidate)
 
     def first_route(self) -> Route:
         with self.lock:
-            course = self._course(False)
+            course = self._course("call")
             course.route = self._route_for(course.planner.best(self.estimates.conditions(1)))
             return course.route
 
-    def route(self, size_factor: float, streaming: bool) -> Route:
+    def route(self, size_factor: float, use: Use) -> Route:
         with self.lock:
             self.size_factor = size_factor
-            course = self._course(streaming)
+            course = self._course(use)
             if len(course.planner.allowed) > 1:
                 self._replan(course, self.estimates.conditions(size_factor))
             assert course.route is not None
-            return course.route
+            return self.local if self.in_flight >= self._backlog(course) else course.route
+
+    def _backlog(self, course: _Course) -> float:
+        """With this many requests under way, the device takes the next frame itself."""
+        if isinstance(course.planner, SharingPlanner) and course.route and self.is_ready(self.local):
+            return course.planner.pace(course.route.candidate, self.estimates.conditions(self.size_factor))[1]
+        return math.inf
 
     def _replan(self, course: _Course, now: Conditions) -> None:
         link = now.link
@@ -178,7 +197,7 @@ class Pilot:
         """Plan from now on for inputs that compress like these."""
         costs = self.costs.with_payloads(payloads)
         planners = {
-            key: Planner(costs, course.planner.goal, self._cut, self._codec)
+            key: type(course.planner)(costs, course.planner.goal, self._cut, self._codec)
             for key, course in list(self._courses.items())
         }
         with self.lock:
@@ -197,10 +216,13 @@ class Pilot:
                 now = replace(now, server_factor=2 * now.server_factor)
         return now.link.upload_ms(size_bytes) + sum(stage_times(route.candidate, now)[3:])
 
-    def frames_in_flight(self) -> int:
+    def frames_in_flight(self, use: Use) -> int:
         """Enough to keep the slowest stage busy."""
         with self.lock:
-            route = self._course(True).route
+            course = self._course(use)
+            if self._backlog(course) < math.inf:
+                return MAX_IN_FLIGHT
+            route = course.route
             times = (
                 stage_times(route.candidate, self.estimates.conditions(self.size_factor))
                 if route

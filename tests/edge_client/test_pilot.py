@@ -19,17 +19,17 @@ RTT_MS, SENT_BYTES = 10, 70_000
 class World:
     """Running locally takes 200 ms. Sending the input takes 50 ms, plus 70 kB on the link."""
 
-    def __init__(self, bundle, mbps):
+    def __init__(self, bundle, mbps, server_ms=40, cut=None):
         costs, layers = bundle_costs(bundle), bundle.graph.layers
         payloads = {value: Payload(1e7) for value in costs.payloads}
         payloads |= {bundle.inputs[0]: Payload(SENT_BYTES), bundle.graph.outputs[0]: Payload(40)}
         times = {
             side: dict.fromkeys(layers, total / len(layers))
-            for side, total in (("device_ms", 200), ("server_ms", 40))
+            for side, total in (("device_ms", 200), ("server_ms", server_ms))
         }
         self.loaded, self.mbps, self.queue_ms, self.heat = True, mbps, 0, 1
         runner = SimpleNamespace(bundle=bundle, is_loaded=lambda cut: self.loaded or cut.local)
-        self.pilot = Pilot(runner, replace(costs, payloads=payloads, **times), Goal(), None, "auto", True)
+        self.pilot = Pilot(runner, replace(costs, payloads=payloads, **times), Goal(), cut, "auto", True)
         self.pilot.warm_cuts.add("input")
         self.pilot.estimates.add_ping(Trip(0, 0, RTT_MS, 0, 0))
         self.probe()
@@ -43,7 +43,7 @@ class World:
         self.pilot.estimates.add_trip(self.trip(10_000))
 
     def call(self):
-        route = self.pilot.route(1, streaming=False)
+        route = self.pilot.route(1, "call")
         reply = None if route.cut.local else wire.Reply(engine="onnx", queue_ms=self.queue_ms, compute_ms=40)
         head_ms = 200 * self.heat if route.cut.local else 0
         self.pilot.observe(
@@ -121,3 +121,22 @@ def test_a_pause_within_one_upload_is_not_a_slow_link(tiny):
     before = estimates.link.bandwidth_mbps
     estimates.add_trip(Trip(SENT_BYTES, 0, RTT_MS + 10, 10, 0))
     assert estimates.link.bandwidth_mbps > 0.75 * before
+
+
+def frames(world, use):
+    """The cut that the next frame gets, by how many requests are under way."""
+    cuts = []
+    for world.pilot.in_flight in range(4):
+        cuts.append(world.pilot.route(1, use).cut.key)
+    return cuts
+
+
+def test_a_stream_runs_whole_frames_on_the_device_while_the_server_has_enough(tiny):
+    assert frames(World(tiny, mbps=20, server_ms=200), "stream") == ["input", "input", "output", "output"]
+
+
+def test_frames_are_not_shared_where_that_would_hold_them_up_or_overrule_the_caller(tiny):
+    assert set(frames(World(tiny, mbps=1000, server_ms=10), "stream")) == {"input"}
+    assert set(frames(World(tiny, mbps=0.1, server_ms=200), "stream")) == {"output"}
+    assert set(frames(World(tiny, mbps=20, server_ms=100), "latest")) == {"input"}
+    assert set(frames(World(tiny, mbps=20, server_ms=200, cut=tiny.cut("input")), "stream")) == {"input"}
