@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,31 +28,29 @@ from cutline.files.traces import read_trace
 from cutline.measure.bench import Scenario
 from shared.options import Link
 
-FAST, SLOW = (Scenario(f"{mbps} Mbit/s", Link(bandwidth_mbps=mbps, rtt_ms=10)) for mbps in (18.88, 1.888))
+FAST, SLOW = (Scenario(f"{mbps} Mbit/s", Link(bandwidth_mbps=mbps, rtt_ms=10)) for mbps in (4, 0.4))
 TRACE_RTT_MS = 50
-_WATCH_S = 7
+_WATCH_S = 10
+_TURN_S = 15
 
 
-def run_for(split: Any, inputs: Sequence[Any], seconds: float) -> list[tuple[float, str, float]]:
+def run_for(split: Any, photos: Iterator[Any], seconds: float) -> list[tuple[float, str, float]]:
     """Calls back to back: when each began, its cut, and its milliseconds."""
     started, calls = time.perf_counter(), []
-    for photo in itertools.cycle(inputs):
-        began = time.perf_counter()
-        if began - started > seconds:
-            return calls
-        result = split.run(photo)
+    while (began := time.perf_counter()) - started < seconds:
+        result = split.run(next(photos))
         calls.append((began - started, result.cut, (time.perf_counter() - began) * 1000))
-    raise ValueError("no photos")
+    return calls
 
 
 def steps(url: str, name: str, inputs: Sequence[Any]) -> list[bool]:
     """The right plan is `input` on the fast link and `output` on the slow one, each by a wide margin."""
-    met = []
+    met, endless = [], itertools.cycle(inputs)
     with application(url, name, FAST) as (split, proxy):
-        run_for(split, inputs, 2)
+        run_for(split, endless, 2)
         for scenario, right in ((SLOW, "output"), (FAST, "input")) * 2:
             proxy.reshape(scenario.shaping)
-            calls = run_for(split, inputs, _WATCH_S)
+            calls = run_for(split, endless, _WATCH_S)
             settled = max((index + 1 for index, call in enumerate(calls) if call[1] != right), default=0)
             after_s = calls[settled][0] if settled < len(calls) else float("inf")
             met.append(
@@ -63,21 +63,41 @@ def steps(url: str, name: str, inputs: Sequence[Any]) -> list[bool]:
     return met
 
 
+def play(url: str, name: str, inputs: Sequence[Any], scenario: Scenario) -> dict[str, list[float]]:
+    """Each call's milliseconds, by plan. The other fixed cuts send several times the input's bytes and cannot win.
+
+    The plans take turns, so that a drift in the machine's speed falls on all alike. Each goes through the whole
+    trace, which waits for it during the others' turns.
+    """
+    plans: dict[str, dict[str, Any]] = {
+        "output": {"cut": "output"},
+        "input": {"cut": "input", "codec": "pixels", "fallback": False, "deadline_ms": 60_000},
+        "auto": {},
+    }
+    length_ms = scenario.trace_ms[-1]
+    twice = np.concatenate([scenario.trace_ms, np.add(scenario.trace_ms, length_ms)])
+    times: dict[str, list[float]] = {plan: [] for plan in plans}
+    endless = {plan: itertools.cycle(inputs) for plan in plans}
+    with ExitStack() as stack:
+        clients = {
+            plan: stack.enter_context(application(url, name, scenario, **plans[plan])) for plan in plans
+        }
+        while behind := [plan for plan in ("input", "auto") if sum(times[plan]) < length_ms]:
+            times["output"] += [call[2] for call in run_for(clients["output"][0], endless["output"], 1)]
+            for plan in behind:
+                (split, proxy), at_ms = clients[plan], round(sum(times[plan]))
+                ahead = twice[(twice > at_ms) & (twice < at_ms + 60_000)] - at_ms
+                proxy.reshape(replace(scenario.shaping, trace_ms=ahead.tolist()))
+                seconds = min(_TURN_S, (length_ms - at_ms + 1) / 1000)
+                times[plan] += [call[2] for call in run_for(split, endless[plan], seconds)]
+    return times
+
+
 def traces(url: str, name: str, inputs: Sequence[Any], folder: Path) -> list[bool]:
-    """Each trace is played once in full. The other fixed cuts send several times the input's bytes and cannot win."""
     rows, met = [], []
-    with application(url, name, FAST, cut="output") as (split, _):
-        local = [call[2] for call in run_for(split, inputs, 20)]
     for path in sorted(folder.iterdir()):
         scenario = Scenario.from_trace(path.stem, read_trace(path), TRACE_RTT_MS, None)
-        times = {"output": local}
-        for plan, options in (
-            ("input", {"cut": "input", "codec": "pixels", "fallback": False, "deadline_ms": 60_000}),
-            ("auto", {}),
-        ):
-            with application(url, name, scenario, **options) as (split, proxy):
-                proxy.reshape(scenario.shaping)
-                times[plan] = [call[2] for call in run_for(split, inputs, scenario.trace_ms[-1] / 1000)]
+        times = play(url, name, inputs, scenario)
         means = {plan: np.mean(values) for plan, values in times.items()}
         p95 = np.percentile(times["auto"], 95)
         rows.append(

@@ -32,10 +32,16 @@ class Timing(NamedTuple):
     codec: str
 
     @classmethod
-    def of(cls, results: Sequence[Result]) -> Timing:
+    def of(cls, calls: Sequence[Timing]) -> Timing:
         """The median, and the plan that most calls got."""
-        ((plan, _),) = Counter((result.cut, result.codec) for result in results).most_common(1)
-        return cls(statistics.median(result.timings["total"] for result in results), *plan)
+        ((plan, _),) = Counter((call.cut, call.codec) for call in calls).most_common(1)
+        return cls(statistics.median(call.ms for call in calls), *plan)
+
+    @classmethod
+    def call(cls, run: Callable[[Any], Result], argument: Any) -> Timing:
+        started = time.perf_counter()
+        result = run(argument)
+        return cls((time.perf_counter() - started) * 1000, result.cut, result.codec)
 
     def __str__(self) -> str:
         return f"{self.ms:.0f} ({self.cut}{'' if self.codec == 'raw' else ', ' + self.codec})"
@@ -90,12 +96,12 @@ def time_cell(
             key: stack.enter_context(application(url, classic.bundle.name, scenario, **options))[0]
             for key, options in ours.items()
         }
-        theirs: dict[str, list[Result]] = {cut: [] for cut in baselines}
-        results: dict[Any, list[Result]] = {key: [] for key in splits}
+        theirs: dict[str, list[Timing]] = {cut: [] for cut in baselines}
+        results: dict[Any, list[Timing]] = {key: [] for key in splits}
         for turn in range(ROUNDS):
             for key, split in splits.items():
-                results[key] += map(split.run, photos[2 * turn : 2 * turn + 2])
+                results[key] += (Timing.call(split.run, photo) for photo in photos[2 * turn : 2 * turn + 2])
             time.sleep(_SETTLE_S)
             for cut, call in baselines.items():
-                theirs[cut].append(call(classic.calls[turn]))
+                theirs[cut].append(Timing.call(call, classic.calls[turn]))
     return min(map(Timing.of, theirs.values())), {key: Timing.of(timed) for key, timed in results.items()}

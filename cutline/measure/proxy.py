@@ -15,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 PACKET_BYTES = 1500
 _TICK_S = 0.002  # data is handed on in slices of about this much link time
@@ -125,7 +125,7 @@ def shaped_link(target: tuple[str, int], shaping: Shaping) -> Iterator[ShapedLin
         orders, replies = process.stdin, process.stdout
 
         def reshape(shaping: Shaping) -> int:
-            orders.write(json.dumps({"target": target, "shaping": asdict(shaping)}).encode() + b"\n")
+            orders.write(json.dumps({"target": target, "shaping": vars(shaping)}).encode() + b"\n")
             orders.flush()
             return int(replies.readline())
 

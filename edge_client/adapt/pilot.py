@@ -1,4 +1,4 @@
-"""Deciding each call's route from the estimates. It does no I/O: the scout makes new routes ready."""
+"""Deciding each call's route from the estimates. It does no I/O: the scout has it search, and makes new routes ready."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _MARGIN = 0.9  # a new plan must cost less than this share of the current one, s
 # Making engines takes time from the calls at both ends. For this many times as long as that took, only a
 # plan that costs less than this share is worth more of them.
 _PAYBACK, _EARLY_MARGIN = 20, 0.7
-_DRIFT = 1.05  # plan again once an estimate has moved this much
+_DRIFT, _SEARCH_EVERY_S = 1.05, 1.0  # search again once an estimate has moved this much, but not sooner
 _RESTS_S = (0, 0.5, 1, 2, 4)  # by the number of calls in a row that failed
 _TIMED_MS = 2.0  # a shorter run says nothing about a machine's speed
 
@@ -48,7 +48,8 @@ class _Course:
     planner: Planner
     route: Route | None = None
     wanted: Route | None = None  # better, but not ready yet
-    planned_for: tuple[float, ...] = ()
+    searched_for: tuple[float, ...] = ()
+    searched_at: float = -math.inf
 
 
 class Pilot:
@@ -105,7 +106,7 @@ class Pilot:
             self.size_factor = size_factor
             course = self._course(use)
             if len(course.planner.allowed) > 1:
-                self._replan(course, self.estimates.conditions(size_factor))
+                self._choose(course, self.estimates.conditions(size_factor))
             assert course.route is not None
             return self.local if self.in_flight >= self._backlog(course) else course.route
 
@@ -115,8 +116,25 @@ class Pilot:
             return course.planner.pace(course.route.candidate, self.estimates.conditions(self.size_factor))[1]
         return math.inf
 
-    def _replan(self, course: _Course, now: Conditions) -> None:
-        link = now.link
+    def _choose(self, course: _Course, now: Conditions) -> None:
+        """Among the few routes that are ready, which is quick enough to do before every call."""
+        assert course.route is not None
+        score = partial(course.planner.score, now=now)
+        warm = [self._route_for(c) for c in course.planner.allowed if c.cut in self.warm_cuts]
+        if course.wanted and self.is_ready(course.wanted):
+            warm.append(course.wanted)
+            course.wanted = None
+        ready = min(
+            filter(self.is_ready, warm), key=lambda route: score(route.candidate), default=course.route
+        )
+        if score(ready.candidate) < _MARGIN * score(course.route.candidate):
+            course.route, course.searched_for = ready, ()
+
+    def search(self) -> None:
+        """Want the best route of all, if it is worth its engines. On a slow device this would delay a call."""
+        with self.lock:
+            now, courses = self.estimates.conditions(self.size_factor), list(self._courses.values())
+        link, time_s = now.link, time.perf_counter()
         state = (
             link.bandwidth_mbps,
             link.downlink_mbps or 1,
@@ -124,32 +142,21 @@ class Pilot:
             now.device_factor,
             now.server_factor,
             now.size_factor,
+            _MARGIN if time_s > self._paid_back_at else _EARLY_MARGIN,
         )
-        if not course.planned_for or any(
-            not old / _DRIFT < new < old * _DRIFT for old, new in zip(course.planned_for, state, strict=True)
-        ):
-            course.planned_for = state
-            self._choose(course, now)
-        if course.wanted and self.is_ready(course.wanted):
-            course.route, course.wanted = course.wanted, None
-
-    def _choose(self, course: _Course, now: Conditions) -> None:
-        """Move at once to the best route that is ready, and want the best of all if it is worth its engines."""
-        assert course.route is not None
-        score, best = partial(course.planner.score, now=now), course.planner.best(now)
-        known = (best, *course.planner.allowed, *([course.wanted.candidate] if course.wanted else ()))
-        warm = (self._route_for(candidate) for candidate in known if candidate.cut in self.warm_cuts)
-        ready = min(
-            filter(self.is_ready, warm), key=lambda route: score(route.candidate), default=course.route
-        )
-        if score(ready.candidate) < _MARGIN * score(course.route.candidate):
-            course.route = ready
-        if self._quiet_since == math.inf and course.wanted:
-            return  # its engines are being made, and it is judged when they are
-        margin = _MARGIN if time.perf_counter() > self._paid_back_at else _EARLY_MARGIN
-        course.wanted = (
-            self._route_for(best) if score(best) < margin * score(course.route.candidate) else None
-        )
+        for course in courses:
+            unmoved = course.searched_for and all(
+                old / _DRIFT < new < old * _DRIFT for old, new in zip(course.searched_for, state, strict=True)
+            )
+            if unmoved or time_s < course.searched_at + _SEARCH_EVERY_S:
+                continue
+            score, best = partial(course.planner.score, now=now), course.planner.best(now)
+            with self.lock:
+                self._choose(course, now)
+                assert course.route is not None
+                worth_it = score(best) < state[-1] * score(course.route.candidate)
+                course.wanted = self._route_for(best) if worth_it else None
+                course.searched_for, course.searched_at = state, time_s
 
     @contextmanager
     def making_engines(self) -> Iterator[None]:
@@ -161,8 +168,6 @@ class Pilot:
             with self.lock:
                 self._quiet_since = ended = time.perf_counter()
                 self._paid_back_at = max(self._paid_back_at, ended + _PAYBACK * (ended - started))
-                for course in self._courses.values():
-                    course.planned_for = ()
 
     def adopt(self, route: Route) -> None:
         """Switch to a wanted route before it is ready."""

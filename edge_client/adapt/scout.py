@@ -1,4 +1,4 @@
-"""The client's background thread: it finds the server again, probes an unused link, and readies new routes."""
+"""The client's background thread: it finds the server again, probes an unused link, and finds and readies routes."""
 
 from __future__ import annotations
 
@@ -153,6 +153,7 @@ class Scout:
         self._failures = 0
         if not self._adaptive:
             return
+        pilot.search()
         routes = pilot.routes()
         for route in pilot.wanted():
             if not pilot.is_ready(route):

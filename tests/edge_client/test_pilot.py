@@ -16,6 +16,11 @@ from shared.options import Goal
 RTT_MS, SENT_BYTES = 10, 70_000
 
 
+@pytest.fixture(autouse=True)
+def _calls_are_far_apart(monkeypatch):
+    monkeypatch.setattr("edge_client.adapt.pilot._SEARCH_EVERY_S", 0)
+
+
 class World:
     """Running locally takes 200 ms. Sending the input takes 50 ms, plus 70 kB on the link."""
 
@@ -43,6 +48,7 @@ class World:
         self.pilot.estimates.add_trip(self.trip(10_000))
 
     def call(self):
+        self.pilot.search()
         route = self.pilot.route(1, "call")
         reply = None if route.cut.local else wire.Reply(engine="onnx", queue_ms=self.queue_ms, compute_ms=40)
         head_ms = 200 * self.heat if route.cut.local else 0
@@ -140,3 +146,11 @@ def test_frames_are_not_shared_where_that_would_hold_them_up_or_overrule_the_cal
     assert set(frames(World(tiny, mbps=0.1, server_ms=200), "stream")) == {"output"}
     assert set(frames(World(tiny, mbps=20, server_ms=100), "latest")) == {"input"}
     assert set(frames(World(tiny, mbps=20, server_ms=200, cut=tiny.cut("input")), "stream")) == {"input"}
+
+
+def test_a_call_moves_to_a_ready_route_without_searching_all_cuts(tiny, monkeypatch):
+    world = World(tiny, mbps=20)
+    monkeypatch.delattr("dag.planning.planner.Planner.best")
+    world.mbps = 2
+    world.probe()
+    assert world.pilot.route(1, "call").cut.key == "output"
