@@ -98,6 +98,8 @@ def _to_host(job: Job, outputs: list[Any]) -> list[Any]:
     device, bundle = job.served.device, job.served.bundle
     if device.type != "cuda":
         return outputs
+    # A failed kernel must show before there is pinned memory: freeing that in a broken context aborts the process.
+    torch.cuda.synchronize(device)
     if not bundle.manifest.replay:
         dtypes = (bundle.info(value).dtype for value in job.cut.returned)
         outputs = [

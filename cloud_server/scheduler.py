@@ -118,9 +118,11 @@ class Scheduler:
             self._jobs.remove(job)
         return [first, *others]
 
-    @staticmethod
-    def _still_wanted(job: Job) -> bool:
+    def _still_wanted(self, job: Job) -> bool:
         if not job.done.set_running_or_notify_cancel():
+            return False
+        if self.broken:
+            job.done.set_exception(DeviceBroken(str(self.broken), 5))
             return False
         if job.expired:
             job.done.set_exception(

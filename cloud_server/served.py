@@ -159,7 +159,7 @@ class Served:
                 raise BadInput(
                     f"The tensor from {value[0]!r} is {sent}; it must be {info.dtype} {list(shape)}."
                 )
-            if "sparse" in record and self.engine_name == "onnx":
+            if "sparse" in record and (self.engine_name == "onnx" or self.device.type == "cuda"):
                 raise BadInput(f"The tensor from {value[0]!r} is sparse; it must be dense.")
         return cut
 

@@ -12,6 +12,7 @@ from dag.engines.select import Engine
 from dag.structure import unflatten
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+AUTO_ENGINE = "walker" if torch.cuda.is_available() else "onnx"
 LABELS = ["tench", "猫", "=1+1", "[red]fox", *(f"class {index}" for index in range(4, 10))]
 MEAN, STD = torch.tensor([0.5, 0.4, 0.3]).view(3, 1, 1), torch.tensor([0.2, 0.2, 0.25]).view(3, 1, 1)
 

@@ -49,8 +49,11 @@ class Runner(ABC):
         """Raise if this runner cannot stop at `cut`."""
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-        self._check_autocast()
-        return Call((tuple(args), dict(kwargs)), bind(self.bundle.manifest, args, kwargs))
+        leaves = bind(self.bundle.manifest, args, kwargs)
+        self._check_autocast(self.device.type)
+        if leaves[0].is_cpu and self.device.type != "cpu":  # where the model itself would have run
+            self._check_autocast("cpu")
+        return Call((tuple(args), dict(kwargs)), leaves)
 
     def as_taken(self, args: Sequence[torch.Tensor], kwargs: Mapping[str, torch.Tensor]) -> Arguments:
         """Tensors that were read from a file, as the model takes them."""
@@ -60,8 +63,8 @@ class Runner(ABC):
         )
         return as_example_takes(self.bundle.manifest, *placed)
 
-    def _check_autocast(self) -> None:
-        wanted, prepared = current_autocast(self.device.type), self.bundle.manifest.signature.autocast
+    def _check_autocast(self, device_type: str) -> None:
+        wanted, prepared = current_autocast(device_type), self.bundle.manifest.signature.autocast
         if wanted not in (None, prepared):
             raise BadInput(
                 f"The call is under {wanted} autocast, but every layer from 'input' on was captured without it. "

@@ -54,7 +54,7 @@ class ReplayRunner(HookRunner):
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         self._check_unchanged()
-        self._check_autocast()
+        self._check_autocast(self.device.type)
         return _any_call(args, kwargs)
 
     def _run_head(self, cut: Cut, call: Call, ask: Ask) -> Any:
@@ -92,7 +92,7 @@ class InputOnlyRunner(Runner):
             )
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-        self._check_autocast()
+        self._check_autocast(self.device.type)
         return _any_call(args, kwargs)
 
     def run(self, cut: Cut, call: Call, ask: Ask) -> Any:

@@ -9,7 +9,7 @@ from benchmarks import fuzz
 from shared import codecs, wire
 from shared.errors import BadMessage, TooLarge
 from tests import zoo
-from tests.cloud_server.live import answer, assert_answers, fields, infer, refusal, send_by_hand
+from tests.cloud_server.live import answer, assert_answers, fields, infer, refusal, running, send_by_hand
 
 
 def nested(depth):
@@ -121,3 +121,10 @@ def test_mutated_requests_give_no_500(live, tiny, odd):
     assert {"ok", "bad_message", "bad_input", "too_large"} <= codes.keys()
     assert_answers(infer(live.http, fields(tiny)))
     zoo.eventually(lambda: live.state.scheduler.held_bytes == live.state.scheduler.admitted == 0)
+
+
+def test_a_sparse_tensor_that_the_walker_cannot_take_is_the_requests_fault(tiny):
+    request = fields(tiny)
+    request["tensors"][0]["sparse"] = ["torch.sparse_coo", None]
+    with running(tiny.folder, device="cpu", engine="walker") as live:
+        assert refusal(infer(live.http, request)) == (422, "layer_failed")

@@ -27,7 +27,7 @@ def test_lossless_codecs_give_the_same_answer(server, own, codec):
         with cutline.connect(server.url, "tiny", own(), cut=cut, codec=codec) as split:
             result = split.run(x)
         assert_same(result.output, unsplit(x))
-        assert (result.cut, result.ran_locally, result.engines["server"]) == (cut, False, "onnx")
+        assert (result.cut, result.ran_locally, result.engines["server"]) == (cut, False, zoo.AUTO_ENGINE)
         assert result.timings["total"] == pytest.approx(sum(result.timings.values()) / 2, rel=0.05)
 
 

@@ -37,7 +37,7 @@ def test_a_bundle_made_on_cuda_runs_on_a_cpu_and_the_gpu_finishes_without_it(tmp
         served = split.run(image)
         server.close()
         alone = split.run(image)
-    assert (served.engines["server"], alone.ran_locally) == ("onnx", True)
+    assert (served.ran_locally, alone.ran_locally) == (False, True)
     zoo.assert_same([served.output, alone.output], [model(image)] * 2)
 
 

@@ -96,7 +96,9 @@ def test_a_model_of_ones_own_from_file_to_answer(cli, tmp_path):
 
 def test_profile_then_plan_with_and_without_a_server(cli, tiny, tiny_at, tmp_path):
     profile = json.loads(
-        cli("profile", *tiny_at, "--edge", "desk", "--json", "--csv", tmp_path / "d.csv").stdout
+        cli(
+            "profile", *tiny_at, "--edge", "desk", "--device", "cpu", "--json", "--csv", tmp_path / "d.csv"
+        ).stdout
     )
     costs = {layer["name"]: layer for layer in profile["layers"]}
     assert list(costs) == tiny.graph.layers

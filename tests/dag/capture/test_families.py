@@ -10,7 +10,7 @@ import cutline
 from benchmarks.coverage import detector, same
 from cutline.models.sources import load_model
 from cutline.server_process import ServerProcess
-from tests.zoo import assert_every_cut
+from tests.zoo import AUTO_ENGINE, assert_every_cut
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -109,8 +109,7 @@ def test_a_family_matches_on_another_input_and_keeps_its_output_type(prepared, u
             with cutline.connect(url, name, own, cut=cut, codec="raw", fallback=False) as split:
                 result = split.run(*args, **kwargs)
             assert type(result.output) is type(expected) and same(result.output, expected), cut
-            tuned = "walker" if torch.cuda.is_available() else "onnx"
-            assert result.engines["server"] == ("replay" if name == "detection" else tuned)
+            assert result.engines["server"] == ("replay" if name == "detection" else AUTO_ENGINE)
 
 
 def test_resnet18_matches_at_every_cut(prepared):
