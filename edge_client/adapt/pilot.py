@@ -88,7 +88,7 @@ class Pilot:
                 )
                 kind = SharingPlanner if use == "stream" and may_share else Planner
             self._courses[use] = _Course(
-                kind(self.costs, goal, self._cut, self._codec), first and first.route
+                kind(self.costs, goal, self._cut, self._codec), first.route if first else None
             )
         return self._courses[use]
 

@@ -26,7 +26,7 @@ _ACTIVE_S = 60  # with no call for this long, the scout sends nothing
 _PAUSES_S = (0.2, 0.25, 0.5, 1.0)  # between looks, by the number of failures in a row
 _ANSWER_S = 2.0
 _ENGINE_S = 120.0
-_INPUTS_EVERY_S = 3.0
+_INPUTS_EVERY_S, _INPUTS_SHARE = 3.0, 0.005  # or less often, to stay within this share of the device's time
 _DEVICE_EVERY_S = 30.0
 
 
@@ -35,7 +35,7 @@ class Scout:
         self._device, self._pilot, self._adaptive = device, pilot, adaptive
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._work, name="cutline-scout", daemon=True)
-        self._called = self._probed = self._inputs_seen = time.monotonic()
+        self._called = self._probed = self._inputs_due = time.monotonic()
         self._failures = 0
         self._inputs: list[torch.Tensor] | None = None
         self._first_call = True
@@ -55,8 +55,8 @@ class Scout:
         if self._adaptive and self._first_call:
             self._first_call = False
             self._learn_inputs(call.leaves, weight=0)
-        elif self._adaptive and self._called - self._inputs_seen > _INPUTS_EVERY_S:
-            self._inputs, self._inputs_seen = call.leaves, self._called
+        elif self._adaptive and self._called > self._inputs_due:
+            self._inputs, self._inputs_due = call.leaves, self._called + _INPUTS_EVERY_S
 
     def ping(self) -> None:
         trip, queue_ms = self._device.remote.probe(
@@ -181,7 +181,7 @@ class Scout:
 
     def _learn_inputs(self, leaves: list[torch.Tensor], weight: float) -> None:
         """Move each input's packed sizes `weight` of the way to these. A change of kind is taken whole."""
-        costs, changed = self._pilot.costs, {}
+        costs, changed, started = self._pilot.costs, {}, time.monotonic()
         for value, seen in input_payloads(costs, self._device.bundle, [leaves]).items():
             old, packed = costs.payloads[value], seen.packed_bytes
             ratios = [
@@ -197,3 +197,4 @@ class Scout:
                 changed[value] = Payload(old.size_bytes, blended, True)
         if changed:
             self._pilot.set_payloads(changed)
+        self._inputs_due = started + max(_INPUTS_EVERY_S, (time.monotonic() - started) / _INPUTS_SHARE)
