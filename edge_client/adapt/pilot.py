@@ -50,6 +50,7 @@ class _Course:
     wanted: Route | None = None  # better, but not ready yet
     searched_for: tuple[float, ...] = ()
     searched_at: float = -math.inf
+    used: bool = True  # since the last search; a plan that nobody follows is not worth engines
 
 
 class Pilot:
@@ -66,9 +67,8 @@ class Pilot:
         self.not_before = 0.0  # the server asked to be left alone until then
         self.rest_until = 0.0  # the scout does not look for the server until then
         self._failed_calls = 0
-        self._quiet_since = self._paid_back_at = (
-            0.0  # perf_counter; the first is infinite while engines are made
-        )
+        # By perf_counter. The first is infinite while engines are made.
+        self._quiet_since = self._paid_back_at = 0.0
         self.in_flight = 0
         self.size_factor = 1.0
         self.device_timed = self.link_timed = time.monotonic()
@@ -105,6 +105,7 @@ class Pilot:
         with self.lock:
             self.size_factor = size_factor
             course = self._course(use)
+            course.used = True
             if len(course.planner.allowed) > 1:
                 self._choose(course, self.estimates.conditions(size_factor))
             assert course.route is not None
@@ -145,10 +146,13 @@ class Pilot:
             _MARGIN if time_s > self._paid_back_at else _EARLY_MARGIN,
         )
         for course in courses:
+            if not course.used or time_s < course.searched_at + _SEARCH_EVERY_S:
+                continue
+            course.used = False
             unmoved = course.searched_for and all(
                 old / _DRIFT < new < old * _DRIFT for old, new in zip(course.searched_for, state, strict=True)
             )
-            if unmoved or time_s < course.searched_at + _SEARCH_EVERY_S:
+            if unmoved:
                 continue
             score, best = partial(course.planner.score, now=now), course.planner.best(now)
             with self.lock:

@@ -154,3 +154,15 @@ def test_a_call_moves_to_a_ready_route_without_searching_all_cuts(tiny, monkeypa
     world.mbps = 2
     world.probe()
     assert world.pilot.route(1, "call").cut.key == "output"
+
+
+def test_a_plan_that_no_call_follows_asks_for_no_engines(tiny):
+    world = World(tiny, mbps=2)
+    world.pilot.search()
+    world.mbps, world.loaded = 20, False
+    world.probe()
+    world.pilot.search()
+    assert not world.pilot.wanted()
+    world.call()
+    world.pilot.search()
+    assert world.pilot.wanted()
