@@ -102,10 +102,8 @@ def _is_intricate(guard: Any) -> bool:
 @contextmanager
 def quietly() -> Iterator[None]:
     """The exporters print graphs and advice, and record stack traces, for their own developers."""
-    before = (
-        logging.root.manager.disable,
-        getattr(fx_config, "do_not_emit_stack_traces", False),
-    )  # not in torch 2.11
+    # torch 2.11 has no such setting.
+    before = logging.root.manager.disable, getattr(fx_config, "do_not_emit_stack_traces", False)
     logging.disable(logging.CRITICAL)
     fx_config.do_not_emit_stack_traces = True
     try:

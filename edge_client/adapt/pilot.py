@@ -136,6 +136,7 @@ class Pilot:
         with self.lock:
             now, courses = self.estimates.conditions(self.size_factor), list(self._courses.values())
         link, time_s = now.link, time.perf_counter()
+        margin = _MARGIN if time_s > self._paid_back_at else _EARLY_MARGIN
         state = (
             link.bandwidth_mbps,
             link.downlink_mbps or 1,
@@ -143,7 +144,7 @@ class Pilot:
             now.device_factor,
             now.server_factor,
             now.size_factor,
-            _MARGIN if time_s > self._paid_back_at else _EARLY_MARGIN,
+            margin,
         )
         for course in courses:
             if not course.used or time_s < course.searched_at + _SEARCH_EVERY_S:
@@ -158,7 +159,7 @@ class Pilot:
             with self.lock:
                 self._choose(course, now)
                 assert course.route is not None
-                worth_it = score(best) < state[-1] * score(course.route.candidate)
+                worth_it = score(best) < margin * score(course.route.candidate)
                 course.wanted = self._route_for(best) if worth_it else None
                 course.searched_for, course.searched_at = state, time_s
 
