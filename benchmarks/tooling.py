@@ -67,7 +67,7 @@ def preparing(scratch: Path, photos: Path) -> list[bool]:
 
 
 def tangle(nodes: int) -> Costs:
-    """Made-up costs on a graph that branches everywhere, so that nothing can be pruned before the minimum cut."""
+    """Made-up costs on a graph that branches everywhere, so that the minimum cut gets all of it at once."""
     chance, args = random.Random(0), {"input": []}
     names = ["input"]
     for number in range(nodes):

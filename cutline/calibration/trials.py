@@ -36,7 +36,7 @@ Leaves = Sequence[torch.Tensor]
 
 def promising_cuts(bundle: Bundle) -> list[str]:
     """Block boundaries and the first cut after each drop in size, less those that a free step would shrink."""
-    prefixes = prefix_candidates(bundle_costs(bundle), "raw", frozenset())
+    prefixes = list(prefix_candidates(bundle_costs(bundle), ["raw"], frozenset()))
     blocks = {bundle.cut(name).key for name in block_cuts(bundle.graph)}
     single = [c for c in prefixes if c.cut in blocks or len(bundle.cut(c.cut).crossing) == 1]
     weights = np.cumsum([bundle.manifest.nodes[candidate.cut].weight_bytes for candidate in prefixes])

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from dag.cuts import Cut, cut_names
 from dag.graph import INPUT, OUTPUT, Value
@@ -23,12 +26,8 @@ class Transfer(NamedTuple):
     device_ms: float = 0
     server_ms: float = 0
 
-    def plus(self, other: Transfer, sign: int = 1) -> Transfer:
-        return Transfer(self[0] + sign * other[0], self[1] + sign * other[1], self[2] + sign * other[2])
 
-
-@dataclass(frozen=True, slots=True)
-class Candidate:
+class Candidate(NamedTuple):
     cut: str
     codec: str
     device_ms: float  # infinite if the device has no cost for one of its layers
@@ -126,7 +125,7 @@ def candidate_for(costs: Costs, cut: Cut, codec: str, earliest: frozenset[str]) 
     return Candidate(
         cut.key,
         "raw" if cut.local else codec,
-        sum(costs.device_ms.get(layer, float("inf")) for layer in head),
+        sum(costs.device_ms.get(layer, math.inf) for layer in head),
         sum(costs.server_ms.get(layer, 0) for layer in costs.graph.layers if layer not in cut.device),
         _total(upload(costs, value, codec) for value in cut.crossing),
         _total(download(costs, value, codec) for value in cut.returned),
@@ -138,51 +137,51 @@ def candidate_for(costs: Costs, cut: Cut, codec: str, earliest: frozenset[str]) 
 
 def with_trial(candidate: Candidate, trial: Trial) -> Candidate:
     """The candidate with the sizes and the agreement that calibration measured."""
-    return replace(
-        candidate,
+    return candidate._replace(
         up=candidate.up._replace(size_bytes=trial.sent_bytes),
         down=candidate.down._replace(size_bytes=trial.reply_bytes),
         trial=trial,
     )
 
 
-def prefix_candidates(costs: Costs, codec: str, earliest: frozenset[str]) -> list[Candidate]:
-    """One candidate per prefix of the stored order that uses the server, in one sweep over the graph."""
-    graph = costs.graph
-    last_user: dict[str, list[Value]] = {}
-    made: dict[str, list[Value]] = {}
-    for value in graph.values:
-        if users := [user for user in graph.consumers[value] if user != OUTPUT]:
-            made.setdefault(value[0], []).append(value)
-            last_user.setdefault(users[-1], []).append(value)
-    replies: dict[str, Transfer] = {}
-    for value in set(graph.outputs):
-        replies[value[0]] = replies.get(value[0], Transfer()).plus(download(costs, value, codec))
+def prefix_candidates(costs: Costs, codecs: Sequence[str], earliest: frozenset[str]) -> Iterator[Candidate]:
+    """For each codec, one candidate per prefix of the stored order that uses the server.
 
-    up, down = Transfer(), _total(replies.values())
-    device_ms, server_ms = 0.0, sum(costs.server_ms.get(layer, 0) for layer in graph.layers)
-    exposed, missing = 0, len(earliest)
-    sending: dict[Value, Transfer] = {}
-    candidates = []
-    for node, memory_bytes in zip(
-        cut_names(graph)[:-1] if graph.layers else (), head_memory(costs, graph.layers), strict=False
-    ):
-        if node != INPUT:
-            device_ms += costs.device_ms.get(node, float("inf"))
-            server_ms -= costs.server_ms.get(node, 0)
-        missing -= node in earliest
-        if node in replies:
-            down = down.plus(replies[node], -1)
-        for value in made.get(node, ()):
-            sending[value] = upload(costs, value, codec)
-            up = up.plus(sending[value])
-            exposed += costs.payloads[value].exposes_input
-        for value in last_user.get(node, ()):
-            up = up.plus(sending.pop(value), -1)
-            exposed -= costs.payloads[value].exposes_input
-        candidates.append(
-            Candidate(
-                node, codec, device_ms, max(server_ms, 0), up, down, memory_bytes, exposed > 0, not missing
-            )
-        )
-    return candidates
+    `pixels` is left out where it would do just what `zstd` does.
+    """
+    graph = costs.graph
+    if not graph.layers:
+        return
+    nodes = cut_names(graph)[:-1]
+    order = {node: index for index, node in enumerate((INPUT, *graph.layers))}
+    # Each value with the prefixes for which it moves: from the first, up to but without the second.
+    sent = [
+        (value, order[value[0]], order[users[-1]])
+        for value in graph.values
+        if (users := [user for user in graph.consumers[value] if user != OUTPUT])
+    ]
+    returned = [(value, 0, order.get(value[0], len(nodes))) for value in set(graph.outputs)]
+
+    def totals(spans: Sequence[tuple[Value, int, int]], amounts: Sequence[Any], width: int) -> list[Any]:
+        steps, rows = np.zeros((len(nodes) + 1, width)), np.reshape(amounts, (-1, width))
+        np.add.at(steps, [span[1] for span in spans], rows)
+        np.subtract.at(steps, [span[2] for span in spans], rows)
+        return steps.cumsum(0)[:-1].tolist()
+
+    payloads = [costs.payloads[span[0]] for span in sent]
+    kinds = totals(sent, [(one.exposes_input, "pixels" in one.packed_bytes) for one in payloads], 2)
+    device_ms = accumulate((costs.device_ms.get(node, math.inf) for node in nodes[1:]), initial=0.0)
+    server_ms = list(accumulate(costs.server_ms.get(layer, 0) for layer in reversed(graph.layers)))[::-1]
+    memory_bytes = head_memory(costs, graph.layers)
+    prefixes = list(zip(nodes, device_ms, server_ms, memory_bytes, kinds, strict=False))
+    first_allowed = max((order[node] for node in earliest), default=0)
+    for codec in codecs:
+        twin = codec == "pixels" and "zstd" in codecs
+        wanted = [index for index, (_, images) in enumerate(kinds) if images or not twin]
+        needed = [span for span in sent if wanted and span[1] <= wanted[-1]]
+        up = totals(needed, [upload(costs, span[0], codec) for span in needed], 3)
+        down = totals(returned, [download(costs, span[0], codec) for span in returned], 3)
+        for index in wanted:
+            node, device, server, memory, (exposed, _) = prefixes[index]
+            moved = Transfer(*up[index]), Transfer(*down[index])
+            yield Candidate(node, codec, device, server, *moved, memory, exposed > 0, index >= first_allowed)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -12,9 +12,8 @@ import networkx as nx
 from dag.graph import INPUT, OUTPUT, Graph, Value
 
 _SOURCE, _SINK = -1, -2
-_RESOLUTION = (
-    1e12  # capacities are whole numbers, because rounding can keep a flow from ever saturating an edge
-)
+# Capacities are whole numbers, because rounding can keep a flow from ever saturating an edge.
+_RESOLUTION = 1e12
 
 
 @dataclass(frozen=True)
@@ -64,23 +63,73 @@ def branching_regions(graph: Graph) -> list[Region]:
     return regions
 
 
+def _slack(
+    graph: Graph, open_layers: Sequence[str], surcharge: Mapping[str, float], budget: float
+) -> tuple[float, dict[str, float]]:
+    """The most that can be left of `budget` for sending: at all, and with each layer on the device.
+
+    A layer's saving on the device is credited to a producer, which must be there too. What remains are
+    costs, and a layer on the device pays at least those of any one path that leads to it.
+    """
+    costs = dict(surcharge)
+    producers = {layer: [node for node, _ in graph.args[layer] if node in costs] for layer in open_layers}
+    for layer in reversed(open_layers):
+        if costs[layer] < 0:
+            if producers[layer]:
+                costs[max(producers[layer], key=graph.position.__getitem__)] += costs[layer]
+            else:
+                budget -= costs[layer]
+            costs[layer] = 0
+    slack: dict[str, float] = {}
+    for layer in open_layers:
+        before = min(map(slack.__getitem__, producers[layer]), default=budget)
+        slack[layer] = before - costs[layer] if costs[layer] < math.inf else -math.inf
+    return budget, slack
+
+
 def minimum_cut(
     graph: Graph,
     region: Region,
-    on_device: Callable[[str], float],
-    on_server: Callable[[str], float],
+    on_device: Mapping[str, float],
+    on_server: Mapping[str, float],
     sending: Callable[[Value], float],
+    budget: float,
 ) -> Collection[str] | None:
-    """The region's layers to run on the device; None if every choice costs infinity.
+    """The region's layers to run on the device; None if no choice costs less than `budget`.
 
     The source side is the device. A value with several consumers is paid for once, on the edge into a
     node of its own; infinite edges from each layer back to its producers forbid any flow from the server.
+    The flow's time grows with the square of a graph's length, so layers that no choice within the budget
+    can part become one vertex first.
     """
-    number = {layer: position for position, layer in enumerate(region.layers)}
-    first = graph.position[region.layers[0]]
+    open_layers = [layer for layer in region.layers if on_server[layer] < math.inf]
+    surcharge = {layer: on_device[layer] - on_server[layer] for layer in open_layers}
+    base = sum(on_server[layer] if layer in surcharge else on_device[layer] for layer in region.layers)
+    if base == math.inf:
+        return None
+    spare, slack = _slack(graph, open_layers, surcharge, budget - base)
+    end = graph.position[region.layers[-1]]
 
-    def vertex(node: str) -> int:
-        return number.get(node, _SOURCE if graph.position[node] < first else _SINK)
+    def side(node: str) -> int:
+        if node in slack:
+            return graph.position[node] if slack[node] > 0 else _SINK
+        return _SINK if graph.position[node] > end else _SOURCE
+
+    groups, crossings = nx.utils.UnionFind(), []
+    for value in region.values:
+        if (producer := side(value[0])) != _SINK:
+            users = [side(user) for user in graph.consumers[value] if user != OUTPUT]
+            if (cost := sending(value)) >= slack.get(value[0], spare):
+                groups.union(producer, *users)
+            else:
+                crossings.append((producer, users, cost))
+    if groups[_SOURCE] == groups[_SINK]:
+        return None
+    ends = {groups[_SOURCE]: _SOURCE, groups[_SINK]: _SINK}
+
+    def vertex(member: int) -> int:
+        root = groups[member]
+        return ends.get(root, root)
 
     edges: dict[tuple[int, int], float] = {}
 
@@ -88,29 +137,35 @@ def minimum_cut(
         if tail != head and cost > 0 and tail != _SINK and head != _SOURCE:
             edges[tail, head] = edges.get((tail, head), 0) + cost
 
-    for layer, position in number.items():
-        device, server = on_device(layer), on_server(layer)
-        if device == server == math.inf:
-            return None
-        # Only the difference matters to the cut, and one edge fewer per layer halves the search.
-        add(_SOURCE, position, server - device)
-        add(position, _SINK, device - server)
-    for extra, value in enumerate(region.values, len(number)):
-        producer = vertex(value[0])
-        users = {vertex(user) for user in graph.consumers[value] if user != OUTPUT} - {_SOURCE}
-        for user in users:
+    vertices = {layer: vertex(side(layer)) for layer in region.layers}
+    net: dict[int, float] = {}
+    for layer in open_layers:
+        net[vertices[layer]] = net.get(vertices[layer], 0) + surcharge[layer]
+    for group, cost in net.items():
+        if group not in (_SOURCE, _SINK):
+            add(_SOURCE, group, -cost)
+            add(group, _SINK, cost)
+    for extra, (member, members, cost) in enumerate(crossings, len(graph.position)):
+        producer = vertex(member)
+        consumers = set(map(vertex, members)) - {_SOURCE, producer}
+        for user in set(map(vertex, members)):
             add(user, producer, math.inf)
-        if len(users) == 1 or _SINK in users:
-            add(producer, min(users), sending(value))
-        else:
-            add(producer, extra, sending(value))
-            for user in users:
+        if len(consumers) == 1 or _SINK in consumers:
+            add(producer, min(consumers), cost)
+        elif consumers:
+            add(producer, extra, cost)
+            for user in consumers:
                 add(extra, user, math.inf)
+    device_side = _source_side(edges)
+    return None if device_side is None else [layer for layer, at in vertices.items() if at in device_side]
 
+
+def _source_side(edges: Mapping[tuple[int, int], float]) -> Collection[int] | None:
+    """None if every cut is infinite."""
     scale = _RESOLUTION / (sum(cost for cost in edges.values() if cost < math.inf) or 1)
     forbidden = int(_RESOLUTION) * 4
     network = nx.DiGraph()
-    network.add_nodes_from((_SOURCE, _SINK, *number.values()))
+    network.add_nodes_from((_SOURCE, _SINK))
     network.add_weighted_edges_from(
         (
             (tail, head, round(cost * scale) if cost < math.inf else forbidden)
@@ -119,8 +174,4 @@ def minimum_cut(
         "capacity",
     )
     total, (device_side, _) = nx.minimum_cut(network, _SOURCE, _SINK, flow_func=nx.flow.boykov_kolmogorov)
-    return (
-        None
-        if total >= forbidden
-        else [layer for layer, position in number.items() if position in device_side]
-    )
+    return None if total >= forbidden else device_side

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 
 from dag.cuts import Cut, make_cut, resolve_cut
@@ -111,10 +111,9 @@ class Planner:
         else:
             if offered is None or OUTPUT in offered:
                 yield self.candidate(resolve_cut(self._graph, OUTPUT), "raw")
-            for codec in self._codecs:
-                for candidate in prefix_candidates(self.costs, codec, self._earliest):
-                    if offered is None or candidate.cut in offered:
-                        yield self._calibrated(candidate)
+            for candidate in prefix_candidates(self.costs, self._codecs, self._earliest):
+                if offered is None or candidate.cut in offered:
+                    yield self._calibrated(candidate)
         if self.goal.min_agreement is not None and self._pinned_codec == "auto":
             cuts: dict[str, Cut] = {}
             for name, codec in self._trials:
@@ -157,7 +156,10 @@ class Planner:
 
     def best(self, now: Conditions) -> Candidate:
         """Raises NoPlan, naming the limit that binds, if nothing is allowed."""
-        best = min(self.allowed, key=lambda candidate: self.score(candidate, now), default=None)
+        return self.improve(min(self.allowed, key=lambda c: self.score(c, now), default=None), now)
+
+    def improve(self, best: Candidate | None, now: Conditions) -> Candidate:
+        """The best plan of all, given the best of `allowed`."""
         if self._pinned_cut is None and self.costs.offered is None and self._codecs[0] in LOSSLESS_CODECS:
             # `pixels` differs from `zstd` only on images.
             for codec in (
@@ -195,6 +197,7 @@ class Planner:
                 + transfer.server_ms * server_rate
             )
 
+        @cache
         def sending(value: Value) -> float:
             if self.goal.keep_input and costs.payloads[value].exposes_input:
                 return math.inf
@@ -214,15 +217,12 @@ class Planner:
         after = [0, *accumulate(reversed(server.values()))][::-1]
         fixed = (now.link.rtt_ms + now.queue_ms) * power.wait
 
+        def outside(region: Region) -> float:
+            return fixed + before[region.start] + after[region.start + len(region.layers)]
+
         def floor(region: Region) -> float:
             inside = sum(min(device[layer], server[layer]) for layer in region.layers)
-            return (
-                fixed
-                + before[region.start]
-                + inside
-                + after[region.start + len(region.layers)]
-                + min(map(sending, region.values))
-            )
+            return outside(region) + inside + min(map(sending, region.values))
 
         def linear(candidate: Candidate | None) -> float:
             return weighted(stage_times(candidate, now), power) if candidate else math.inf
@@ -232,7 +232,7 @@ class Planner:
         ):
             if bound >= linear(best):
                 break
-            chosen = minimum_cut(graph, region, device.__getitem__, server.__getitem__, sending)
+            chosen = minimum_cut(graph, region, device, server, sending, linear(best) - outside(region))
             if chosen is not None and list(chosen) != region.layers[: len(chosen)]:
                 candidate = self.candidate(make_cut(graph, [*graph.layers[: region.start], *chosen]), codec)
                 if not self.breaks(candidate) and (

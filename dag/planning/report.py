@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from dag.cuts import layer_states, resolve_cut
 from dag.graph import INPUT, OUTPUT
@@ -14,17 +15,15 @@ from shared.messages import Choice, Plan
 
 def make_plan(planner: Planner, now: Conditions, runners_up: int = 3) -> Plan:
     """`runners_up` other cuts are listed with their best codec, and both end cuts even if a limit bars them."""
-    best = planner.best(now)
-    runnable = (candidate for candidate in planner.candidates if candidate.device_ms < math.inf)
+    score = partial(planner.score, now=now)
+    ranked = sorted(planner.allowed, key=score)
+    best = planner.improve(ranked[0] if ranked else None, now)
+    ends = (c for c in planner.candidates if c.cut in (INPUT, OUTPUT) and c.device_ms < math.inf)
     by_cut: dict[str, Candidate] = {}
-    for candidate in sorted(runnable, key=lambda c: (planner.breaks(c) is not None, planner.score(c, now))):
+    for candidate in (*ranked, *sorted(ends, key=score)):
         by_cut.setdefault(candidate.cut, candidate)
-    others = [candidate for candidate in by_cut.values() if candidate.cut != best.cut]
-    rivals = [
-        c
-        for rank, c in enumerate(others)
-        if c.cut in (INPUT, OUTPUT) or (rank < runners_up and not planner.breaks(c))
-    ]
+    by_cut.pop(best.cut, None)
+    rivals = [c for rank, c in enumerate(by_cut.values()) if rank < runners_up or c.cut in (INPUT, OUTPUT)]
     graph = planner.costs.graph
     return Plan(
         **dict(_choice(planner, best, now)),

@@ -2,6 +2,7 @@ import itertools
 import math
 import random
 
+import networkx as nx
 import pytest
 
 from dag.cuts import resolve_cut
@@ -193,3 +194,32 @@ def test_a_busy_server_moves_work_to_the_device():
 def test_a_rate_must_be_finite_and_positive(rate):
     with pytest.raises(BadOption, match="bandwidth_mbps must be a finite rate above zero"):
         resolve_link(None, rate, 10)
+
+
+def test_a_long_tangle_gets_the_plan_that_a_flow_over_all_of_it_gives():
+    """Too long for brute force, and long enough for most layers to be merged before the flow."""
+    not_prefixes = 0
+    for seed in range(40):
+        chance, args = random.Random(seed), {"input": []}
+        for number in range(60):
+            args[f"n{number}"] = [(name, 0) for name in set(chance.choices(list(args)[-5:], k=2))]
+        feeding = {value[0] for used in args.values() for value in used}
+        graph = Graph(args | {"output": [(name, 0) for name in args if name not in feeding]})
+        sizes = {name: 10 ** chance.uniform(3, 5) if name in feeding else 10 for name in args} | {
+            "input": 5e5
+        }
+        device, server = ({layer: chance.uniform(0, top) for layer in graph.layers} for top in (9, 6))
+        costs = Costs(graph, device, server, {(name, 0): Payload(size) for name, size in sizes.items()})
+        link = Link(bandwidth_mbps=10 ** chance.uniform(0.5, 2.5), rtt_ms=0, downlink_mbps=1e9)
+        network = nx.DiGraph()
+        for layer in graph.layers:
+            network.add_edge("input", layer, capacity=round(server[layer] * 1e9))
+            network.add_edge(layer, "server", capacity=round(device[layer] * 1e9))
+            for name, _ in args[layer]:
+                network.add_edge(name, ("sent", name), capacity=round(link.upload_ms(sizes[name]) * 1e9))
+                network.add_edges_from([(("sent", name), layer), (layer, name)])
+        plan = make_plan(Planner(costs, Goal()), Conditions(link))
+        best = nx.minimum_cut_value(network, "input", "server") / 1e9
+        assert plan.predicted_ms.total == pytest.approx(best), seed
+        not_prefixes += "+" in plan.cut
+    assert not_prefixes > 10
