@@ -6,7 +6,9 @@ The grey levels are recovered from the tensor itself, so any caller's normalisat
 from __future__ import annotations
 
 import io
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, JpegImagePlugin
@@ -24,10 +26,21 @@ class Pixels:
     table: np.ndarray  # float32, (channels, 256): the exact value of each level
 
 
+class _Scale(NamedTuple):
+    """One channel's values: those that were seen, and its rows of a `Pixels`."""
+
+    seen: np.ndarray
+    grid: np.ndarray
+    table: np.ndarray
+
+
+_last_scales: dict[tuple[int, int], _Scale] = {}  # by channel and the number of channels
+
+
 def _as_images(shape: tuple[int, ...]) -> tuple[int, int, int, int]:
     if len(shape) < 3 or shape[-3] not in (1, 3):
         raise ValueError(f"{shape} is not the shape of an image")
-    return int(np.prod(shape[:-3])), shape[-3], shape[-2], shape[-1]
+    return math.prod(shape[:-3]), shape[-3], shape[-2], shape[-1]
 
 
 def _even_table(grid: np.ndarray) -> np.ndarray:
@@ -46,32 +59,60 @@ def _distinct(values: np.ndarray) -> np.ndarray:
     return np.sort(np.append(bits[:1], np.compress(bits[1:] != bits[:-1], bits[1:])).view(np.float32))
 
 
-def find_pixels(array: np.ndarray) -> Pixels | None:
-    """The 8-bit image behind a float32 array, or None if some channel is not 256 evenly spaced values."""
+def _scale_of(seen: np.ndarray) -> _Scale | None:
+    """None unless the distinct values `seen` are some of 256 evenly spaced ones."""
+    if len(seen) > 256 or not np.abs(seen).max() < 1e30:
+        return None
+    span = float(seen[-1] - seen[0])
+    gap = float(np.diff(seen).min()) if len(seen) > 1 else 1.0
+    if gap < 1e-30 or span / gap > 255.5:
+        return None
+    grid = np.array([seen[0], span / round(span / gap) if span else 1], "<f4")
+    used = _to_levels(seen, *grid)
+    if len(set(used.tolist())) < len(seen):
+        return None
+    table = _even_table(grid[None])[0]
+    table[used] = seen
+    return _Scale(seen, grid, table)
+
+
+def _levels_afresh(values: np.ndarray) -> tuple[np.ndarray, _Scale] | None:
+    scale = _scale_of(_distinct(values))
+    return scale and (_to_levels(values, *scale.grid), scale)
+
+
+def _levels_as_before(values: np.ndarray, channel: tuple[int, int]) -> tuple[np.ndarray, _Scale] | None:
+    """Checking the last images' scale, bit for bit, is several times quicker than finding one."""
+    if last := _last_scales.get(channel):
+        with np.errstate(all="ignore"):
+            levels = _to_levels(values, *last.grid)
+        if (last.table.view("<i4").take(levels, mode="wrap") == values.view("<i4")).all():
+            return levels, last
+    if found := _levels_afresh(values):
+        wider = last and _scale_of(_distinct(np.append(last.seen, found[1].seen)))
+        _last_scales[channel] = wider or found[1]
+    return found
+
+
+def find_pixels(array: np.ndarray, any_numbering: bool = False) -> Pixels | None:
+    """The 8-bit image behind a float32 array, or None if some channel is not 256 evenly spaced values.
+
+    With `any_numbering`, the levels may be counted as in earlier images, which only a lossy codec would notice.
+    """
     if array.ndim < 3 or array.shape[-3] not in (1, 3):
         return None
     images = array.reshape(_as_images(array.shape))
     channels = images.shape[1]
-    found = Pixels(
+    pixels = Pixels(
         np.empty(images.shape, np.uint8), np.empty((channels, 2), "<f4"), np.empty((channels, 256), "<f4")
     )
     for channel in range(channels):
-        seen = _distinct(images[:, channel])
-        if len(seen) > 256 or not np.abs(seen).max() < 1e30:
+        values = images[:, channel]
+        found = _levels_as_before(values, (channel, channels)) if any_numbering else _levels_afresh(values)
+        if found is None:
             return None
-        span = float(seen[-1] - seen[0])
-        gap = float(np.diff(seen).min()) if len(seen) > 1 else 1.0
-        if gap < 1e-30 or span / gap > 255.5:
-            return None
-        step = np.float32(span / round(span / gap) if span else 1)
-        used = _to_levels(seen, seen[0], step)
-        if len(set(used.tolist())) < len(seen):
-            return None
-        found.grid[channel] = seen[0], step
-        found.table[channel] = _even_table(found.grid[channel : channel + 1])[0]
-        found.table[channel, used] = seen
-        found.levels[:, channel] = _to_levels(images[:, channel], seen[0], step)
-    return found
+        pixels.levels[:, channel], (_, pixels.grid[channel], pixels.table[channel]) = found
+    return pixels
 
 
 def _look_up(table: np.ndarray, levels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -83,15 +124,20 @@ def _look_up(table: np.ndarray, levels: np.ndarray, shape: tuple[int, ...]) -> n
 
 def pack_pixels(pixels: Pixels) -> list[bytes]:
     """Green is taken from red and blue, then each pixel is predicted from three neighbours, all modulo 256."""
-    planes = pixels.levels.copy()
-    if planes.shape[1] == 3:
-        planes[:, ::2] -= planes[:, 1:2]
-    rows = planes.copy()
-    rows[..., 1:, :] -= planes[..., :-1, :]
-    residuals = rows.copy()
-    residuals[..., 1:] -= rows[..., :-1]
+    levels, width = pixels.levels, pixels.levels.shape[3]
+    frames = []
+    for channel in range(levels.shape[1]):
+        plane = (
+            levels[:, channel] - levels[:, 1] if levels.shape[1] == 3 and channel != 1 else levels[:, channel]
+        )
+        rows = plane.copy()
+        np.subtract(plane[:, 1:], plane[:, :-1], out=rows[:, 1:])
+        flat, residuals = rows.reshape(-1), np.empty(rows.size, np.uint8)
+        np.subtract(flat[1:], flat[:-1], out=residuals[1:])  # one long run is quicker than one per row
+        residuals[::width] = flat[::width]
+        frames.append(squeeze(residuals))
     rounding = pixels.table.view("<i4") - _even_table(pixels.grid).view("<i4")
-    return [pixels.grid.tobytes(), squeeze(rounding), *(squeeze(plane) for plane in residuals.swapaxes(0, 1))]
+    return [pixels.grid.tobytes(), squeeze(rounding), *frames]
 
 
 def unpack_pixels(parts: list[bytes], shape: tuple[int, ...]) -> np.ndarray:
@@ -106,7 +152,8 @@ def unpack_pixels(parts: list[bytes], shape: tuple[int, ...]) -> np.ndarray:
         residuals = expand(frame, count * height * width).reshape(count, height, width)
         levels[:, channel] = residuals.cumsum(1, dtype=np.uint8).cumsum(2, dtype=np.uint8)
     if channels == 3:
-        levels[:, ::2] += levels[:, 1:2]
+        levels[:, 0] += levels[:, 1]
+        levels[:, 2] += levels[:, 1]
     return _look_up(table, levels, shape)
 
 

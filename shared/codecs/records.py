@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,7 @@ def reply_codec(request_codec: str, size_bytes: float) -> str:
     return "float16" if request_codec == "float16" else "q8"
 
 
+@cache
 def speed_family(codec: str) -> str:
     """The measured codec whose speed stands for `codec`."""
     return "jpeg98" if codec.startswith("jpeg") else "q6" if codec.startswith("q") else codec
@@ -97,7 +99,9 @@ def _pack(tensor: torch.Tensor, codec: str) -> tuple[str, list[Any]]:
     if codec == "raw" or tensor.numel() < _SMALL_ELEMENTS:
         return "raw", [_bytes_of(tensor).data]
     if codec == "pixels" or codec in JPEG_CODECS:
-        pixels = images.find_pixels(tensor.numpy()) if tensor.dtype == torch.float32 else None
+        pixels = (
+            images.find_pixels(tensor.numpy(), codec == "pixels") if tensor.dtype == torch.float32 else None
+        )
         if pixels is not None:
             jpeg = images.pack_jpeg(pixels, int(codec[4:])) if codec != "pixels" else None
             return (codec, jpeg) if jpeg else ("pixels", images.pack_pixels(pixels))

@@ -83,6 +83,19 @@ def test_pixels_is_exact_and_small_for_any_normalisation(normalise):
         assert codecs.encoded_bytes(record) < image.nbytes / 4
 
 
+def test_pixels_is_exact_and_small_whatever_was_sent_before():
+    levels = ((zoo.image(height=96, width=64) * zoo.STD + zoo.MEAN) * 255).round()
+    ranges = [(100, 140), (90, 120), (0, 255), (7, 7), (30, 200)]
+    images = [levels.clamp(low, high) / divisor - 0.4 for divisor in (255, 127.5) for low, high in ranges]
+    for index in torch.randint(len(images), (60,), generator=torch.Generator().manual_seed(0)):
+        back, record = sent(images[index], "pixels")
+        assert torch.equal(bits(back), bits(images[index]))
+        assert record["codec"] == "pixels" and codecs.encoded_bytes(record) < back.nbytes / 4
+        nudged = images[index].clone()
+        nudged[0, 2, -1, -1] = nudged[0, 2, -1, -1].nextafter(torch.tensor(9.0))
+        assert torch.equal(bits(sent(nudged, "pixels")[0]), bits(nudged))
+
+
 def test_pixels_stays_exact_on_what_is_not_quite_an_image():
     almost, signed, broken = zoo.image(), torch.zeros(1, 3, 16, 16), zoo.image()
     almost[0, 0, 0, 0] += 1e-4
