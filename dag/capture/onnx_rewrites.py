@@ -10,6 +10,7 @@ def rewrite(graph: ir.Graph) -> None:
     rules = {
         "CastLike": _plain_cast,
         "Conv": _drop_made_up_bias,
+        "MatMul": _rows_of_minus_infinity,
         "Mul": _fusable_gelu,
         "Softmax": _masked_rows,
     }
@@ -23,6 +24,11 @@ def _source(node: ir.Node | None, position: int, op_type: str) -> ir.Node | None
     operand = node.inputs[position] if node is not None and position < len(node.inputs) else None
     maker = operand.producer() if operand is not None else None
     return maker if maker is not None and maker.op_type == op_type else None
+
+
+def _operator_of(node: ir.Node | None) -> str:
+    """The exporter's note of the torch call that `node` is a part of."""
+    return node.metadata_props.get("pkg.torch.onnx.fx_node", "") if node is not None else ""
 
 
 def _plain_cast(node: ir.Node) -> None:
@@ -78,3 +84,23 @@ def _masked_rows(softmax: ir.Node) -> None:
     guard.resize_inputs(2)
     guard.replace_input_with(0, weights)
     guard.replace_input_with(1, factor.outputs[0])
+
+
+def _rows_of_minus_infinity(product: ir.Node) -> None:
+    """The same for a mask of floats, where the exporter leaves such a query the NaNs of its softmax."""
+    softmax = _source(product, 0, "Softmax")
+    biased = _source(softmax, 0, "Add")
+    if softmax is None or biased is None or product.graph is None:
+        return
+    if "aten.scaled_dot_product_attention" not in _operator_of(softmax):
+        return  # a softmax of the model's own gives NaNs in torch too
+    mask = biased.inputs[1]
+    if mask is None or mask.dtype is None or _operator_of(mask.producer()) == _operator_of(softmax):
+        return  # the exporter's own causal mask, which hides no whole row
+    last = ir.node("Constant", [], {"value_ints": [-1]})
+    lowest, zero = (ir.node("Constant", [], {"value": ir.tensor(x, mask.dtype)}) for x in (-np.inf, 0.0))
+    highest = ir.node("ReduceMax", [mask, *last.outputs])
+    blind = ir.node("Equal", [*highest.outputs, *lowest.outputs])
+    weights = ir.node("Where", [*blind.outputs, *zero.outputs, *softmax.outputs])
+    product.graph.insert_before(product, [last, lowest, zero, highest, blind, weights])
+    product.replace_input_with(0, weights.outputs[0])

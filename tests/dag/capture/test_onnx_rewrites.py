@@ -19,6 +19,15 @@ class Attends(nn.Module):
         return nn.functional.scaled_dot_product_attention(heads, heads, heads, mask[:, None])
 
 
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attends, self.out = Attends(), nn.Linear(8, 8)
+
+    def forward(self, x, mask):
+        return self.out(self.attends(x, mask))
+
+
 def causal(padding=0):
     mask = torch.ones(2, 5, 5, dtype=torch.bool).tril()
     mask[1, :, :padding] = False
@@ -37,6 +46,17 @@ def attends(tmp_path_factory):
 
 def test_a_query_that_sees_nothing_gives_what_torch_gives(attends):
     assert_every_cut(*attends, torch.randn(2, 5, 8), causal(padding=2))
+
+
+@pytest.mark.parametrize("depth", [-1, 1])
+def test_so_does_one_under_a_mask_of_floats(tmp_path, depth):
+    def as_floats(mask):
+        return torch.where(mask, 0.0, -torch.inf)
+
+    model = Block().eval()
+    bundle = cutline.prepare(model, (torch.randn(2, 5, 8), as_floats(causal())), tmp_path / "m", depth=depth)
+    assert bundle.manifest.no_onnx is None
+    assert_every_cut(bundle, model, torch.randn(2, 5, 8), as_floats(causal(padding=2)))
 
 
 def test_attention_does_not_hide_a_nan(attends):
