@@ -134,6 +134,8 @@ def _print_tables(scenarios: list[Scenario], rows: list[Row]) -> None:
         "round_trip_ms": "RTT",
         "server_ms": "server",
     }
+    if any(row["queue_ms"] >= 1 for row in rows):
+        columns["queue_ms"] = "queue"
     columns |= {"download_ms": "down", "p50_ms": "p50", "p95_ms": "p95", "predicted_ms": "predicted"}
     for scenario in scenarios:
         lines = (
