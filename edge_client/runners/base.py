@@ -50,9 +50,7 @@ class Runner(ABC):
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         leaves = bind(self.bundle.manifest, args, kwargs)
-        self._check_autocast(self.device.type)
-        if leaves[0].is_cpu and self.device.type != "cpu":  # where the model itself would have run
-            self._check_autocast("cpu")
+        self._check_autocast(leaves)
         return Call((tuple(args), dict(kwargs)), leaves)
 
     def as_taken(self, args: Sequence[torch.Tensor], kwargs: Mapping[str, torch.Tensor]) -> Arguments:
@@ -63,9 +61,10 @@ class Runner(ABC):
         )
         return as_example_takes(self.bundle.manifest, *placed)
 
-    def _check_autocast(self, device_type: str) -> None:
-        wanted, prepared = current_autocast(device_type), self.bundle.manifest.signature.autocast
-        if wanted not in (None, prepared):
+    def _check_autocast(self, leaves: Sequence[torch.Tensor]) -> None:
+        """On this runner's device, and on that of the inputs, where the model itself would have run."""
+        kinds = {self.device.type, "cpu"} if leaves[0].is_cpu else {self.device.type}
+        for wanted in set(map(current_autocast, kinds)) - {None, self.bundle.manifest.signature.autocast}:
             raise BadInput(
                 f"The call is under {wanted} autocast, but every layer from 'input' on was captured without it. "
                 "Call it outside autocast, or run prepare under the same autocast."

@@ -54,8 +54,9 @@ class ReplayRunner(HookRunner):
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         self._check_unchanged()
-        self._check_autocast(self.device.type)
-        return _any_call(args, kwargs)
+        call = _any_call(args, kwargs)
+        self._check_autocast(call.leaves)
+        return call
 
     def _run_head(self, cut: Cut, call: Call, ask: Ask) -> Any:
         manifest, answers = self.bundle.manifest, []
@@ -92,8 +93,9 @@ class InputOnlyRunner(Runner):
             )
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-        self._check_autocast(self.device.type)
-        return _any_call(args, kwargs)
+        call = _any_call(args, kwargs)
+        self._check_autocast(call.leaves)
+        return call
 
     def run(self, cut: Cut, call: Call, ask: Ask) -> Any:
         leaves, structure = flatten(call.arguments)
