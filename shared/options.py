@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_core import from_json
 
 from shared.errors import BadOption, one_line, suggest
 
@@ -80,6 +81,17 @@ class Run(Options):
         default="auto", description="onnx, walker, or auto: onnx on a CPU where the bundle allows."
     )
     device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
+
+    @field_validator("cut", mode="before")
+    @classmethod
+    def _typed_layer_map(cls, cut: Any) -> Any:
+        """A flag or a query can only spell a 0/1/2 layer map as JSON."""
+        if not (isinstance(cut, str) and cut.startswith("{") and ":" in cut):
+            return cut
+        try:
+            return from_json(cut)
+        except ValueError as error:
+            raise ValueError(f"it looks like a layer map but is not JSON ({error})") from None
 
     @field_validator("codec")
     @classmethod

@@ -59,9 +59,11 @@ def bench(
     run, goal, connection = build(Run, **options), build(Goal, **options), build(Connection, **options)
     scenarios = _scenarios(link or [], bandwidth_mbps, rtt_ms, downlink_mbps, trace)
     repeats = repeats or (_TRACE_REPEATS if trace else _REPEATS)
-    show.refuse_overwrite(csv, trace, inputs, weights)
     picture_kind = plot_format(plot) if plot else ""
-    show.refuse_overwrite(plot, trace, weights, *(expand([inputs]) if inputs else ()))
+    for output in (csv, plot):
+        show.refuse_overwrite(
+            output, trace, weights, flags.model_path(source), *(expand([inputs]) if inputs else ())
+        )
     own = own_model(source, weights, num_classes, random_weights)
     with closing(Remote(server, model, connection)) as remote:
         device = Device(

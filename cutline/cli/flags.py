@@ -39,6 +39,7 @@ Size = Annotated[
 ]
 Mean = Annotated[str | None, typer.Option("--mean", metavar="R,G,B", help="Subtracted from pixels in 0-1.")]
 Std = Annotated[str | None, typer.Option("--std", metavar="R,G,B", help="What pixels are then divided by.")]
+Labels = Annotated[Path | None, typer.Option("--labels", help="Class names: one per line, a table, or JSON.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Csv = Annotated[Path | None, typer.Option("--csv", help="Save the rows in this file.")]
 Bandwidth = Annotated[float | None, typer.Option("--bandwidth-mbps", help="The uplink's rate.")]
@@ -73,6 +74,13 @@ def numbers(text: str | None, flag: str, kind: type = int) -> tuple[Any, ...] | 
 def cut_names(given: list[str] | None, every: list[str]) -> list[str]:
     names = [name.strip() for entry in given or () for name in entry.split(",") if name.strip()]
     return every if names == ["all"] else names
+
+
+def model_path(spec: str | None) -> Path | None:
+    """The file or folder that a MODEL is read from, if it is on this machine."""
+    found = re.fullmatch(r"hf:(.+)|(.+\.py)(?::.*)?", spec or "")
+    path = Path(found[1] or found[2]).expanduser() if found else None
+    return path if path and path.exists() else None
 
 
 def _plain_type(annotation: Any) -> type:

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from cutline.cli import flags, show
-from shared.errors import BadInput, BadOption, CutlineError, LayerFailed, ReplayDiverged, TooLarge, one_line
+from shared.errors import BadInput, BadOption, CutlineError, LayerFailed, ReplayDiverged, TooLarge
 from shared.options import Connection, Goal, Run
 
 if TYPE_CHECKING:
@@ -45,8 +44,8 @@ def infer(
 
     paths = expand(files)
     targets = _targets(paths, out)
+    show.refuse_overwrite(out, weights)
     own = own_model(source, weights, num_classes, random_weights)
-    options["cut"] = _cut(options["cut"])
     failures = 0
     with closing(open_client(server, model, own.model if own else None, options)) as client:
         described = client.session.device.bundle.manifest if client.session else own
@@ -81,14 +80,6 @@ def infer(
             _report(path, result, described.labels, top, targets.get(path), as_json)
     if failures:
         raise typer.Exit(1)
-
-
-def _cut(text: str) -> Any:
-    """A name, or a 0/1/2 layer map as JSON."""
-    try:
-        return json.loads(text) if text.startswith("{") else text
-    except ValueError as error:
-        raise BadOption(f"--cut looks like a layer map but is not JSON: {one_line(error)}.") from error
 
 
 def _targets(paths: list[Path], out: Path | None) -> dict[Path, Path]:

@@ -49,10 +49,9 @@ def plan(
     else:
         from edge_client.network.remote import Remote
 
+        pinned = {"cut": options["cut"], "codec": run.codec, "engine": run.engine, "edge": connection.edge}
         with closing(Remote(server or "", model or "", connection)) as remote:
-            best = remote.plan(
-                {**dict(numbers), **dict(goal), "edge": connection.edge, **run.model_dump(exclude={"device"})}
-            )
+            best = remote.plan(dict(numbers) | dict(goal) | pinned)
     if as_json:
         show.print_json(best.model_dump())
     else:

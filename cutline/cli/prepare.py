@@ -26,7 +26,7 @@ def prepare(
     size: flags.Size = None,
     mean: flags.Mean = None,
     std: flags.Std = None,
-    labels: Annotated[Path | None, typer.Option(help="Class names: one per line, a table, or JSON.")] = None,
+    labels: flags.Labels = None,
     depth: Annotated[int, typer.Option(help="How many levels of modules to open; -1 for all.")] = -1,
     layers: Annotated[
         Path | None, typer.Option(help="In place of MODEL: a folder of pytorchtool .pkl files.")
@@ -41,7 +41,7 @@ def prepare(
         raise BadOption(
             "The files in --layers hold their own weights, so --weights and --num-classes do not apply."
         )
-    for given in (weights, example, labels, layers, dag):
+    for given in (flags.model_path(model), weights, example, labels, layers, dag):
         if given and given.resolve().is_relative_to(out.resolve()):
             raise BadOption(f"{given} is inside --out, which would be replaced. Choose another folder.")
     shape, sides = flags.numbers(input_shape, "--input-shape"), flags.numbers(size, "--size")

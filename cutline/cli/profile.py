@@ -33,7 +33,7 @@ def profile(
     if bool(folder) == bool(server or model) or bool(server) != bool(model):
         raise BadOption("Name a bundle folder, or give both --server and --model.")
     run, connection, goal = build(Run, **options), build(Connection, **options), build(Goal, **options)
-    show.refuse_overwrite(csv, weights, *(folder.glob("*") if folder else ()))
+    show.refuse_overwrite(csv, weights, flags.model_path(source), *(folder.rglob("*") if folder else ()))
 
     from cutline.models.sources import own_model
     from dag.planning.tables import profile_csv

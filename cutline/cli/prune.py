@@ -29,7 +29,7 @@ def prune(
     size: flags.Size = None,
     mean: flags.Mean = None,
     std: flags.Std = None,
-    labels: Annotated[Path | None, typer.Option(help="Class names: one per line, a table, or JSON.")] = None,
+    labels: flags.Labels = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Zero the smallest convolution weights. Devices then download less; the model runs no faster."""
@@ -41,8 +41,8 @@ def prune(
         raise BadOption("--steps fine-tunes on labelled data. Add --data.")
     if out.is_dir() or out.suffix.lower() == ".safetensors":
         raise BadOption(f"--out takes a PyTorch checkpoint's name, such as pruned.pth, not {out}.")
-    show.refuse_overwrite(out, weights, labels, data, Path(model.rpartition(":")[0]).expanduser())
-    for folder in (data, Path(model.removeprefix("hf:"))):
+    show.refuse_overwrite(out, weights, labels, data, flags.model_path(model))
+    for folder in (data, flags.model_path(model)):
         if folder and out.exists() and out.resolve().is_relative_to(folder.resolve()):
             raise BadOption(
                 f"{out} is inside the input {folder}, so it is not overwritten. Name another file."

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -129,6 +130,34 @@ def test_profile_then_plan_with_and_without_a_server(cli, tiny, tiny_at, tmp_pat
     assert (
         "Running everything on the device" in cli("plan", *tiny_at, "--edge", "desk", "--link", "4g").stdout
     )
+
+
+def test_a_plans_layer_map_names_its_cut_in_every_command(cli, tiny_at):
+    assert cli("profile", *tiny_at, "--edge", "mapped").returncode == 0
+    ask = "plan", *tiny_at, "--edge", "mapped", "--link", "4g", "--json", "--cut"
+    plan = json.loads(cli(*ask, "block").stdout)
+    layer_map = json.dumps(plan["layer_states"])
+    assert json.loads(cli(*ask, layer_map).stdout)["cut"] == plan["cut"]
+    assert lines_of(cli("infer", PHOTO, *tiny_at, "--json", "--cut", layer_map))[0]["cut"] == plan["cut"]
+    assert "is not JSON" in cli(*ask, "{'block': 1}").stderr
+
+
+def test_no_command_overwrites_its_input(cli, tiny, tiny_at, tmp_path):
+    bundle = shutil.copytree(tiny.folder, tmp_path / "bundle")
+    code, weights, photo = bundle / "net.py", tmp_path / "best.pt", shutil.copy(PHOTO, tmp_path / "a.png")
+    code.write_text("from tests.zoo import tiny_model\n")
+    torch.save(zoo.tiny_model().state_dict(), weights)
+    source, layer = f"{code}:tiny_model", next(bundle.glob("layers/*"))
+    for victim, arguments in (
+        (weights, ("infer", PHOTO, *tiny_at, "--source", source, "--weights", weights, "--out", weights)),
+        (code, ("prepare", source, "--input-shape", "1,3,32,32", "--out", bundle)),
+        (photo, ("bench", *tiny_at, "--inputs", tmp_path, "--csv", photo)),
+        (layer, ("profile", bundle, "--csv", layer)),
+    ):
+        before = victim.read_bytes()
+        result = cli(*arguments)
+        assert result.returncode == 1 and str(victim) in result.stderr
+        assert victim.read_bytes() == before
 
 
 def test_bench_measures_each_cut_through_the_link(cli, tiny_at, tmp_path):
