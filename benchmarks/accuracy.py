@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import csv
 import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -26,11 +25,6 @@ from cutline.server_process import ServerProcess
 
 SPEC = rig.GRID_MODELS["ResNet-18"]
 CUT, RATE_PERCENT, STEPS = "layer3", 50, 10
-
-
-def run(*arguments: Any) -> str:
-    command = [sys.executable, "-m", "cutline", *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def plain_errors(photos: Path) -> list[float]:
@@ -69,8 +63,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         weights, pruned, table = (Path(scratch, name) for name in ("pruned.pth", "pruned", "held-out.csv"))
         flags = ("--rate", RATE_PERCENT, "--data", photos, "--steps", STEPS, "--out", weights, "--json")
-        report = json.loads(run("prune", SPEC, *flags))
-        run("prepare", SPEC, "--weights", weights, "--out", pruned)
+        report = json.loads(rig.command("prune", SPEC, *flags))
+        rig.command("prepare", SPEC, "--weights", weights, "--out", pruned)
         saved = [weight for weight in torch.load(weights).values() if weight.ndim == 4]
         held_out = read_training_split(photos, Classes(1000, None))[1]
         table.write_text("file,class_index\n" + "".join(f'"{s.source}",{s.label}\n' for s in held_out))
@@ -78,7 +72,7 @@ def main() -> None:
             rows, sizes = {}, {}
             for folder, data in ((dense, photos), (pruned, table)):
                 served = ("--server", server.url, "--model", folder.name, "--cuts", CUT, "--codec", "raw")
-                rows[folder] = json.loads(run("evaluate", data, *served, "--json"))["rows"]
+                rows[folder] = json.loads(rig.command("evaluate", data, *served, "--json"))["rows"]
                 files = httpx.get(f"{server.url}/models/{folder.name}").json()["files"]
                 on_disk = sum((folder / file).stat().st_size for file in files)
                 sizes[folder] = on_disk, download_bytes(server.url, folder.name, files)

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from cutline.server_process import ServerProcess
 from shared.machine import home
 
@@ -43,12 +45,18 @@ finally:
 """
 
 
+def command(*arguments: Any) -> str:
+    """What `cutline` prints for these arguments."""
+    line = [sys.executable, "-m", "cutline", *map(str, arguments)]
+    return subprocess.run(line, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
 def bundle_for(spec: str, random_weights: bool = False) -> Path:
     """Prepared once, and kept under CUTLINE_HOME. Delete `benchmarks` there to start afresh."""
     folder = home() / "benchmarks" / re.sub(r"\W+", "-", spec.rpartition("/")[2].rpartition(":")[2])
-    if not folder.exists():
-        command = [sys.executable, "-m", "cutline", "prepare", spec, "--out", str(folder)]
-        subprocess.run(command + ["--random-weights"] * random_weights, check=True, stdout=sys.stderr)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            command("prepare", spec, "--out", folder, *["--random-weights"] * random_weights)
     return folder
 
 

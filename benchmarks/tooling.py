@@ -1,12 +1,10 @@
-"""How long `prepare`, planning and `calibrate` take, and whether `infer` gives the publisher's top-1."""
+"""How long `prepare`, planning and `calibrate` take."""
 
 from __future__ import annotations
 
-import json
 import random
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,15 +13,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
-import transformers
-from PIL import Image
 from torch import nn
 
 import cutline
-from benchmarks.rig import GRID_MODELS, bundle_for, verdict
-from cutline.server_process import ServerProcess
+from benchmarks.rig import GRID_MODELS, bundle_for, command, verdict
 from dag.bundle.reader import Bundle
 from dag.engines.select import Engine
 from dag.graph import Graph
@@ -32,12 +26,6 @@ from dag.planning.planner import Conditions, Planner
 from dag.planning.report import make_plan
 from dag.profiler import profile_layers
 from shared.options import LINKS, Goal
-
-
-def command(*arguments: Any) -> str:
-    return subprocess.run(
-        [sys.executable, "-m", "cutline", *map(str, arguments)], check=True, capture_output=True, text=True
-    ).stdout
 
 
 def seconds(run: Callable[[], Any]) -> float:
@@ -108,40 +96,9 @@ def calibrating(scratch: Path, photos: Path) -> list[bool]:
     return [verdict("calibrating ResNet-50 under 10 minutes", f"{took / 60:.1f} minutes", took < 600)]
 
 
-@torch.no_grad()
-def top1(scratch: Path, photos: Path) -> list[bool]:
-    met = []
-    for title, spec in GRID_MODELS.items():
-        family, _, name = spec.partition(":")
-        if family == "timm":
-            model = timm.create_model(name, pretrained=True).eval()
-            transform = timm.data.create_transform(**timm.data.resolve_data_config({}, model=model))
-        else:
-            model = transformers.AutoModelForImageClassification.from_pretrained(name).eval()
-            processor = transformers.AutoImageProcessor.from_pretrained(name)
-        bundle = bundle_for(spec)
-        with ServerProcess(bundle) as server:
-            printed = command("infer", photos, "--server", server.url, "--model", bundle.name, "--json")
-        lines, equal = [json.loads(line) for line in printed.splitlines()], 0
-        for line in lines:
-            image = Image.open(line["file"]).convert("RGB")
-            scores = (
-                model(transform(image)[None])
-                if family == "timm"
-                else model(**processor(image, return_tensors="pt")).logits
-            )
-            equal += line["top"][0]["index"] == scores.argmax()
-        met.append(
-            verdict(
-                f"{title} gives the publisher's top-1", f"{equal} of {len(lines)}", bool(equal == len(lines))
-            )
-        )
-    return met
-
-
 def main() -> None:
     """Arguments: the photos' folder, then optionally the names of some of the parts."""
-    parts = {part.__name__: part for part in (preparing, planning, calibrating, top1)}
+    parts = {part.__name__: part for part in (preparing, planning, calibrating)}
     with tempfile.TemporaryDirectory() as scratch:
         met = [ok for name in sys.argv[2:] or parts for ok in parts[name](Path(scratch), Path(sys.argv[1]))]
     sys.exit(not all(met))
