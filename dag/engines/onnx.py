@@ -9,7 +9,7 @@ import json
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +20,13 @@ import torch
 
 from dag.bundle.manifest import ONNX
 from dag.bundle.reader import Bundle
+from dag.engines.onnx_tokens import drop_unread_tokens, inputs_of
 from dag.graph import Value
 from dag.sizes import Shapes, evaluate
 from shared.errors import LayerFailed, one_line
 
 _TAG = re.compile(r"L(\d+)_\d+")  # every ONNX value carries the position of its layer
 _HEAVY = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-
-
-def _inputs_of(node: onnx.NodeProto) -> Iterator[str]:
-    yield from node.input
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from _inputs_of(inner)
 
 
 class OnnxGraph:
@@ -52,6 +46,12 @@ class OnnxGraph:
         self._nodes = list(self.model.graph.node)
         self._producer = {name: i for i, node in enumerate(self._nodes) for name in node.output if name}
         self._weights = {weight.name: weight for weight in self.model.graph.initializer}
+        self._sequences = {
+            name
+            for node, names in self.names.items()
+            for index, name in enumerate(names)
+            if len(bundle.info((node, index)).shape) == 3
+        }
 
     def name(self, value: Value) -> str:
         return self.names[value[0]][value[1]]
@@ -65,7 +65,7 @@ class OnnxGraph:
             name = pending.pop()
             if name not in inputs and name in self._producer and self._producer[name] not in picked:
                 picked.add(self._producer[name])
-                fresh = set(_inputs_of(self._nodes[self._producer[name]])) - used
+                fresh = set(inputs_of(self._nodes[self._producer[name]])) - used
                 used |= fresh
                 pending += fresh
         part = onnx.ModelProto(ir_version=self.model.ir_version, opset_import=self.model.opset_import)
@@ -81,6 +81,7 @@ class OnnxGraph:
         part.graph.initializer.extend(
             self._weight(name, layers) for name in sorted(used & self._weights.keys())
         )
+        drop_unread_tokens(part.graph, self._sequences)
         return part
 
     def _declare(self, name: str, value: Value) -> onnx.ValueInfoProto:
