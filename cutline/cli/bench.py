@@ -60,10 +60,9 @@ def bench(
     scenarios = _scenarios(link or [], bandwidth_mbps, rtt_ms, downlink_mbps, trace)
     repeats = repeats or (_TRACE_REPEATS if trace else _REPEATS)
     picture_kind = plot_format(plot) if plot else ""
+    given = trace, weights, flags.model_path(source), *(expand([inputs]) if inputs else ())
     for output in (csv, plot):
-        show.refuse_overwrite(
-            output, trace, weights, flags.model_path(source), *(expand([inputs]) if inputs else ())
-        )
+        show.refuse_overwrite(output, *given)
     own = own_model(source, weights, num_classes, random_weights)
     with closing(Remote(server, model, connection)) as remote:
         device = Device(

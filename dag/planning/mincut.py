@@ -146,9 +146,9 @@ def minimum_cut(
             add(_SOURCE, group, -cost)
             add(group, _SINK, cost)
     for extra, (member, members, cost) in enumerate(crossings, len(graph.position)):
-        producer = vertex(member)
-        consumers = set(map(vertex, members)) - {_SOURCE, producer}
-        for user in set(map(vertex, members)):
+        producer, readers = vertex(member), set(map(vertex, members))
+        consumers = readers - {_SOURCE, producer}
+        for user in readers:  # also one that was merged into the source, which takes its producer along
             add(user, producer, math.inf)
         if len(consumers) == 1 or _SINK in consumers:
             add(producer, min(consumers), cost)
