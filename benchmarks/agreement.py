@@ -16,8 +16,8 @@ from benchmarks.rig import GRID_MODELS, bundle_for, photos, print_table, verdict
 from cutline.calibration.trials import Calibrator, over_the_wire
 from dag.bundle.manifest import CALIBRATION
 from dag.bundle.reader import Bundle
-from dag.cuts import Cut
 from dag.engines.select import Engine
+from dag.graph.cuts import Cut
 
 BUDGETS = (0.99, 0.95)
 EARLIEST = {"ResNet-18": "layer2", "ResNet-50": "layer2", "ViT-B/16": "vit.layers.1"}

@@ -23,7 +23,7 @@ import cutline
 from benchmarks.rig import print_table, verdict
 from cutline.models.sources import load_model
 from cutline.server_process import ServerProcess
-from dag.structure import flatten
+from dag.graph.structure import flatten
 
 Case = tuple[
     nn.Module, Callable[[int], tuple[tuple[Any, ...], dict[str, Any]]]

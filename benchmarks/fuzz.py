@@ -27,8 +27,8 @@ import cutline
 from benchmarks.rig import print_table, verdict
 from cutline.server_process import ServerProcess
 from dag.bundle.reader import Bundle
-from dag.engines.replay import Recorder
 from dag.engines.select import Engine
+from dag.replay.trace import Recorder
 from shared import codecs, wire
 from shared.codecs.records import DTYPES
 from shared.options import CODECS

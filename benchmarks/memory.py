@@ -13,8 +13,8 @@ from benchmarks.rig import bundle_for, print_table, verdict
 from dag.bundle.reader import Bundle
 from dag.engines.select import Engine
 from dag.engines.walker import Walker
-from dag.live import weights_of
-from dag.memory import Workload, bundle_memory
+from dag.profiling.memory import Workload, bundle_memory
+from dag.pytorch.modules import weights_of
 
 MODELS = {
     "VGG-16 (random weights)": ("torchvision:vgg16", True),

@@ -20,11 +20,11 @@ import cutline
 from benchmarks.rig import GRID_MODELS, bundle_for, command, verdict
 from dag.bundle.reader import Bundle
 from dag.engines.select import Engine
-from dag.graph import Graph
+from dag.graph.nodes import Graph
 from dag.planning.costs import Costs, Payload, bundle_costs
 from dag.planning.planner import Conditions, Planner
 from dag.planning.report import make_plan
-from dag.profiler import profile_layers
+from dag.profiling.layers import profile_layers
 from shared.options import LINKS, Goal
 
 

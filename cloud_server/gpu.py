@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from cloud_server.lookups import CheckedLookups
-from dag.compare import leaf_difference
 from dag.engines.walker import Walker
-from dag.sizes import Shapes
+from dag.graph.sizes import Shapes
+from dag.pytorch.compare import leaf_difference
 from shared.codecs.records import DTYPES
 from shared.errors import LayerFailed, one_line
 

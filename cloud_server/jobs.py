@@ -12,7 +12,7 @@ import torch
 
 from cloud_server.gpu import at_precision
 from cloud_server.served import Served
-from dag.cuts import Cut
+from dag.graph.cuts import Cut
 from shared import codecs, wire
 from shared.codecs.records import DTYPES
 from shared.errors import CutlineError, OutOfMemory, Unavailable, one_line

@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from cloud_server.served import Served
-from dag.cuts import Cut
+from dag.graph.cuts import Cut
 from shared.errors import LayerFailed
 from shared.messages import DeviceMemory
 

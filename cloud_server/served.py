@@ -13,17 +13,17 @@ from typing import Any
 import torch
 
 from cloud_server.gpu import GpuTail, precision_agreement
+from dag.bundle.calls import check_shapes, has_shape
 from dag.bundle.manifest import CALIBRATION, MODEL
-from dag.bundle.pickles import load_layer
 from dag.bundle.reader import Bundle
-from dag.calls import check_shapes, has_shape
-from dag.cuts import Cut
 from dag.engines.hooks import Hooked
-from dag.engines.replay import Replayer
+from dag.engines.pickles import load_layer
 from dag.engines.select import Engine
-from dag.graph import INPUT, OUTPUT
-from dag.profiler import profile_layers, profile_model
-from dag.sizes import Shapes, evaluate
+from dag.graph.cuts import Cut
+from dag.graph.nodes import INPUT, OUTPUT
+from dag.graph.sizes import Shapes, evaluate
+from dag.profiling.layers import profile_layers, profile_model
+from dag.replay.trace import Replayer
 from shared import wire
 from shared.codecs.records import DTYPES, declared_bytes
 from shared.errors import BadBundle, BadInput, BadOption, TooLarge, UnknownCut, WeightsMismatch, one_line

@@ -17,9 +17,9 @@ from cloud_server.memory import EngineCache
 from cloud_server.metrics import Metrics
 from cloud_server.scheduler import Scheduler
 from cloud_server.served import Served
-from dag.cuts import Cut
-from dag.graph import INPUT
-from dag.profile_store import ProfileStore
+from dag.graph.cuts import Cut
+from dag.graph.nodes import INPUT
+from dag.profiling.store import ProfileStore
 from shared.errors import BadOption, UnknownModel, suggest
 from shared.machine import home, pick_device
 from shared.options import Serving

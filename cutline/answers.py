@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dag.structure import tensors_in
+from dag.graph.structure import tensors_in
 
 
 def main_tensor(output: Any) -> torch.Tensor | None:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dag.sizes import Shapes, evaluate
+from dag.graph.sizes import Shapes, evaluate
 
 # Arithmetic on numbers that were read from a tensor, and picking one of an operator's results.
 PYTHON_OPERATORS: dict[str, Callable[..., Any]] = {

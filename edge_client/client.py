@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from dag.calls import Arguments
-from dag.graph import OUTPUT
-from dag.live import evaluating
+from dag.bundle.calls import Arguments
+from dag.graph.nodes import OUTPUT
+from dag.pytorch.modules import evaluating
 from edge_client.adapt.pilot import Use
 from edge_client.device import Device
 from edge_client.exchange import Result

@@ -12,11 +12,11 @@ from contextlib import suppress
 
 from torch import nn
 
-from dag.cuts import Cut
-from dag.graph import INPUT, OUTPUT
+from dag.graph.cuts import Cut
+from dag.graph.nodes import INPUT, OUTPUT
 from dag.planning.candidates import head_memory
 from dag.planning.costs import bundle_costs
-from dag.profile_store import ProfileStore
+from dag.profiling.store import ProfileStore
 from edge_client.network.cache import BundleCache, LocalBundle, remember
 from edge_client.network.remote import Remote
 from edge_client.runners.base import Runner

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from dag.cuts import Cut
-from dag.structure import Structure
+from dag.graph.cuts import Cut
+from dag.graph.structure import Structure
 from edge_client.network.remote import Remote, Trip
 from edge_client.network.transport import Patience
 from edge_client.runners.base import Call, Runner

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dag.cuts import Cut
+from dag.graph.cuts import Cut
 from dag.planning.costs import Costs, bundle_costs
 from dag.planning.planner import Conditions, Planner
-from dag.profiler import codec_speeds
+from dag.profiling.layers import codec_speeds
 from edge_client.adapt.pilot import Pilot, Use
 from edge_client.adapt.scout import Scout
 from edge_client.device import Device

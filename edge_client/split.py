@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from dag.graph import OUTPUT
+from dag.graph.nodes import OUTPUT
 from edge_client.client import Client
 from edge_client.exchange import Result
 from edge_client.stream import as_arguments

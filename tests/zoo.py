@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from dag.calls import bind
+from dag.bundle.calls import bind
 from dag.engines.select import Engine
-from dag.structure import unflatten
+from dag.graph.structure import unflatten
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 AUTO_ENGINE = "walker" if torch.cuda.is_available() else "onnx"

@@ -11,8 +11,8 @@ from fastapi.responses import FileResponse, StreamingResponse
 
 from cloud_server.served import Served
 from cloud_server.state import Server, State
+from dag.bundle.calls import describe_input
 from dag.bundle.manifest import MANIFEST, MODEL
-from dag.calls import describe_input
 from shared.errors import NotFound
 from shared.messages import ModelInfo, ModelSummary
 

@@ -11,8 +11,8 @@ from PIL import Image
 
 from cutline.accuracy.classes import Classes
 from cutline.files.inputs import expand, read_input
-from dag.calls import Arguments
-from dag.planning.sheet import Sheet
+from dag.bundle.calls import Arguments
+from dag.tables.sheet import Sheet
 from shared.errors import BadInput, BadOption, require
 from shared.preprocess import Preprocess
 

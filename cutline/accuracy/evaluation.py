@@ -16,8 +16,8 @@ from cutline._api import open_client
 from cutline.accuracy.classes import Classes
 from cutline.accuracy.datasets import read_dataset
 from cutline.accuracy.scoring import best_five, errors, scores_of
-from dag.cuts import block_cuts
-from dag.graph import OUTPUT
+from dag.graph.cuts import block_cuts
+from dag.graph.nodes import OUTPUT
 from edge_client.client import Client
 from shared.errors import BadInput, LayerFailed
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from cutline.answers import class_scores, main_tensor
-from dag.structure import flatten
+from dag.graph.structure import flatten
 
 Metric = Literal["top1", "pixels", "l2", "none"]
 

@@ -15,12 +15,12 @@ import torch
 from cutline.answers import class_scores, main_tensor
 from cutline.calibration.agreement import FlipTally, MeanTally, Metric, Tally, guess_metric, margins_of
 from dag.bundle.reader import Bundle
-from dag.cuts import Cut, block_cuts
 from dag.engines.select import Engine
-from dag.graph import INPUT
+from dag.graph.cuts import Cut, block_cuts
+from dag.graph.nodes import INPUT
+from dag.graph.structure import unflatten
 from dag.planning.candidates import Candidate, prefix_candidates
 from dag.planning.costs import bundle_costs
-from dag.structure import unflatten
 from shared import codecs
 from shared.errors import BadOption
 from shared.messages import Calibration, Trial

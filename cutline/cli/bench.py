@@ -118,7 +118,7 @@ def _scenarios(
 
 
 def _as_csv(rows: list[Row]) -> str:
-    from dag.planning.sheet import as_cell
+    from dag.tables.sheet import as_cell
 
     text = io.StringIO()
     writer = DictWriter(text, list(rows[0]), lineterminator="\n")

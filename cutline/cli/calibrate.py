@@ -32,9 +32,9 @@ def calibrate(
     """Measure the size and the agreement of lossy codecs, so that min_agreement can use them."""
     from cutline.calibration.trials import Calibrator, promising_cuts
     from cutline.files.inputs import read_samples
+    from dag.bundle.calls import as_example_takes, bind
     from dag.bundle.manifest import CALIBRATION
     from dag.bundle.reader import Bundle
-    from dag.calls import as_example_takes, bind
     from dag.engines.select import Engine
     from shared.machine import pick_device
 

@@ -12,7 +12,7 @@ from shared.errors import BadInput, BadOption, CutlineError, LayerFailed, Replay
 from shared.options import Connection, Goal, Run
 
 if TYPE_CHECKING:
-    from dag.calls import Arguments
+    from dag.bundle.calls import Arguments
     from edge_client.exchange import Result
 
 _OWN_FAULTS = (BadInput, LayerFailed, TooLarge, ReplayDiverged)  # they spoil one file, not the run
@@ -111,7 +111,7 @@ def _report(
     path: Path, result: Result, labels: list[str] | None, count: int, saved: Path | None, as_json: bool
 ) -> None:
     from cutline.answers import class_scores, top_classes
-    from dag.structure import tensors_in
+    from dag.graph.structure import tensors_in
 
     scores = class_scores(result.output)
     best = top_classes(scores[0], labels, count) if scores is not None and len(scores) == 1 else []

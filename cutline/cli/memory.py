@@ -9,7 +9,7 @@ from cutline.cli import flags, show
 from shared.errors import BadOption
 
 if TYPE_CHECKING:
-    from dag.memory import Memory
+    from dag.profiling.memory import Memory
 
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
@@ -44,7 +44,7 @@ def memory(
     from cutline.models.example import example_for
     from cutline.models.sources import load_model
     from dag.bundle.reader import Bundle
-    from dag.memory import Workload, bundle_memory, free_bytes, model_memory
+    from dag.profiling.memory import Workload, bundle_memory, free_bytes, model_memory
 
     free = free_bytes()  # before the model takes its share
     workload = Workload(batch, shape, sides, getattr(torch, dtype) if dtype else None)

@@ -38,10 +38,10 @@ def plan(
     numbers = resolve_link(link, bandwidth_mbps, rtt_ms, downlink_mbps)
     run, goal, connection = build(Run, **options), build(Goal, **options), build(Connection, **options)
     if dag:
-        from dag.cuts import resolve_cut
+        from dag.graph.cuts import resolve_cut
         from dag.planning.planner import Conditions, Planner
         from dag.planning.report import make_plan
-        from dag.planning.tables import read_costs
+        from dag.tables.costs import read_costs
 
         known = read_costs(dag, costs, device_costs, server_costs)
         cut = None if run.cut == "auto" else resolve_cut(known.graph, run.cut)

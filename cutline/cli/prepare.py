@@ -77,7 +77,7 @@ def prepare(
     )
     bundle = capture.build_bundle(source.model, args, kwargs, out, recipe)
 
-    from dag.calls import describe_input
+    from dag.bundle.calls import describe_input
 
     manifest = bundle.manifest
     if manifest.replay:

@@ -36,7 +36,7 @@ def profile(
     show.refuse_overwrite(csv, weights, flags.model_path(source), *(folder.rglob("*") if folder else ()))
 
     from cutline.models.sources import own_model
-    from dag.planning.tables import profile_csv
+    from dag.tables.profiles import profile_csv
     from edge_client.device import Device, default_edge, largest_head, make_runner
     from edge_client.network.cache import LocalBundle
     from edge_client.network.remote import Remote

@@ -13,8 +13,8 @@ import httpx
 import numpy as np
 
 from cutline.measure.proxy import PACKET_BYTES, ShapedLink, Shaping, shaped_link
-from dag.calls import Arguments
-from dag.cuts import Cut, block_cuts
+from dag.bundle.calls import Arguments
+from dag.graph.cuts import Cut, block_cuts
 from dag.planning.candidates import Candidate
 from dag.planning.costs import bundle_costs, input_payloads
 from dag.planning.planner import Conditions, Planner, predict

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dag.graph import INPUT, OUTPUT
+from dag.graph.nodes import INPUT, OUTPUT
 from dag.planning.planner import Conditions, Planner, predict
 from shared.errors import BadOption, require
 from shared.options import Link

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from cutline.files.inputs import read_input, read_photo
 from cutline.models.request import Source
-from dag.calls import Arguments
+from dag.bundle.calls import Arguments
 from shared.errors import BadOption
 from shared.preprocess import Preprocess
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from dag.bundle.pickles import STOCK_LAYERS, ForeignClass, load_layer
+from dag.engines.pickles import STOCK_LAYERS, ForeignClass, load_layer
 from shared.errors import BadBundle, BadInput, one_line
 
 _OLD_BACKEND = (

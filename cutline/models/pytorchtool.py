@@ -11,8 +11,8 @@ from torch import nn
 
 from cutline.models.layer_files import read_layer
 from cutline.models.request import Source
-from dag.dagfile import DagFile, escape, is_flatten, read_dag
-from dag.graph import INPUT, OUTPUT
+from dag.graph.dagfile import DagFile, escape, is_flatten, read_dag
+from dag.graph.nodes import INPUT, OUTPUT
 from shared.errors import BadInput, CutlineError, one_line
 
 _PASS_THROUGH = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)

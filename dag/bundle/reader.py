@@ -14,9 +14,9 @@ import msgpack
 from pydantic import ValidationError
 
 from dag.bundle.manifest import CALIBRATION, DAG, EXAMPLE, FORMAT_VERSION, MANIFEST, Manifest, ValueInfo
-from dag.cuts import Cut, cut_names, resolve_cut
-from dag.dagfile import read_dag
-from dag.graph import INPUT, Graph, Value
+from dag.graph.cuts import Cut, cut_names, resolve_cut
+from dag.graph.dagfile import read_dag
+from dag.graph.nodes import INPUT, Graph, Value
 from shared import codecs
 from shared.errors import BadBundle, BadInput, one_line
 from shared.messages import Calibration

@@ -16,8 +16,8 @@ import torch
 
 from dag.bundle.manifest import DAG, EXAMPLE, MANIFEST, FileInfo, Manifest
 from dag.bundle.reader import Bundle, file_sha256
-from dag.dagfile import format_dag
-from dag.graph import Graph
+from dag.graph.dagfile import format_dag
+from dag.graph.nodes import Graph
 from shared import codecs
 from shared.errors import BadOption, one_line
 

@@ -13,24 +13,24 @@ from typing import Any
 import torch
 from torch import nn
 
+from dag.bundle.calls import autocast, sign
 from dag.bundle.manifest import ONNX, Manifest
 from dag.bundle.reader import Bundle
 from dag.bundle.writer import layer_file, seal, staged, write_example
-from dag.calls import autocast, sign
 from dag.capture import probes
 from dag.capture.export import Intricate, Stateful, Traced, ValueBranch, trace
 from dag.capture.grouping import Grouping
 from dag.capture.lowering import Lowered, lower
 from dag.capture.onnx_export import write_onnx
 from dag.capture.probes import Axis, Leaves
-from dag.capture.replay import write_replay_bundle
 from dag.capture.stock import restore_stock_layers
 from dag.capture.verify import Case, Verifier, mismatch
-from dag.compare import difference
 from dag.engines.onnx import OnnxGraph, OnnxPart
-from dag.live import device_of, evaluating, weights_digest, weights_of
-from dag.sizes import holds
-from dag.structure import flatten
+from dag.graph.sizes import holds
+from dag.graph.structure import flatten
+from dag.pytorch.compare import difference
+from dag.pytorch.modules import device_of, evaluating, weights_digest, weights_of
+from dag.replay.build import write_replay_bundle
 from shared.errors import BadInput, BadOption, CaptureError, CutlineError, LayerFailed, one_line
 from shared.machine import usable_threads
 from shared.preprocess import Preprocess

@@ -19,14 +19,14 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import config as fx_config
 from torch.fx.experimental import _config as shape_config
 
+from dag.bundle.calls import autocast, unbind
 from dag.bundle.manifest import Call, Signature
-from dag.calls import autocast, unbind
 from dag.capture.functional import functionalised
 from dag.capture.recurrent import WholeRecurrence
 from dag.capture.symbols import Symbols, questions_asked
-from dag.live import When, submodules, watching
-from dag.sizes import Expression
-from dag.structure import Structure, flatten, tensors_in
+from dag.graph.sizes import Expression
+from dag.graph.structure import Structure, flatten, tensors_in
+from dag.pytorch.modules import When, submodules, watching
 from shared.errors import CaptureError, CutlineError, one_line
 
 ROOT = "model"  # the traced model's name inside the wrapper

@@ -14,7 +14,7 @@ from torch import fx
 from dag.bundle.manifest import Call, Site
 from dag.capture.export import ROOT, Traced
 from dag.capture.symbols import SYMBOLIC
-from dag.graph import INPUT, OUTPUT
+from dag.graph.nodes import INPUT, OUTPUT
 from shared.errors import CaptureError
 
 # In a functional graph a copy is the same value. Strides are never relied on, so they may differ.

@@ -13,9 +13,9 @@ from dag.bundle.manifest import NodeInfo, ValueInfo
 from dag.capture.grouping import Group, Grouping, op_name
 from dag.capture.privacy import exposing_nodes
 from dag.capture.recurrent import ATEN_NAMES
-from dag.graph import INPUT, OUTPUT, Graph, Value
+from dag.graph.nodes import INPUT, OUTPUT, Graph, Value
+from dag.graph.sizes import dims_in
 from dag.layers import OpLayer, find_operator
-from dag.sizes import dims_in
 from shared.codecs.records import dtype_name
 from shared.errors import CaptureError
 

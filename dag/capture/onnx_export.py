@@ -25,7 +25,7 @@ from dag.capture.export import Traced, quietly
 from dag.capture.lowering import Lowered
 from dag.capture.onnx_rewrites import rewrite
 from dag.capture.recurrent import ATEN_NAMES
-from dag.graph import INPUT, Value
+from dag.graph.nodes import INPUT, Value
 from shared.errors import CaptureError
 
 _OPSET = 18  # old enough for the ONNX Runtime of a Python 3.10 device

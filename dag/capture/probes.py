@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from dag.bundle.calls import check_shapes, unbind
 from dag.bundle.manifest import Manifest, Signature
-from dag.calls import check_shapes, unbind
-from dag.graph import INPUT
-from dag.live import evaluating
-from dag.sizes import Expression, Shapes, evaluate, holds
+from dag.graph.nodes import INPUT
+from dag.graph.sizes import Expression, Shapes, evaluate, holds
+from dag.pytorch.modules import evaluating
 from shared.errors import BadInput
 
 Axis = tuple[int, int]  # an input, and one of its axes

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from dag.bundle.pickles import STOCK_LAYERS
 from dag.capture.lowering import Lowered
-from dag.compare import leaf_difference
+from dag.engines.pickles import STOCK_LAYERS
 from dag.engines.walker import Walker
-from dag.graph import INPUT
-from dag.live import is_plain
-from dag.sizes import Shapes
+from dag.graph.nodes import INPUT
+from dag.graph.sizes import Shapes
+from dag.pytorch.compare import leaf_difference
+from dag.pytorch.modules import is_plain
 
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 

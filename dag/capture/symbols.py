@@ -10,7 +10,7 @@ from typing import Any
 import sympy
 import torch
 
-from dag.sizes import Expression
+from dag.graph.sizes import Expression
 from shared.errors import CaptureError
 
 _SPELLINGS = {

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from dag.bundle.calls import has_shape
 from dag.bundle.manifest import Call, Site
 from dag.bundle.reader import Bundle
-from dag.calls import has_shape
 from dag.capture import probes
 from dag.capture.probes import Leaves, shapes_of
-from dag.compare import difference, leaf_difference
 from dag.engines.select import Engine, Part
-from dag.graph import INPUT, Value
-from dag.live import When, submodules, watching
-from dag.sampling import measure, sample_of
-from dag.sizes import Expression, Shapes
-from dag.structure import tensors_in, unflatten
+from dag.graph.nodes import INPUT, Value
+from dag.graph.sizes import Expression, Shapes
+from dag.graph.structure import tensors_in, unflatten
+from dag.profiling.codecs import measure, sample_of
+from dag.pytorch.compare import difference, leaf_difference
+from dag.pytorch.modules import When, submodules, watching
 from shared.errors import CaptureError, LayerFailed
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from dag.bundle.calls import Arguments
 from dag.bundle.manifest import Call
 from dag.bundle.reader import Bundle
-from dag.calls import Arguments
-from dag.cuts import Cut
-from dag.graph import INPUT, OUTPUT, Value
-from dag.live import Stop, When, device_of, evaluating, submodules, watching
-from dag.structure import tensors_in
+from dag.graph.cuts import Cut
+from dag.graph.nodes import INPUT, OUTPUT, Value
+from dag.graph.structure import tensors_in
+from dag.pytorch.modules import Stop, When, device_of, evaluating, submodules, watching
 
 
 def hookable_cuts(bundle: Bundle) -> list[str]:

@@ -21,8 +21,8 @@ import torch
 from dag.bundle.manifest import ONNX
 from dag.bundle.reader import Bundle
 from dag.engines.onnx_tokens import drop_unread_tokens, inputs_of
-from dag.graph import Value
-from dag.sizes import Shapes, evaluate
+from dag.graph.nodes import Value
+from dag.graph.sizes import Shapes, evaluate
 from shared.errors import LayerFailed, one_line
 
 _TAG = re.compile(r"L(\d+)_\d+")  # every ONNX value carries the position of its layer

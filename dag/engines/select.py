@@ -12,12 +12,12 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
-from dag.bundle.pickles import load_layer
 from dag.bundle.reader import Bundle
 from dag.engines.onnx import OnnxGraph, OnnxPart
+from dag.engines.pickles import load_layer
 from dag.engines.walker import Walker
-from dag.graph import Value
-from dag.sizes import Expression, Shapes, holds
+from dag.graph.nodes import Value
+from dag.graph.sizes import Expression, Shapes, holds
 from shared.errors import BadOption, CutlineError, one_line
 from shared.machine import usable_threads
 

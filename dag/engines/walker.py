@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from dag.graph import Graph, Value
+from dag.graph.nodes import Graph, Value
+from dag.graph.sizes import Shapes
 from dag.layers import OpLayer
-from dag.sizes import Shapes
 from shared.errors import LayerFailed, one_line
 
 Observer = Callable[[str, tuple[Any, ...]], None]

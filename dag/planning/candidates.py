@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dag.cuts import Cut, cut_names
-from dag.graph import INPUT, OUTPUT, Value
+from dag.graph.cuts import Cut, cut_names
+from dag.graph.nodes import INPUT, OUTPUT, Value
 from dag.planning.costs import Costs, Payload
 from shared.codecs import reply_codec, speed_family
 from shared.messages import CodecSpeed, Trial

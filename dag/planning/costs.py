@@ -9,8 +9,8 @@ from typing import Any
 from dag.bundle.manifest import ValueInfo
 from dag.bundle.reader import Bundle
 from dag.engines.hooks import hookable_cuts
-from dag.graph import Graph, Value
-from dag.sampling import measure
+from dag.graph.nodes import Graph, Value
+from dag.profiling.codecs import measure
 from shared.errors import BadInput, WeightsMismatch
 from shared.messages import Calibration, CodecSpeed, Profile
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import networkx as nx
 
-from dag.graph import INPUT, OUTPUT, Graph, Value
+from dag.graph.nodes import INPUT, OUTPUT, Graph, Value
 
 _SOURCE, _SINK = -1, -2
 # Capacities are whole numbers, because rounding can keep a flow from ever saturating an edge.

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import accumulate
 
-from dag.cuts import Cut, make_cut, resolve_cut
-from dag.graph import INPUT, OUTPUT, Value
+from dag.graph.cuts import Cut, make_cut, resolve_cut
+from dag.graph.nodes import INPUT, OUTPUT, Value
 from dag.planning.candidates import (
     Candidate,
     Transfer,

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from dag.cuts import layer_states, resolve_cut
-from dag.graph import INPUT, OUTPUT
+from dag.graph.cuts import layer_states, resolve_cut
+from dag.graph.nodes import INPUT, OUTPUT
 from dag.planning.candidates import Candidate
 from dag.planning.energy import power_on
 from dag.planning.planner import Conditions, Planner, predict, slowest_stage_ms, stage_times, weighted

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-from dag.cuts import Cut
-from dag.graph import OUTPUT, Value
+from dag.graph.cuts import Cut
+from dag.graph.nodes import OUTPUT, Value
 from dag.planning.candidates import Candidate
 from dag.planning.costs import Costs, Payload
 from dag.planning.planner import Conditions, Planner, slowest_stage_ms, stage_times

@@ -8,7 +8,7 @@ import time
 
 import torch
 
-from dag.graph import INPUT
+from dag.graph.nodes import INPUT
 from dag.planning.costs import Payload, input_payloads
 from edge_client.adapt.pilot import Pilot, Route
 from edge_client.device import Device

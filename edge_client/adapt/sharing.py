@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from functools import cached_property
 
-from dag.graph import INPUT
+from dag.graph.nodes import INPUT
 from dag.planning.candidates import Candidate
 from dag.planning.planner import Conditions, Planner, stage_times
 from edge_client.stream import MAX_IN_FLIGHT

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from dag.bundle.calls import Arguments, as_example_takes, bind, current_autocast, unbind
 from dag.bundle.reader import Bundle
-from dag.calls import Arguments, as_example_takes, bind, current_autocast, unbind
-from dag.cuts import Cut
-from dag.graph import Value
-from dag.structure import Structure, unflatten
+from dag.graph.cuts import Cut
+from dag.graph.nodes import Value
+from dag.graph.structure import Structure, unflatten
 from shared.errors import BadInput
 from shared.messages import Profile
 

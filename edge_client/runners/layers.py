@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
+from dag.bundle.calls import autocast, current_autocast
 from dag.bundle.manifest import ONNX
-from dag.calls import autocast, current_autocast
-from dag.cuts import Cut
 from dag.engines.select import Engine, Part
-from dag.graph import INPUT, Value
-from dag.profiler import profile_layers
+from dag.graph.cuts import Cut
+from dag.graph.nodes import INPUT, Value
+from dag.profiling.layers import profile_layers
 from edge_client.network.cache import LocalBundle
 from edge_client.runners.base import Ask, Call, Runner
 from shared.messages import Profile

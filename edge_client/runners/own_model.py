@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from dag.bundle.reader import Bundle
-from dag.compare import leaf_difference
-from dag.cuts import Cut
 from dag.engines.hooks import Hooked, hidden_values, hookable_cuts
-from dag.graph import OUTPUT, Value
-from dag.live import device_of, weights_digest
-from dag.profiler import profile_model
-from dag.structure import flatten
+from dag.graph.cuts import Cut
+from dag.graph.nodes import OUTPUT, Value
+from dag.graph.structure import flatten
+from dag.profiling.layers import profile_model
+from dag.pytorch.compare import leaf_difference
+from dag.pytorch.modules import device_of, weights_digest
 from edge_client.runners.base import Ask, Call, Runner
 from shared.errors import BadInput, CutlineError, UnknownCut, WeightsMismatch, one_line
 from shared.messages import Profile

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from dag.bundle.reader import Bundle
-from dag.cuts import Cut
-from dag.engines.replay import Recorder, Trace
-from dag.graph import INPUT
-from dag.live import settings_of
-from dag.profiler import assemble_profile
-from dag.structure import flatten, unflatten
+from dag.graph.cuts import Cut
+from dag.graph.nodes import INPUT
+from dag.graph.structure import flatten, unflatten
+from dag.profiling.layers import assemble_profile
+from dag.pytorch.modules import settings_of
+from dag.replay.trace import Recorder, Trace
 from edge_client.runners.base import Ask, Call, Runner
 from edge_client.runners.own_model import HookRunner
 from shared.errors import BadInput, UnknownCut, WeightsMismatch

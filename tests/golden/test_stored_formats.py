@@ -15,7 +15,7 @@ import torch
 import cutline
 from cutline.server_process import ServerProcess
 from dag.bundle.reader import Bundle
-from dag.planning.tables import read_costs
+from dag.tables.costs import read_costs
 from shared import codecs, wire
 from tests import zoo
 

@@ -6,8 +6,8 @@ from torch import nn
 
 from cutline.models.pytorchtool import load_layers
 from dag.capture.build import Recipe, build_bundle
-from dag.cuts import layer_states
 from dag.engines.select import Engine
+from dag.graph.cuts import layer_states
 from shared.errors import BadInput
 
 CHAIN = """input features.0

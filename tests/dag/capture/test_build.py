@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 import cutline
-from dag.bundle.pickles import load_layer
+from dag.bundle.calls import bind
 from dag.bundle.reader import Bundle
-from dag.calls import bind
-from dag.cuts import make_cut, resolve_cut
+from dag.engines.pickles import load_layer
 from dag.engines.select import Engine
 from dag.engines.walker import Walker
-from dag.graph import Graph
+from dag.graph.cuts import make_cut, resolve_cut
+from dag.graph.nodes import Graph
 from dag.layers import OpLayer
 from tests import awkward, zoo
 from tests.zoo import assert_every_cut

@@ -5,8 +5,8 @@ import random
 import networkx as nx
 import pytest
 
-from dag.cuts import resolve_cut
-from dag.graph import Graph
+from dag.graph.cuts import resolve_cut
+from dag.graph.nodes import Graph
 from dag.planning.costs import Costs, Payload
 from dag.planning.energy import power_on
 from dag.planning.planner import Conditions, Planner

@@ -7,10 +7,10 @@ import io
 from typing import Any
 
 from dag.bundle.reader import Bundle
-from dag.cuts import cut_names
-from dag.graph import INPUT, OUTPUT
+from dag.graph.cuts import cut_names
+from dag.graph.nodes import INPUT, OUTPUT
 from dag.planning.costs import bundle_costs
-from dag.planning.sheet import as_cell
+from dag.tables.sheet import as_cell
 from shared.messages import CodecSpeed, Profile
 
 FORMAT_VERSION = 1

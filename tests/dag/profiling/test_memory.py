@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from cutline.cli.memory import memory
 from dag.capture.build import Recipe, build_bundle
-from dag.memory import Workload, bundle_memory, model_memory
+from dag.profiling.memory import Workload, bundle_memory, model_memory
 from shared.errors import BadInput, CaptureError
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dag.structure import flatten
+from dag.graph.structure import flatten
 
 # Relative to a tensor's largest value. Fused kernels reorder sums, so exact equality is too much to ask.
 _TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 4e-2, torch.float64: 1e-6, torch.complex128: 1e-6}

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from dag.bundle.calls import unbind
 from dag.bundle.manifest import Call
 from dag.bundle.reader import Bundle
-from dag.calls import unbind
-from dag.cuts import Cut
 from dag.engines.hooks import Hooked
 from dag.engines.onnx import kernel_times
 from dag.engines.select import Engine, Part
-from dag.graph import INPUT
-from dag.live import When
+from dag.graph.cuts import Cut
+from dag.graph.nodes import INPUT
+from dag.pytorch.modules import When
 from shared import codecs
 from shared.machine import usable_threads
 from shared.messages import CodecSpeed, LayerCost, Profile

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from dag.graph import INPUT, OUTPUT, Graph, Value
+from dag.graph.nodes import INPUT, OUTPUT, Graph, Value
 from shared.errors import UnknownCut, suggest
 
 

@@ -13,12 +13,12 @@ import torch
 from pydantic import BaseModel
 from torch import nn
 
-from dag.allocations import Allocations
-from dag.bundle.pickles import load_layer
+from dag.bundle.calls import check_shapes, sign
 from dag.bundle.reader import Bundle
-from dag.calls import check_shapes, sign
-from dag.cuts import cut_names
-from dag.graph import INPUT, OUTPUT, Graph
+from dag.engines.pickles import load_layer
+from dag.graph.cuts import cut_names
+from dag.graph.nodes import INPUT, OUTPUT, Graph
+from dag.profiling.allocations import Allocations
 from shared.codecs.records import dtype_name
 from shared.errors import BadOption, CaptureError, LayerFailed, require
 

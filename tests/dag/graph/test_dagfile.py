@@ -1,7 +1,7 @@
 import pytest
 
-from dag.dagfile import format_dag, read_dag
-from dag.graph import Graph
+from dag.graph.dagfile import format_dag, read_dag
+from dag.graph.nodes import Graph
 from shared.errors import BadInput
 
 

@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 
 import networkx as nx
 
-from dag.graph import INPUT, OUTPUT, Graph
+from dag.graph.nodes import INPUT, OUTPUT, Graph
 from shared.errors import BadInput, suggest
 
 MAX_TEXT_BYTES = 32 * 2**20

@@ -13,7 +13,8 @@ from dag.capture.build import Recipe, build_bundle
 from dag.planning.costs import bundle_costs
 from dag.planning.planner import Conditions, Planner
 from dag.planning.report import make_plan
-from dag.planning.tables import profile_csv, read_costs
+from dag.tables.costs import read_costs
+from dag.tables.profiles import profile_csv
 from shared.errors import BadInput, BadOption, WeightsMismatch
 from shared.messages import CodecSpeed, LayerCost, Profile
 from shared.options import Goal, Link

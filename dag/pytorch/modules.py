@@ -12,8 +12,8 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from dag.bundle.calls import autocast
 from dag.bundle.manifest import Call
-from dag.calls import autocast
 
 When = Literal["in", "out"]
 Watcher = Callable[[Call, When, Any], None]

@@ -14,18 +14,18 @@ import cloudpickle
 import torch
 from torch import nn
 
+from dag.bundle.calls import unbind
 from dag.bundle.manifest import MODEL, Call, Manifest, NodeInfo, Replay, ReplayCut, ValueInfo
 from dag.bundle.writer import seal, write_example
-from dag.calls import unbind
 from dag.capture import probes
 from dag.capture.verify import Case
-from dag.compare import difference
-from dag.engines.blank import Leak
-from dag.engines.replay import ARGUMENTS, Recorder, Replayer, Trace
-from dag.graph import INPUT, OUTPUT, Graph, Value
-from dag.live import When, settings_of, submodules, watching, weights_of
-from dag.sampling import measure
-from dag.structure import flatten, type_names, unflatten
+from dag.graph.nodes import INPUT, OUTPUT, Graph, Value
+from dag.graph.structure import flatten, type_names, unflatten
+from dag.profiling.codecs import measure
+from dag.pytorch.compare import difference
+from dag.pytorch.modules import When, settings_of, submodules, watching, weights_of
+from dag.replay.blank import Leak
+from dag.replay.trace import ARGUMENTS, Recorder, Replayer, Trace
 from shared.codecs.records import dtype_name
 from shared.errors import CaptureError, CutlineError, one_line
 

@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from dag.engines.walker import Walker, call_layer
-from dag.graph import INPUT, Graph, Value
-from dag.live import weights_of
+from dag.graph.nodes import INPUT, Graph, Value
+from dag.pytorch.modules import weights_of
 
 
 @dataclass

@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from dag.bundle.calls import Arguments
 from dag.bundle.manifest import MODEL, Call, ReplayCut
 from dag.bundle.reader import Bundle
-from dag.calls import Arguments
-from dag.engines.blank import Blank, Leak, check_real
-from dag.live import Stop, When, device_of, evaluating, watching
-from dag.structure import Structure, flatten, type_names, unflatten
+from dag.graph.structure import Structure, flatten, type_names, unflatten
+from dag.pytorch.modules import Stop, When, device_of, evaluating, watching
+from dag.replay.blank import Blank, Leak, check_real
 from shared.codecs.records import DTYPES, MAX_DECODED_BYTES, declared_bytes, dtype_name
 from shared.errors import BadBundle, BadMessage, CutlineError, LayerFailed, ReplayDiverged, TooLarge, one_line
 

@@ -9,18 +9,16 @@ from pathlib import Path
 
 from dag.bundle.manifest import CALIBRATION, DAG
 from dag.bundle.reader import Bundle
-from dag.cuts import cut_names
-from dag.dagfile import DagFile, is_flatten, read_dag
-from dag.graph import INPUT, OUTPUT, Graph
+from dag.graph.cuts import cut_names
+from dag.graph.dagfile import DagFile, is_flatten, read_dag
+from dag.graph.nodes import INPUT, OUTPUT, Graph
 from dag.planning.costs import Costs, Payload
-from dag.planning.profile_table import FORMAT_VERSION, UNMEASURED, profile_csv
-from dag.planning.sheet import Row, Sheet, from_cell
+from dag.tables.profiles import FORMAT_VERSION, UNMEASURED
+from dag.tables.sheet import Row, Sheet, from_cell
 from shared.codecs import speed_family
 from shared.errors import BadInput, BadOption, WeightsMismatch, suggest
 from shared.messages import Calibration, CodecSpeed
 from shared.options import CODECS
-
-__all__ = ["profile_csv", "read_costs"]
 
 _SIZE, _TIME = "Data Size(MB)", "Execute Time(ms)"
 _LOCAL, _SERVER = "Execute Time Local(ms)", "Execute Time Server(ms)"

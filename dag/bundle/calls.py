@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from dag.bundle.manifest import Manifest, Signature, ValueInfo
-from dag.graph import INPUT
-from dag.sizes import Shapes, describe, evaluate, holds
-from dag.structure import Structure, flatten, unflatten
+from dag.graph.nodes import INPUT
+from dag.graph.sizes import Shapes, describe, evaluate, holds
+from dag.graph.structure import Structure, flatten, unflatten
 from shared.codecs.records import DTYPES, dtype_name
 from shared.errors import BadInput
 

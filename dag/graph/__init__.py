@@ -1,0 +1,1 @@
+"""A model's nodes, cuts, sizes and nested values."""

@@ -1,0 +1,1 @@
+"""What every part that uses torch needs of it."""

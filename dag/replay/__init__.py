@@ -1,0 +1,1 @@
+"""Splitting a model that cannot be captured, at the boundaries of its modules."""

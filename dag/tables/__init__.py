@@ -1,0 +1,1 @@
+"""Costs and profiles as CSV."""
