@@ -18,6 +18,7 @@ from dag.bundle.manifest import CALIBRATION
 from dag.bundle.reader import Bundle
 from dag.engines.select import Engine
 from dag.graph.cuts import Cut
+from shared.codecs import CODECS
 
 BUDGETS = (0.99, 0.95)
 EARLIEST = {"ResNet-18": "layer2", "ResNet-50": "layer2", "ViT-B/16": "vit.layers.1"}
@@ -32,7 +33,7 @@ def held_out(folder: Path, bundle: Path, count: int) -> list[Any]:
 
 def top1(engine: Engine, cut: Cut, codec: str, inputs: Sequence[Any]) -> list[int]:
     head, tail = engine.part(engine.bundle.inputs, cut.crossing), engine.part(cut.crossing, cut.returned)
-    sent = (over_the_wire(head([x], [x.shape]), codec)[0] for x in inputs)
+    sent = (over_the_wire(head([x], [x.shape]), CODECS[codec])[0] for x in inputs)
     return [int(tail(values, [x.shape])[0].argmax()) for values, x in zip(sent, inputs, strict=True)]
 
 

@@ -6,17 +6,17 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import cutline
 from benchmarks.rig import slowed
 from cutline.measure.bench import Bench, Scenario, through
 from dag.planning.planner import Planner
-from edge_client.device import Device
-from edge_client.exchange import Result
-from edge_client.network.remote import Remote
-from shared.options import LINKS, Connection, Goal, Run
+from edge_client.api import open_device
+from edge_client.call import Result
+from shared.codecs import RAW
+from shared.options import LINKS, ClientOptions, Goal
 
 GRID_LINKS = [Scenario(name, LINKS[name]) for name in ("3g", "4g", "wifi")]
 EDGE = "slowed"
@@ -52,12 +52,11 @@ def slowed_bench(
     url: str, name: str, photos: Sequence[Any], model: Any = None, codec: str = "auto"
 ) -> Iterator[Bench]:
     """A bench whose profile was measured, and registered, while the device was slowed."""
-    run, connection = Run(codec=codec), Connection()
-    with closing(Remote(url, name, connection)) as remote:
-        device = Device(remote, remote.info(), model, run, EDGE)
+    options = ClientOptions.of(codec=codec, edge=EDGE)
+    with open_device(url, name, model, options) as device:
         device.runner.load(device.largest_head, with_tail=True)
         with slowed():
-            bench = Bench(device, run, Goal(), connection, [((photo,), {}) for photo in photos])
+            bench = Bench(device, options, [((photo,), {}) for photo in photos])
         yield bench
 
 
@@ -83,7 +82,7 @@ def time_cell(
 
     They take turns on the slowed device, so that a drift in the machine's speed falls on all alike.
     """
-    planner, now = Planner(classic.costs, limit, None, "raw"), classic.conditions(scenario.link)
+    planner, now = Planner(classic.costs, limit, None, RAW), classic.conditions(scenario.link)
     ranked = sorted(planner.allowed, key=lambda candidate: planner.score(candidate, now))[:_MAX_CONTENDERS]
     contenders = [c for c in ranked if planner.score(c, now) < _CONTENDER * planner.score(ranked[0], now)]
     with ExitStack() as stack:

@@ -18,10 +18,8 @@ from cutline.models.sources import load_model
 from cutline.server_process import ServerProcess
 from dag.bundle.reader import Bundle
 from dag.engines.select import Engine
-from edge_client.device import Device
-from edge_client.exchange import Exchange
-from edge_client.network.remote import Remote
-from shared.options import Connection, Run
+from edge_client.api import fixed_client, open_device
+from shared.options import ClientOptions
 
 
 @torch.no_grad()
@@ -37,17 +35,17 @@ def check(spec: str, folder: Path) -> bool:
     outcomes: dict[str, list[bool]] = {"walker": [], "onnx": [], "hooks": []}
     with (
         ServerProcess(bundle.folder) as server,
-        closing(Remote(server.url, bundle.name, Connection())) as remote,
+        open_device(server.url, bundle.name, None, ClientOptions.of()) as fetched,
+        open_device(server.url, bundle.name, model, ClientOptions.of()) as hooked,
     ):
-        runners = [Device(remote, remote.info(), own, Run(), None).runner for own in (None, model)]
-        offered = [(runner, set(runner.cuts)) for runner in runners]
         for cut in map(bundle.cut, bundle.cuts):
             made = walker.part(bundle.inputs, cut.head_values)([x], [x.shape])
             (scores,) = made if cut.local else walker.part(cut.crossing, cut.returned)(made, [x.shape])
             outcomes["walker"].append(same(scores, expected))
-            for runner in (runner for runner, names in offered if cut.name in names):
-                result = Exchange(runner, remote, cut, "raw", lambda _: 600).run(runner.bind((x,), {}))
-                outcomes[runner.engine].append(
+            for device in (one for one in (fetched, hooked) if cut.name in one.runner.cuts):
+                with closing(fixed_client(device, cut.name, "raw")) as client:
+                    result = client.run(((x,), {}))
+                outcomes[device.runner.engine].append(
                     same(result.output, expected) and result.ran_locally == cut.local
                 )
     figure = ", ".join(f"{engine} {sum(results)} of {len(results)}" for engine, results in outcomes.items())

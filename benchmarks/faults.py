@@ -6,19 +6,25 @@ import socket
 import struct
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 
 class FaultyLink:
-    """Set `mode` at any time: pass, black_hole, trickle, cut_request or cut_reply. `canned` answers instead."""
+    """Set `mode` at any time: pass, black_hole, trickle, cut_request or cut_reply. `canned` answers instead.
+
+    Both strike only the requests whose head passes `only`.
+    """
 
     def __init__(self, port: int) -> None:
         self.target_port = port
         self.mode = "pass"
         self.canned: bytes | None = None
+        self.only: Callable[[bytes], bool] = lambda head: True
         self.cut_after_bytes = 200
+        self._dead_below = 0
         self.connections = self.up_bytes = self.down_bytes = 0
-        self.requests: list[tuple[float, bytes]] = []  # when each began, and its request line
+        self.requests: list[tuple[float, bytes]] = []  # when each began, and its first bytes
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
@@ -30,45 +36,57 @@ class FaultyLink:
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
+    def change_network(self) -> None:
+        """The connections that are open go silent, and new ones work."""
+        self._dead_below = self.connections
+
     def _accept(self) -> None:
         with suppress(OSError):
             while True:
                 threading.Thread(target=self._relay, args=(self._listener.accept()[0],), daemon=True).start()
 
     def _relay(self, client: socket.socket) -> None:
+        number, struck = self.connections, [True]
         self.connections += 1
         with client, suppress(OSError), socket.create_connection(("127.0.0.1", self.target_port)) as server:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))  # close resets
-            down = threading.Thread(target=self._pump, args=(server, client, False), daemon=True)
+            down = threading.Thread(
+                target=self._pump, args=(server, client, False, number, struck), daemon=True
+            )
             down.start()
-            self._pump(client, server, True)
+            self._pump(client, server, True, number, struck)
             down.join()
 
-    def _pump(self, source: socket.socket, sink: socket.socket, upward: bool) -> None:
+    def _pump(
+        self, source: socket.socket, sink: socket.socket, upward: bool, number: int, struck: list[bool]
+    ) -> None:
         allowance, swallowing = None, False
         with suppress(OSError):
             while data := source.recv(65536):
                 starts = upward and data.startswith((b"GET /", b"POST /", b"PUT /"))
                 if starts:
-                    self.requests.append((time.monotonic(), data.partition(b"\r\n")[0]))
-                if upward and self.canned:
+                    self.requests.append((time.monotonic(), data))
+                    struck[0] = self.only(data.partition(b"\r\n\r\n")[0])
+                mode = self.mode if struck[0] else "pass"
+                if upward and self.canned and struck[0]:
                     source.sendall(self.canned if starts else b"")
                     continue
-                swallowing |= self.mode == "black_hole"  # what follows a gap would be a corrupt stream
+                # For good, since what follows a gap would be a corrupt stream.
+                swallowing |= mode == "black_hole" or number < self._dead_below
                 if swallowing:
                     continue
-                if self.mode == ("cut_request" if upward else "cut_reply"):
+                if mode == ("cut_request" if upward else "cut_reply"):
                     allowance = self.cut_after_bytes if allowance is None else allowance
                     data, allowance = data[:allowance], max(allowance - len(data), 0)
                 for piece in (
                     [data[i : i + 1] for i in range(len(data))]
-                    if self.mode == "trickle" and not upward
+                    if mode == "trickle" and not upward
                     else [data]
                 ):
                     sink.sendall(piece)
-                    time.sleep(0.05 if self.mode == "trickle" else 0)
+                    time.sleep(0.05 if mode == "trickle" else 0)
                 if upward:
                     self.up_bytes += len(data)
                 else:

@@ -14,6 +14,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +29,11 @@ from benchmarks.rig import print_table, verdict
 from cutline.server_process import ServerProcess
 from dag.bundle.reader import Bundle
 from dag.engines.select import Engine
+from dag.pytorch.paused import ForwardPass
+from dag.pytorch.tensors import DTYPES, to_array, to_tensors
 from dag.replay.trace import Recorder
 from shared import codecs, wire
-from shared.codecs.records import DTYPES
-from shared.options import CODECS
+from shared.codecs import CODECS
 
 _HANG_S = 30
 _BOMB = zstandard.compress(bytes(2**27))
@@ -74,7 +76,7 @@ def infer_fields(bundle: Bundle, cut: str, codec: str, inputs: Sequence[torch.Te
 
 
 def _fields(bundle: Bundle, cut: str, codec: str, values: Sequence[Any], **more: Any) -> dict[str, Any]:
-    tensors = [codecs.encode(value, codec) for value in values]
+    tensors = [codecs.encode(to_array(value), CODECS[codec]) for value in values]
     request = wire.Request(fingerprint=bundle.fingerprint, cut=cut, codec=codec, tensors=tensors, **more)
     return msgpack.unpackb(wire.pack(request))
 
@@ -83,7 +85,9 @@ def captured_seeds(bundle: Bundle, profile: Any) -> list[Seed]:
     base = f"/models/{bundle.name}"
     return [
         *(
-            Seed("POST", f"{base}/infer", infer_fields(bundle, cut, codec, bundle.example()))
+            Seed(
+                "POST", f"{base}/infer", infer_fields(bundle, cut, codec, to_tensors(bundle.example_inputs()))
+            )
             for cut in bundle.cuts[:-1:4]
             for codec in CODECS
         ),
@@ -93,18 +97,17 @@ def captured_seeds(bundle: Bundle, profile: Any) -> list[Seed]:
 
 
 def replay_seeds(bundle: Bundle, model: nn.Module) -> list[Seed]:
-    replay, args = bundle.manifest.replay, tuple(bundle.example())
+    replay, args = bundle.manifest.replay, tuple(to_tensors(bundle.example_inputs()))
     assert replay is not None
     seeds = []
     for name in bundle.cuts[:-1]:
-
-        def keep(trace: list[Any], tensors: list[Any], name: str = name) -> bool:
-            for codec in ("raw", "zstd", "pixels", "float16", "q4", "jpeg90"):
-                fields = _fields(bundle, name, codec, tensors, trace=trace)
-                seeds.append(Seed("POST", f"/models/{bundle.name}/infer", fields))
-            return True
-
-        Recorder(replay.cuts[name], (args, {}), keep).run(model, replay.units, None)
+        with ForwardPass(
+            partial(Recorder(model, replay.units, None, replay.cuts[name]).run, (args, {}))
+        ) as forward:
+            trace, tensors = forward.value
+        for codec in ("raw", "zstd", "pixels", "float16", "q4", "jpeg90"):
+            fields = _fields(bundle, name, codec, tensors, trace=trace)
+            seeds.append(Seed("POST", f"/models/{bundle.name}/infer", fields))
     return seeds
 
 
@@ -144,7 +147,7 @@ def _restructure(fields: Any, rng: random.Random) -> None:
     elif isinstance(value, bytes):
         parent[key] = _scramble(value, rng)
     elif isinstance(value, str):
-        parent[key] = rng.choice(sorted(DTYPES) if key == "dtype" else CODECS)
+        parent[key] = rng.choice(sorted(DTYPES) if key == "dtype" else list(CODECS))
     else:
         parent[key] = rng.choice((0, 1, 2, 7, 31, 4096, 2**31 - 1))
 

@@ -15,6 +15,7 @@ from dag.engines.select import Engine
 from dag.engines.walker import Walker
 from dag.profiling.memory import Workload, bundle_memory
 from dag.pytorch.modules import weights_of
+from dag.pytorch.tensors import to_tensors
 
 MODELS = {
     "VGG-16 (random weights)": ("torchvision:vgg16", True),
@@ -49,7 +50,7 @@ def main() -> bool:
         weights = sum(weight.nbytes for layer in walker.layers for weight in weights_of(layer).values())
         for batch in BATCHES:
             estimate = bundle_memory(bundle, Workload(batch))
-            tensors, with_scratch = measured_peaks(walker, bundle.example()[0], batch)
+            tensors, with_scratch = measured_peaks(walker, to_tensors(bundle.example_inputs())[0], batch)
             pairs = (
                 (estimate.peak_activation_bytes, tensors),
                 (estimate.peak_bytes, weights + tensors),

@@ -32,6 +32,7 @@ from benchmarks.rig import (
 )
 from dag.bundle.reader import Bundle
 from dag.engines.select import Engine
+from dag.pytorch.tensors import decode_tensors, to_array, to_tensors
 from shared import codecs, wire
 
 CLIENTS = 32
@@ -54,7 +55,7 @@ class Case:
     def judge(self, status: int, body: bytes) -> str:
         if status != 200:
             return json.loads(body)["code"]
-        (got,) = codecs.decode(wire.unpack(wire.Reply, body).tensors)
+        (got,) = decode_tensors(wire.unpack(wire.Reply, body).tensors)
         return "right" if _close(got, self.expected) else "wrong"
 
 
@@ -67,14 +68,14 @@ class Workload:
 
     def __init__(self, folder: Path, cut_name: str, clients: int = CLIENTS) -> None:
         bundle = Bundle(folder)
-        cut, engine, example = bundle.cut(cut_name), Engine(bundle), bundle.example()
+        cut, engine, example = bundle.cut(cut_name), Engine(bundle), to_tensors(bundle.example_inputs())
         self._shapes = [list(leaf.shape) for leaf in example]
         crossing = engine.part(bundle.inputs, cut.crossing)(example, self._shapes)
         self._tail = engine.part(cut.crossing, cut.returned)
         self._inputs = [[torch.rand_like(leaf) for leaf in crossing] for _ in range(clients)]
         self.cases = []
         for values in self._inputs:
-            tensors = [codecs.encode(value, "raw") for value in values]
+            tensors = [codecs.encode(to_array(value), codecs.RAW) for value in values]
             request = wire.Request(
                 fingerprint=bundle.fingerprint, cut=cut_name, shapes=self._shapes, tensors=tensors
             )

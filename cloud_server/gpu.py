@@ -15,7 +15,7 @@ from cloud_server.lookups import CheckedLookups
 from dag.engines.walker import Walker
 from dag.graph.sizes import Shapes
 from dag.pytorch.compare import leaf_difference
-from shared.codecs.records import DTYPES
+from dag.pytorch.tensors import DTYPES
 from shared.errors import LayerFailed, one_line
 
 log = logging.getLogger("cutline")
@@ -25,7 +25,7 @@ _MAX_SHAPES = 256
 _CAPTURE_AFTER = 3  # calls with one shape, which also let cuDNN settle before the capture
 _COOL_OFF = 200  # calls before an evicted shape is captured again; batch sizes alone outnumber the graphs
 
-Run = Callable[[Sequence[Any]], list[Any]]
+Forward = Callable[[Sequence[Any]], list[Any]]
 
 
 @contextmanager
@@ -57,7 +57,7 @@ class _Captured:
         return [output.clone() for output in self.outputs]
 
 
-def capture_graph(run: Run, inputs: Sequence[Any]) -> Run:
+def capture_graph(run: Forward, inputs: Sequence[Any]) -> Forward:
     slots = [leaf.clone() for leaf in inputs]
     graph = torch.cuda.CUDAGraph()
     with (
@@ -77,17 +77,15 @@ def use_device(device: torch.device) -> None:
 class GpuTail:
     """Only the scheduler's one thread may call this."""
 
-    engine = "walker"
-
     def __init__(
         self,
         walker: Walker,
         device: torch.device,
         precision: str,
-        capture: Callable[[Run, Sequence[Any]], Run] = capture_graph,
+        capture: Callable[[Forward, Sequence[Any]], Forward] = capture_graph,
     ) -> None:
         self._walker, self._device, self._precision, self._capture = walker, device, precision, capture
-        self._graphs: OrderedDict[Any, Run] = OrderedDict()
+        self._graphs: OrderedDict[Any, Forward] = OrderedDict()
         self._calls: dict[Any, float] = {}  # by shapes; minus infinity once a capture has failed
         for layer in walker.layers:
             for module in layer.modules():
@@ -96,6 +94,9 @@ class GpuTail:
                     memory_format=torch.channels_last
                 ):
                     module.to(memory_format=torch.channels_last)
+
+    def engine_for(self, shapes: Shapes) -> str:
+        return "walker"
 
     def run_at(self, precision: str, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
         """The results, and after them whether an index was out of range, if any was looked up."""

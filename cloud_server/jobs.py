@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from cloud_server.gpu import at_precision
-from cloud_server.served import Served
+from cloud_server.models.served import Served
 from dag.graph.cuts import Cut
+from dag.graph.structure import Structure
+from dag.pytorch.tensors import decode_tensors, to_array
 from shared import codecs, wire
-from shared.codecs.records import DTYPES
 from shared.errors import CutlineError, OutOfMemory, Unavailable, one_line
 
 _OUT_OF_MEMORY = re.compile(
@@ -53,7 +53,7 @@ def run_batch(jobs: list[Job]) -> None:
     decoded: dict[Job, list[Any]] = {}
     for job in jobs:
         try:
-            decoded[job] = codecs.decode(job.request.tensors, job.decoded_bytes, job.served.device)
+            decoded[job] = decode_tensors(job.request.tensors, job.decoded_bytes, job.served.device)
         except Exception as error:
             _fail(job, error)
     if len(decoded) > 1 and _run_together(decoded, started):
@@ -61,12 +61,7 @@ def run_batch(jobs: list[Job]) -> None:
     for job, inputs in decoded.items():
         try:
             begun = time.perf_counter()
-            if job.request.trace is not None and job.served.bundle.manifest.replay:
-                with at_precision("float32", job.served.device):
-                    outputs, structure = job.tail(job.request.trace, inputs)
-            else:
-                outputs, structure = job.tail(inputs, job.request.shapes), None
-            outputs = _to_host(job, outputs)
+            outputs, structure = _run(job, job.request, inputs)
             _answer(job, outputs, started, (time.perf_counter() - begun) * 1000, structure)
         except Exception as error:
             _fail(job, error)
@@ -79,9 +74,8 @@ def _run_together(decoded: dict[Job, list[Any]], started: float) -> bool:
         return False
     try:
         begun = time.perf_counter()
-        outputs = _to_host(
-            first, first.tail([torch.cat(rows) for rows in zip(*decoded.values(), strict=True)], shapes)
-        )
+        inputs = [torch.cat(rows) for rows in zip(*decoded.values(), strict=True)]
+        outputs, _ = _run(first, first.request.model_copy(update={"shapes": shapes}), inputs)
     except Exception:  # each job meets the error again by itself, if it is the cause
         return False
     share_ms = (time.perf_counter() - begun) * 1000 / len(decoded)
@@ -93,34 +87,32 @@ def _run_together(decoded: dict[Job, list[Any]], started: float) -> bool:
     return True
 
 
-def _to_host(job: Job, outputs: list[Any]) -> list[Any]:
-    """GPU results, through pinned memory and in the dtypes that the model promises at any precision."""
-    device, bundle = job.served.device, job.served.bundle
-    if device.type != "cuda":
-        return outputs
-    # A failed kernel must show before there is pinned memory: freeing that in a broken context aborts the process.
-    torch.cuda.synchronize(device)
-    if not bundle.manifest.replay:
-        dtypes = (bundle.info(value).dtype for value in job.cut.returned)
+def _run(job: Job, request: wire.Request, inputs: list[Any]) -> tuple[list[Any], Structure]:
+    """A GPU's results come back through pinned memory."""
+    outputs, structure = job.served.run(job.tail, job.cut, request, inputs)
+    if (device := job.served.device).type == "cuda":
+        # A failed kernel must show before there is pinned memory: freeing that in a broken context aborts the process.
+        torch.cuda.synchronize(device)
         outputs = [
-            leaf.to(DTYPES[dtype]) if dtype else leaf for leaf, dtype in zip(outputs, dtypes, strict=True)
+            leaf.to("cpu", non_blocking=True) if isinstance(leaf, torch.Tensor) else leaf for leaf in outputs
         ]
-    outputs = [
-        leaf.to("cpu", non_blocking=True) if isinstance(leaf, torch.Tensor) else leaf for leaf in outputs
-    ]
-    torch.cuda.synchronize(device)
-    return outputs
+        torch.cuda.synchronize(device)
+    return outputs, structure
 
 
-def _answer(job: Job, outputs: list[Any], started: float, compute_ms: float, structure: Any = None) -> None:
-    sizes = (leaf.numel() * leaf.element_size() if isinstance(leaf, torch.Tensor) else 0 for leaf in outputs)
-    records = [
-        codecs.encode(leaf, codecs.reply_codec(job.request.codec, size))
-        for leaf, size in zip(outputs, sizes, strict=True)
-    ]
-    queue_ms = (started - job.arrived) * 1000
+def _answer(
+    job: Job, outputs: list[Any], started: float, compute_ms: float, structure: Structure = None
+) -> None:
+    codec = codecs.CODECS[job.request.codec]
     reply = wire.Reply(
-        tensors=records, engine=job.tail.engine, queue_ms=queue_ms, compute_ms=compute_ms, structure=structure
+        tensors=[
+            codecs.encode(leaf, codec.for_reply(getattr(leaf, "nbytes", 0)))
+            for leaf in map(to_array, outputs)
+        ],
+        engine=job.served.engine_of(job.tail, job.request.shapes),
+        queue_ms=(started - job.arrived) * 1000,
+        compute_ms=compute_ms,
+        structure=structure,
     )
     job.done.set_result(reply)
 

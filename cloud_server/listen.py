@@ -16,8 +16,8 @@ import torch
 import uvicorn
 
 from cloud_server.app import create_app
+from dag.pytorch.devices import usable_threads
 from shared.errors import BadOption, one_line
-from shared.machine import usable_threads
 from shared.options import Serving
 
 log = logging.getLogger("cutline")

@@ -7,15 +7,13 @@ import gc
 import platform
 import threading
 from collections import OrderedDict
-from contextlib import suppress
 from typing import Any
 
 import psutil
 import torch
 
-from cloud_server.served import Served
+from cloud_server.models.served import Served
 from dag.graph.cuts import Cut
-from shared.errors import LayerFailed
 from shared.messages import DeviceMemory
 
 _libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -61,9 +59,6 @@ class EngineCache:
         size_bytes = served.tail_bytes(cut)
         self._make_room(size_bytes)
         tail = served.make_tail(cut)
-        if tail.engine == "onnx":  # its first run allocates, and is slower than the planner expects
-            with suppress(LayerFailed):
-                tail(*served.blank_inputs(cut))
         self.note_peak()
         with self._lock:
             self._tails[served, served.tail_key(cut)] = tail, size_bytes
@@ -75,7 +70,7 @@ class EngineCache:
         evicted = set()
         with self._lock:
             while self._tails and self._engine_bytes() + size_bytes > self._budget_bytes:
-                evicted.add(self._tails.popitem(last=False)[1][0].engine)
+                evicted.add(self._tails.popitem(last=False)[0][0].engine_name)
         if "replay" in evicted:
             _collect()
         _trim()

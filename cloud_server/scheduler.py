@@ -106,7 +106,7 @@ class Scheduler:
 
     def _take_batch(self) -> list[Job]:
         first = self._jobs.popleft()
-        if not self._jobs or not first.served.batchable(first.cut.key):
+        if not self._jobs or not first.served.batchable(first.cut):
             return [first]
         room = min(
             self._settings.max_batch,

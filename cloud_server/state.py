@@ -15,13 +15,17 @@ from cloud_server.gpu import use_device
 from cloud_server.jobs import DeviceBroken, classify
 from cloud_server.memory import EngineCache
 from cloud_server.metrics import Metrics
+from cloud_server.models.captured import CapturedModel
+from cloud_server.models.replayed import ReplayedModel
+from cloud_server.models.served import Served
 from cloud_server.scheduler import Scheduler
-from cloud_server.served import Served
+from dag.bundle.reader import Bundle
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT
 from dag.profiling.store import ProfileStore
+from dag.pytorch.devices import pick_device
 from shared.errors import BadOption, UnknownModel, suggest
-from shared.machine import home, pick_device
+from shared.machine import home
 from shared.options import Serving
 
 log = logging.getLogger("cutline")
@@ -46,7 +50,7 @@ class State:
         self.models: dict[str, Served] = {}
         self._folders: dict[str, Path] = {}
         for folder in folders:
-            served = Served(folder, settings, self.device)
+            served = self._open(folder)
             name = served.bundle.name
             if name in self.models:
                 raise BadOption(
@@ -58,6 +62,12 @@ class State:
         self.metrics.queue_bytes.set_function(lambda: self.scheduler.held_bytes)
         for served in self.models.values():
             self._warm_up(served)
+
+    def _open(self, folder: Path) -> Served:
+        bundle = Bundle(folder)
+        if replay := bundle.manifest.replay:
+            return ReplayedModel(bundle, replay, self.settings, self.device)
+        return CapturedModel(bundle, self.settings, self.device)
 
     def _warm_up(self, served: Served, previous: Served | None = None) -> None:
         bundle = served.bundle
@@ -111,7 +121,7 @@ class State:
     def reload(self, name: str) -> None:
         """The old bundle serves until the new one is ready, and stays if the new one is damaged."""
         previous = self.model(name)
-        served = Served(self._folders[name], self.settings, self.device)
+        served = self._open(self._folders[name])
         self._warm_up(served, previous)
         self.models[name] = served
         self.release(previous)

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shared.errors import BadOption, require, suggest
-from shared.options import Connection, Goal, Options, Run, Serving, build
+from shared.options import ClientOptions, Options, Serving, build
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
     from torch import nn
 
-    from dag.bundle.reader import Bundle
-    from edge_client.client import Client
+    from dag.capture.build import Prepared
     from edge_client.split import Split
 
 StrPath = str | os.PathLike[str]
@@ -43,7 +42,7 @@ def prepare(
     depth: int = -1,
     preprocess: Any = None,
     labels: Sequence[str] | None = None,
-) -> Bundle:
+) -> Prepared:
     """Write `model` as a bundle in the folder `out`, checked against the original, which is left as it was.
 
     `args` and `kwargs` are one example call; devices can download its tensors. `depth` limits how many
@@ -60,25 +59,9 @@ def prepare(
     bundle = capture.build_bundle(
         model, args if isinstance(args, tuple | list) else (args,), kwargs or {}, Path(out), recipe
     )
-    if bundle.manifest.replay:
-        logging.getLogger("cutline").warning("%s", capture.replay_notice(bundle))
+    if notice := bundle.kind.notice(bundle.name):
+        logging.getLogger("cutline").warning("%s", notice)
     return bundle
-
-
-def open_client(url: str, name: str, model: nn.Module | None, options: Mapping[str, Any]) -> Client:
-    from edge_client.client import Client
-    from edge_client.network.remote import Remote
-
-    _refuse_unknown(options, Run, Goal, Connection)
-    run, goal, connection = build(Run, **options), build(Goal, **options), build(Connection, **options)
-    if model is not None:
-        _check_model(model)
-    remote = Remote(url, name, connection)
-    try:
-        return Client(remote, model, run, goal, connection)
-    except BaseException:
-        remote.close()
-        raise
 
 
 def connect(
@@ -108,9 +91,12 @@ def connect(
     docs/client.md describes the options.
     """
     options = {key: value for key, value in locals().items() if key not in ("url", "name", "model")}
+    from edge_client.api import open_client
     from edge_client.split import Split
 
-    return Split(open_client(url, name, model, options | {"device": str(device)}))
+    if model is not None:
+        _check_model(model)
+    return Split(open_client(url, name, model, ClientOptions.of(**options | {"device": str(device)})))
 
 
 def create_app(*bundles: StrPath | Iterable[StrPath], **options: Any) -> FastAPI:

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from dag.graph.sizes import Shapes, evaluate
+from dag.pytorch import private
 
 # Arithmetic on numbers that were read from a tensor, and picking one of an operator's results.
 PYTHON_OPERATORS: dict[str, Callable[..., Any]] = {
@@ -45,7 +46,7 @@ def find_operator(name: str) -> Callable[..., Any]:
     if namespace == "torchvision":
         importlib.import_module("torchvision")
     found = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
-    if not isinstance(found, torch._ops.OpOverload) or found._schema.is_mutable:
+    if not private.is_operator(found) or private.schema_of(found).is_mutable:
         raise ValueError(f"the operator {name} is not allowed in a layer")
     return found
 
@@ -129,7 +130,7 @@ class OpLayer(nn.Module):
 
     def forward(self, *inputs: Any, shapes: Shapes = ()) -> Any:
         steps, results = _compile(self.program)
-        slots = [*inputs, *list(self._buffers.values())[1:]]
+        slots = [*inputs, *list(private.own_buffers(self).values())[1:]]
         scope = (slots, shapes, self.anchor.device)
         for function, args, kwargs, freed in steps:
             slots.append(function(*args(*scope), **{key: arg(*scope) for key, arg in kwargs.items()}))

@@ -5,157 +5,164 @@ from __future__ import annotations
 import logging
 import os
 import threading
-import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar
 
 from torch import nn
 
 from dag.bundle.calls import Arguments
-from dag.graph.nodes import OUTPUT
-from dag.pytorch.modules import evaluating
-from edge_client.adapt.pilot import Use
+from dag.bundle.reader import Bundle
+from edge_client.call import Result, run_call
 from edge_client.device import Device
-from edge_client.exchange import Result
-from edge_client.network.cache import recall
-from edge_client.network.remote import Remote
-from edge_client.network.transport import Patience
-from edge_client.session import Session
-from edge_client.stream import Stream, Turn
-from shared.errors import BadOption, CutlineError, Unavailable
-from shared.messages import Stages
-from shared.options import Connection, Goal, Run
+from edge_client.monitor import PING_S, Background
+from edge_client.network.cache import BundleCache, recall, remember
+from edge_client.network.remote import NO_DEADLINE, Remote
+from edge_client.network.transport import Deadline, within
+from edge_client.routing.plan import Use
+from edge_client.routing.probes import PING
+from edge_client.session import Session, open_session, session_without_bundle
+from edge_client.stream import Slot, Stream
+from shared.errors import BadOption, CutlineError, NoStorage, Unavailable
+from shared.options import ClientOptions
 
 log = logging.getLogger("cutline")
 
-_FIRST_CONTACT_S = (
-    3.0  # for a device that can start alone; any other waits as long as the server keeps talking
-)
-_RETRY_S = 1.0
+# For a device that can start alone; any other waits as long as the server keeps talking.
+_FIRST_CONTACT_S, _FIRST_FILES_S = 3.0, 10.0
+_REPEATS_IN_A_CALL = 3
 
 Frame = TypeVar("Frame")
 Answer = TypeVar("Answer")
 
 
+def find_bundle(
+    remote: Remote, contact: Deadline = NO_DEADLINE, files: Deadline = NO_DEADLINE
+) -> BundleCache:
+    info = remote.info(contact)
+    if info.precision != "float32":
+        log.warning(
+            "The server computes in %s, which agrees with float32 to %.5f.",
+            info.precision,
+            info.precision_agreement,
+        )
+    cache = BundleCache(remote, info, files)
+    remember(remote, info)
+    return cache
+
+
 class Client:
-    """Finds the bundle, from the server or the cache. With its own model it answers even before that."""
+    """Safe to use from several threads. It takes `remote` over."""
 
     def __init__(
-        self, remote: Remote, model: nn.Module | None, run: Run, goal: Goal, connection: Connection
+        self, remote: Remote, model: nn.Module | None, options: ClientOptions, device: Device | None = None
     ) -> None:
-        self.remote, self._model, self._options = remote, model, (run, goal, connection)
-        self.session: Session | None = None
-        self._trouble: CutlineError | None = None
-        self._closed = threading.Event()
+        """Without a `device`, it finds the bundle on the server or in the cache, or else starts with `model` alone."""
+        self._remote, self._model, self._options = remote, model, options
         self._pid = os.getpid()
-        self._seeker = threading.Thread(target=self._seek, name="cutline-seeker", daemon=True)
+        self._lock = threading.Lock()  # held to replace the session
         self._streams: weakref.WeakSet[Stream[Any, Any]] = weakref.WeakSet()
-        remembered = recall(remote) if connection.fallback else None
-        # Without a bundle, the whole model's need for memory is unknown, so a limit rules that out.
-        stands_alone = model is not None and connection.fallback and goal.max_memory_mb is None
+        self._found: BundleCache | None = None
+        self._finder: Background | None = None
         try:
-            self._attach(Patience(_FIRST_CONTACT_S) if remembered or stands_alone else Patience())
-            return
-        except Unavailable as outage:
-            if stands_alone:
-                self._trouble = outage
-                self._seeker.start()
+            self._session = open_session(device, remote, options) if device else self._start()
+        except BaseException:
+            remote.close()
+            raise
+        if self._session.bundle is None:
+            self._finder = Background(self._find)
+
+    def _start(self) -> Session:
+        remote, model, options = self._remote, self._model, self._options
+        remembered = recall(remote) if options.connection.fallback else None
+        # Without a bundle, the whole model's need for memory is unknown, so a limit rules that out.
+        alone = model if options.connection.fallback and options.goal.max_memory_mb is None else None
+        contact = within(_FIRST_CONTACT_S) if remembered or alone is not None else NO_DEADLINE
+        try:
+            cache = find_bundle(remote, contact, NO_DEADLINE if alone is None else within(_FIRST_FILES_S))
+            return open_session(Device(cache, model, options), remote, options)
+        except (Unavailable, NoStorage) as outage:
+            if alone is not None:
+                session = session_without_bundle(alone, remote, outage)
             elif remembered:
-                self.session = Session(
-                    Device(remote, remembered, model, run, connection.edge, goal.max_memory_mb),
-                    *self._options,
-                    outage,
+                session = open_session(
+                    Device(BundleCache(remote, remembered), model, options), remote, options, outage
                 )
             else:
                 raise
-            log.warning("%s Running on this device until it answers.", outage)
+            log.warning("%s Running on this device meanwhile.", outage)
+            return session
 
-    def _attach(self, patience: Patience) -> None:
-        run, goal, connection = self._options
-        info = self.remote.info(patience)
-        if info.precision != "float32":
-            log.warning(
-                "The server computes in %s, which agrees with float32 to %.5f.",
-                info.precision,
-                info.precision_agreement,
-            )
-        self.session = Session(
-            Device(self.remote, info, self._model, run, connection.edge, goal.max_memory_mb),
-            *self._options,
-            None,
-        )
+    def _find(self) -> None:
+        """In the background, which may download the bundle but must not touch the user's model."""
+        session = self._session
+        if session.bundle or self._found or self._lock.locked() or not session.router.look_is_due():
+            return
+        try:
+            self._remote.probe(PING, within(PING_S))
+            cache = find_bundle(self._remote)
+            if not self._options.placement.runs_own_model:
+                cache.fetch(cache.bundle.layer_files(cache.bundle.graph.args))
+            self._found = cache
+        except CutlineError as error:
+            session.router.server_failed(error)
 
-    def _seek(self) -> None:
-        while self.session is None and not self._closed.wait(_RETRY_S):
-            try:
-                self._attach(Patience())
-            except CutlineError as error:
-                self._trouble = error
-                self._closed.wait(
-                    error.retry_after_s or 0 if isinstance(error, Unavailable) else 5 * _RETRY_S
+    def _adopt_bundle(self) -> None:
+        """In one of the user's calls, since it checks and times the model. Other calls carry on without it."""
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            cache, self._found = self._found, None
+            if cache and not self._remote.closed.is_set():
+                device, outage = (
+                    Device(cache, self._model, self._options),
+                    Unavailable("The server is not ready yet."),
                 )
-            except Exception:  # such as a full disk; without this thread the server would never be found
-                log.exception("Cutline could not set up for the server, and will try again.")
-                self._closed.wait(5 * _RETRY_S)
+                self._session = open_session(device, self._remote, self._options, outage, _REPEATS_IN_A_CALL)
+        except CutlineError as error:
+            self._session.router.server_failed(error, refused=not isinstance(error, Unavailable | NoStorage))
+        finally:
+            self._lock.release()
 
-    def as_taken(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    @property
+    def bundle(self) -> Bundle | None:
+        return self._session.bundle
+
+    @property
+    def cuts(self) -> list[str]:
+        return self._session.runner.cuts
+
+    def as_taken(self, arguments: Arguments) -> Arguments:
         """Tensors that were read from a file, as the model takes them."""
-        if self.session:
-            return self.session.device.runner.as_taken(args, kwargs)
-        return tuple(args), dict(kwargs)
+        return self._session.runner.as_taken(arguments)
 
-    def run(
-        self,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        patience: Patience | None = None,
-        turn: Turn | None = None,
-    ) -> Result:
-        if self._closed.is_set():
+    def run(self, arguments: Arguments, slot: Slot | None = None) -> Result:
+        """`slot` is given for the frames of a stream."""
+        if self._remote.closed.is_set():
             raise BadOption("This split model is closed. Call cutline.connect again.")
         if os.getpid() != self._pid:  # two processes on one socket would read each other's answers
             raise BadOption(
                 "This split model was connected before a fork. Call cutline.connect in each process."
             )
-        if self.session:
-            return self.session.run(args, kwargs, patience, turn)
-        assert self._model is not None and self._trouble is not None
-        if not isinstance(self._trouble, Unavailable):
-            raise type(self._trouble)(str(self._trouble))
-        if turn:
-            turn.hold(True)
-        with evaluating(self._model):
-            started = time.perf_counter()
-            output = self._model(*args, **kwargs)
-        total_ms = (time.perf_counter() - started) * 1000
-        timings = dict(Stages(device=total_ms, total=total_ms))
-        return Result(
-            output, OUTPUT, "raw", {"device": "hooks", "server": None}, 0, True, timings, str(self._trouble)
-        )
+        if self._found:
+            self._adopt_bundle()
+        return run_call(self._session, arguments, slot or Slot())
 
     def stream(
-        self,
-        frames: Iterable[Frame],
-        run: Callable[[Frame, Patience, Turn], Answer],
-        latest: bool = False,
+        self, frames: Iterable[Frame], run: Callable[[Frame, Slot], Answer], latest: bool = False
     ) -> Generator[Answer, None, None]:
         use: Use = "latest" if latest else "stream"
-        stream = Stream(
-            frames, run, lambda: self.session.pilot.frames_in_flight(use) if self.session else 2, latest
-        )
+        stream = Stream(frames, run, lambda: self._session.router.frames_in_flight(use), use)
         self._streams.add(stream)
         return stream.answers()
 
     def close(self) -> None:
         if os.getpid() != self._pid:
             return
-        self._closed.set()
         for stream in list(self._streams):
             stream.close()
-        self.remote.cancel()
-        if self._seeker.is_alive() and self._seeker is not threading.current_thread():
-            self._seeker.join()
-        if self.session:
-            self.session.scout.stop()
-        self.remote.close()
+        self._remote.close()
+        with self._lock:
+            threads = self._finder, self._session.background
+        for thread in filter(None, threads):
+            thread.stop()

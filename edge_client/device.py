@@ -8,124 +8,139 @@ import re
 import secrets
 import socket
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 
 from torch import nn
 
+from dag.bundle.calls import Arguments
 from dag.graph.cuts import Cut
-from dag.graph.nodes import INPUT, OUTPUT
-from dag.planning.candidates import head_memory
-from dag.planning.costs import bundle_costs
+from dag.graph.nodes import INPUT
+from dag.planning.costs import Costs, bundle_costs, input_payloads
 from dag.profiling.store import ProfileStore
-from edge_client.network.cache import BundleCache, LocalBundle, remember
-from edge_client.network.remote import Remote
-from edge_client.runners.base import Runner
-from edge_client.runners.layers import LayerRunner
-from edge_client.runners.own_model import HookRunner
-from edge_client.runners.replayed import InputOnlyRunner, ReplayRunner
-from shared.errors import BadOption, TooLarge, Unavailable
-from shared.machine import home, pick_device, usable_threads, write_atomically
-from shared.messages import ModelInfo, Profile
-from shared.options import Run
+from dag.pytorch.devices import pick_device, usable_threads
+from dag.pytorch.tensors import to_array
+from edge_client.heads.base import BundleRunner
+from edge_client.heads.hooks import HookRunner
+from edge_client.heads.layers import LayerRunner
+from edge_client.heads.replay import InputOnlyRunner, ReplayRunner
+from edge_client.network.cache import BundleCache, LocalBundle, if_possible
+from edge_client.network.transport import within
+from edge_client.routing.limits import MemoryLimit
+from edge_client.routing.plan import Size
+from shared.errors import BadOption, CutlineError
+from shared.machine import home, write_atomically
+from shared.messages import Profile
+from shared.options import ClientOptions, Placement
 
-log = logging.getLogger("cutline")
+_PROFILE_S = 5.0  # for fetching or registering a profile, which a device can do without
 
 
 def default_edge() -> str:
     """Clones share a host name and a disk, but not a network address; containers may share that, but not a disk."""
-    path = home() / "edge-id"
-    if not path.exists():
-        write_atomically(path, secrets.token_hex(16).encode())
+    path, secret = home() / "edge-id", b""
+    with if_possible("this device's name"):
+        if not path.exists():
+            write_atomically(path, secrets.token_hex(16).encode())
+        secret = path.read_bytes()
     address = uuid.getnode()
     invented = address >> 40 & 1  # uuid makes one up, afresh in each process, where it finds none
-    digest = hashlib.sha256(path.read_bytes() + str(0 if invented else address).encode()).hexdigest()
+    digest = hashlib.sha256(secret + str(0 if invented else address).encode()).hexdigest()
     host = re.sub(r"\W+", "-", socket.gethostname(), flags=re.ASCII).strip("-")[:40] or "edge"
     return f"{host}-{digest[:8]}"
 
 
-class Device:
-    def __init__(
-        self,
-        remote: Remote,
-        info: ModelInfo,
-        model: nn.Module | None,
-        run: Run,
-        edge: str | None,
-        max_memory_mb: float | None = None,
-    ) -> None:
-        self.remote, self.info, self.edge = remote, info, edge or default_edge()
-        cache = BundleCache(remote, info)
-        self.bundle = cache.bundle
-        self.runner = make_runner(cache, model, run, frugal=max_memory_mb is not None)
-        self.largest_head = largest_head(self.runner, max_memory_mb)
-        self._profiles = ProfileStore(
-            home() / "profiles" / hashlib.sha256(info.fingerprint.encode()).hexdigest()[:32]
-        )
-        remember(remote, info)
+def _make_runner(
+    cache: LocalBundle, model: nn.Module | None, placement: Placement, frugal: bool
+) -> BundleRunner:
+    bundle, replay = cache.bundle, cache.bundle.manifest.replay
+    if model is not None:  # it is checked even where the layers will run in its place
+        own = ReplayRunner(bundle, replay, model) if replay else HookRunner(bundle, model)
+        if placement.runs_own_model:
+            if placement.device != "auto" and pick_device(placement.device).type != own.device.type:
+                raise BadOption(
+                    f"The model is on {own.device}, not {placement.device}. Cutline does not move it; use model.to()."
+                )
+            return own
+    elif placement.engine == "hooks":
+        raise BadOption("The engine hooks needs the model itself: pass model= (or --source).")
+    if replay:
+        return InputOnlyRunner(bundle)
+    device = "cpu" if (placement.engine, placement.device) == ("onnx", "auto") else placement.device
+    return LayerRunner(cache, placement.engine, pick_device(device), frugal)
+
+
+class LocalDevice:
+    """With a bundle, and no server."""
+
+    def __init__(self, cache: LocalBundle, model: nn.Module | None, options: ClientOptions) -> None:
+        self.bundle, self.edge = cache.bundle, options.connection.edge or default_edge()
+        limit_mb = options.goal.max_memory_mb
+        self.memory = None if limit_mb is None else MemoryLimit(self.bundle, limit_mb)
+        self.runner = _make_runner(cache, model, options.placement, frugal=limit_mb is not None)
+        self.largest_head = self._largest_head()
+
+    def _largest_head(self) -> Cut:
+        """The longest prefix that the device can hold."""
+        names = self.bundle.cuts if self.runner.can_finish else [INPUT]
+        fitting = [name for name in names if self.memory is None or self.memory.fits(name, Size())]
+        return self.bundle.cut(fitting[-1] if fitting else INPUT)
 
     def measure(self, repeats: int | None = None) -> Profile:
-        profile = self.runner.profile(self.edge, self.largest_head, repeats)
-        self._profiles.put(profile)
+        return self.runner.profile(self.edge, self.largest_head, repeats)
+
+
+class Device(LocalDevice):
+    """Its profile is kept under CUTLINE_HOME, and on the server."""
+
+    def __init__(self, cache: BundleCache, model: nn.Module | None, options: ClientOptions) -> None:
+        super().__init__(cache, model, options)
+        self.remote, self.info = cache.remote, cache.info
+        self._profiles = ProfileStore(
+            home() / "profiles" / hashlib.sha256(self.info.fingerprint.encode()).hexdigest()[:32]
+        )
+        self._unshared: Profile | None = None
+
+    def measure(self, repeats: int | None = None) -> Profile:
+        self._unshared = profile = super().measure(repeats)
+        self._keep(profile)
         return profile
+
+    def _keep(self, profile: Profile) -> None:
+        with if_possible("this device's profile"):
+            self._profiles.put(profile)
 
     def known_profile(self, online: bool) -> Profile | None:
         """An earlier profile that still describes this process: the server's copy, or else the device's own."""
-        key = (self.edge, self.runner.engine, self.runner.device.type)
-        found = None
-        with suppress(Unavailable):
-            found = self.remote.profile(*key) if online else None
-        for profile in (found, self._profiles.newest(*key)):
-            measured = {layer.name for layer in profile.layers} | {INPUT} if profile else set()
-            if profile and profile.threads == usable_threads() and self.largest_head.device <= measured:
-                if profile is found:
-                    self._profiles.put(profile)
-                elif online:
-                    self.share(profile)
+        key, found, own = (self.edge, self.runner.engine, self.runner.device.type), None, None
+        with suppress(CutlineError):
+            found = self.remote.profile(*key, within(_PROFILE_S)) if online else None
+        with suppress(OSError):
+            own = self._profiles.newest(*key)
+        for profile in filter(None, (found, own)):
+            measured = {layer.name for layer in profile.layers} | {INPUT}
+            if profile.threads == usable_threads() and self.largest_head.device <= measured:
+                if profile is own:
+                    self._unshared = own
+                elif profile != own:
+                    self._keep(profile)
                 return profile
         return None
 
-    def share(self, profile: Profile) -> None:
-        """Register a profile. The device plans without the server, so it carries on if that fails."""
+    def share(self) -> None:
+        """Register the profile if the server lacks it. The device plans without the server, so this may fail."""
+        profile, self._unshared = self._unshared, None
         try:
-            self.remote.register(profile)
-        except (Unavailable, TooLarge) as error:
-            log.warning("This device's profile was not registered: %s", error)
+            if profile:
+                self.remote.register(profile, within(_PROFILE_S))
+        except CutlineError as error:
+            logging.getLogger("cutline").warning("This device's profile was not registered: %s", error)
 
+    def costs(self, profile: Profile | None) -> Costs:
+        return bundle_costs(self.bundle, profile, self.info.profile, self.info.calibration)
 
-def largest_head(runner: Runner, max_memory_mb: float | None) -> Cut:
-    """The longest prefix that the device can hold."""
-    bundle = runner.bundle
-    if not runner.can_finish:
-        return bundle.cut(INPUT)
-    if max_memory_mb is None:
-        return bundle.cut(OUTPUT)
-    needs = head_memory(bundle_costs(bundle), bundle.graph.layers)
-    fitting = [
-        name
-        for name, need in zip([INPUT, *bundle.graph.layers], needs, strict=True)
-        if need <= max_memory_mb * 1e6
-    ]
-    return bundle.cut(fitting[-1] if fitting else INPUT)
-
-
-def make_runner(cache: LocalBundle, model: nn.Module | None, run: Run, frugal: bool = False) -> Runner:
-    bundle = cache.bundle
-    if model is not None and run.engine in ("auto", "hooks"):
-        runner = (ReplayRunner if bundle.manifest.replay else HookRunner)(bundle, model)
-        if run.device != "auto" and pick_device(run.device).type != runner.device.type:
-            raise BadOption(
-                f"The model is on {runner.device}, not {run.device}. Cutline does not move it; use model.to()."
-            )
-        return runner
-    if run.engine == "hooks":
-        raise BadOption("The engine hooks needs the model itself: pass model= (or --source).")
-    if model is not None:
-        HookRunner(bundle, model)  # the layers will run in its place, so it must be the same model
-    if bundle.manifest.replay:
-        return InputOnlyRunner(bundle)
-    return LayerRunner(
-        cache,
-        run.engine,
-        pick_device("cpu" if (run.engine, run.device) == ("onnx", "auto") else run.device),
-        frugal,
-    )
+    def costs_for(self, profile: Profile, inputs: Sequence[Arguments]) -> tuple[Costs, float]:
+        """The costs of calls like these, and their mean size over the example's."""
+        calls, costs = list(map(self.runner.bind, inputs)), self.costs(profile)
+        payloads = input_payloads(costs, self.bundle, [list(map(to_array, call.leaves)) for call in calls])
+        return costs.with_payloads(payloads), sum(call.size.factor for call in calls) / len(calls)

@@ -1,153 +1,104 @@
-"""A device that knows its bundle: the first plan, and then each call from route to result."""
+"""The parts that a call runs through, put together for a device with its bundle or without."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
-from dag.graph.cuts import Cut
-from dag.planning.costs import Costs, bundle_costs
+from torch import nn
+
+from dag.bundle.reader import Bundle
+from dag.graph.cuts import resolve_cut
+from dag.graph.nodes import INPUT, OUTPUT, Graph
+from dag.planning.costs import Costs
 from dag.planning.planner import Conditions, Planner
-from dag.profiling.layers import codec_speeds
-from edge_client.adapt.pilot import Pilot, Use
-from edge_client.adapt.scout import Scout
+from dag.profiling.codecs import codec_speeds
 from edge_client.device import Device
-from edge_client.exchange import Exchange, Result
-from edge_client.network.transport import Patience
-from edge_client.stream import Turn
-from shared.errors import Overloaded, Unavailable
-from shared.options import LINKS, Connection, Goal, Run
+from edge_client.heads.base import Runner
+from edge_client.heads.hooks import WholeModelRunner
+from edge_client.inputs import InputSampler
+from edge_client.monitor import Background, Monitor
+from edge_client.network.remote import Remote
+from edge_client.routing.plan import REFUSALS, Plan
+from edge_client.routing.router import Router, Setup
+from edge_client.server import Server
+from shared.codecs import RAW, codec_named
+from shared.errors import CutlineError
+from shared.options import LINKS, ClientOptions, Goal
 
-# A default deadline is (factor, seconds) over the predicted wait. It is short where the planner chose the
-# server only to save time, and long where missing it means overruling the caller or failing the call.
-_WHEN_PLANNED = (2, 0.2)
-_WHEN_PINNED = (3, 1.0)
-_WHEN_HELPLESS = (10, 10.0)
+
+class Session(NamedTuple):
+    runner: Runner
+    router: Router
+    server: Server
+    inputs: InputSampler
+    bundle: Bundle | None = None
+    background: Background | None = None
 
 
-class Session:
-    def __init__(
-        self, device: Device, run: Run, goal: Goal, connection: Connection, outage: Unavailable | None
-    ) -> None:
-        """`outage` is why the server could not be reached, if the device is starting from its cache."""
-        self.device, self._deadline_ms = device, connection.deadline_ms
-        bundle, runner = device.bundle, device.runner
-        cut = None if run.cut == "auto" else bundle.cut(run.cut)
-        if cut:
-            runner.check(cut)
-        # The limits need no profile, so one that nothing meets is reported before anything is downloaded.
-        offered = None if len(runner.cuts) == len(bundle.cuts) and runner.engine != "hooks" else runner.cuts
-        untimed = replace(
-            bundle_costs(bundle, None, device.info.profile, device.info.calibration), offered=offered
-        )
-        Planner(untimed, goal, cut, run.codec).best(Conditions(LINKS["lan"]))
+def session_without_bundle(model: nn.Module, remote: Remote, outage: CutlineError) -> Session:
+    """The model as a graph with no layers, whose only cut is `output`."""
+    graph, runner = Graph({INPUT: [], OUTPUT: []}), WholeModelRunner(model)
+    router = Router(Costs(graph, {}, {}, {}), Setup(Goal(), resolve_cut(graph, OUTPUT), RAW, runner.engine))
+    router.server_failed(outage)
+    return Session(runner, router, Server(remote, "", None, pinned=True), InputSampler(router, None))
 
-        can_finish = connection.fallback and runner.can_finish and device.largest_head.local
-        if outage and not can_finish:
+
+def open_session(
+    device: Device,
+    remote: Remote,
+    options: ClientOptions,
+    outage: CutlineError | None = None,
+    repeats: int | None = None,
+) -> Session:
+    """With an `outage`, the server is left to the monitor. `repeats` is for a profile, if one must be made."""
+    (placement, goal, connection), runner = options, device.runner
+    cut = None if placement.cut == "auto" else device.bundle.cut(placement.cut)
+    if cut:
+        runner.check(cut)
+    can_finish = connection.fallback and runner.can_finish and device.largest_head.local
+    codec, engines = codec_named(placement.codec), (runner.engine, device.info.engine)
+    setup = Setup(goal, cut, codec, *engines, can_finish, device.memory, runner.is_loaded)
+    # The limits need no profile, so one that nothing meets is reported before anything is downloaded.
+    costs = replace(device.costs(None), offered=device.bundle.kind.cuts_for(runner.engine))
+    Planner(costs, goal, cut, codec).best(Conditions(LINKS["lan"]))
+    if outage and not can_finish:
+        raise outage
+
+    known = None
+    if (
+        setup.adaptive and cut and not can_finish
+    ):  # only the codec is open, and only the head may be downloaded
+        costs = replace(costs, device_codecs=codec_speeds())
+    elif setup.adaptive:
+        known = device.known_profile(online=outage is None)
+        costs = device.costs(known or device.measure(repeats))
+    router = Router(costs, setup)
+    if known and cut is None and device.largest_head.local:
+        _time_device(device, router)
+    server = Server(remote, device.bundle.fingerprint, connection.deadline_ms, pinned=cut is not None)
+    inputs = InputSampler(router, device.bundle)
+    monitor = Monitor(device, router, server, inputs)
+    try:
+        if outage:
             raise outage
-        adaptive = cut is None or (run.codec == "auto" and not cut.local)
-        self._allowance = _WHEN_HELPLESS if not can_finish else _WHEN_PINNED if cut else _WHEN_PLANNED
-        costs, fresh = self._costs(untimed, cut, adaptive, can_finish, online=outage is None)
-        self.pilot = Pilot(runner, costs, goal, cut, run.codec, can_finish)
-        self.scout = Scout(device, self.pilot, adaptive)
-        self._start(outage, adaptive, retime=cut is None and not fresh)
+        monitor.connect()
+    except CutlineError as error:
+        if not can_finish or isinstance(error, REFUSALS):
+            raise
+        router.server_failed(error)
+        router.first_plan()
+    runner.load(router.plans()[0].cut, can_finish)
+    return Session(runner, router, server, inputs, device.bundle, Background(monitor.step))
 
-    def _costs(
-        self, untimed: Costs, cut: Cut | None, adaptive: bool, can_finish: bool, online: bool
-    ) -> tuple[Costs, bool]:
-        """The costs to plan with, and whether the device was measured just now."""
-        device = self.device
-        if not adaptive:
-            return untimed, True
-        if cut and not can_finish:  # only the codec is open, and only the head may be downloaded
-            return replace(untimed, device_codecs=codec_speeds()), True
-        profile = known = device.known_profile(online)
-        if profile is None:
-            profile = device.measure()
-            if online:
-                device.share(profile)
-        return bundle_costs(
-            device.bundle, profile, device.info.profile, device.info.calibration
-        ), known is None
 
-    def _start(self, outage: Unavailable | None, adaptive: bool, retime: bool) -> None:
-        pilot, scout, device = self.pilot, self.scout, self.device
-        if retime and device.largest_head.local:
-            device.runner.load(pilot.local.cut, pilot.can_finish)
-            scout.time_device()
-        try:
-            if outage:
-                raise outage
-            if adaptive:
-                scout.measure_link()
-            scout.make_ready(pilot.first_route())
-        except Unavailable as error:
-            if not pilot.can_finish:
-                raise
-            pilot.report_outage(error)
-            scout.make_ready(pilot.first_route())
-        scout.start()
-
-    def run(
-        self,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        patience: Patience | None = None,
-        turn: Turn | None = None,
-    ) -> Result:
-        """`turn` is given for the frames of a stream."""
-        if turn:  # first, since a frame's route depends on what the server has in hand by then
-            turn.hold(True)
-        started, pilot = time.perf_counter(), self.pilot
-        call = self.device.runner.bind(args, kwargs)
-        self.scout.before_call(call)
-        if pilot.refusal:
-            raise type(pilot.refusal)(str(pilot.refusal))
-        size_factor = self.device.runner.size_factor(call)
-        use: Use = "call" if turn is None else "latest" if turn.latest else "stream"
-        route, reason = pilot.route(size_factor, use), None
-        if (outage := pilot.outage) and pilot.can_finish:
-            route, reason = pilot.local, str(outage)
-        elif not route.cut.local:
-            self._wait_as_asked()
-        remote = not route.cut.local
-        with pilot.lock:
-            others = pilot.in_flight
-            pilot.in_flight += remote
-
-        def allow_s(size_bytes: int) -> float:
-            if self._deadline_ms is not None:
-                return self._deadline_ms / 1000 - (time.perf_counter() - started)
-            factor, slack_s = self._allowance
-            return (
-                factor * max(pilot.in_flight, 1) * pilot.expected_wait_ms(route, size_bytes) / 1000 + slack_s
-            )
-
-        exchange = Exchange(
-            self.device.runner,
-            self.device.remote,
-            route.cut,
-            route.candidate.codec,
-            allow_s,
-            pilot.can_finish,
-            patience,
-            turn,
-        )
-        try:
-            return exchange.run(call, reason)
-        finally:
-            with pilot.lock:
-                pilot.in_flight -= remote
-                others = max(others, pilot.in_flight)
-            if not (patience and patience.cancelled.is_set()):
-                pilot.observe(route, exchange, size_factor, others)
-
-    def _wait_as_asked(self) -> None:
-        """Honour an earlier Retry-After, on a device that has no other way to an answer."""
-        wait_s = self.pilot.not_before - time.monotonic()
-        if wait_s > (self._deadline_ms / 1000 if self._deadline_ms else self._allowance[1]):
-            raise Overloaded(f"The server asked to be left alone for another {wait_s:.1f} s.", wait_s)
-        if wait_s > 0:
-            time.sleep(wait_s)
+def _time_device(device: Device, router: Router) -> None:
+    """A stored profile may be from a cooler or idler day."""
+    runner, plan = device.runner, Plan(device.largest_head, RAW, device.runner.engine, None)
+    runner.load(plan.cut, with_tail=True)
+    for _ in range(3):
+        example, started = runner.example(), time.perf_counter()
+        with runner.run(plan, example, with_tail=True):
+            if router.learn_device((time.perf_counter() - started) * 1000):
+                return

@@ -7,11 +7,10 @@ from collections.abc import Generator, Iterable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
-from dag.graph.nodes import OUTPUT
+from dag.pytorch.private import tree_map_only
+from edge_client.call import Result
 from edge_client.client import Client
-from edge_client.exchange import Result
 from edge_client.stream import as_arguments
 
 
@@ -24,11 +23,11 @@ class Split:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """What the model itself returns for these arguments."""
-        return self._client.run(args, kwargs).output
+        return self._client.run((args, kwargs)).output
 
     def run(self, /, *args: Any, **kwargs: Any) -> Result:
         """The same answer, with how it was made."""
-        return self._client.run(args, kwargs)
+        return self._client.run((args, kwargs))
 
     def stream(self, inputs: Iterable[Any], latest: bool = False) -> Generator[Any, None, None]:
         """The output for each input, in order, with the device, the link and the server working at once.
@@ -39,14 +38,13 @@ class Split:
         # Copies, because a camera may fill the same buffer with its next frame.
         frames = (tree_map_only(torch.Tensor, torch.clone, as_arguments(frame)) for frame in inputs)
         yield from self._client.stream(
-            frames, lambda frame, *more: self._client.run(*frame, *more).output, latest
+            frames, lambda frame, slot: self._client.run(frame, slot).output, latest
         )
 
     @property
     def cuts(self) -> list[str]:
         """The cuts that this client can run, in order."""
-        session = self._client.session
-        return session.device.runner.cuts if session else [OUTPUT]
+        return self._client.cuts
 
     def close(self) -> None:
         self._close()

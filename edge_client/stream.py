@@ -2,74 +2,96 @@
 
 from __future__ import annotations
 
+import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
-from edge_client.network.transport import Patience
+from edge_client.routing.plan import Use
+from edge_client.routing.sharing import MAX_IN_FLIGHT
+from shared.errors import Unavailable
 
-MAX_IN_FLIGHT = 8
-_READER_GRACE_S = 2.0  # a reader blocked inside the caller's iterator cannot be interrupted
+_READER_GRACE_S = 0.5  # a reader blocked inside the caller's iterator cannot be interrupted
+_NEVER = threading.Event()
 
 Frame = TypeVar("Frame")
 Answer = TypeVar("Answer")
 
 
-class Turn:
-    """One frame's hold on the device, which computes for one frame at a time."""
+class Slot:
+    """One call's hold on the device, which computes for one frame of a stream at a time. A lone call needs none."""
 
-    def __init__(self, device: threading.Lock, latest: bool) -> None:
+    def __init__(
+        self, use: Use = "call", device: threading.Lock | None = None, cancelled: threading.Event = _NEVER
+    ) -> None:
+        self.use, self.cancelled = use, cancelled
         self._device, self._held = device, False
-        self.latest = latest  # whether the stream wants its answers fresh, more than many
 
-    def hold(self, wanted: bool) -> None:
-        if wanted != self._held:
-            self._device.acquire() if wanted else self._device.release()
-            self._held = wanted
+    def acquire(self) -> None:
+        if self._device and not self._held:
+            self._held = self._device.acquire()
+        if self.cancelled.is_set():
+            raise Unavailable("The call was cancelled.")
+
+    def release(self) -> None:
+        if self._device and self._held:
+            self._held = False
+            self._device.release()
 
 
 class Stream(Generic[Frame, Answer]):
     """A reader thread pulls frames, so a camera that blocks never delays an answer that is ready.
 
     A frame is in flight from when it is pulled until its answer is handed over. With `latest`, the reader
-    never waits: it keeps only the newest frame that has no place yet.
+    never waits: it keeps only the newest frame that has no place yet. The threads are daemons, since Python
+    would wait at exit for those of an executor before anything could cancel them.
     """
 
     def __init__(
         self,
         frames: Iterable[Frame],
-        run: Callable[[Frame, Patience, Turn], Answer],
+        run: Callable[[Frame, Slot], Answer],
         window: Callable[[], int],
-        latest: bool,
+        use: Use,
     ) -> None:
-        self._frames, self._run, self._window, self._latest = iter(frames), run, window, latest
+        self._frames, self._run, self._window, self._use = iter(frames), run, window, use
+        self._latest = use == "latest"
         self._changed = threading.Condition()
-        self._device = threading.Lock()
-        self._flying: deque[tuple[Future[Answer], Patience]] = deque()
+        self._device, self._closed = threading.Lock(), threading.Event()
+        self._flying: deque[Future[Answer]] = deque()
+        self._jobs: queue.SimpleQueue[tuple[Frame, Future[Answer]] | None] = queue.SimpleQueue()
+        self._workers: list[threading.Thread] = []
         self._newest: list[Frame] = []
         self._error: BaseException | None = None
-        self._exhausted = self._closed = False
-        self._pool = ThreadPoolExecutor(MAX_IN_FLIGHT, "cutline-frame")
+        self._exhausted = False
         self._reader = threading.Thread(target=self._read, name="cutline-frames", daemon=True)
 
     def _has_room(self) -> bool:
-        # A frame that only waits for its turn grows stale, so `latest` goes without the spare one.
+        # A frame that only waits for its slot grows stale, so `latest` goes without the spare one.
         return len(self._flying) < min(max(self._window() - self._latest, 1), MAX_IN_FLIGHT)
 
     def _launch(self) -> None:
-        if self._newest and not self._closed and self._has_room():
-            patience = Patience()
-            self._flying.append((self._pool.submit(self._answer, self._newest.pop(), patience), patience))
+        if self._newest and not self._closed.is_set() and self._has_room():
+            self._flying.append(Future())
+            self._jobs.put((self._newest.pop(), self._flying[-1]))
+            if len(self._workers) < len(self._flying):
+                self._workers.append(threading.Thread(target=self._work, name="cutline-frame", daemon=True))
+                self._workers[-1].start()
             self._changed.notify_all()
 
-    def _answer(self, frame: Frame, patience: Patience) -> Answer:
-        turn = Turn(self._device, self._latest)
-        try:
-            return self._run(frame, patience, turn)
-        finally:
-            turn.hold(False)
+    def _work(self) -> None:
+        for frame, future in iter(self._jobs.get, None):
+            slot = Slot(self._use, self._device, self._closed)
+            try:
+                slot.acquire()  # first, since a frame's plan depends on what the server has in hand by then
+                future.set_result(self._run(frame, slot))
+            except BaseException as error:
+                future.set_exception(error)
+            finally:
+                slot.release()
+                del frame, future
 
     def _read(self) -> None:
         try:
@@ -78,9 +100,11 @@ class Stream(Generic[Frame, Answer]):
                     self._newest = [frame]
                     self._launch()
                     self._changed.wait_for(
-                        lambda: self._closed or self._latest or (not self._newest and self._has_room())
+                        lambda: (
+                            self._closed.is_set() or self._latest or (not self._newest and self._has_room())
+                        )
                     )
-                    if self._closed:
+                    if self._closed.is_set():
                         return
         except BaseException as error:  # raised to the caller, after the frames before it
             self._error = error
@@ -95,10 +119,10 @@ class Stream(Generic[Frame, Answer]):
             while True:
                 with self._changed:
                     self._launch()
-                    self._changed.wait_for(lambda: self._flying or self._exhausted or self._closed)
-                    if self._closed or not self._flying:
+                    self._changed.wait_for(lambda: self._flying or self._exhausted or self._closed.is_set())
+                    if self._closed.is_set() or not self._flying:
                         break
-                    future = self._flying[0][0]
+                    future = self._flying[0]
                 answer = future.result()
                 with self._changed:
                     self._flying.popleft()
@@ -112,11 +136,13 @@ class Stream(Generic[Frame, Answer]):
 
     def close(self) -> None:
         with self._changed:
-            self._closed = True
-            for _, patience in self._flying:
-                patience.cancel()
+            self._closed.set()
             self._changed.notify_all()
-        self._pool.shutdown(cancel_futures=True)
+        for _ in self._workers:
+            self._jobs.put(None)
+        for worker in self._workers:
+            if worker is not threading.current_thread():
+                worker.join()
         if self._reader.is_alive() and self._reader is not threading.current_thread():
             self._reader.join(_READER_GRACE_S)
 

@@ -87,6 +87,12 @@ class CaptureError(CutlineError):
     code = "capture_failed"
 
 
+class NoStorage(CutlineError):
+    """The disk under CUTLINE_HOME is full, or cannot be written."""
+
+    code = "no_storage"
+
+
 class MissingExtra(CutlineError):
     code = "missing_extra"
 

@@ -93,7 +93,7 @@ class Choice(BaseModel):
     breaks: str | None = Field(default=None, description="The limit that rules this choice out, if any.")
 
 
-class Plan(Choice):
+class PlanReport(Choice):
     model: str
     edge: str
     objective: Objective

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
-from shared.errors import BadOption, one_line, suggest
-
-LOSSLESS_CODECS = ("raw", "zstd", "pixels")
-QUANTISED_CODECS = tuple(f"q{bits}" for bits in range(8, 1, -1))
-JPEG_CODECS = tuple(f"jpeg{quality}" for quality in (100, 99, 98, 97, 95, 90, 75))
-CODECS = (*LOSSLESS_CODECS, "float16", *QUANTISED_CODECS, *JPEG_CODECS)
+from shared.codecs import codec_named
+from shared.errors import BadOption, one_line
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, le=1e15, allow_inf_nan=False)]
 Rate = Annotated[float, Field(ge=1e-6, le=1e12, allow_inf_nan=False)]
-Engine = Literal["auto", "onnx", "walker", "hooks"]
+EngineName = Literal["auto", "onnx", "walker", "hooks"]
 Precision = Literal["float32", "tf32", "float16", "bfloat16"]
 Token = Annotated[str, Field(pattern=r"^[ -~]*$")]
 EdgeName = Annotated[str, Field(pattern=r"^\w[\w .@:+()'-]*$", max_length=64)]
@@ -72,15 +68,20 @@ class Goal(Options):
         return self
 
 
-class Run(Options):
+class Placement(Options):
     """What to run on the device."""
 
     cut: str | dict[str, int] = Field(default="auto", description="A layer, a block, input, output or auto.")
     codec: str = Field(default="auto", description="raw, zstd, pixels, float16, q8 to q2, jpegNN or auto.")
-    engine: Engine = Field(
+    engine: EngineName = Field(
         default="auto", description="onnx, walker, or auto: onnx on a CPU where the bundle allows."
     )
     device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
+
+    @property
+    def runs_own_model(self) -> bool:
+        """Whether a model that the caller passes is run, and not the fetched layers."""
+        return self.engine in ("auto", "hooks")
 
     @field_validator("cut", mode="before")
     @classmethod
@@ -96,7 +97,8 @@ class Run(Options):
     @field_validator("codec")
     @classmethod
     def _known_codec(cls, codec: str) -> str:
-        return check_codec(codec)
+        codec_named(codec)
+        return codec
 
 
 class Connection(Options):
@@ -120,7 +122,7 @@ class Serving(Options):
     """How a server runs, and what it refuses."""
 
     device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
-    engine: Engine = Field(
+    engine: EngineName = Field(
         default="auto", description="onnx, walker, or auto: onnx on a CPU where the bundle allows."
     )
     token: Token | None = Field(
@@ -157,10 +159,14 @@ def build(group: type[Group], **values: Any) -> Group:
         raise BadOption(f"Bad option. {one_line(error)}.") from None
 
 
-def check_codec(codec: str) -> str:
-    if codec != "auto" and codec not in CODECS:
-        raise BadOption(f"Unknown codec {codec[:40]!r}. {suggest(codec, CODECS)}")
-    return codec
+class ClientOptions(NamedTuple):
+    placement: Placement
+    goal: Goal
+    connection: Connection
+
+    @classmethod
+    def of(cls, **values: Any) -> ClientOptions:
+        return cls(build(Placement, **values), build(Goal, **values), build(Connection, **values))
 
 
 def resolve_link(

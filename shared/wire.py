@@ -50,7 +50,7 @@ def pack(message: Request | Reply) -> bytes:
     return msgpack.packb({"cutline": WIRE_VERSION, **fields})
 
 
-def unpack(kind: type[Message], body: bytes) -> Message:
+def unpack(kind: type[Message], body: bytes | bytearray) -> Message:
     items = 0
 
     def count(container: Any) -> Any:

@@ -1,3 +1,5 @@
+import functools
+import gc
 import os
 import subprocess
 import sys
@@ -22,6 +24,20 @@ def _own_home(tmp_path_factory):
         torch.set_num_threads(1)
         torch.backends.cudnn.allow_tf32 = (
             False  # a client follows its process, and answers are held to float32
+        )
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_exports():
+    """Most of a small model's `prepare` is garbage collection, and the exporter listing its operators again."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    gc.freeze()
+    gc.set_threshold(50_000)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib))
         )
         yield
 

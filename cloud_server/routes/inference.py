@@ -93,7 +93,7 @@ async def _run(state: State, name: str, request: wire.Request, arrived: float, h
             state.loader.submit(state.load, served, cut)
         )
     if request.warm:
-        return wire.Reply(engine=tail.engine, queue_ms=state.scheduler.queue_ms)
+        return wire.Reply(engine=served.engine_of(tail, ()), queue_ms=state.scheduler.queue_ms)
     job = Job(served, cut, request, tail, arrived, sum(map(declared_bytes, request.tensors)))
     done = asyncio.wrap_future(job.done)
     state.scheduler.submit(job)

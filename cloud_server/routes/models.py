@@ -9,7 +9,7 @@ import zstandard
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
 
-from cloud_server.served import Served
+from cloud_server.models.served import Served
 from cloud_server.state import Server, State
 from dag.bundle.calls import describe_input
 from dag.bundle.manifest import MANIFEST, MODEL

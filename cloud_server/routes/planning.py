@@ -7,14 +7,15 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from pydantic import Field
 
-from cloud_server.served import Served
+from cloud_server.models.served import Served
 from cloud_server.state import Server, State
 from dag.planning.costs import bundle_costs, check_profile
 from dag.planning.planner import Conditions, Planner
 from dag.planning.report import make_plan
+from shared.codecs import codec_named
 from shared.errors import NoProfile, NotFound, Unavailable
-from shared.messages import Plan, Profile
-from shared.options import Goal, Run, build, resolve_link
+from shared.messages import PlanReport, Profile
+from shared.options import Goal, Placement, build, resolve_link
 
 router = APIRouter(tags=["planning"])
 
@@ -32,9 +33,9 @@ class Question(Goal):
     runners_up: int = Field(3, ge=0, le=10_000, description="How many other cuts to list, besides both ends.")
 
 
-def _answer(state: State, served: Served, question: Question, profile: Profile | None) -> Plan:
+def _answer(state: State, served: Served, question: Question, profile: Profile | None) -> PlanReport:
     link = resolve_link(question.link, question.bandwidth_mbps, question.rtt_ms, question.downlink_mbps)
-    run, bundle = build(Run, cut=question.cut, codec=question.codec), served.bundle
+    placement, bundle = build(Placement, cut=question.cut, codec=question.codec), served.bundle
     if profile is None:
         whose = f"The device {question.edge[:64]!r} has no" if question.edge else "No device has a"
         raise NoProfile(
@@ -42,12 +43,13 @@ def _answer(state: State, served: Served, question: Question, profile: Profile |
             f"On the device, run: cutline profile --server URL --model {bundle.name}"
         )
     costs = bundle_costs(bundle, profile, served.profile, served.calibration())
-    planner = Planner(costs, question, None if run.cut == "auto" else bundle.cut(run.cut), run.codec)
+    cut = None if placement.cut == "auto" else bundle.cut(placement.cut)
+    planner = Planner(costs, question, cut, codec_named(placement.codec))
     return make_plan(planner, Conditions(link, state.scheduler.queue_ms), question.runners_up)
 
 
 @router.get("/partition/best")
-def best_partition(question: Annotated[Question, Query()], state: Server) -> Plan:
+def best_partition(question: Annotated[Question, Query()], state: Server) -> PlanReport:
     """The best cut and codec for a registered device on this link."""
     served = state.model(question.model)
     engine = None if question.engine == "auto" else question.engine
@@ -55,7 +57,7 @@ def best_partition(question: Annotated[Question, Query()], state: Server) -> Pla
 
 
 @router.post("/partition/best")
-def best_partition_for(question: Annotated[Question, Query()], profile: Profile, state: Server) -> Plan:
+def best_partition_for(question: Annotated[Question, Query()], profile: Profile, state: Server) -> PlanReport:
     """The same for the profile in the body, which is not stored."""
     return _answer(state, state.model(question.model), question, profile)
 

@@ -3,45 +3,32 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from torch import nn
-
-from cutline._api import open_client
 from cutline.accuracy.classes import Classes
 from cutline.accuracy.datasets import read_dataset
 from cutline.accuracy.scoring import best_five, errors, scores_of
 from dag.graph.cuts import block_cuts
 from dag.graph.nodes import OUTPUT
-from edge_client.client import Client
+from edge_client.api import fixed_client
+from edge_client.device import Device
 from shared.errors import BadInput, LayerFailed
 
 Route = tuple[str, str]  # a cut and a codec
 _UNSPLIT = (OUTPUT, "raw")
-_PATIENCE_MS = 600_000  # a slow answer is still an answer
 
 
 class Evaluation:
-    def __init__(
-        self, url: str, name: str, model: nn.Module | None, options: Mapping[str, Any], data: Path
-    ) -> None:
-        self._served = url, name, model
-        # Without fallback, a row cannot be computed on the device unnoticed.
-        self._options = {**options, "fallback": False, "deadline_ms": _PATIENCE_MS}
-        with closing(self._open(_UNSPLIT)) as client:
-            assert client.session is not None
-            runner = client.session.device.runner
-            self._bundle, self.cuts = runner.bundle, runner.cuts
-            count = scores_of(client.run(*runner.example().arguments).output).shape[1]
+    def __init__(self, device: Device, data: Path) -> None:
+        self._device, self._bundle, self.cuts = device, device.bundle, device.runner.cuts
+        with closing(fixed_client(device, *_UNSPLIT)) as client:
+            count = scores_of(client.run(device.runner.example().arguments).output).shape[1]
         self.samples = read_dataset(data, Classes(count, self._bundle.manifest.labels))
-
-    def _open(self, route: Route) -> Client:
-        return open_client(*self._served, self._options | {"cut": route[0], "codec": route[1]})
 
     def routes(self, cuts: Sequence[str], codecs: Sequence[str]) -> list[Route]:
         """The unsplit model first. With no `cuts`, the block boundaries that this client can run."""
@@ -57,11 +44,11 @@ class Evaluation:
         reference: list[list[int]] = []
         for route in routes:
             answers, results = [], []
-            with closing(self._open(route)) as client:
+            with closing(fixed_client(self._device, *route)) as client:
                 for sample in self.samples:
                     arguments = sample.read(self._bundle.manifest.preprocess)
                     try:
-                        result = client.run(*client.as_taken(*arguments))
+                        result = client.run(client.as_taken(arguments))
                     except (BadInput, LayerFailed) as error:
                         place = sample.source if isinstance(sample.source, Path) else "CIFAR-10"
                         raise type(error)(f"{place}: {error}") from error

@@ -16,6 +16,7 @@ from cutline.accuracy.datasets import Sample, read_dataset, read_training_split
 from cutline.accuracy.scoring import best_five, errors, scores_of
 from cutline.models.example import PHOTO
 from cutline.models.request import Source
+from dag.pytorch import private
 from shared.errors import BadInput, BadOption, one_line, require
 
 
@@ -30,7 +31,7 @@ class Pruning:
         self._convolutions: list[Any] = [
             module
             for module in self._model.modules()
-            if isinstance(module, nn.modules.conv._ConvNd) and isinstance(module.weight, nn.Parameter)
+            if isinstance(module, private.Convolution) and isinstance(module.weight, nn.Parameter)
         ]
         if not self._convolutions:
             raise BadOption(

@@ -21,12 +21,14 @@ from dag.graph.nodes import INPUT
 from dag.graph.structure import unflatten
 from dag.planning.candidates import Candidate, prefix_candidates
 from dag.planning.costs import bundle_costs
+from dag.pytorch.tensors import decode_tensors, to_array
 from shared import codecs
+from shared.codecs import CODECS, Codec
 from shared.errors import BadOption
 from shared.messages import Calibration, Trial
-from shared.options import JPEG_CODECS
 
-_FEATURE_CODECS = ("float16", "q8", "q6", "q5", "q4", "q3", "q2")
+_FEATURE_CODECS = [CODECS[name] for name in ("float16", "q8", "q6", "q5", "q4", "q3", "q2")]
+_IMAGE_CODECS = [codec for codec in CODECS.values() if codec.for_images and not codec.exact]
 _CLASSIFIER_NAME = re.compile(r"fc|class|head|logit|softmax", re.IGNORECASE)
 _MAX_CUTS = 14
 _SMALL_BYTES = 4096  # nothing is gained by rounding less than this
@@ -36,7 +38,7 @@ Leaves = Sequence[torch.Tensor]
 
 def promising_cuts(bundle: Bundle) -> list[str]:
     """Block boundaries and the first cut after each drop in size, less those that a free step would shrink."""
-    prefixes = list(prefix_candidates(bundle_costs(bundle), ["raw"], frozenset()))
+    prefixes = list(prefix_candidates(bundle_costs(bundle), [codecs.RAW], frozenset()))
     blocks = {bundle.cut(name).key for name in block_cuts(bundle.graph)}
     single = [c for c in prefixes if c.cut in blocks or len(bundle.cut(c.cut).crossing) == 1]
     weights = np.cumsum([bundle.manifest.nodes[candidate.cut].weight_bytes for candidate in prefixes])
@@ -60,13 +62,14 @@ def promising_cuts(bundle: Bundle) -> list[str]:
     return chosen[:half] + chosen[half :: -(-len(chosen[half:]) // half) or 1] if prefixes else []
 
 
-def over_the_wire(values: Sequence[Any], codec: str, is_reply: bool = False) -> tuple[list[Any], int]:
+def over_the_wire(values: Sequence[Any], codec: Codec, is_reply: bool = False) -> tuple[list[Any], int]:
     """The values as the other end receives them, and their size on the link."""
+    arrays = map(to_array, values)
     records = [
-        codecs.encode(value, codecs.reply_codec(codec, getattr(value, "nbytes", 0)) if is_reply else codec)
-        for value in values
+        codecs.encode(one, codec.for_reply(getattr(one, "nbytes", 0)) if is_reply else codec)
+        for one in arrays
     ]
-    return codecs.decode(records, 2**40), sum(map(codecs.encoded_bytes, records))
+    return decode_tensors(records, 2**40), sum(map(codecs.encoded_bytes, records))
 
 
 class Calibrator:
@@ -139,18 +142,18 @@ class Calibrator:
             self._engine.part(cut.crossing, cut.returned),
         )
         example_bytes = sum(bundle.info(value).size_bytes for value in bundle.inputs)
-        tallies: dict[str, Tally] = {
+        tallies: dict[Codec, Tally] = {
             codec: FlipTally(self._margins) if self.metric == "top1" else MeanTally(self.metric)
             for codec in self._codecs(cut, head)
         }
-        sizes: dict[str, list[tuple[float, float]]] = {codec: [] for codec in tallies}
+        sizes: dict[Codec, list[tuple[float, float]]] = {codec: [] for codec in tallies}
 
-        def undecided(margin: float) -> list[str]:
+        def undecided(margin: float) -> list[Codec]:
             return [
                 codec for codec, tally in tallies.items() if not tally.useless() and not tally.settled(margin)
             ]
 
-        def try_sample(job: tuple[Leaves, Any, list[str]]) -> dict[str, tuple[Any, Any, int, int]]:
+        def try_sample(job: tuple[Leaves, Any, list[Codec]]) -> dict[Codec, tuple[Any, Any, int, int]]:
             leaves, reference, active = job
             if not active:
                 return {}
@@ -182,17 +185,17 @@ class Calibrator:
                 sent, reply = np.mean(sizes[codec], axis=0)
                 yield Trial(
                     cut=cut.key,
-                    codec=codec,
+                    codec=codec.name,
                     sent_bytes=round(sent),
                     reply_bytes=round(reply),
                     **tally.estimate()._asdict(),
                 )
 
-    def _codecs(self, cut: Cut, head: Callable[..., list[Any]]) -> Sequence[str]:
+    def _codecs(self, cut: Cut, head: Callable[..., list[Any]]) -> Sequence[Codec]:
         leaves = self._samples[0][1]
         crossing = head(leaves, [leaf.shape for leaf in leaves])[: len(cut.crossing)]
-        images = [codecs.encode(leaf, "pixels").get("codec") == "pixels" for leaf in crossing]
-        return JPEG_CODECS if all(images) else _FEATURE_CODECS
+        images = [codecs.encode(to_array(leaf), codecs.PIXELS).get("codec") == "pixels" for leaf in crossing]
+        return _IMAGE_CODECS if all(images) else _FEATURE_CODECS
 
     def _result(self, cut: Cut, made: dict[Any, Any], returned: Sequence[Any]) -> Any:
         values = made | dict(zip(cut.returned, returned, strict=True))

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import io
-from contextlib import closing
 from csv import DictWriter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from cutline.cli import flags, show
-from shared.options import Connection, Goal, Run, build, resolve_link
+from shared.options import ClientOptions, Connection, Goal, Placement, resolve_link
 
 if TYPE_CHECKING:
     from cutline.measure.bench import Row, Scenario
@@ -20,7 +19,10 @@ _TRACE_RTT_MS = 50
 
 
 @flags.with_options(
-    Run, Goal, Connection, only=("codec", "engine", "device", *Goal.model_fields, "edge", "token", "ca_file")
+    Placement,
+    Goal,
+    Connection,
+    only=("codec", "engine", "device", *Goal.model_fields, "edge", "token", "ca_file"),
 )
 def bench(
     server: flags.Server,
@@ -53,10 +55,9 @@ def bench(
     from cutline.measure.bench import Bench
     from cutline.measure.plot import draw, plot_format
     from cutline.models.sources import own_model
-    from edge_client.device import Device
-    from edge_client.network.remote import Remote
+    from edge_client.api import open_device
 
-    run, goal, connection = build(Run, **options), build(Goal, **options), build(Connection, **options)
+    settings = ClientOptions.of(**options)
     scenarios = _scenarios(link or [], bandwidth_mbps, rtt_ms, downlink_mbps, trace)
     repeats = repeats or (_TRACE_REPEATS if trace else _REPEATS)
     picture_kind = plot_format(plot) if plot else ""
@@ -64,23 +65,17 @@ def bench(
     for output in (csv, plot):
         show.refuse_overwrite(output, *given)
     own = own_model(source, weights, num_classes, random_weights)
-    with closing(Remote(server, model, connection)) as remote:
-        device = Device(
-            remote, remote.info(), own.model if own else None, run, connection.edge, goal.max_memory_mb
-        )
+    with open_device(server, model, own.model if own else None, settings) as device:
         for note in device.bundle.manifest.notes:
             show.err.print(show.plain(note))
         samples = read_samples(inputs, device.bundle.manifest.preprocess, repeats) if inputs else ()
-        rig = Bench(device, run, goal, connection, [device.runner.as_taken(*sample) for sample in samples])
+        rig = Bench(device, settings, list(map(device.runner.as_taken, samples)))
         jobs = rig.jobs(scenarios, flags.cut_names(cuts, device.runner.cuts) or rig.default_cuts())
         traced = [scenario for scenario in scenarios if scenario.trace_ms]
         with show.progress() as bar:
             task = bar.add_task("Measuring", total=(len(jobs) + len(traced)) * repeats)
             rows = list(rig.measure(jobs, repeats, lambda: bar.advance(task)))
-            rows += [
-                rig.measure_adaptive(one, own.model if own else None, repeats, lambda: bar.advance(task))
-                for one in traced
-            ]
+            rows += [rig.measure_adaptive(one, repeats, lambda: bar.advance(task)) for one in traced]
     rows = [row for scenario in scenarios for row in rows if row["link"] == scenario.name]
     if as_json:
         show.print_json({"chosen": [row for row in rows if row["chosen"]], "rows": rows})

@@ -9,7 +9,7 @@ import typer
 from cutline.cli import flags, show
 from shared.errors import BadOption
 from shared.messages import Calibration
-from shared.options import Run, build
+from shared.options import Placement, build
 
 if TYPE_CHECKING:
     from dag.bundle.reader import Bundle
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _USUAL_BUDGET = 0.99
 
 
-@flags.with_options(Run, only=("engine", "device"))
+@flags.with_options(Placement, only=("engine", "device"))
 def calibrate(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The bundle. The result is stored in it.")],
     samples: Annotated[Path, typer.Argument(help="A folder of typical inputs. No labels are needed.")],
@@ -32,15 +32,16 @@ def calibrate(
     """Measure the size and the agreement of lossy codecs, so that min_agreement can use them."""
     from cutline.calibration.trials import Calibrator, promising_cuts
     from cutline.files.inputs import read_samples
-    from dag.bundle.calls import as_example_takes, bind
+    from dag.bundle.calls import bind
     from dag.bundle.manifest import CALIBRATION
     from dag.bundle.reader import Bundle
     from dag.engines.select import Engine
-    from shared.machine import pick_device
+    from dag.pytorch.calls import as_example_takes
+    from dag.pytorch.devices import pick_device
 
-    run, bundle = build(Run, **options), Bundle(folder)
+    placement, bundle = build(Placement, **options), Bundle(folder)
     manifest = bundle.manifest
-    if manifest.replay:
+    if not bundle.kind.has_layers:
         return show.out.print(
             f"{bundle.name} is split by replay, as detectors are, so it stays lossless. Nothing was stored."
         )
@@ -48,7 +49,7 @@ def calibrate(
     chosen = list({cut.key: cut for cut in map(bundle.cut, names)}.values())
     if any(cut.local for cut in chosen):
         raise BadOption("A cut that runs everything on the device sends nothing, so it cannot be calibrated.")
-    engine = Engine(bundle, run.engine, pick_device(run.device))
+    engine = Engine(bundle, placement.engine, pick_device(placement.device))
     inputs = [
         bind(manifest, *as_example_takes(manifest, *sample))
         for sample in read_samples(samples, manifest.preprocess, max_samples)

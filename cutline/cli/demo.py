@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import os
 import tempfile
-from contextlib import closing
 from pathlib import Path
 
 from cutline.cli import show
@@ -18,17 +17,17 @@ def demo() -> None:
         require(module, "all")
     import cutline
     from cutline.answers import top_classes
-    from cutline.files.inputs import read_photo
+    from cutline.files.photos import photo_tensor, read_photo
     from cutline.models.example import PHOTO
     from cutline.models.sources import load_model
     from cutline.server_process import ServerProcess
-    from edge_client.network.remote import Remote
+    from edge_client.api import ask_plan
 
     say = show.out.print
     say(f"1. Preparing {_SPEC} (a 47 MB download, the first time) ...")
     source = load_model(_SPEC)
     assert source.preprocess is not None
-    photo = source.preprocess.apply(read_photo(PHOTO))
+    photo = photo_tensor(source.preprocess, read_photo(PHOTO))
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["CUTLINE_HOME"] = scratch  # so that the demo leaves nothing behind
         bundle = cutline.prepare(
@@ -52,14 +51,12 @@ def demo() -> None:
         with ServerProcess(bundle.folder, "--engine", "walker") as server:
             classify("cut at", server.url, model=source.model, cut=_INNER_CUT, codec="raw", fallback=False)
         say("3. At the planner's choice, with the fastest engines ...")
-        with (
-            ServerProcess(bundle.folder) as server,
-            closing(Remote(server.url, _NAME, Connection())) as remote,
-        ):
+        with ServerProcess(bundle.folder) as server:
             classify("it chose", server.url)
             rows = []
             for name, link in LINKS.items():
-                best, limited = (remote.plan({"link": name, "max_memory_mb": limit}) for limit in (None, 20))
+                queries = ({"link": name, "max_memory_mb": limit} for limit in (None, 20))
+                best, limited = (ask_plan(server.url, _NAME, Connection(), query) for query in queries)
                 cells = (
                     f"{plan.cut} ({plan.codec}), {plan.predicted_ms.total:.0f} ms" for plan in (best, limited)
                 )

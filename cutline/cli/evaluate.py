@@ -8,10 +8,10 @@ import typer
 
 from cutline.cli import flags, show
 from shared.errors import BadInput, BadOption
-from shared.options import Connection, Run, check_codec
+from shared.options import ClientOptions, Connection, Placement, build
 
 
-@flags.with_options(Run, Connection, only=("engine", "device", "edge", "token", "ca_file"))
+@flags.with_options(Placement, Connection, only=("engine", "device", "edge", "token", "ca_file"))
 def evaluate(
     paths: Annotated[
         list[Path],
@@ -26,7 +26,7 @@ def evaluate(
     cuts: flags.Cuts = None,
     codec: Annotated[
         list[str] | None,
-        typer.Option(help=f"{Run.model_fields['codec'].description} Repeat it for several."),
+        typer.Option(help=f"{Placement.model_fields['codec'].description} Repeat it for several."),
     ] = None,
     source: flags.SourceSpec = None,
     weights: flags.Weights = None,
@@ -40,19 +40,26 @@ def evaluate(
         raise BadOption("Name a bundle folder and the data, or the data with both --server and --model.")
     if not data.exists():
         raise BadInput(f"There is no dataset {data}. Check the path.")
-    codecs = [check_codec(name.strip()) for entry in codec or ["auto"] for name in entry.split(",")]
+    codecs = [
+        build(Placement, codec=name.strip()).codec for entry in codec or ["auto"] for name in entry.split(",")
+    ]
+    settings = ClientOptions.of(**options)
 
     from cutline.accuracy.evaluation import Evaluation
     from cutline.models.sources import own_model
     from cutline.server_process import ServerProcess
     from dag.bundle.reader import Bundle
+    from edge_client.api import open_device
 
     own = own_model(source, weights, num_classes, random_weights)
     with ExitStack() as stack:
         if folders:
             model = Bundle(folders[0]).name
             server = stack.enter_context(ServerProcess(folders[0], "--device", options["device"])).url
-        evaluation = Evaluation(server or "", model or "", own.model if own else None, options, data)
+        device = stack.enter_context(
+            open_device(server or "", model or "", own.model if own else None, settings)
+        )
+        evaluation = Evaluation(device, data)
         routes = evaluation.routes(flags.cut_names(cuts, evaluation.cuts), codecs)
         count = len(evaluation.samples)
         with show.progress() as bar:

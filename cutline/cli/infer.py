@@ -9,16 +9,16 @@ import typer
 
 from cutline.cli import flags, show
 from shared.errors import BadInput, BadOption, CutlineError, LayerFailed, ReplayDiverged, TooLarge
-from shared.options import Connection, Goal, Run
+from shared.options import ClientOptions, Connection, Goal, Placement
 
 if TYPE_CHECKING:
     from dag.bundle.calls import Arguments
-    from edge_client.exchange import Result
+    from edge_client.call import Result
 
 _OWN_FAULTS = (BadInput, LayerFailed, TooLarge, ReplayDiverged)  # they spoil one file, not the run
 
 
-@flags.with_options(Run, Goal, Connection)
+@flags.with_options(Placement, Goal, Connection)
 def infer(
     files: Annotated[
         list[Path], typer.Argument(metavar="FILE...", help="Photos, .npy or .npz files, or folders of them.")
@@ -37,30 +37,32 @@ def infer(
     as_json: flags.AsJson = False,
 ) -> None:
     """Run files through a served model. Several files overlap on the device, the link and the server."""
-    from cutline._api import open_client
     from cutline.files.inputs import expand, read_input
     from cutline.files.outputs import save_output
     from cutline.models.sources import own_model
+    from edge_client.api import open_client
 
     paths = expand(files)
     targets = _targets(paths, out)
     show.refuse_overwrite(out, weights)
     own = own_model(source, weights, num_classes, random_weights)
     failures = 0
-    with closing(open_client(server, model, own.model if own else None, options)) as client:
-        described = client.session.device.bundle.manifest if client.session else own
+    with closing(
+        open_client(server, model, own.model if own else None, ClientOptions.of(**options))
+    ) as client:
+        described = client.bundle.manifest if client.bundle else own
         assert described is not None
 
         def frames() -> Iterator[Arguments | CutlineError]:
             for path in paths:
                 try:
-                    yield client.as_taken(*read_input(path, described.preprocess))
+                    yield client.as_taken(read_input(path, described.preprocess))
                 except BadInput as error:
                     yield error
 
-        def run(frame: Arguments | CutlineError, *turn: Any) -> Result | CutlineError:
+        def run(frame: Arguments | CutlineError, *slot: Any) -> Result | CutlineError:
             try:
-                return frame if isinstance(frame, CutlineError) else client.run(*frame, *turn)
+                return frame if isinstance(frame, CutlineError) else client.run(frame, *slot)
             except _OWN_FAULTS as error:
                 return error
 

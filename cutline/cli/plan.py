@@ -1,19 +1,22 @@
 from __future__ import annotations
 
-from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from cutline.cli import flags, show
+from shared.codecs import codec_named
 from shared.errors import BadOption
-from shared.messages import Plan
-from shared.options import Connection, Goal, Run, build, resolve_link
+from shared.messages import PlanReport
+from shared.options import ClientOptions, Connection, Goal, Placement, resolve_link
 
 
 @flags.with_options(
-    Run, Goal, Connection, only=("cut", "codec", "engine", *Goal.model_fields, "edge", "token", "ca_file")
+    Placement,
+    Goal,
+    Connection,
+    only=("cut", "codec", "engine", *Goal.model_fields, "edge", "token", "ca_file"),
 )
 def plan(
     options: dict[str, Any],
@@ -36,7 +39,7 @@ def plan(
     if not (dag and not server and not model if offline else server and model):
         raise BadOption("Give --server and --model, or else --dag with its cost tables.")
     numbers = resolve_link(link, bandwidth_mbps, rtt_ms, downlink_mbps)
-    run, goal, connection = build(Run, **options), build(Goal, **options), build(Connection, **options)
+    placement, goal, connection = ClientOptions.of(**options)
     if dag:
         from dag.graph.cuts import resolve_cut
         from dag.planning.planner import Conditions, Planner
@@ -44,21 +47,25 @@ def plan(
         from dag.tables.costs import read_costs
 
         known = read_costs(dag, costs, device_costs, server_costs)
-        cut = None if run.cut == "auto" else resolve_cut(known.graph, run.cut)
-        best = make_plan(Planner(known, goal, cut, run.codec), Conditions(numbers))
+        cut = None if placement.cut == "auto" else resolve_cut(known.graph, placement.cut)
+        best = make_plan(Planner(known, goal, cut, codec_named(placement.codec)), Conditions(numbers))
     else:
-        from edge_client.network.remote import Remote
+        from edge_client.api import ask_plan
 
-        pinned = {"cut": options["cut"], "codec": run.codec, "engine": run.engine, "edge": connection.edge}
-        with closing(Remote(server or "", model or "", connection)) as remote:
-            best = remote.plan(dict(numbers) | dict(goal) | pinned)
+        pinned = {
+            "cut": options["cut"],
+            "codec": placement.codec,
+            "engine": placement.engine,
+            "edge": connection.edge,
+        }
+        best = ask_plan(server or "", model or "", connection, dict(numbers) | dict(goal) | pinned)
     if as_json:
         show.print_json(best.model_dump())
     else:
         print_plan(best)
 
 
-def print_plan(best: Plan) -> None:
+def print_plan(best: PlanReport) -> None:
     headers = ["cut", "codec", "kB", "device", "encode", "upload", "RTT", "server", "down", "total ms"]
     extra = {"throughput": "frames/s", "energy": "est. J"}.get(best.objective)
     rows = []

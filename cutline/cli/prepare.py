@@ -80,12 +80,12 @@ def prepare(
     from dag.bundle.calls import describe_input
 
     manifest = bundle.manifest
-    if manifest.replay:
-        show.out.print(capture.replay_notice(bundle))
+    if notice := bundle.kind.notice(bundle.name):
+        show.out.print(notice)
     elif manifest.no_onnx:
         show.out.print(f"The walker will run it, not ONNX Runtime: {manifest.no_onnx}.")
     inputs = ", ".join(describe_input(manifest, index) for index in range(len(bundle.inputs)))
     show.out.print(
         f"Wrote {out}: {len(bundle.graph.layers)} layers, {len(bundle.cuts)} cuts; it takes {inputs}."
     )
-    show.out.print(f"Next: cutline serve {out}{' --trust-code' * bool(manifest.replay)}")
+    show.out.print(f"Next: cutline serve {out}{bundle.kind.serve_flags}")

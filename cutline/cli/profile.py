@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,11 +7,11 @@ import typer
 
 from cutline.cli import flags, show
 from shared.errors import BadOption
-from shared.options import Connection, Goal, Run, build
+from shared.options import ClientOptions, Connection, Goal, Placement
 
 
 @flags.with_options(
-    Run, Goal, Connection, only=("engine", "device", "max_memory_mb", "edge", "token", "ca_file")
+    Placement, Goal, Connection, only=("engine", "device", "max_memory_mb", "edge", "token", "ca_file")
 )
 def profile(
     options: dict[str, Any],
@@ -32,33 +31,26 @@ def profile(
     """Measure each layer on this machine, and register the result with a server if one is named."""
     if bool(folder) == bool(server or model) or bool(server) != bool(model):
         raise BadOption("Name a bundle folder, or give both --server and --model.")
-    run, connection, goal = build(Run, **options), build(Connection, **options), build(Goal, **options)
+    settings = ClientOptions.of(**options)
     show.refuse_overwrite(csv, weights, flags.model_path(source), *(folder.rglob("*") if folder else ()))
 
     from cutline.models.sources import own_model
     from dag.tables.profiles import profile_csv
-    from edge_client.device import Device, default_edge, largest_head, make_runner
-    from edge_client.network.cache import LocalBundle
-    from edge_client.network.remote import Remote
+    from edge_client.api import open_device, open_folder
 
     own = own_model(source, weights, num_classes, random_weights)
     if folder:
-        runner = make_runner(LocalBundle(folder), own.model if own else None, run)
-        if not runner.can_finish:
+        device = open_folder(folder, own.model if own else None, settings)
+        if not device.runner.can_finish:
             raise BadOption(f"{folder} is split by replay, so measuring it needs the model. Add --source.")
-        measured = runner.profile(
-            connection.edge or default_edge(), largest_head(runner, goal.max_memory_mb), repeats
-        )
+        measured = device.measure(repeats)
     else:
-        with closing(Remote(server or "", model or "", connection)) as remote:
-            device = Device(
-                remote, remote.info(), own.model if own else None, run, connection.edge, goal.max_memory_mb
-            )
-            runner, measured = device.runner, device.measure(repeats)
-            remote.register(measured)
+        with open_device(server or "", model or "", own.model if own else None, settings) as device:
+            measured = device.measure(repeats)
+            device.remote.register(measured)
         show.err.print(f"Registered as the edge {measured.edge}.")
     if csv:
-        show.save(csv, profile_csv(measured, runner.bundle))
+        show.save(csv, profile_csv(measured, device.bundle))
     if as_json:
         return show.print_json(measured.model_dump())
     headers = ("layer", "time ms", "median ms", "spread ms", "output kB", "weights kB", "load ms")

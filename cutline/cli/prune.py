@@ -9,11 +9,10 @@ import typer
 
 from cutline.cli import flags, show
 from shared.errors import BadOption
-from shared.machine import pick_device
-from shared.options import Run
+from shared.options import Placement
 
 
-@flags.with_options(Run, only=("device",))
+@flags.with_options(Placement, only=("device",))
 def prune(
     model: Annotated[str, typer.Argument(help="torchvision:NAME, timm:NAME, hf:REPO or file.py:factory.")],
     rate: Annotated[float, typer.Option(metavar="PERCENT", help="The share of convolution weights to zero.")],
@@ -56,6 +55,7 @@ def prune(
     from cutline.files.labels import read_labels
     from cutline.models.sources import load_model
     from cutline.models.transforms import override
+    from dag.pytorch.devices import pick_device
 
     source = load_model(model, weights=weights, num_classes=num_classes, random_weights=random_weights)
     for note in source.notes:

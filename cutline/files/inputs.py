@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import logging
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
 
-from shared.errors import BadInput, one_line
+from cutline.files.photos import HEIC, photo_tensor, read_photo, unreadable
+from shared.errors import BadInput
 from shared.preprocess import Preprocess
 
-MAX_PIXELS = 300_000_000
-_HEIC = {".heic", ".heif"}  # found in folders too, so that they fail aloud rather than go missing
 _ARRAYS = {".npy", ".npz"}
 _PHOTOS = {
     ".jpg",
@@ -44,7 +41,7 @@ def expand(paths: Iterable[Path]) -> list[Path]:
         found = [
             file
             for file in sorted(path.rglob("*"))
-            if file.suffix.lower() in _PHOTOS | _HEIC | _ARRAYS
+            if file.suffix.lower() in _PHOTOS | HEIC | _ARRAYS
             and not any(part.startswith(".") for part in file.relative_to(path).parts)
             and not file.is_dir()
         ]
@@ -75,7 +72,7 @@ def read_input(
             "Send a .npy or .npz file, or prepare the model again with --size, --mean and --std."
         )
     try:
-        return (preprocess.apply(photo),), {}
+        return (photo_tensor(preprocess, photo),), {}
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from error
 
@@ -97,37 +94,6 @@ def read_samples(
             logging.getLogger("cutline").warning("Skipped: %s", error)
 
 
-def read_photo(path: Path) -> Image.Image:
-    """The photo as a viewer shows it: upright, 8-bit RGB, and white where it is transparent."""
-    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow warns above this, and refuses above twice this
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            with Image.open(path) as image:
-                return _to_rgb(ImageOps.exif_transpose(image))
-    except Image.DecompressionBombError as error:
-        raise BadInput(f"{path} has more than {MAX_PIXELS // 10**6} megapixels. Scale it down.") from error
-    except UnidentifiedImageError as error:
-        if path.suffix.lower() in _HEIC:
-            raise BadInput(
-                f"{path} is a HEIC photo, which Cutline cannot read. Export it as JPEG."
-            ) from error
-        raise BadInput(f"{path} is not a readable photo. Give a JPEG, PNG, .npy or .npz file.") from error
-    except Exception as error:  # Pillow's decoders raise many kinds
-        raise _unreadable(path, error) from error
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255
-        values, white = np.asarray(image, dtype=np.float32), 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= white:
-            raise ValueError(f"its values lie outside 0 to {white}")
-        image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
 def _read_arrays(path: Path) -> dict[str, torch.Tensor]:
     try:
         with path.open("rb") as file:
@@ -138,7 +104,7 @@ def _read_arrays(path: Path) -> dict[str, torch.Tensor]:
             raise BadInput(
                 f"{path} does not hold plain arrays. Save numbers with numpy.save or savez."
             ) from error
-        raise _unreadable(path, error) from error
+        raise unreadable(path, error) from error
     if not arrays:
         raise BadInput(f"{path} holds no arrays. Save the model's inputs with numpy.savez.")
     tensors = {}
@@ -152,8 +118,3 @@ def _read_arrays(path: Path) -> dict[str, torch.Tensor]:
                 f"{key} in {path} is not an array of numbers or booleans. Leave it out."
             ) from error
     return tensors
-
-
-def _unreadable(path: Path, error: Exception) -> BadInput:
-    cause = getattr(error, "strerror", None) or one_line(error)
-    return BadInput(f"Cannot read {path}: {cause.rstrip('.')}. Check the path, or save the file again.")

@@ -16,18 +16,15 @@ from cutline.measure.proxy import PACKET_BYTES, ShapedLink, Shaping, shaped_link
 from dag.bundle.calls import Arguments
 from dag.graph.cuts import Cut, block_cuts
 from dag.planning.candidates import Candidate
-from dag.planning.costs import bundle_costs, input_payloads
 from dag.planning.planner import Conditions, Planner, predict
+from edge_client.api import client_on, fixed_client
+from edge_client.call import Result
 from edge_client.client import Client
 from edge_client.device import Device
-from edge_client.exchange import Exchange, Result
-from edge_client.network.remote import Remote
-from edge_client.network.transport import Patience
-from edge_client.runners.base import Call
+from shared.codecs import codec_named
 from shared.messages import Stages
-from shared.options import Connection, Goal, Link, Run
+from shared.options import LINKS, ClientOptions, Link
 
-_PATIENCE_S = 600
 _STAGES = [stage for stage in Stages.model_fields if stage != "total"]
 
 Row = dict[str, Any]
@@ -65,6 +62,10 @@ def through(url: str, scenario: Scenario) -> Iterator[tuple[str, ShapedLink]]:
         yield str(parts.copy_with(host="127.0.0.1", port=proxy.port)), proxy
 
 
+def _timed(client: Client, arguments: Arguments) -> Result:
+    return replace(client.run(arguments), output=None)
+
+
 def summarise(results: Sequence[Result]) -> Row:
     totals = [result.timings["total"] for result in results]
     return {
@@ -82,18 +83,14 @@ def summarise(results: Sequence[Result]) -> Row:
 class Bench:
     """Layers are fetched over the real link; only the timed requests go through the proxy."""
 
-    def __init__(
-        self, device: Device, run: Run, goal: Goal, connection: Connection, inputs: Sequence[Arguments]
-    ) -> None:
-        self._device, self._run, self._goal, self._connection = device, run, goal, connection
-        self.bundle, self.runner = bundle, runner = device.bundle, device.runner
-        self.calls = [runner.bind(*arguments) for arguments in inputs] or [runner.example()]
-        profile = device.measure()  # afresh, since the prediction should be for the machine as it is now
-        device.share(profile)
-        costs = bundle_costs(bundle, profile, device.info.profile, device.info.calibration)
-        self.costs = costs.with_payloads(input_payloads(costs, bundle, [call.leaves for call in self.calls]))
-        self._size_factor = float(np.mean([runner.size_factor(call) for call in self.calls]))
-        self.planner = Planner(self.costs, goal, None, run.codec)
+    def __init__(self, device: Device, options: ClientOptions, inputs: Sequence[Arguments]) -> None:
+        self._device, self._options, self.bundle = device, options, device.bundle
+        self._goal, self._codec = options.goal, codec_named(options.placement.codec)
+        self.calls = list(inputs) or [device.runner.example().arguments]
+        # Afresh, since the prediction should be for the machine as it is now.
+        self.costs, self._size_factor = device.costs_for(device.measure(), self.calls)
+        device.share()
+        self.planner = Planner(self.costs, self._goal, None, self._codec)
 
     def conditions(self, link: Link) -> Conditions:
         return Conditions(link, size_factor=self._size_factor)
@@ -111,7 +108,7 @@ class Bench:
         cuts = {cut.key: cut for cut in map(bundle.cut, names)}
         for cut in cuts.values():
             self._device.runner.check(cut)
-        pinned = {key: Planner(self.costs, self._goal, cut, self._run.codec) for key, cut in cuts.items()}
+        pinned = {key: Planner(self.costs, self._goal, cut, self._codec) for key, cut in cuts.items()}
         jobs = []
         for scenario in scenarios:
             now = self.conditions(scenario.link)
@@ -137,7 +134,7 @@ class Bench:
             yield {
                 "link": scenario.name,
                 "cut": cut.name,
-                "codec": candidate.codec,
+                "codec": candidate.codec.name,
                 **summarise(results),
                 "predicted_ms": predicted_ms,
                 "chosen": chosen,
@@ -146,36 +143,30 @@ class Bench:
     @contextmanager
     def caller(
         self, cut: Cut, scenario: Scenario, candidate: Candidate
-    ) -> Iterator[Callable[[Call], Result]]:
+    ) -> Iterator[Callable[[Arguments], Result]]:
         """Runs calls at one cut through the scenario's link, once both ends are warm."""
-        device = self._device
-        device.runner.load(cut, with_tail=False)
-        self._call(device.remote, cut, candidate, self.calls[0])  # makes the server's engine
         with (
-            through(device.remote.url, scenario) as (url, proxy),
-            closing(device.remote.by_way_of(url)) as remote,
+            through(self._device.remote.url, replace(scenario, link=LINKS["lan"], trace_ms=())) as (
+                url,
+                proxy,
+            ),
+            closing(fixed_client(self._device, cut.name, candidate.codec.name, url)) as client,
         ):
-            remote.probe(0, Patience(_PATIENCE_S))  # opens the connection
+            client.run(self.calls[0])
             proxy.reshape(scenario.shaping)
-            yield partial(self._call, remote, cut, candidate)
+            yield partial(_timed, client)
 
-    def _call(self, remote: Remote, cut: Cut, candidate: Candidate, call: Call) -> Result:
-        exchange = Exchange(self._device.runner, remote, cut, candidate.codec, lambda _: _PATIENCE_S)
-        return replace(exchange.run(call), output=None)
-
-    def measure_adaptive(self, scenario: Scenario, model: Any, repeats: int, tick: Callable[[], None]) -> Row:
+    def measure_adaptive(self, scenario: Scenario, repeats: int, tick: Callable[[], None]) -> Row:
         """`cut="auto"` as an application would run it, replanning and falling back as the trace goes."""
-        with through(self._device.remote.url, scenario) as (url, proxy):
-            proxy.reshape(Shaping(1e4, 1e4, scenario.link.rtt_ms))  # for whatever is still to be downloaded
-            connection = self._connection.model_copy(update={"edge": self._device.edge})
-            with closing(
-                Client(self._device.remote.by_way_of(url), model, self._run, self._goal, connection)
-            ) as client:
-                proxy.reshape(scenario.shaping)
-                results = []
-                for call in itertools.islice(itertools.cycle(self.calls), repeats):
-                    results.append(replace(client.run(*call.arguments), output=None))
-                    tick()
+        with (
+            through(self._device.remote.url, scenario) as (url, proxy),
+            closing(client_on(self._device, self._options, url)) as client,
+        ):
+            proxy.reshape(scenario.shaping)  # restarts the trace
+            results = []
+            for call in itertools.islice(itertools.cycle(self.calls), repeats):
+                results.append(_timed(client, call))
+                tick()
         return {
             "link": scenario.name,
             "cut": "auto",

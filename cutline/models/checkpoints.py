@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dag.pytorch import private
 from shared.errors import BadInput, CutlineError, one_line, require
 
 _NESTS = ("state_dict", "model_state_dict", "net", "model")
@@ -78,10 +79,10 @@ def renamed(model: nn.Module, saved: Mapping[str, Any], path: Path) -> dict[str,
         state[name if name in own else names.get(_plain(name), _plain(name))] = value
 
     # Modules upgrade old layouts by these version numbers, and MNASNet refuses to load without them.
-    if versions := getattr(saved, "_metadata", None):
-        state._metadata = {_plain(name): version for name, version in versions.items()}
+    if versions := private.layout_versions(saved):
+        private.set_layout_versions(state, {_plain(name): version for name, version in versions.items()})
     elif own.keys() <= state.keys():
-        state._metadata = getattr(own, "_metadata", None)
+        private.set_layout_versions(state, private.layout_versions(own))
     return state
 
 

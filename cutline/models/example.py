@@ -7,11 +7,12 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
-from cutline.files.inputs import read_input, read_photo
+from cutline.files.inputs import read_input
+from cutline.files.photos import photo_tensor, read_photo
 from cutline.models.request import Source
 from dag.bundle.calls import Arguments
+from dag.pytorch.private import tree_map_only
 from shared.errors import BadOption
 from shared.preprocess import Preprocess
 
@@ -26,7 +27,7 @@ def example_for(
         args, kwargs = read_input(file, preprocess)
         return tree_map_only(torch.Tensor, lambda leaf: _in_model_dtype(source.model, leaf), (args, kwargs))
     if preprocess:
-        images = _in_model_dtype(source.model, preprocess.apply(read_photo(PHOTO))).repeat(
+        images = _in_model_dtype(source.model, photo_tensor(preprocess, read_photo(PHOTO))).repeat(
             shape[0] if shape else 1, 1, 1, 1
         )
         return (images,), {}

@@ -16,8 +16,9 @@ ONNX = "graph.onnx"
 MODEL = "model.pkl"
 CALIBRATION = "calibration.json"
 
-Call = tuple[str, int]  # a module's path, and which of its calls in one forward pass
-Site = tuple[str, int, Literal["in", "out"], int]  # a call, and which tensor of its arguments or result
+ModuleCall = tuple[str, int]  # a module's path, and which of its calls in one forward pass
+When = Literal["in", "out"]
+Site = tuple[str, int, When, int]  # a call, and which tensor of its arguments or result
 
 
 class ValueInfo(BaseModel):
@@ -48,8 +49,8 @@ class Signature(BaseModel):
 
 
 class ReplayCut(BaseModel):
-    call: Call  # the last module call that runs on the device
-    blank: list[Call]  # the calls whose values the server does not need; ("", 0) is the input
+    call: ModuleCall  # the last module call that runs on the device
+    blank: list[ModuleCall]  # the calls whose values the server does not need; ("", 0) is the input
 
 
 class Replay(BaseModel):

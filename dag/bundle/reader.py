@@ -6,13 +6,14 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import msgpack
 from pydantic import ValidationError
 
+from dag.bundle.kinds import kind_of
 from dag.bundle.manifest import CALIBRATION, DAG, EXAMPLE, FORMAT_VERSION, MANIFEST, Manifest, ValueInfo
 from dag.graph.cuts import Cut, cut_names, resolve_cut
 from dag.graph.dagfile import read_dag
@@ -69,7 +70,8 @@ class Bundle:
         self._verified: dict[str, tuple[int, int, int]] = {}
         self.manifest, self.manifest_bytes = parse_manifest(self.folder)
         self.graph = self._read_graph()
-        self._named_cut = lru_cache(256)(lambda spec: resolve_cut(self.graph, spec))
+        self.kind = kind_of(self.manifest, self.graph)
+        self._named_cut = lru_cache(256)(partial(resolve_cut, self.graph))
 
     def __repr__(self) -> str:
         return f"Bundle({str(self.folder)!r})"
@@ -110,16 +112,23 @@ class Bundle:
             self.trust(file)
         return path
 
+    def holds(self, file: str) -> bool:
+        try:
+            self.path(file)
+        except (BadBundle, OSError):
+            return False
+        return True
+
     def trust(self, file: str) -> None:
         """Record that the caller has just checked or written `file`. That holds until the file changes."""
         self._verified[file] = _identity(self.folder / file)
 
-    def example(self) -> list[Any]:
-        """The example's input tensors."""
+    def example_inputs(self) -> list[Any]:
+        """The example's inputs, as arrays."""
         return codecs.decode(self._example["inputs"])
 
-    def example_result(self) -> list[Any] | None:
-        """The tensors that the original model returned for the example, unless they were too large to keep."""
+    def example_outputs(self) -> list[Any] | None:
+        """The arrays that the original model returned for the example, unless they were too large to keep."""
         records = self._example["result"]
         return None if records is None else codecs.decode(records)
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import msgpack
-import torch
 
 from dag.bundle.manifest import DAG, EXAMPLE, MANIFEST, FileInfo, Manifest
 from dag.bundle.reader import Bundle, file_sha256
@@ -57,11 +56,11 @@ def layer_file(name: str, taken: set[str]) -> str:
     return f"layers/{stem}.pkl"
 
 
-def write_example(folder: Path, inputs: Sequence[Any], result: Sequence[Any]) -> None:
-    small = sum(leaf.nbytes for leaf in result if isinstance(leaf, torch.Tensor)) <= _MAX_RESULT_BYTES
+def write_example(folder: Path, inputs: Iterable[Any], result: Sequence[Any]) -> None:
+    small = sum(getattr(leaf, "nbytes", 0) for leaf in result) <= _MAX_RESULT_BYTES
     records = {
-        "inputs": [codecs.encode(leaf, "pixels") for leaf in inputs],
-        "result": [codecs.encode(leaf, "zstd") for leaf in result] if small else None,
+        "inputs": [codecs.encode(leaf, codecs.PIXELS) for leaf in inputs],
+        "result": [codecs.encode(leaf, codecs.ZSTD) for leaf in result] if small else None,
     }
     (folder / EXAMPLE).write_bytes(msgpack.packb(records))
 

@@ -13,10 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from dag.bundle.calls import autocast, sign
 from dag.bundle.manifest import ONNX, Manifest
 from dag.bundle.reader import Bundle
-from dag.bundle.writer import layer_file, seal, staged, write_example
+from dag.bundle.writer import layer_file, seal, staged
 from dag.capture import probes
 from dag.capture.export import Intricate, Stateful, Traced, ValueBranch, trace
 from dag.capture.grouping import Grouping
@@ -26,13 +25,17 @@ from dag.capture.probes import Axis, Leaves
 from dag.capture.stock import restore_stock_layers
 from dag.capture.verify import Case, Verifier, mismatch
 from dag.engines.onnx import OnnxGraph, OnnxPart
+from dag.engines.select import TensorPart
 from dag.graph.sizes import holds
 from dag.graph.structure import flatten
+from dag.pytorch import private
+from dag.pytorch.calls import autocast, sign
 from dag.pytorch.compare import difference
+from dag.pytorch.devices import usable_threads
 from dag.pytorch.modules import device_of, evaluating, weights_digest, weights_of
+from dag.pytorch.tensors import to_tensors
 from dag.replay.build import write_replay_bundle
 from shared.errors import BadInput, BadOption, CaptureError, CutlineError, LayerFailed, one_line
-from shared.machine import usable_threads
 from shared.preprocess import Preprocess
 
 
@@ -47,9 +50,20 @@ class Recipe:
     on_step: Callable[[str], None] = lambda step: None
 
 
+class Prepared(Bundle):
+    """What `prepare` returns. Its caller has torch, so it gives the example as tensors too."""
+
+    def example(self) -> list[Any]:
+        return to_tensors(self.example_inputs())
+
+    def example_result(self) -> list[Any] | None:
+        outputs = self.example_outputs()
+        return outputs and to_tensors(outputs)
+
+
 def build_bundle(
     model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], out: Path, recipe: Recipe
-) -> Bundle:
+) -> Prepared:
     if recipe.depth < -1:
         raise BadOption(f"depth is -1 (open every module) or a number of levels, not {recipe.depth}.")
     if isinstance(model, torch.jit.ScriptModule):
@@ -86,15 +100,7 @@ def build_bundle(
             recipe.on_step("Verifying cuts for replay")
             _empty(folder)
             write_replay_bundle(folder, model, base, case, str(error), recipe.depth, recipe.code)
-    return Bundle(out)
-
-
-def replay_notice(bundle: Bundle) -> str:
-    assert bundle.manifest.replay is not None
-    return (
-        f"{bundle.name} cannot be captured: {bundle.manifest.replay.reason.rstrip('.')}. It is split by replay, at "
-        f"{len(bundle.cuts)} verified cuts: serve it with --trust-code, and give the device the model."
-    )
+    return Prepared(out)
 
 
 def _run_example(model: nn.Module, manifest: Manifest, example: Leaves) -> Case:
@@ -160,7 +166,7 @@ def _write_attempt(
         levels = path.count(".") + 1 if path else 0
         if path in recipe.closed or 0 <= recipe.depth <= levels:
             return True
-        children = model.get_submodule(path)._modules
+        children = private.own_modules(model.get_submodule(path))
         return bool(path) and children.keys() <= {"parametrizations"}
 
     lowered = lower(Grouping(traced, is_closed))
@@ -179,7 +185,7 @@ def _write_attempt(
         )
         torch.save(layer, folder / node.file)
     lowered.layers.clear()
-    write_example(folder, case.leaves, flatten(case.expected)[0])
+    case.store(folder)
     bundle = seal(folder, lowered.graph, manifest, programs)
 
     recipe.on_step("Checking against the model")
@@ -203,7 +209,7 @@ def _add_onnx(
             write_onnx(bundle, traced, lowered)
         later_guards = traced.symbols.guards()
         sealed = seal(bundle.folder, lowered.graph, bundle.manifest, programs)
-        whole = OnnxPart(OnnxGraph(sealed), bundle.inputs, bundle.graph.outputs, usable_threads())
+        whole = TensorPart(OnnxPart(OnnxGraph(sealed), bundle.inputs, bundle.graph.outputs, usable_threads()))
     except (
         Exception
     ) as error:  # the exporter and the runtime fail in many ways, and the walker always remains

@@ -17,16 +17,17 @@ from torch import fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import config as fx_config
-from torch.fx.experimental import _config as shape_config
 
-from dag.bundle.calls import autocast, unbind
-from dag.bundle.manifest import Call, Signature
+from dag.bundle.calls import unbind
+from dag.bundle.manifest import ModuleCall, Signature, When
 from dag.capture.functional import functionalised
 from dag.capture.recurrent import WholeRecurrence
 from dag.capture.symbols import Symbols, questions_asked
 from dag.graph.sizes import Expression
 from dag.graph.structure import Structure, flatten, tensors_in
-from dag.pytorch.modules import When, submodules, watching
+from dag.pytorch import private
+from dag.pytorch.calls import autocast
+from dag.pytorch.modules import submodules, watching
 from shared.errors import CaptureError, CutlineError, one_line
 
 ROOT = "model"  # the traced model's name inside the wrapper
@@ -41,7 +42,7 @@ class Traced:
     weights: dict[fx.Node, torch.Tensor]
     outputs: list[Any]
     result: Structure
-    marks: dict[fx.Node, tuple[Call, When]]
+    marks: dict[fx.Node, tuple[ModuleCall, When]]
     branches: list[Expression]  # the conditions on sizes that the model's own code tested
 
 
@@ -67,9 +68,9 @@ class _Flat(nn.Module):
     def forward(self, *leaves: torch.Tensor) -> tuple[Any, ...]:
         model, signature, found = self._context()
         watched_guards = any(isinstance(size, torch.SymInt) for leaf in leaves for size in leaf.shape[2:])
-        marks: dict[tuple[Call, When], torch.Tensor] = {}
+        marks: dict[tuple[ModuleCall, When], torch.Tensor] = {}
 
-        def mark(call: Call, when: When, value: Any) -> None:
+        def mark(call: ModuleCall, when: When, value: Any) -> None:
             marks[call, when] = torch.ops.cutline.mark([*tensors_in(value), leaves[0]])  # never an empty list
             if watched_guards and when == "out":
                 _check_tractable(leaves[0])
@@ -122,8 +123,7 @@ def trace(
     found: dict[str, Any] = {}
     dims = tuple({axis: Dim.AUTO for i, axis in free if i == index} for index in range(len(leaves)))
     try:
-        # Size-oblivious tracing makes a branch on "is this size 1?" a guard, where it would be assumed false.
-        with quietly(), autocast(None), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        with quietly(), autocast(None), private.size_oblivious():
             program = torch.export.export(
                 _Flat(model, signature, found), tuple(leaves), dynamic_shapes=(dims,), strict=False
             )

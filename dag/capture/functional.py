@@ -13,6 +13,8 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from dag.pytorch import private
+
 _IN_PLACE = re.compile(
     r"aten\.(relu6?|leaky_relu|hardswish|hardsigmoid|hardtanh|silu|mish|elu|add|mul)_\.(\w+)"
 )
@@ -42,10 +44,10 @@ def _overwrites_unseen(node: fx.Node) -> bool:
 
 
 def _is_functional(node: fx.Node) -> bool:
-    if not isinstance(node.target, torch._ops.OperatorBase):
-        return True
-    if not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace not in ("aten", "cutline"):
+    if not private.is_operator(node.target):
+        return not private.is_higher_order(node.target)
+    if not str(node.target).startswith(("aten.", "cutline.")):
         return False
     flag = _UPDATES_STATISTICS.get(str(node.target))
     updates = flag is not None and node.args[flag] and node.args[3] is not None
-    return not node.target._schema.is_mutable and not updates
+    return not private.schema_of(node.target).is_mutable and not updates

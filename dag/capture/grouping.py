@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import fx
 
-from dag.bundle.manifest import Call, Site
+from dag.bundle.manifest import ModuleCall, Site
 from dag.capture.export import ROOT, Traced
 from dag.capture.symbols import SYMBOLIC
 from dag.graph.nodes import INPUT, OUTPUT
+from dag.pytorch import private
 from shared.errors import CaptureError
 
 # In a functional graph a copy is the same value. Strides are never relied on, so they may differ.
@@ -24,7 +24,7 @@ _COPIES = ("clone", "alias", "detach", "lift_fresh_copy", "contiguous", "detach_
 @dataclass(eq=False)
 class Group:
     name: str
-    call: Call  # of the module that its operators belong to
+    call: ModuleCall  # of the module that its operators belong to
     closed: bool  # that module is not opened, so this is all of the call
     varying: bool = False  # depends on the input's values
     nodes: list[fx.Node] = field(default_factory=list)
@@ -48,7 +48,7 @@ class Grouping:
         self._is_closed = is_closed
         self._repeats = Counter[str]()
         self._module_paths = {call[0] for call, _ in traced.marks.values()}
-        self._calls: list[Call] = [("", 0)]
+        self._calls: list[ModuleCall] = [("", 0)]
         self._taken = {INPUT, OUTPUT}
         self._source: dict[fx.Node, fx.Node] = {}
         for node in traced.program.graph.nodes:
@@ -138,7 +138,7 @@ class Grouping:
         self.groups.append(Group(self._unique(base), call, closed))
         return self.groups[-1]
 
-    def _owner(self) -> tuple[Call, bool]:
+    def _owner(self) -> tuple[ModuleCall, bool]:
         """The outermost closed call under way, or else the innermost open one."""
         for call in self._calls:
             if self._is_closed(call[0]):
@@ -162,7 +162,7 @@ def _as_written(node: fx.Node) -> str:
 
 
 def _is_copy(node: fx.Node) -> bool:
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if not private.is_operator(node.target):
         return False
     name = op_name(node)
     if name in ("_to_copy", "to"):

@@ -16,7 +16,8 @@ from dag.capture.recurrent import ATEN_NAMES
 from dag.graph.nodes import INPUT, OUTPUT, Graph, Value
 from dag.graph.sizes import dims_in
 from dag.layers import OpLayer, find_operator
-from shared.codecs.records import dtype_name
+from dag.pytorch import private
+from shared.arrays import dtype_name
 from shared.errors import CaptureError
 
 # `view` holds only for the example's strides; `reshape` gives the same values for any.
@@ -121,7 +122,7 @@ class _Program:
     def _call(self, node: fx.Node) -> int:
         if self._grouping.is_size(node):  # a size that the model returns
             return self._step("getitem", [[self._argument(node)], 0], {})
-        name = str(node.target) if isinstance(node.target, torch._ops.OpOverload) else op_name(node)
+        name = str(node.target) if private.is_operator(node.target) else op_name(node)
         name = _RENAMED.get(name, name)
         try:
             find_operator(name)

@@ -17,7 +17,6 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import InlinePass
 from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
-from torch.utils import _pytree
 
 from dag.bundle.manifest import ONNX
 from dag.bundle.reader import Bundle
@@ -26,6 +25,7 @@ from dag.capture.lowering import Lowered
 from dag.capture.onnx_rewrites import rewrite
 from dag.capture.recurrent import ATEN_NAMES
 from dag.graph.nodes import INPUT, Value
+from dag.pytorch import private
 from shared.errors import CaptureError
 
 _OPSET = 18  # old enough for the ONNX Runtime of a Python 3.10 device
@@ -83,7 +83,7 @@ def _export(traced: Traced, outputs: list[torch.fx.Node]) -> ir.Model:
     program.graph_module.recompile()
     specs = [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(node.name), None) for node in outputs]
     program.graph_signature.output_specs = specs
-    program.module_call_graph[0].signature.out_spec = _pytree.tree_structure(tuple(range(len(outputs))))
+    program.module_call_graph[0].signature.out_spec = private.tree_structure(tuple(range(len(outputs))))
     try:
         with quietly():
             exported = torch.onnx.export(

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from dag.pytorch import private
+
 _KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 ATEN_NAMES = {f"cutline.{kind}.default": f"aten.{kind}.input" for kind in _KINDS}
 
@@ -21,7 +23,7 @@ def _shapes_only(kind: str, sequence: torch.Tensor, state: Any, *options: Any) -
 
 for _kind in _KINDS:
     _name, _operator = f"cutline::{_kind}", getattr(torch.ops.aten, _kind).input
-    torch.library.define(_name, "(" + str(_operator._schema).partition("(")[2])
+    torch.library.define(_name, "(" + str(private.schema_of(_operator)).partition("(")[2])
     torch.library.impl(_name, "cpu", _operator)
     torch.library.register_fake(_name, partial(_shapes_only, _kind))
 

@@ -13,6 +13,7 @@ from dag.engines.pickles import STOCK_LAYERS
 from dag.engines.walker import Walker
 from dag.graph.nodes import INPUT
 from dag.graph.sizes import Shapes
+from dag.pytorch import private
 from dag.pytorch.compare import leaf_difference
 from dag.pytorch.modules import is_plain
 
@@ -22,19 +23,19 @@ _MODULE_FIELDS = frozenset(vars(nn.Module()))
 def _plain_copy(module: nn.Module) -> nn.Module | None:
     """A copy that holds nothing but settings and weights, or None if the module holds more."""
     fields = {name: value for name, value in vars(module).items() if name not in _MODULE_FIELDS}
-    hooked = module._forward_hooks or module._forward_pre_hooks
+    hooked = private.has_forward_hooks(module)
     if type(module) not in STOCK_LAYERS or hooked or not all(map(is_plain, fields.values())):
         return None
     copy = object.__new__(type(module))
     nn.Module.__init__(copy)
     vars(copy).update(fields, **({"inplace": False} if "inplace" in fields else {}))
-    for name, weight in module._parameters.items():
+    for name, weight in private.own_parameters(module).items():
         copy.register_parameter(
             name, None if weight is None else nn.Parameter(_dense(weight), requires_grad=False)
         )
-    for name, buffer in module._buffers.items():
+    for name, buffer in private.own_buffers(module).items():
         copy.register_buffer(name, None if buffer is None else _dense(buffer))
-    for name, child in module._modules.items():
+    for name, child in private.own_modules(module).items():
         if child is None or (inner := _plain_copy(child)) is None:
             return None
         copy.add_module(name, inner)

@@ -11,6 +11,7 @@ import sympy
 import torch
 
 from dag.graph.sizes import Expression
+from dag.pytorch import private
 from shared.errors import CaptureError
 
 _SPELLINGS = {
@@ -74,7 +75,7 @@ class Symbols:
             for axis, size in enumerate(fake.shape):
                 if isinstance(size, torch.SymInt):
                     self._env = size.node.shape_env
-                    self._axis_of.setdefault(size.node._expr, ["dim", index, axis])
+                    self._axis_of.setdefault(private.first_symbol(size), ["dim", index, axis])
 
     def of(self, size: Any) -> Expression | None:
         """None for a size that depends on the data."""

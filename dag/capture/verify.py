@@ -4,23 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from dag.bundle.calls import has_shape
-from dag.bundle.manifest import Call, Site
+from dag.bundle.manifest import ModuleCall, Site, When
 from dag.bundle.reader import Bundle
+from dag.bundle.writer import write_example
 from dag.capture import probes
 from dag.capture.probes import Leaves, shapes_of
 from dag.engines.select import Engine, Part
 from dag.graph.nodes import INPUT, Value
 from dag.graph.sizes import Expression, Shapes
-from dag.graph.structure import tensors_in, unflatten
-from dag.profiling.codecs import measure, sample_of
+from dag.graph.structure import flatten, tensors_in, unflatten
+from dag.profiling.codecs import measure
 from dag.pytorch.compare import difference, leaf_difference
-from dag.pytorch.modules import When, submodules, watching
+from dag.pytorch.modules import submodules, watching
+from dag.pytorch.tensors import to_array
 from shared.errors import CaptureError, LayerFailed
 
 
@@ -30,6 +33,15 @@ class Case:
 
     leaves: Leaves
     expected: Any
+
+    def store(self, folder: Path) -> None:
+        write_example(folder, map(to_array, self.leaves), list(map(to_array, flatten(self.expected)[0])))
+
+
+def sample_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Evenly spread elements: enough to tell two tensors apart without keeping them."""
+    flat = tensor.detach().to_dense().reshape(-1)
+    return flat[:: len(flat) // 512 | 1].clone()
 
 
 def mismatch(bundle: Bundle, part: Part, case: Case, **options: Any) -> str | None:
@@ -92,7 +104,7 @@ class Verifier:
         """Compare one call. A hook site that does not show its value in the real model is forgotten."""
         seen: dict[Site, tuple[torch.Size, torch.Tensor]] = {}
 
-        def record(call: Call, when: When, value: Any) -> None:
+        def record(call: ModuleCall, when: When, value: Any) -> None:
             for index, tensor in enumerate(tensors_in(value)):
                 if not tensor.is_nested:
                     seen[(*call, when, index)] = tensor.shape, sample_of(tensor)
@@ -115,7 +127,7 @@ class Verifier:
                     if shape != value.shape or leaf_difference([sample], [sample_of(value)], slack=5):
                         info.site = None
                 if is_example:
-                    measure(info, value)
+                    measure(info, to_array(value))
 
         observe(INPUT, leaves)
         case = Case(leaves, result[0])

@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime as ort
-import torch
 
 from dag.bundle.manifest import ONNX
 from dag.bundle.reader import Bundle
@@ -123,9 +122,7 @@ class OnnxGraph:
 
 
 class OnnxPart:
-    """Computes `wanted` from `given`, as the walker does."""
-
-    engine = "onnx"
+    """Computes `wanted` from `given`, as the walker does, but from arrays to arrays."""
 
     def __init__(
         self,
@@ -162,28 +159,35 @@ class OnnxPart:
     def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
         values = dict(zip(self._given, inputs, strict=True))
         if self._outputs:
-            feed = {name: leaf.numpy(force=True) for name, leaf in values.items() if name in self._feeds}
+            feed = {name: leaf for name, leaf in values.items() if name in self._feeds}
             for name, sizes in self._sizes.items():
                 feed[name] = np.array([evaluate(size, shapes) for size in sizes], np.int64)
             try:
                 results = self.session.run(self._outputs, feed)
             except Exception as error:  # ONNX Runtime's errors share no base class
                 raise LayerFailed(f"One of the layers {self._span} failed: {one_line(error)}") from error
-            values.update(zip(self._outputs, map(torch.from_numpy, results), strict=True))
+            values.update(zip(self._outputs, results, strict=True))
         return [values[name] for name in self._wanted]
 
 
 def kernel_times(
-    graph: OnnxGraph, wanted: Sequence[Value], inputs: Sequence[Any], threads: int, runs: int
+    graph: OnnxGraph, wanted: Sequence[Value], threads: int, runs: int
 ) -> list[dict[str, float]]:
-    """Milliseconds per layer for each of `runs` runs, from the kernels that really run after fusion."""
-    with tempfile.TemporaryDirectory() as folder:
-        part = OnnxPart(graph, graph.bundle.inputs, wanted, threads, trace_to=Path(folder, "trace"))
-        if not hasattr(part, "session"):
-            return [{}] * runs
-        for _ in range(runs):
-            part(inputs, [leaf.shape for leaf in inputs])
-        events = json.loads(Path(part.session.end_profiling()).read_bytes())
+    """Milliseconds per layer for each of `runs` runs of the example, from the kernels that really run after fusion.
+
+    ONNX Runtime reports them only through a file, so on a full disk there are none.
+    """
+    inputs = graph.bundle.example_inputs()
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            part = OnnxPart(graph, graph.bundle.inputs, wanted, threads, trace_to=Path(folder, "trace"))
+            if not hasattr(part, "session"):
+                return [{}] * runs
+            for _ in range(runs):
+                part(inputs, [leaf.shape for leaf in inputs])
+            events = json.loads(Path(part.session.end_profiling()).read_bytes())
+    except (OSError, ValueError):
+        return []
     nodes = list(graph.bundle.graph.args)
     times: list[dict[str, float]] = [defaultdict(float)]
     position = 1

@@ -18,8 +18,9 @@ from dag.engines.pickles import load_layer
 from dag.engines.walker import Walker
 from dag.graph.nodes import Value
 from dag.graph.sizes import Expression, Shapes, holds
+from dag.pytorch.devices import usable_threads
+from dag.pytorch.tensors import to_tensors
 from shared.errors import BadOption, CutlineError, one_line
-from shared.machine import usable_threads
 
 log = logging.getLogger("cutline")
 
@@ -27,7 +28,8 @@ log = logging.getLogger("cutline")
 class Part(Protocol):
     """One side of one cut, ready to run. Safe to call from several threads."""
 
-    engine: str
+    def engine_for(self, shapes: Shapes) -> str:
+        """The engine that runs inputs of these shapes."""
 
     def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]: ...
 
@@ -41,17 +43,31 @@ def choose_engine(bundle: Bundle, engine: str, device: torch.device) -> str:
     return "walker" if engine == "walker" or obstacle else "onnx"
 
 
+class TensorPart:
+    """An ONNX part for callers that have tensors."""
+
+    def __init__(self, part: OnnxPart) -> None:
+        self._part = part
+
+    def engine_for(self, shapes: Shapes) -> str:
+        return "onnx"
+
+    def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
+        return to_tensors(self._part([leaf.numpy(force=True) for leaf in inputs], shapes))
+
+
 class _WithinGuards:
     """ONNX Runtime for the sizes that its graph holds for, and the walker, loaded on demand, for others."""
-
-    engine = "onnx"
 
     def __init__(self, part: Part, guards: Sequence[Expression], make_walker: Callable[[], Part]) -> None:
         self._part, self._guards, self._make_walker = part, guards, make_walker
         self._walker: Part | None = None
 
+    def engine_for(self, shapes: Shapes) -> str:
+        return "onnx" if all(holds(guard, shapes) for guard in self._guards) else "walker"
+
     def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
-        if all(holds(guard, shapes) for guard in self._guards):
+        if self.engine_for(shapes) == "onnx":
             return self._part(inputs, shapes)
         if self._walker is None:
             log.warning(
@@ -93,7 +109,7 @@ class Engine:
                 )
         return self.walker(given, wanted)
 
-    def _onnx_part(self, given: Sequence[Value], wanted: Sequence[Value]) -> OnnxPart:
+    def _onnx_part(self, given: Sequence[Value], wanted: Sequence[Value]) -> Part:
         """A session loads as a whole, so its load time is shared out by weight."""
         started = time.perf_counter()
         part = OnnxPart(self.onnx_graph, given, wanted, self.threads)
@@ -104,7 +120,7 @@ class Engine:
         }
         total = sum(sizes.values()) or 1
         self.load_ms.update({node: elapsed_ms * size / total for node, size in sizes.items()})
-        return part
+        return TensorPart(part)
 
     def walker(self, given: Sequence[Value], wanted: Sequence[Value]) -> Walker:
         layers = {node: self._layer(node) for node in self.bundle.graph.between(given, wanted)}

@@ -24,8 +24,6 @@ def call_layer(layer: nn.Module, args: Sequence[Any], shapes: Shapes) -> tuple[A
 class Walker:
     """Computes `wanted` from `given`. Each value is freed after its last use."""
 
-    engine = "walker"
-
     def __init__(
         self,
         graph: Graph,
@@ -44,6 +42,9 @@ class Walker:
             spent[last_use[value]].append(value)
         self.layers = [layers[node] for node in nodes]
         self._steps = [(node, layers[node], graph.args[node], spent[node]) for node in nodes]
+
+    def engine_for(self, shapes: Shapes) -> str:
+        return "walker"
 
     def __call__(self, inputs: Sequence[Any], shapes: Shapes, observe: Observer | None = None) -> list[Any]:
         if not self._steps:  # the head of the `input` cut, whose tensors should stay where they are

@@ -9,7 +9,7 @@ from dag.graph.nodes import INPUT, OUTPUT, Graph, Value
 from shared.errors import UnknownCut, suggest
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Cut:
     name: str
     key: str  # the canonical name: equal cuts have equal keys

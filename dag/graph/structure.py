@@ -15,14 +15,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
-import torch
-
-from shared.codecs.records import DTYPES, dtype_name
+from shared.arrays import dtype_name
 from shared.errors import BadInput
 
 Structure = Any
 MAX_DEPTH = 16
-_LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_LEAVES = ("Tensor", "SymInt", "SymFloat", "SymBool")
 _KINDS: dict[str, type] = {
     "ordered": OrderedDict,
     "dict": dict,
@@ -30,10 +28,27 @@ _KINDS: dict[str, type] = {
     "list": list,
     "object": object,
 }
-_CONSTANTS: dict[str, Callable[[Any], Any]] = {"dtype": DTYPES.get, "device": torch.device, "float": float}
 # A description may come from the other end, so it can make this process import nothing but these.
 _IMPORTABLE = ("transformers", "torchvision", "timm")
 _seen_types: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+
+
+def is_torch(value: Any, *classes: str) -> bool:
+    """Where torch was never imported, no value can be of one of its classes."""
+    torch = sys.modules.get("torch")
+    return torch is not None and any(isinstance(value, getattr(torch, name)) for name in classes)
+
+
+def _torch_dtype(name: str) -> Any:
+    found = vars(importlib.import_module("torch")).get(name)
+    return found if is_torch(found, "dtype") else None
+
+
+_CONSTANTS: dict[str, Callable[[Any], Any]] = {
+    "dtype": _torch_dtype,
+    "device": lambda name: importlib.import_module("torch").device(name),
+    "float": float,
+}
 
 
 def flatten(value: Any) -> tuple[list[Any], Structure]:
@@ -42,8 +57,8 @@ def flatten(value: Any) -> tuple[list[Any], Structure]:
 
 
 def _describe(value: Any, leaves: list[Any], depth: int) -> Structure:
-    if isinstance(value, _LEAVES):
-        if isinstance(value, torch.Tensor) and value.is_nested:
+    if is_torch(value, *_LEAVES):
+        if is_torch(value, "Tensor") and value.is_nested:
             raise BadInput("A nested tensor cannot pass into or out of a split model; pad it first.")
         leaves.append(value)
         return {"leaf": len(leaves) - 1}
@@ -51,9 +66,9 @@ def _describe(value: Any, leaves: list[Any], depth: int) -> Structure:
         return {"float": str(value)}
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, torch.dtype):
+    if is_torch(value, "dtype"):
         return {"dtype": dtype_name(value)}
-    if isinstance(value, torch.device):
+    if is_torch(value, "device"):
         return {"device": value.type}
     if isinstance(value, type):
         return {"kind": "class", "type": _register(value)}
@@ -165,9 +180,9 @@ def type_names(node: Any) -> set[str]:
     return set()
 
 
-def tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any, depth: int = 0) -> Iterator[Any]:
     """The tensors in plain containers, skipping anything else: what a hook can take from a module."""
-    if isinstance(value, torch.Tensor):
+    if is_torch(value, "Tensor"):
         yield value
     elif isinstance(value, tuple | list | dict) and depth < MAX_DEPTH:
         for item in value.values() if isinstance(value, dict) else value:

@@ -11,10 +11,9 @@ import numpy as np
 
 from dag.graph.cuts import Cut, cut_names
 from dag.graph.nodes import INPUT, OUTPUT, Value
-from dag.planning.costs import Costs, Payload
-from shared.codecs import reply_codec, speed_family
+from dag.planning.costs import Costs
+from shared.codecs import PIXELS, RAW, ZSTD, Codec
 from shared.messages import CodecSpeed, Trial
-from shared.options import LOSSLESS_CODECS
 
 _FREE = CodecSpeed()
 
@@ -25,11 +24,12 @@ class Transfer(NamedTuple):
     size_bytes: float = 0
     device_ms: float = 0
     server_ms: float = 0
+    raw_bytes: float = 0
 
 
 class Candidate(NamedTuple):
     cut: str
-    codec: str
+    codec: Codec
     device_ms: float  # infinite if the device has no cost for one of its layers
     server_ms: float
     up: Transfer
@@ -45,50 +45,36 @@ class Candidate(NamedTuple):
 
     @property
     def agreement(self) -> float | None:
-        return 1.0 if self.codec in LOSSLESS_CODECS else self.trial.agreement if self.trial else None
+        return 1.0 if self.codec.exact else self.trial.agreement if self.trial else None
 
     @property
     def sure_agreement(self) -> float:
-        return 1.0 if self.codec in LOSSLESS_CODECS else self.trial.low if self.trial else 0.0
+        return 1.0 if self.codec.exact else self.trial.low if self.trial else 0.0
 
 
-def _used_codec(payload: Payload, codec: str) -> str:
-    """The codec that a tensor really gets: one for images falls back on any other tensor."""
-    is_image = "pixels" in payload.packed_bytes
-    return "zstd" if not is_image and (codec == "pixels" or codec.startswith("jpeg")) else codec
+def _speed(speeds: Mapping[str, CodecSpeed], codec: Codec) -> CodecSpeed:
+    return speeds.get(codec.timed_as, _FREE)
 
 
-def _size(payload: Payload, codec: str) -> float:
-    if codec in LOSSLESS_CODECS:
-        return payload.packed_bytes.get(codec, payload.size_bytes)
-    # Only a guess, for a lossy codec that the caller chose without calibrating it.
-    if codec.startswith("jpeg"):
-        return payload.packed_bytes["pixels"] / 2
-    bits = 16 if codec == "float16" else int(codec[1:])
-    return payload.packed_bytes.get("zstd", payload.size_bytes) * bits / 32
-
-
-def _speed(speeds: Mapping[str, CodecSpeed], codec: str) -> CodecSpeed:
-    return speeds.get(speed_family(codec), _FREE)
-
-
-def upload(costs: Costs, value: Value, codec: str) -> Transfer:
+def upload(costs: Costs, value: Value, codec: Codec) -> Transfer:
     payload = costs.payloads[value]
-    used, megabytes = _used_codec(payload, codec), payload.size_bytes / 1e6
+    used, megabytes = ZSTD if codec.for_images and not payload.is_image else codec, payload.size_bytes / 1e6
     return Transfer(
-        _size(payload, used),
+        used.expected_bytes(payload.size_bytes, payload.packed_bytes),
         _speed(costs.device_codecs, used).encode_ms_per_mb * megabytes,
         _speed(costs.server_codecs, used).decode_ms_per_mb * megabytes,
+        payload.size_bytes,
     )
 
 
-def download(costs: Costs, value: Value, codec: str) -> Transfer:
+def download(costs: Costs, value: Value, codec: Codec) -> Transfer:
     payload = costs.payloads[value]
-    used, megabytes = reply_codec(codec, payload.size_bytes), payload.size_bytes / 1e6
+    used, megabytes = codec.for_reply(payload.size_bytes), payload.size_bytes / 1e6
     return Transfer(
-        _size(payload, used),
+        used.expected_bytes(payload.size_bytes, payload.packed_bytes),
         _speed(costs.device_codecs, used).decode_ms_per_mb * megabytes,
         _speed(costs.server_codecs, used).encode_ms_per_mb * megabytes,
+        payload.size_bytes,
     )
 
 
@@ -119,12 +105,12 @@ def head_memory(costs: Costs, layers: Iterable[str]) -> Iterator[float]:
         yield weights + peak
 
 
-def candidate_for(costs: Costs, cut: Cut, codec: str, earliest: frozenset[str]) -> Candidate:
+def candidate_for(costs: Costs, cut: Cut, codec: Codec, earliest: frozenset[str]) -> Candidate:
     head = [layer for layer in costs.graph.layers if layer in cut.device]
     *_, memory_bytes = head_memory(costs, head)
     return Candidate(
         cut.key,
-        "raw" if cut.local else codec,
+        RAW if cut.local else codec,
         sum(costs.device_ms.get(layer, math.inf) for layer in head),
         sum(costs.server_ms.get(layer, 0) for layer in costs.graph.layers if layer not in cut.device),
         _total(upload(costs, value, codec) for value in cut.crossing),
@@ -144,7 +130,7 @@ def with_trial(candidate: Candidate, trial: Trial) -> Candidate:
     )
 
 
-def prefix_candidates(costs: Costs, codecs: Sequence[str], earliest: frozenset[str]) -> Iterator[Candidate]:
+def prefix_candidates(costs: Costs, codecs: Sequence[Codec], earliest: frozenset[str]) -> Iterator[Candidate]:
     """For each codec, one candidate per prefix of the stored order that uses the server.
 
     `pixels` is left out where it would do just what `zstd` does.
@@ -169,18 +155,18 @@ def prefix_candidates(costs: Costs, codecs: Sequence[str], earliest: frozenset[s
         return steps.cumsum(0)[:-1].tolist()
 
     payloads = [costs.payloads[span[0]] for span in sent]
-    kinds = totals(sent, [(one.exposes_input, "pixels" in one.packed_bytes) for one in payloads], 2)
+    kinds = totals(sent, [(one.exposes_input, one.is_image) for one in payloads], 2)
     device_ms = accumulate((costs.device_ms.get(node, math.inf) for node in nodes[1:]), initial=0.0)
     server_ms = list(accumulate(costs.server_ms.get(layer, 0) for layer in reversed(graph.layers)))[::-1]
     memory_bytes = head_memory(costs, graph.layers)
     prefixes = list(zip(nodes, device_ms, server_ms, memory_bytes, kinds, strict=False))
     first_allowed = max((order[node] for node in earliest), default=0)
     for codec in codecs:
-        twin = codec == "pixels" and "zstd" in codecs
+        twin = codec is PIXELS and ZSTD in codecs
         wanted = [index for index, (_, images) in enumerate(kinds) if images or not twin]
         needed = [span for span in sent if wanted and span[1] <= wanted[-1]]
-        up = totals(needed, [upload(costs, span[0], codec) for span in needed], 3)
-        down = totals(returned, [download(costs, span[0], codec) for span in returned], 3)
+        up = totals(needed, [upload(costs, span[0], codec) for span in needed], len(Transfer()))
+        down = totals(returned, [download(costs, span[0], codec) for span in returned], len(Transfer()))
         for index in wanted:
             node, device, server, memory, (exposed, _) = prefixes[index]
             moved = Transfer(*up[index]), Transfer(*down[index])

@@ -8,9 +8,9 @@ from typing import Any
 
 from dag.bundle.manifest import ValueInfo
 from dag.bundle.reader import Bundle
-from dag.engines.hooks import hookable_cuts
 from dag.graph.nodes import Graph, Value
 from dag.profiling.codecs import measure
+from shared.codecs import PIXELS
 from shared.errors import BadInput, WeightsMismatch
 from shared.messages import Calibration, CodecSpeed, Profile
 
@@ -20,6 +20,10 @@ class Payload:
     size_bytes: float
     packed_bytes: Mapping[str, float] = field(default_factory=dict)  # by lossless codec
     exposes_input: bool = False
+
+    @property
+    def is_image(self) -> bool:
+        return PIXELS.name in self.packed_bytes
 
 
 @dataclass(frozen=True)
@@ -50,11 +54,6 @@ def bundle_costs(
     graph = bundle.graph
     device_ms, server_ms = (_times(bundle, profile) for profile in (device, server))
     infos = {value: bundle.info(value) for value in (*bundle.inputs, *graph.consumers)}
-    offered = None
-    if bundle.manifest.replay:
-        offered = ["input"] if device and device.engine != "hooks" else bundle.cuts
-    elif device and device.engine == "hooks":
-        offered = hookable_cuts(bundle)
     return Costs(
         graph,
         device_ms,
@@ -67,14 +66,14 @@ def bundle_costs(
         device.codecs if device else {},
         server.codecs if server else {},
         calibration,
-        offered,
+        bundle.kind.cuts_for(device.engine if device else None),
         bundle.name,
         device.edge if device else "",
     )
 
 
 def input_payloads(costs: Costs, bundle: Bundle, calls: Sequence[Sequence[Any]]) -> dict[Value, Payload]:
-    """How real inputs compress, on average and scaled to the example's size. It may be quite unlike the example."""
+    """How these calls' arrays compress, on average and scaled to the example's size."""
     payloads = {}
     for value, leaves in zip(bundle.inputs, zip(*calls, strict=False), strict=False):
         infos = [ValueInfo(exposes_input=True) for _ in leaves]

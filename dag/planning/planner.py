@@ -22,9 +22,10 @@ from dag.planning.candidates import (
 from dag.planning.costs import Costs
 from dag.planning.energy import Power, power_on
 from dag.planning.mincut import Region, branching_regions, minimum_cut
+from shared.codecs import CODECS, PIXELS, RAW, ZSTD, Codec
 from shared.errors import NoPlan
 from shared.messages import Stages
-from shared.options import LOSSLESS_CODECS, Goal, Link
+from shared.options import Goal, Link
 
 _TIME = Power(1, 1, 1, 1)  # latency is energy with every stage at one watt
 
@@ -83,24 +84,24 @@ class Planner:
     `cut` and `codec` pin that half of the choice.
     """
 
-    def __init__(self, costs: Costs, goal: Goal, cut: Cut | None = None, codec: str = "auto") -> None:
+    def __init__(self, costs: Costs, goal: Goal, cut: Cut | None = None, codec: Codec | None = None) -> None:
         self.costs, self.goal = costs, goal
         self._graph, self._pinned_cut, self._pinned_codec = costs.graph, cut, codec
         self._earliest = resolve_cut(self._graph, goal.earliest_cut or INPUT).device
         self._trials = {(t.cut, t.codec): t for t in (costs.calibration.trials if costs.calibration else ())}
-        self._codecs = [codec] if codec != "auto" else self._useful_lossless_codecs()
+        self._codecs = [codec] if codec else self._useful_lossless_codecs()
         self.candidates = list(self._enumerate())
         self.allowed = [candidate for candidate in self.candidates if not self.breaks(candidate)]
 
-    def _useful_lossless_codecs(self) -> list[str]:
+    def _useful_lossless_codecs(self) -> list[Codec]:
         measured = {name for payload in self.costs.payloads.values() for name in payload.packed_bytes}
-        return [codec for codec in LOSSLESS_CODECS if codec == "raw" or codec in measured]
+        return [codec for name, codec in CODECS.items() if codec is RAW or name in measured]
 
-    def candidate(self, cut: Cut, codec: str) -> Candidate:
+    def candidate(self, cut: Cut, codec: Codec) -> Candidate:
         return self._calibrated(candidate_for(self.costs, cut, codec, self._earliest))
 
     def _calibrated(self, candidate: Candidate) -> Candidate:
-        trial = self._trials.get((candidate.cut, candidate.codec))
+        trial = self._trials.get((candidate.cut, candidate.codec.name))
         return with_trial(candidate, trial) if trial else candidate
 
     def _enumerate(self) -> Iterator[Candidate]:
@@ -110,19 +111,16 @@ class Planner:
             yield from (self.candidate(pinned, codec) for codec in self._codecs)
         else:
             if offered is None or OUTPUT in offered:
-                yield self.candidate(resolve_cut(self._graph, OUTPUT), "raw")
+                yield self.candidate(resolve_cut(self._graph, OUTPUT), RAW)
             for candidate in prefix_candidates(self.costs, self._codecs, self._earliest):
                 if offered is None or candidate.cut in offered:
                     yield self._calibrated(candidate)
-        if self.goal.min_agreement is not None and self._pinned_codec == "auto":
+        if self.goal.min_agreement is not None and self._pinned_codec is None:
             cuts: dict[str, Cut] = {}
-            for name, codec in self._trials:
+            for trial in self._trials.values():
+                name, codec = trial.cut, CODECS.get(trial.codec)
                 reachable = name == pinned.key if pinned else offered is None or name in offered
-                if (
-                    reachable
-                    and codec not in LOSSLESS_CODECS
-                    and self._trials[name, codec].low >= self.goal.min_agreement
-                ):
+                if reachable and codec and not codec.exact and trial.low >= self.goal.min_agreement:
                     if name not in cuts:
                         cuts[name] = resolve_cut(self._graph, name)
                     yield self.candidate(cuts[name], codec)
@@ -160,10 +158,10 @@ class Planner:
 
     def improve(self, best: Candidate | None, now: Conditions) -> Candidate:
         """The best plan of all, given the best of `allowed`."""
-        if self._pinned_cut is None and self.costs.offered is None and self._codecs[0] in LOSSLESS_CODECS:
+        if self._pinned_cut is None and self.costs.offered is None and self._codecs[0].exact:
             # `pixels` differs from `zstd` only on images.
             for codec in (
-                c for c in self._codecs if c != "zstd" or "pixels" not in self._codecs or self._images_branch
+                c for c in self._codecs if c is not ZSTD or PIXELS not in self._codecs or self._images_branch
             ):
                 best = self._search_branches(codec, now, best)
         if best is None:
@@ -176,13 +174,9 @@ class Planner:
 
     @cached_property
     def _images_branch(self) -> bool:
-        return any(
-            "pixels" in self.costs.payloads[value].packed_bytes
-            for region in self._regions
-            for value in region.values
-        )
+        return any(self.costs.payloads[value].is_image for region in self._regions for value in region.values)
 
-    def _search_branches(self, codec: str, now: Conditions, best: Candidate | None) -> Candidate | None:
+    def _search_branches(self, codec: Codec, now: Conditions, best: Candidate | None) -> Candidate | None:
         """Improve on `best` with a cut that is not a prefix. A region that cannot beat it is not searched."""
         if not self._regions:
             return best

@@ -10,10 +10,10 @@ from dag.graph.nodes import INPUT, OUTPUT
 from dag.planning.candidates import Candidate
 from dag.planning.energy import power_on
 from dag.planning.planner import Conditions, Planner, predict, slowest_stage_ms, stage_times, weighted
-from shared.messages import Choice, Plan
+from shared.messages import Choice, PlanReport
 
 
-def make_plan(planner: Planner, now: Conditions, runners_up: int = 3) -> Plan:
+def make_plan(planner: Planner, now: Conditions, runners_up: int = 3) -> PlanReport:
     """`runners_up` other cuts are listed with their best codec, and both end cuts even if a limit bars them."""
     score = partial(planner.score, now=now)
     ranked = sorted(planner.allowed, key=score)
@@ -25,7 +25,7 @@ def make_plan(planner: Planner, now: Conditions, runners_up: int = 3) -> Plan:
     by_cut.pop(best.cut, None)
     rivals = [c for rank, c in enumerate(by_cut.values()) if rank < runners_up or c.cut in (INPUT, OUTPUT)]
     graph = planner.costs.graph
-    return Plan(
+    return PlanReport(
         **dict(_choice(planner, best, now)),
         model=planner.costs.model,
         edge=planner.costs.edge,
@@ -41,7 +41,7 @@ def _choice(planner: Planner, candidate: Candidate, now: Conditions) -> Choice:
     times, power_w = stage_times(candidate, now), planner.goal.power_w
     return Choice(
         cut=candidate.cut,
-        codec=candidate.codec,
+        codec=candidate.codec.name,
         predicted_ms=predict(candidate, now),
         bytes_sent=round(candidate.up.size_bytes * now.size_factor),
         memory_mb=candidate.memory_bytes / 1e6,

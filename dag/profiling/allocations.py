@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from dag.engines.walker import Walker, call_layer
 from dag.graph.nodes import INPUT, Graph, Value
+from dag.pytorch import private
 from dag.pytorch.modules import weights_of
+from dag.pytorch.private import FakeTensorMode, TorchDispatchMode, tree_leaves
 
 
 @dataclass
@@ -33,8 +32,7 @@ def _tensors(values: Any) -> list[torch.Tensor]:
 
 def _hollow(layer: nn.Module) -> nn.Module:
     for module in layer.modules():
-        stores: list[dict[str, Any]] = [module._parameters, module._buffers]
-        for store in stores:
+        for store in (private.own_parameters(module), private.own_buffers(module)):
             store.update(
                 {name: torch.empty(w.shape, dtype=w.dtype) for name, w in store.items() if w is not None}
             )

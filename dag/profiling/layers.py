@@ -1,4 +1,4 @@
-"""Measuring what each layer and codec costs on this machine, with the engine that will really run."""
+"""Measuring what each layer costs on this machine, with the engine that will really run."""
 
 from __future__ import annotations
 
@@ -11,21 +11,19 @@ import numpy as np
 import torch
 
 from dag.bundle.calls import unbind
-from dag.bundle.manifest import Call
+from dag.bundle.manifest import ModuleCall, When
 from dag.bundle.reader import Bundle
 from dag.engines.hooks import Hooked
 from dag.engines.onnx import kernel_times
 from dag.engines.select import Engine, Part
 from dag.graph.cuts import Cut
-from dag.graph.nodes import INPUT
-from dag.pytorch.modules import When
-from shared import codecs
-from shared.machine import usable_threads
-from shared.messages import CodecSpeed, LayerCost, Profile
+from dag.profiling.codecs import codec_speeds
+from dag.pytorch.devices import usable_threads
+from dag.pytorch.tensors import to_tensors
+from shared.messages import LayerCost, Profile
 
 _WARM_UP = 2
 _MIN_RUNS, _MAX_RUNS, _BUDGET_S = 4, 20, 1.5
-_CODEC_WINDOW_S = 0.03  # long enough to average over a scheduler's or a throttle's pauses
 
 Runs = list[dict[str, float]]  # milliseconds per layer, for each run
 
@@ -77,15 +75,15 @@ def profile_layers(
 ) -> Profile:
     """The layers on the device side of `head`. `part` is that head, if the caller has made it already."""
     bundle = engine.bundle
-    inputs, wanted = bundle.example(), head.head_values
+    inputs, wanted = to_tensors(bundle.example_inputs()), head.head_values
     shapes = [leaf.shape for leaf in inputs]
     nodes = bundle.graph.between(bundle.inputs, wanted)
     part = part or engine.part(bundle.inputs, wanted)
     totals = _whole_times(partial(part, inputs, shapes), engine.device, repeats)
     runs: Runs = []
-    if part.engine == "onnx":
-        runs += kernel_times(engine.onnx_graph, wanted, inputs, engine.threads, len(totals) + 1)[1:]
-    else:
+    if part.engine_for(shapes) == "onnx":
+        runs += kernel_times(engine.onnx_graph, wanted, engine.threads, len(totals) + 1)[1:]
+    if not runs:
         walker = engine.walker(bundle.inputs, wanted)
         for _ in totals:
             watch = _Stopwatch(engine.device)
@@ -96,25 +94,21 @@ def profile_layers(
     )
 
 
-def profile_model(hooked: Hooked, edge: str, engine: str, repeats: int | None = None) -> Profile:
+def profile_model(
+    bundle: Bundle, hooked: Hooked, edge: str, engine: str, repeats: int | None = None
+) -> Profile:
     """A live model, timed between its hooks. A layer that no hook sees is charged to the next that one does."""
-    bundle = hooked.bundle
-    ends: dict[tuple[Call, When], str] = {}
-    if bundle.manifest.replay:
-        ends = {(cut.call, "out"): name for name, cut in bundle.manifest.replay.cuts.items() if name != INPUT}
-    for layer in bundle.graph.layers:
-        for site in (info.site for info in bundle.manifest.nodes[layer].outputs if info.site):
-            ends[(site[0], site[1]), site[2]] = layer
+    ends = bundle.kind.layer_ends()
 
     def run(watch: _Stopwatch | None = None) -> None:
-        def lap(call: Call, when: When, _: Any) -> None:
+        def lap(call: ModuleCall, when: When, _: Any) -> None:
             if watch and (call, when) in ends:
                 watch.lap(ends[call, when])
 
         arguments = unbind(bundle.manifest.signature, [leaf.to(hooked.device, copy=True) for leaf in inputs])
         hooked.forward(arguments, {call[0] for call, _ in ends} if watch else (), lap)
 
-    inputs = bundle.example()
+    inputs = to_tensors(bundle.example_inputs())
     totals = _whole_times(run, hooked.device, repeats)
     runs: Runs = []
     for _ in totals if bundle.graph.layers else ():
@@ -166,31 +160,3 @@ def assemble_profile(
         layers=layers,
         codecs=codec_speeds(),
     )
-
-
-def codec_speeds() -> dict[str, CodecSpeed]:
-    """Timed on synthetic data: a feature map that is half zeros, and an image about as noisy as a photo."""
-    generator = torch.Generator().manual_seed(0)
-    features = torch.randn(1, 128, 28, 28, generator=generator).relu()
-    grey = torch.randn(1, 1, 224, 224, generator=generator).cumsum(3) * 5 + 128
-    image = (grey + torch.randn(1, 3, 224, 224, generator=generator)).clamp(0, 255).round() / 255
-    samples = dict.fromkeys(("raw", "zstd", "float16", "q6"), features) | {"pixels": image, "jpeg98": image}
-    speeds = {}
-    for codec, tensor in samples.items():
-        record = codecs.encode(tensor, codec)
-        encode_ms = _mean_ms(lambda: [bytes(part) for part in codecs.encode(tensor, codec)["data"]])  # noqa: B023
-        decode_ms = _mean_ms(partial(codecs.decode, [record]))
-        megabytes = tensor.nbytes / 1e6
-        speeds[codec] = CodecSpeed(
-            encode_ms_per_mb=encode_ms / megabytes, decode_ms_per_mb=decode_ms / megabytes
-        )
-    return speeds
-
-
-def _mean_ms(run: Callable[[], Any]) -> float:
-    run()
-    started, count = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - started) < _CODEC_WINDOW_S or count < 3:
-        run()
-        count += 1
-    return elapsed * 1000 / count

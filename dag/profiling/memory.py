@@ -13,13 +13,16 @@ import torch
 from pydantic import BaseModel
 from torch import nn
 
-from dag.bundle.calls import check_shapes, sign
+from dag.bundle.calls import check_shapes
 from dag.bundle.reader import Bundle
 from dag.engines.pickles import load_layer
 from dag.graph.cuts import cut_names
 from dag.graph.nodes import INPUT, OUTPUT, Graph
 from dag.profiling.allocations import Allocations
-from shared.codecs.records import dtype_name
+from dag.pytorch import private
+from dag.pytorch.calls import sign
+from dag.pytorch.tensors import to_tensors
+from shared.arrays import dtype_name
 from shared.errors import BadOption, CaptureError, LayerFailed, require
 
 TRAINING_ASSUMES = (
@@ -87,9 +90,9 @@ class Memory(BaseModel):
 
 
 def bundle_memory(bundle: Bundle, workload: Workload) -> Memory:
-    if replay := bundle.manifest.replay:
-        raise _unknowable(f"{bundle.name} is split by replay ({replay.reason.rstrip('.')})")
-    inputs = workload.inputs(bundle.example())
+    if not bundle.kind.has_layers:
+        raise _unknowable(f"{bundle.name} is split by replay")
+    inputs = workload.inputs(to_tensors(bundle.example_inputs()))
     check_shapes(bundle.manifest, [leaf.shape for leaf in inputs])
     files = {name: node.file for name, node in bundle.manifest.nodes.items() if node.file}
     layers = ((name, load_layer(bundle.path(file))) for name, file in files.items())
@@ -103,7 +106,7 @@ def model_memory(model: nn.Module, example: Sequence[torch.Tensor], workload: Wo
     from dag.capture.lowering import lower
 
     def is_leaf(path: str) -> bool:
-        return bool(path) and model.get_submodule(path)._modules.keys() <= {"parametrizations"}
+        return bool(path) and private.own_modules(model.get_submodule(path)).keys() <= {"parametrizations"}
 
     signature, inputs = sign(model, workload.inputs(example), {})
     try:

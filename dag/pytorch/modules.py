@@ -7,24 +7,20 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 import torch
+from greenlet import getcurrent
 from torch import nn
 
-from dag.bundle.calls import autocast
-from dag.bundle.manifest import Call
+from dag.bundle.manifest import ModuleCall, When
+from dag.pytorch.calls import autocast
 
-When = Literal["in", "out"]
-Watcher = Callable[[Call, When, Any], None]
+Watcher = Callable[[ModuleCall, When, Any], None]
 
 _lock = threading.Lock()  # torch numbers hooks with a plain global counter
 _borrowed: Counter[int] = Counter()
 _was_training: dict[int, list[nn.Module]] = {}
-
-
-class Stop(BaseException):
-    """Ends a forward pass from a hook. Not an Exception, so that the model's own handlers let it by."""
 
 
 def weights_of(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -90,13 +86,13 @@ def evaluating(
 
 @contextmanager
 def watching(modules: Iterable[tuple[str, nn.Module]], watcher: Watcher) -> Iterator[None]:
-    """Show `watcher` the arguments and the result of each call that this thread makes of `modules`."""
-    thread = threading.get_ident()
+    """Show `watcher` the arguments and the result of each call that this thread's pass makes of `modules`."""
+    owner = getcurrent()
     counts: Counter[tuple[str, When]] = Counter()
 
     def hook(path: str, when: When) -> Callable[..., None]:
         def fire(_: nn.Module, *seen: Any) -> None:
-            if threading.get_ident() == thread:
+            if getcurrent() is owner:
                 counts[path, when] += 1
                 watcher((path, counts[path, when] - 1), when, seen[-1])
 

@@ -9,9 +9,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from dag.bundle.manifest import Call
+from dag.bundle.manifest import ModuleCall
+from dag.pytorch import private
+from dag.pytorch.private import tree_leaves, tree_map_only
 
 _VALUE_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -19,31 +20,30 @@ _VALUE_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_sh
 class Leak(BaseException):
     """Not an Exception, so that the model's own handlers cannot hide it."""
 
-    def __init__(self, origins: frozenset[Call]) -> None:
+    def __init__(self, origins: frozenset[ModuleCall]) -> None:
         self.origins = origins
 
 
 class Blank(torch.Tensor):
     outline: torch.Tensor  # on the meta device
-    origins: set[Call]
+    origins: set[ModuleCall]
 
     @staticmethod
-    def __new__(cls, outline: torch.Tensor, origins: set[Call], device: torch.device) -> Blank:
-        blank = torch.Tensor._make_wrapper_subclass(
-            cls, outline.shape, strides=outline.stride(), dtype=outline.dtype, device=device
-        )
+    def __new__(cls, outline: torch.Tensor, origins: set[ModuleCall], device: torch.device) -> Blank:
+        blank = private.hollow_tensor(cls, outline, device)
         blank.outline, blank.origins = outline, origins
         return blank
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.NO_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         blanks = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Blank)]
         origins = set().union(*(blank.origins for blank in blanks))
+        writes = private.schema_of(func).is_mutable
         # Writing a blank into a real tensor would spoil that one unnoticed.
-        if func._schema.is_mutable and not (isinstance(args[0], Blank) and "out" not in kwargs):
+        if writes and not (isinstance(args[0], Blank) and "out" not in kwargs):
             raise Leak(frozenset(origins))
         if _VALUE_DEPENDENT & set(func.tags):
             raise Leak(frozenset(origins))
@@ -55,7 +55,7 @@ class Blank(torch.Tensor):
             result = func(*outlines[0], **outlines[1])
         except (RuntimeError, NotImplementedError):
             raise Leak(frozenset(origins)) from None
-        if func._schema.is_mutable:
+        if writes:
             args[0].origins |= origins
             return args[0]
         return tree_map_only(torch.Tensor, lambda outline: Blank(outline, origins, blanks[0].device), result)

@@ -6,6 +6,7 @@ import pickle
 import sys
 import sysconfig
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,18 +16,20 @@ import torch
 from torch import nn
 
 from dag.bundle.calls import unbind
-from dag.bundle.manifest import MODEL, Call, Manifest, NodeInfo, Replay, ReplayCut, ValueInfo
-from dag.bundle.writer import seal, write_example
+from dag.bundle.manifest import MODEL, Manifest, ModuleCall, NodeInfo, Replay, ReplayCut, ValueInfo, When
+from dag.bundle.writer import seal
 from dag.capture import probes
 from dag.capture.verify import Case
 from dag.graph.nodes import INPUT, OUTPUT, Graph, Value
 from dag.graph.structure import flatten, type_names, unflatten
 from dag.profiling.codecs import measure
 from dag.pytorch.compare import difference
-from dag.pytorch.modules import When, settings_of, submodules, watching, weights_of
+from dag.pytorch.modules import settings_of, submodules, watching, weights_of
+from dag.pytorch.paused import ForwardPass
+from dag.pytorch.tensors import to_array
 from dag.replay.blank import Leak
-from dag.replay.trace import ARGUMENTS, Recorder, Replayer, Trace
-from shared.codecs.records import dtype_name
+from dag.replay.trace import ARGUMENTS, Recorder, Replayer
+from shared.arrays import dtype_name
 from shared.errors import CaptureError, CutlineError, one_line
 
 _WANTED_UNITS = 8
@@ -63,7 +66,7 @@ def write_replay_bundle(
         for t in example.leaves
     ]
     for info, leaf in zip(inputs, example.leaves, strict=True):
-        measure(info, leaf)
+        measure(info, to_array(leaf))
     nodes, weight_bytes, counted = {INPUT: NodeInfo(outputs=inputs)}, 0, set()
     private = [ARGUMENTS]  # the calls whose values have not yet passed through any weights
     step = -(-len(calls) // _MAX_CUTS) or 1
@@ -105,11 +108,11 @@ def write_replay_bundle(
         reason=reason, units=units, cuts=cuts, types=sorted(checker.types), settings=steady
     )
     signature.result = flatten(example.expected)[1]
-    write_example(folder, example.leaves, flatten(example.expected)[0])
+    example.store(folder)
     seal(folder, Graph(args, aliases), manifest, {name: cut.model_dump_json() for name, cut in cuts.items()})
 
 
-def _ends(name: str, up: int, calls: list[Call], cuts: dict[str, ReplayCut]) -> bool:
+def _ends(name: str, up: int, calls: list[ModuleCall], cuts: dict[str, ReplayCut]) -> bool:
     """Whether the cut `name` is the last call inside its ancestor `up` levels above."""
     inside = [call for call in calls if call[0].startswith(name.rsplit(".", up)[0] + ".")]
     return name in cuts and inside[-1:] == [cuts[name].call]
@@ -119,7 +122,7 @@ def _total(tensors: list[Any]) -> ValueInfo:
     """All that one cut sends, as a single value for the planner."""
     parts = [ValueInfo() for _ in tensors]
     for info, tensor in zip(parts, tensors, strict=True):
-        measure(info, tensor)
+        measure(info, to_array(tensor))
     packed = sum(info.packed_bytes.get("zstd", 0) for info in parts)
     return ValueInfo(size_bytes=sum(info.size_bytes for info in parts), packed_bytes={"zstd": packed})
 
@@ -157,12 +160,12 @@ def _other_cases(model: nn.Module, manifest: Manifest, example: Case) -> list[Ca
     return [Case(leaves, result[0]) for leaves, result in results if result]
 
 
-def _unit_calls(model: nn.Module, manifest: Manifest, case: Case, units: list[str]) -> list[Call]:
+def _unit_calls(model: nn.Module, manifest: Manifest, case: Case, units: list[str]) -> list[ModuleCall]:
     """The outermost calls of `units`, in order."""
     paths: list[str] = []
     depth = 0
 
-    def watch(call: Call, when: When, _: Any) -> None:
+    def watch(call: ModuleCall, when: When, _: Any) -> None:
         nonlocal depth
         depth += 1 if when == "in" else -1
         if depth == 0:
@@ -233,17 +236,12 @@ class _Checker:
 
     def _replay(self, cut: ReplayCut, case: Case) -> tuple[list[Any], Any] | None:
         """None if this input's path does not pass the cut."""
-        recorded: list[tuple[Trace, list[Any]]] = []
-
-        def keep(trace: Trace, tensors: list[Any]) -> bool:
-            recorded.append((trace, tensors))
-            return True
-
         arguments = unbind(self._signature, [leaf.clone() for leaf in case.leaves])
-        Recorder(cut, arguments, keep).run(self._model, self._units, self._signature.autocast)
-        if not recorded:
-            return None
-        trace, tensors = recorded[0]
+        recorder = Recorder(self._model, self._units, self._signature.autocast, cut)
+        with ForwardPass(partial(recorder.run, arguments)) as forward:
+            if not forward.paused:
+                return None
+        trace, tensors = forward.value
         self.types |= type_names(trace)
         self._replayer.types = self.types
         leaves, structure = self._replayer.finish(trace, [torch.clone(tensor) for tensor in tensors])

@@ -1,4 +1,4 @@
-"""Splitting a model that cannot be captured, at the boundaries of its modules.
+"""Recording a call on the device, and replaying it on the server.
 
 The device records what each module returned, up to the cut. The server runs the model's own forward, with
 those modules answering from the record. A *trace* is a list of steps `[path, structure, tensors]`: the first
@@ -17,43 +17,44 @@ import torch
 from torch import nn
 
 from dag.bundle.calls import Arguments
-from dag.bundle.manifest import MODEL, Call, ReplayCut
+from dag.bundle.manifest import MODEL, ModuleCall, Replay, ReplayCut, When
 from dag.bundle.reader import Bundle
 from dag.graph.structure import Structure, flatten, type_names, unflatten
-from dag.pytorch.modules import Stop, When, device_of, evaluating, watching
+from dag.pytorch import private
+from dag.pytorch.modules import device_of, evaluating, watching
+from dag.pytorch.paused import Pause
+from dag.pytorch.tensors import DTYPES
 from dag.replay.blank import Blank, Leak, check_real
-from shared.codecs.records import DTYPES, MAX_DECODED_BYTES, declared_bytes, dtype_name
+from shared.arrays import dtype_name
+from shared.codecs.records import MAX_DECODED_BYTES, declared_bytes
 from shared.errors import BadBundle, BadMessage, CutlineError, LayerFailed, ReplayDiverged, TooLarge, one_line
 
-ARGUMENTS: Call = ("", 0)
+ARGUMENTS: ModuleCall = ("", 0)
 Trace = list[list[Any]]
 
 
 class Recorder:
-    """A watcher that builds the trace of one call, and offers it to `finish` at the cut."""
+    """Builds the trace of one call."""
 
     def __init__(
-        self, cut: ReplayCut, arguments: Arguments, finish: Callable[[Trace, list[Any]], bool]
+        self, model: nn.Module, units: Collection[str], autocast: str | None, cut: ReplayCut
     ) -> None:
-        self._cut, self._finish = cut, finish
+        self._model, self._units, self._autocast, self._cut = model, units, autocast, cut
         self._trace: Trace = []
         self._tensors: list[Any] = []
         self._calls = Counter[str]()
         self._depth = 0
         self._done = False
-        self._arguments = arguments
 
-    def run(self, model: nn.Module, units: Collection[str], autocast: str | None) -> Any:
-        """None if `finish` took over, and otherwise the model's own result."""
-        watched = [(path, model.get_submodule(path)) for path in units]
-        try:
-            self._record("", self._arguments)
-            with evaluating(model, autocast, device_of(model).type), watching(watched, self._watch):
-                return model(*self._arguments[0], **self._arguments[1])
-        except Stop:
-            return None
+    def run(self, arguments: Arguments, pause: Pause) -> Any:
+        """The model's own result. If its path passes the cut, it pauses there with the trace and its tensors."""
+        model, self._pause = self._model, pause
+        watched = [(path, model.get_submodule(path)) for path in self._units]
+        self._record("", arguments)
+        with evaluating(model, self._autocast, device_of(model).type), watching(watched, self._watch):
+            return model(*arguments[0], **arguments[1])
 
-    def _watch(self, call: Call, when: When, value: Any) -> None:
+    def _watch(self, call: ModuleCall, when: When, value: Any) -> None:
         self._depth += 1 if when == "in" else -1
         if when == "out" and self._depth == 0 and not self._done:
             self._record(call[0], value)
@@ -71,14 +72,11 @@ class Recorder:
             self._tensors += [leaf.clone() for leaf in leaves]
         if call == self._cut.call:
             self._done = True
-            if self._finish(self._trace, self._tensors):
-                raise Stop
+            self._pause((self._trace, self._tensors))
 
 
 class Replayer:
     """Finishes traces on a private copy of the model, one at a time."""
-
-    engine = "replay"
 
     def __init__(
         self, model: nn.Module, units: Collection[str], types: Collection[str], autocast: str | None
@@ -87,15 +85,12 @@ class Replayer:
         self._device = device_of(model)
         self._pending: list[tuple[str, Any]] = []
         for path in units:
-            module = model.get_submodule(path)
-            # Below __call__, so that hooks of the model's own, which ran on the device, do not run again.
-            module._call_impl = partial(self._answer, path, module._call_impl)  # type: ignore[method-assign]
+            # Hooks of the model's own ran on the device, and must not run again.
+            private.intercept(model.get_submodule(path), partial(self._answer, path))
 
     @classmethod
-    def load(cls, bundle: Bundle, device: torch.device) -> Replayer:
+    def load(cls, bundle: Bundle, replay: Replay, device: torch.device) -> Replayer:
         """This runs the code in the bundle, so the caller must have the operator's consent."""
-        replay = bundle.manifest.replay
-        assert replay is not None
         try:
             with bundle.path(MODEL).open("rb") as file:
                 model = pickle.load(file)

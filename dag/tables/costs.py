@@ -15,10 +15,9 @@ from dag.graph.nodes import INPUT, OUTPUT, Graph
 from dag.planning.costs import Costs, Payload
 from dag.tables.profiles import FORMAT_VERSION, UNMEASURED
 from dag.tables.sheet import Row, Sheet, from_cell
-from shared.codecs import speed_family
+from shared.codecs import CODECS
 from shared.errors import BadInput, BadOption, WeightsMismatch, suggest
 from shared.messages import Calibration, CodecSpeed
-from shared.options import CODECS
 
 _SIZE, _TIME = "Data Size(MB)", "Execute Time(ms)"
 _LOCAL, _SERVER = "Execute Time Local(ms)", "Execute Time Server(ms)"
@@ -187,7 +186,7 @@ def _own_side(sheet: Sheet, dag: DagFile) -> _Side:
         side.aliases |= {from_cell(alias): node for alias in sheet.text(row, "ends_blocks").split()}
     first = rows[INPUT]
     side.fingerprint, side.edge = (from_cell(sheet.text(first, column)) for column in ("fingerprint", "edge"))
-    for codec in set(map(speed_family, CODECS)):
+    for codec in {codec.timed_as for codec in CODECS.values()}:
         if sheet.has(f"{codec}_encode_ms_per_mb"):
             speeds = {way: sheet.number(first, f"{codec}_{way}") for way in CodecSpeed.model_fields}
             side.codecs[codec] = CodecSpeed(**speeds)

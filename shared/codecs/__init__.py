@@ -1,5 +1,6 @@
-"""Tensors to msgpack-ready records and back. docs/formats.md specifies the bytes."""
+"""Arrays to msgpack-ready records and back. docs/formats.md specifies the bytes."""
 
-from shared.codecs.records import decode, encode, encoded_bytes, reply_codec, speed_family
+from shared.codecs.catalogue import CODECS, PIXELS, RAW, ZSTD, Codec, codec_named
+from shared.codecs.records import decode, encode, encoded_bytes
 
-__all__ = ["decode", "encode", "encoded_bytes", "reply_codec", "speed_family"]
+__all__ = ["CODECS", "PIXELS", "RAW", "ZSTD", "Codec", "codec_named", "decode", "encode", "encoded_bytes"]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 import numpy as np
-import torch
 
 from shared.codecs.entropy import expand, squeeze
 
@@ -34,8 +33,8 @@ def quantise(array: np.ndarray, bits: int) -> list[bytes]:
     return [squeeze(low), squeeze(step), squeeze(levels)]
 
 
-def dequantise(parts: list[bytes], shape: tuple[int, ...], bits: int, device: torch.device) -> torch.Tensor:
-    """Off the CPU, the levels travel to `device` as bytes and are scaled there."""
+def read_levels(parts: list[bytes], shape: tuple[int, ...], bits: int) -> tuple[np.ndarray, ...]:
+    """Each group's low, its levels and its step, a row per group."""
     count, size = math.prod(shape), _group_size(shape)
     low_frame, step_frame, level_frame = parts
     low, step = (expand(frame, count // size * 4).view("<f4")[:, None] for frame in (low_frame, step_frame))
@@ -44,9 +43,4 @@ def dequantise(parts: list[bytes], shape: tuple[int, ...], bits: int, device: to
         levels = (pairs >> 4 | (pairs & 15) << 8).view(np.uint8)[:count]
     else:
         levels = expand(level_frame, count)
-    levels = levels.reshape(-1, size)
-    if device.type == "cpu":
-        values = levels * step
-        values += low
-        return torch.from_numpy(values).reshape(shape)
-    return torch.addcmul(*(torch.tensor(part, device=device) for part in (low, levels, step))).reshape(shape)
+    return low, levels.reshape(-1, size), step

@@ -12,7 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import cutline
 from benchmarks.fuzz import infer_fields
-from shared import codecs, wire
+from dag.pytorch.tensors import decode_tensors
+from shared import wire
 from tests import zoo
 
 
@@ -30,7 +31,7 @@ def unpacked(response):
 
 
 def answer(response):
-    return codecs.decode(unpacked(response).tensors)[0]
+    return decode_tensors(unpacked(response).tensors)[0]
 
 
 def assert_answers(response, seed=0):

@@ -9,9 +9,10 @@ from cloud_server import gpu
 from cloud_server.lookups import CheckedLookups
 from cutline.server_process import ServerProcess
 from dag.engines.select import Engine
+from dag.pytorch.tensors import decode_tensors
 from shared import codecs
+from shared.codecs import CODECS
 from shared.errors import LayerFailed
-from shared.options import CODECS
 from tests import zoo
 from tests.cloud_server.live import answer, assert_answers, fields, infer, metric, refusal, running
 from tests.zoo import needs_gpu
@@ -56,7 +57,7 @@ def test_weights_and_tensors_made_inside_forward_follow_the_device(tiny, odd):
 
 @pytest.mark.parametrize("codec", CODECS)
 def test_every_codec_decodes_onto_the_device(codec):
-    (tensor,) = codecs.decode([codecs.encode(zoo.image(), codec)], device=META)
+    (tensor,) = decode_tensors([codecs.encode(zoo.image().numpy(), CODECS[codec])], device=META)
     assert (tensor.device, tensor.dtype, tensor.shape) == (META, torch.float32, (1, 3, 32, 32))
 
 
@@ -138,9 +139,9 @@ def test_real_graphs_equal_the_model(tiny):
 
 @needs_gpu
 def test_dequantising_on_cuda_equals_the_cpu():
-    records = [codecs.encode(torch.randn(1, 8, 16, 16), "q4")]
+    records = [codecs.encode(torch.randn(1, 8, 16, 16).numpy(), CODECS["q4"])]
     zoo.assert_same(
-        codecs.decode(records, device=torch.device("cuda", 0))[0].cpu(), codecs.decode(records)[0]
+        decode_tensors(records, device=torch.device("cuda", 0))[0].cpu(), decode_tensors(records)[0]
     )
 
 

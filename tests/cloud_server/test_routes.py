@@ -1,6 +1,5 @@
 import pytest
 
-from dag import profile_store
 from tests import zoo
 from tests.cloud_server.live import fields, infer, metric, refusal
 
@@ -34,7 +33,7 @@ def test_profiles_that_are_refused(live, profile, monkeypatch):
     assert refusal(http.put("/models/tiny/profiles/pi", json=profile)) == (409, "weights_mismatch")
     assert refusal(http.post("/partition/best?model=tiny&link=4g", json=profile)) == (409, "weights_mismatch")
     assert refusal(http.put("/models/words/profiles/.hidden", json=profile)) == (422, "bad_option")
-    monkeypatch.setattr(profile_store, "MAX_PROFILES", 0)
+    monkeypatch.setattr("dag.profiling.store.MAX_PROFILES", 0)
     assert refusal(http.put("/models/words/profiles/another", json=profile)) == (413, "too_large")
 
 

@@ -8,7 +8,7 @@ import typer.main
 
 import cutline
 from cutline.cli import app
-from edge_client.exchange import Result
+from edge_client.call import Result
 from edge_client.split import Split
 
 GOAL = "objective min-agreement keep-input earliest-cut max-memory-mb power-w"

@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 
 import cutline
 from cutline.server_process import ServerProcess
 from tests import awkward
-from tests.zoo import assert_every_cut, assert_same
+from tests.zoo import AUTO_ENGINE, assert_every_cut, assert_same
 
 
 @pytest.fixture(scope="module")
@@ -18,6 +19,8 @@ def models(tmp_path_factory):
         torch.manual_seed(0)
         model = kind().eval()
         made[kind] = model, cutline.prepare(model, kind.inputs(), folder / kind.__name__)
+    pooled = nn.Sequential(nn.Conv2d(3, 4, 1), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(16, 3)).eval()
+    made["pooled"] = pooled, cutline.prepare(pooled, (torch.randn(1, 3, 8, 8),), folder / "pooled")
     return made
 
 
@@ -51,6 +54,21 @@ def test_every_cut_matches_over_http(models, url, kind, hooks):
             result = split.run(*copy.deepcopy(args))
         assert_same(result.output, model(*args))
         assert result.ran_locally == (cut == "output" or kind is awkward.NoLayers)
+
+
+@torch.no_grad()
+def test_sizes_that_the_onnx_graph_does_not_hold_for_go_to_the_walker_and_say_so(models, url):
+    model, bundle = models["pooled"]
+    assert bundle.manifest.no_onnx is None and bundle.manifest.onnx_guards
+    with cutline.connect(url, "pooled", cut="0", codec="raw", fallback=False) as split:
+        for shape, engine in (
+            ((2, 3, 8, 8), AUTO_ENGINE),
+            ((1, 3, 16, 16), "walker"),
+            ((1, 3, 9, 8), "walker"),
+        ):
+            x = torch.randn(shape)
+            assert_every_cut(bundle, model, x)
+            assert split.run(x).engines == {"device": engine, "server": engine}
 
 
 def test_odd_module_names_are_cuts_and_stay_inside_the_bundle(models):

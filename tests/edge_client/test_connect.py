@@ -1,3 +1,4 @@
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -8,6 +9,8 @@ from torch import nn
 
 import cutline
 from benchmarks.faults import FaultyLink
+from cutline.measure.bench import Scenario, through
+from shared.options import Link
 from tests import zoo
 from tests.zoo import assert_same
 
@@ -28,7 +31,25 @@ def test_lossless_codecs_give_the_same_answer(server, own, codec):
             result = split.run(x)
         assert_same(result.output, unsplit(x))
         assert (result.cut, result.ran_locally, result.engines["server"]) == (cut, False, zoo.AUTO_ENGINE)
-        assert result.timings["total"] == pytest.approx(sum(result.timings.values()) / 2, rel=0.05)
+
+
+def test_each_delay_is_booked_to_its_own_stage(server):
+    """Delays only ever run long, so each stage has a floor, and together they have the clock for a ceiling."""
+    model, x = zoo.tiny_model(), zoo.image(height=64, width=64)
+    slow = Scenario("slow", Link(bandwidth_mbps=2, rtt_ms=120))
+    options = {"cut": "block", "codec": "raw", "deadline_ms": 60_000}
+    with through(server.url, slow) as (url, _), cutline.connect(url, "tiny", model, **options) as split:
+        model.stem.register_forward_hook(lambda *_: time.sleep(0.15))
+        started = time.perf_counter()
+        result = split.run(x)
+        clock_ms = (time.perf_counter() - started) * 1000
+    *stages, total = result.timings.values()
+    on_the_wire_ms = slow.link.upload_ms(result.bytes_sent)
+    assert result.timings["device"] >= 150 and result.timings["round_trip"] >= 110
+    assert result.timings["upload"] + result.timings["round_trip"] >= on_the_wire_ms + 110
+    assert result.timings["upload"] >= on_the_wire_ms / 3
+    assert result.timings["server"] > 0 and result.timings["encode"] > 0
+    assert min(stages) >= 0 and sum(stages) <= clock_ms and 150 + 110 + on_the_wire_ms <= total <= clock_ms
 
 
 def test_pixels_are_sent_for_a_normalised_image(server):

@@ -1,29 +1,16 @@
-import json
-
 import pytest
 import torch
 
 import cutline
-from benchmarks.faults import FaultyLink
 from benchmarks.resilience import FAULTS, run_through_faults
 from shared.errors import DeadlineExceeded, Unauthorized, Unavailable, WeightsMismatch
 from tests import zoo
+from tests.edge_client.links import canned
 from tests.zoo import assert_same, eventually
 
 X = zoo.image(5)
 EXPECTED = zoo.tiny_model()(X).detach()
 FIXED = {"cut": "block", "codec": "raw"}
-
-
-def canned(status, code="", headers=""):
-    body = json.dumps({"code": code, "message": "Canned."}) if code else "<html>Sign in</html>"
-    return f"HTTP/1.1 {status} X\r\nContent-Length: {len(body)}\r\n{headers}\r\n{body}".encode()
-
-
-@pytest.fixture
-def link(server):
-    with FaultyLink(server.port) as faulty:
-        yield faulty
 
 
 def test_no_call_is_lost_or_wrong_through_every_fault(tiny):
@@ -58,7 +45,19 @@ def test_the_deadline_covers_a_reply_that_trickles(link):
 
 @pytest.mark.parametrize(
     "reply",
-    [canned(500, "internal"), canned(502), canned(302), canned(404), canned(429, "overloaded"), canned(200)],
+    [
+        canned(500, "internal"),
+        canned(502),
+        canned(302),
+        canned(404),
+        canned(429, "overloaded"),
+        canned(200),
+        canned(403),
+        canned(401),
+        canned(400),
+        canned(400, "bad_message"),
+        b"SSH-2.0\r\n",
+    ],
 )
 def test_a_failing_server_or_a_captive_portal_is_survived(link, reply):
     with cutline.connect(link.url, "tiny", **FIXED) as split:

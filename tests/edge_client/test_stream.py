@@ -1,14 +1,21 @@
 import itertools
+import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import torch
 
 import cutline
 from benchmarks.faults import FaultyLink
-from edge_client.stream import MAX_IN_FLIGHT
+from edge_client.api import open_client
+from edge_client.routing.sharing import MAX_IN_FLIGHT
+from shared.options import ClientOptions
 from tests import zoo
+from tests.edge_client.links import larger_than
 from tests.zoo import assert_same, eventually
 
 MODEL = zoo.tiny_model().requires_grad_(False)
@@ -87,12 +94,42 @@ def test_frames_overlap_and_closing_abandons_those_in_flight(server):
     assert not frame_threads()
 
 
-def test_a_stream_outlives_its_link(server):
+def test_a_stream_uses_its_server_and_outlives_its_link(server):
     with (
         FaultyLink(server.port) as link,
-        cutline.connect(link.url, "tiny", cut="block", deadline_ms=300) as split,
+        closing(open_client(link.url, "tiny", None, ClientOptions.of(cut="block", codec="raw"))) as client,
     ):
-        for seed, output in enumerate(split.stream(zoo.image(seed) for seed in range(30))):
-            link.mode = "black_hole" if seed > 5 else "pass"
-            assert_same(output, MODEL(zoo.image(seed)))
-    assert seed == 29
+        results = []
+        for result in client.stream((((zoo.image(seed),), {}) for seed in range(30)), client.run):
+            link.mode = "black_hole" if len(results) > 5 else "pass"
+            results.append(result)
+    assert_same([result.output for result in results], [MODEL(zoo.image(seed)) for seed in range(30)])
+    assert not any(result.ran_locally for result in results[:6])
+    assert any(result.bytes_sent and result.ran_locally for result in results)
+    assert all("did not answer in time" in result.fallback for result in results[6 + MAX_IN_FLIGHT + 2 :])
+
+
+_HALF_READ = """
+import itertools, signal, sys, torch, cutline
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
+split = cutline.connect(sys.argv[1], "tiny", cut="block", codec="raw", deadline_ms=10**8)
+outputs = split.stream(torch.zeros(8 if number else 1, 3, 32, 32) for number in itertools.count())
+next(outputs)
+print(flush=True)
+sys.stdin.readline()
+"""
+
+
+@pytest.mark.parametrize("interrupted", [False, True], ids=["exit", "ctrl-c"])
+def test_a_half_read_stream_on_a_silent_link_does_not_hold_up_the_exit(server, interrupted):
+    with FaultyLink(server.port) as link:
+        link.mode, link.only = "black_hole", larger_than(50_000)
+        command = [sys.executable, "-c", _HALF_READ, link.url]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            try:
+                process.stdout.readline()
+                eventually(lambda: any(link.only(sent) for _, sent in link.requests))
+                process.send_signal(signal.SIGINT) if interrupted else process.stdin.close()
+                assert process.wait(30) == (-signal.SIGINT if interrupted else 0)
+            finally:
+                process.kill()

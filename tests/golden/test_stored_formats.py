@@ -15,6 +15,7 @@ import torch
 import cutline
 from cutline.server_process import ServerProcess
 from dag.bundle.reader import Bundle
+from dag.pytorch.tensors import to_tensors
 from dag.tables.costs import read_costs
 from shared import codecs, wire
 from tests import zoo
@@ -34,7 +35,7 @@ def test_a_bundle_opens_whole(url, engine):
     bundle = Bundle(V1 / "tiny")
     assert bundle.manifest.labels == zoo.LABELS and bundle.manifest.preprocess.size == (32, 32)
     with cutline.connect(url, "tiny", cut="block.conv2", codec="raw", engine=engine, fallback=False) as split:
-        assert split(*bundle.example())[0].tolist() == pytest.approx(SCORES, abs=1e-5)
+        assert split(*to_tensors(bundle.example_inputs()))[0].tolist() == pytest.approx(SCORES, abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -65,12 +66,15 @@ def test_a_request_is_answered(url, codec, error):
 
 def test_a_raw_request_is_written_byte_for_byte():
     bundle = Bundle(V1 / "tiny")
-    (x,) = bundle.example()
+    (x,) = bundle.example_inputs()
     request = wire.Request(
-        fingerprint=bundle.fingerprint, cut="input", shapes=[list(x.shape)], tensors=[codecs.encode(x, "raw")]
+        fingerprint=bundle.fingerprint,
+        cut="input",
+        shapes=[list(x.shape)],
+        tensors=[codecs.encode(x, codecs.RAW)],
     )
     assert wire.pack(request) == (V1 / "request-raw.msgpack").read_bytes()
-    torch.testing.assert_close(x, zoo.image())
+    torch.testing.assert_close(torch.from_numpy(x), zoo.image())
 
 
 def test_a_profile_and_a_calibration_still_plan(url):

@@ -4,16 +4,19 @@ import msgpack
 import pytest
 import torch
 
+from dag.pytorch.tensors import DTYPES, decode_tensors, to_array
 from shared import codecs, wire
-from shared.codecs.records import DTYPES
+from shared.codecs import CODECS
 from shared.errors import BadMessage, TooLarge
-from shared.options import CODECS, JPEG_CODECS, LOSSLESS_CODECS
 from tests import zoo
+
+LOSSLESS_CODECS = ("raw", "zstd", "pixels")
+JPEG_CODECS = [name for name in CODECS if name.startswith("jpeg")]
 
 
 def sent(value, codec):
-    record = msgpack.unpackb(msgpack.packb(codecs.encode(value, codec)))
-    return codecs.decode([record])[0], record
+    record = msgpack.unpackb(msgpack.packb(codecs.encode(to_array(value), CODECS[codec])))
+    return decode_tensors([record])[0], record
 
 
 def bits(tensor):
@@ -57,7 +60,13 @@ def test_every_layout_returns_the_same_values(codec):
             back, _ = sent(tensor, codec)
             assert back.layout == tensor.layout and torch.equal(back.to_dense(), tensor.to_dense())
         quantised = torch.quantize_per_tensor(x, 0.1, 3, torch.quint8)
-        assert torch.equal(sent(quantised, codec)[0], quantised)
+        by_channel = torch.quantize_per_channel(x, torch.rand(4) + 0.1, torch.arange(4), 1, torch.qint8)
+        for tensor in (quantised, by_channel):
+            assert torch.equal(sent(tensor, codec)[0], tensor)
+        halves = x.bfloat16()
+        for tensor in (halves.transpose(1, 3), halves[0, 0, 0, 0], halves[:, :0], halves.to_sparse()):
+            back, _ = sent(tensor, codec)
+            assert back.layout == tensor.layout and torch.equal(back.to_dense(), tensor.to_dense())
 
 
 @pytest.mark.parametrize(
@@ -125,6 +134,15 @@ def test_lossy_codecs_leave_integers_masks_and_non_finite_values_exact(codec):
         assert torch.equal(bits(sent(tensor, codec)[0]), bits(tensor))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("codec", ["float16", "q8"])
+def test_other_floats_are_rounded_as_torch_would_round_them(codec, dtype):
+    x = torch.randn(2, 4, 8, 8).to(dtype).contiguous(memory_format=torch.channels_last)
+    back, record = sent(x, codec)
+    assert (record["codec"], back.stride()) == (codec, x.stride())
+    assert torch.equal(back, sent(x.float(), codec)[0].to(dtype))
+
+
 def test_jpeg_shrinks_as_its_quality_falls():
     image = zoo.image(height=64, width=64)
     results = [sent(image, codec) for codec in JPEG_CODECS]
@@ -134,7 +152,7 @@ def test_jpeg_shrinks_as_its_quality_falls():
 
 
 def test_a_record_that_lies_about_its_size_is_refused_before_allocating():
-    record = codecs.encode(torch.zeros(1000), "zstd")
+    record = codecs.encode(torch.zeros(1000).numpy(), codecs.ZSTD)
     with pytest.raises(TooLarge):
         codecs.decode([record | {"shape": [2**30, 2**30]}])
     with pytest.raises(BadMessage, match="zstd frame holds"):

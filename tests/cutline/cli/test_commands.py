@@ -10,6 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
+from cutline.files.photos import photo_tensor
 from cutline.models.example import PHOTO
 from cutline.server_process import ServerProcess
 from tests import zoo
@@ -47,7 +48,7 @@ def test_one_bad_file_does_not_lose_the_others(cli, tiny, tiny_at, tmp_path):
     assert [name in result.stderr for name in ("b.jpg", "c.npy", "Traceback")] == [True, True, False]
     assert photo.keys() == {"file", "top", "cut", "codec", "bytes_sent", "ran_locally", "latency_ms"}
     for line, x in (
-        (photo, tiny.manifest.preprocess.apply(Image.open(tmp_path / "a.JPG"))),
+        (photo, photo_tensor(tiny.manifest.preprocess, Image.open(tmp_path / "a.JPG"))),
         (array, zoo.image(4)),
     ):
         score, index = zoo.tiny_model()(x).softmax(1).max(1)

@@ -3,8 +3,8 @@ import pytest
 import torch
 from PIL import Image
 
-from cutline.files import inputs
-from cutline.files.inputs import expand, read_input, read_photo
+from cutline.files.inputs import expand, read_input
+from cutline.files.photos import read_photo
 from shared.errors import BadInput
 from shared.preprocess import Preprocess
 
@@ -49,7 +49,7 @@ def test_every_mode_becomes_rgb(tmp_path, name, mode, colour, options, expected)
 
 
 def test_the_pixel_limit_is_stated(tmp_path, monkeypatch):
-    monkeypatch.setattr(inputs, "MAX_PIXELS", 2_000_000)
+    monkeypatch.setattr("cutline.files.photos.MAX_PIXELS", 2_000_000)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
     Image.new("1", (2000, 1000)).save(tmp_path / "fits.png")
     Image.new("1", (2000, 1001)).save(tmp_path / "over.png")

@@ -11,7 +11,7 @@ from torchvision import models
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from cutline.files.inputs import read_photo
+from cutline.files.photos import photo_tensor, read_photo
 from cutline.models.transforms import describe, override
 from shared.errors import BadOption
 from shared.preprocess import Preprocess
@@ -43,7 +43,7 @@ def assert_same(transform, images):
     for image in images:
         theirs = transform(image)
         theirs = theirs if torch.is_tensor(theirs) else theirs["pixel_values"][0]
-        np.testing.assert_allclose(preprocess.apply(image)[0], np.asarray(theirs), rtol=0, atol=1e-5)
+        np.testing.assert_allclose(photo_tensor(preprocess, image)[0], np.asarray(theirs), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", EXACT)

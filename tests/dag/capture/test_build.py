@@ -226,14 +226,6 @@ def test_random_branching_models_match_at_every_cut(tmp_path, seed):
     assert_every_cut(bundle, model, torch.randn(3, 6), cuts=bundle.cuts + others)
 
 
-def test_sizes_that_the_onnx_graph_does_not_hold_for_go_to_the_walker(tmp_path):
-    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(16, 3)).eval()
-    bundle = cutline.prepare(model, (torch.randn(1, 3, 8, 8),), tmp_path / "m")
-    assert bundle.manifest.no_onnx is None and bundle.manifest.onnx_guards
-    for shape in ((2, 3, 8, 8), (1, 3, 16, 16), (1, 3, 9, 8)):
-        assert_every_cut(bundle, model, torch.randn(shape))
-
-
 def test_an_encoder_that_zeroes_padding_only_in_eager_mode_is_not_captured(tmp_path):
     class Pooled(nn.Module):
         def __init__(self):

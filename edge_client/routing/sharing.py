@@ -12,8 +12,8 @@ from functools import cached_property
 from dag.graph.nodes import INPUT
 from dag.planning.candidates import Candidate
 from dag.planning.planner import Conditions, Planner, stage_times
-from edge_client.stream import MAX_IN_FLIGHT
 
+MAX_IN_FLIGHT = 8  # a stream's frames
 _OWN_ENGINES = 1.1  # an inner cut must be this much better than `input`, whose engines both ends have
 
 

@@ -1,0 +1,150 @@
+"""A captured model, whose layers run on ONNX Runtime or the walker."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from cloud_server.gpu import GpuTail, precision_agreement
+from cloud_server.models.served import Served
+from dag.bundle.calls import check_shapes, has_shape
+from dag.bundle.reader import Bundle
+from dag.engines.pickles import load_layer
+from dag.engines.select import Engine, Part
+from dag.graph.cuts import Cut
+from dag.graph.nodes import INPUT, OUTPUT
+from dag.graph.sizes import Shapes, evaluate
+from dag.graph.structure import Structure
+from dag.profiling.layers import profile_layers
+from dag.pytorch.tensors import DTYPES, to_tensors
+from shared import wire
+from shared.errors import BadInput, LayerFailed, TooLarge
+from shared.options import Serving
+
+_GROWTH = 32  # how many times the body limit one tensor inside the model may take
+_ENGINE_BYTES = 4_000_000  # a session's graph and kernels, whatever its weights
+
+FrozenShapes = tuple[tuple[int, ...], ...]
+
+
+class CapturedModel(Served):
+    def __init__(self, bundle: Bundle, settings: Serving, device: torch.device) -> None:
+        super().__init__(bundle, settings, device)
+        for file in bundle.layer_files(bundle.graph.args):
+            load_layer(bundle.path(file))  # so that a hostile layer is refused now, whichever engine runs
+        self._engine = Engine(bundle, settings.engine, device)
+        self.engine_name, self.precision = self._engine.name, settings.precision
+        self._example_shapes = [leaf.shape for leaf in bundle.example_inputs()]
+        self._check_sizes = lru_cache(1024)(self._check_sizes_once)
+
+    def measure(self, whole: Any) -> None:
+        bundle = self.bundle
+        sent = bundle.cut(INPUT).crossing
+        self.profile = profile_layers(
+            self._engine, "server", bundle.cut(OUTPUT), whole if sent == bundle.inputs else None
+        )
+        if self.precision != "float32":
+            example = to_tensors(bundle.example_inputs())
+            crossing = [example[index] for _, index in sent]
+            self.precision_agreement = precision_agreement(whole, crossing, self._example_shapes)
+
+    def tail_key(self, cut: Cut) -> str:
+        return cut.key
+
+    def tail_bytes(self, cut: Cut) -> int:
+        """Its weights, and room for its largest tensors."""
+        bundle = self.bundle
+        nodes = [bundle.manifest.nodes[node] for node in bundle.graph.between(cut.crossing, cut.returned)]
+        largest = max((info.size_bytes for node in nodes for info in node.outputs), default=0)
+        return sum(node.weight_bytes for node in nodes) + 4 * largest + _ENGINE_BYTES
+
+    def make_tail(self, cut: Cut) -> Part:
+        if self.device.type == "cuda":
+            return GpuTail(self._engine.walker(cut.crossing, cut.returned), self.device, self.precision)
+        tail, shapes = self._engine.part(cut.crossing, cut.returned), self._example_shapes
+        if (
+            tail.engine_for(shapes) == "onnx"
+        ):  # its first run allocates, and is slower than the planner expects
+            zeros = [
+                torch.zeros([evaluate(size, shapes) for size in info.shape], dtype=DTYPES[info.dtype or ""])
+                for info in map(self.bundle.info, cut.crossing)
+            ]
+            with suppress(LayerFailed):
+                tail(zeros, shapes)
+        return tail
+
+    def engine_of(self, tail: Part, shapes: Shapes) -> str:
+        return tail.engine_for(shapes or self._example_shapes)
+
+    def run(
+        self, tail: Part, cut: Cut, request: wire.Request, inputs: list[Any]
+    ) -> tuple[list[Any], Structure]:
+        outputs = tail(inputs, request.shapes)
+        if self.precision == "float32":
+            return outputs, None
+        promised = (self.bundle.info(value).dtype for value in cut.returned)
+        return [
+            leaf.to(DTYPES[dtype]) if dtype else leaf for leaf, dtype in zip(outputs, promised, strict=True)
+        ], None
+
+    def batchable(self, cut: Cut) -> bool:
+        return all(
+            self.bundle.info(value).rowwise for value in (*self.bundle.inputs, *cut.crossing, *cut.returned)
+        )
+
+    def batched_shapes(self, cut: Cut, shapes: Shapes, count: int) -> list[list[int]] | None:
+        together = [[shape[0] * count, *shape[1:]] for shape in shapes]
+        try:
+            self._check_sizes(cut.key, tuple(map(tuple, together)))
+        except (BadInput, TooLarge):
+            return None
+        return together
+
+    def _check_tensors(self, cut: Cut, request: wire.Request) -> None:
+        bundle = self.bundle
+        self._check_sizes(cut.key, tuple(map(tuple, request.shapes)))
+        if len(request.tensors) != len(cut.crossing):
+            raise BadInput(
+                f"The cut {cut.name!r} sends {len(cut.crossing)} tensors, not {len(request.tensors)}."
+            )
+        for value, record in zip(cut.crossing, request.tensors, strict=True):
+            info = bundle.info(value)
+            dtype = None if "value" in record else record["dtype"]
+            if (
+                dtype != info.dtype
+                or "scale" in record
+                or (dtype and not has_shape(info, record["shape"], request.shapes))
+            ):
+                sent = f"{dtype} {record['shape']}" if dtype else "a number"
+                shape = tuple(evaluate(size, request.shapes) for size in info.shape)
+                raise BadInput(
+                    f"The tensor from {value[0]!r} is {sent}; it must be {info.dtype} {list(shape)}."
+                )
+            if "sparse" in record and (self.engine_name == "onnx" or self.device.type == "cuda"):
+                raise BadInput(f"The tensor from {value[0]!r} is sparse; it must be dense.")
+
+    def _check_sizes_once(self, cut_key: str, shapes: FrozenShapes) -> None:
+        """Small tensors can ask for huge ones further on, and on a CPU that would kill the process."""
+        bundle = self.bundle
+        check_shapes(bundle.manifest, shapes)
+        cut = bundle.cut(cut_key)
+        for node in bundle.graph.between(cut.crossing, cut.returned):
+            for info in bundle.manifest.nodes[node].outputs:
+                try:
+                    count = math.prod(evaluate(size, shapes) or 0 for size in info.shape)
+                except (ArithmeticError, ValueError) as error:
+                    raise BadInput(
+                        f"The layer {node!r} cannot take inputs of the shapes {shapes}."
+                    ) from error
+                if (
+                    info.dtype
+                    and count * DTYPES[info.dtype].itemsize > _GROWTH * self.settings.max_body_mb * 1e6
+                ):
+                    raise TooLarge(
+                        f"For these shapes the layer {node!r} would make {count:,} values. "
+                        "Send a smaller batch."
+                    )

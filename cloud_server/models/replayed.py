@@ -1,0 +1,63 @@
+"""A replayed model, whose own code finishes the call that a device recorded."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from cloud_server.gpu import at_precision
+from cloud_server.models.served import Served
+from dag.bundle.manifest import MODEL, Replay
+from dag.bundle.reader import Bundle
+from dag.engines.hooks import Hooked
+from dag.graph.cuts import Cut
+from dag.graph.nodes import INPUT
+from dag.graph.structure import Structure
+from dag.profiling.layers import profile_model
+from dag.replay.trace import Replayer
+from shared import wire
+from shared.errors import BadInput, BadOption, one_line
+from shared.options import Serving
+
+
+class ReplayedModel(Served):
+    engine_name = "replay"
+
+    def __init__(self, bundle: Bundle, replay: Replay, settings: Serving, device: torch.device) -> None:
+        if not settings.trust_code:
+            raise BadOption(
+                f"{bundle.name} is split by replay, which runs the model's own code on the server. "
+                "If you trust the bundle, serve it with --trust-code."
+            )
+        super().__init__(bundle, settings, device)
+        self._replay = replay
+
+    def measure(self, whole: Replayer) -> None:
+        hooked = Hooked(whole.model, self.bundle.manifest.signature.autocast)
+        try:
+            self.profile = profile_model(self.bundle, hooked, "server", self.engine_name)
+        except RuntimeError as error:  # such as a forward that makes its tensors on the CPU
+            raise BadOption(
+                f"The code of {self.bundle.name} fails on {self.device} ({one_line(error)}). "
+                "If it was written for the CPU, serve it with --device cpu."
+            ) from error
+
+    def tail_key(self, cut: Cut) -> str:
+        return INPUT
+
+    def tail_bytes(self, cut: Cut) -> int:
+        return self.bundle.manifest.files[MODEL].size_bytes
+
+    def make_tail(self, cut: Cut) -> Replayer:
+        return Replayer.load(self.bundle, self._replay, self.device)
+
+    def run(
+        self, tail: Replayer, cut: Cut, request: wire.Request, inputs: list[Any]
+    ) -> tuple[list[Any], Structure]:
+        with at_precision(self.precision, self.device):
+            return tail(request.trace or [], inputs)
+
+    def _check_tensors(self, cut: Cut, request: wire.Request) -> None:
+        if request.trace is None:
+            raise BadInput(f"{self.bundle.name} is replayed, so a request needs a trace.")

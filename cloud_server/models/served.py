@@ -1,0 +1,111 @@
+"""One bundle as the server runs it: what a valid request looks like, and the tail for each cut."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+
+from dag.bundle.manifest import CALIBRATION
+from dag.bundle.reader import Bundle
+from dag.graph.cuts import Cut
+from dag.graph.sizes import Shapes
+from dag.graph.structure import Structure
+from shared import wire
+from shared.codecs import codec_named
+from shared.codecs.records import declared_bytes
+from shared.errors import BadBundle, BadOption, TooLarge, UnknownCut, WeightsMismatch
+from shared.messages import Calibration, Profile
+from shared.options import Serving
+
+log = logging.getLogger("cutline")
+
+
+class Served(ABC):
+    """A *tail* is the engine for everything after one cut."""
+
+    engine_name: str
+    profile: Profile
+    precision, precision_agreement = "float32", 1.0
+
+    def __init__(self, bundle: Bundle, settings: Serving, device: torch.device) -> None:
+        self.bundle, self.settings, self.device = bundle, settings, device
+        self.manifest_sha256 = hashlib.sha256(bundle.manifest_bytes).hexdigest()
+        for file in bundle.manifest.files:
+            bundle.path(file)
+        self._calibration = (self._calibration_stamp(), bundle.calibration())
+
+    @abstractmethod
+    def measure(self, whole: Any) -> None:
+        """Profile this machine with `whole`, the tail of the `input` cut, which warms it up as well."""
+
+    @abstractmethod
+    def tail_key(self, cut: Cut) -> str:
+        """Equal for cuts that share a tail."""
+
+    @abstractmethod
+    def tail_bytes(self, cut: Cut) -> int:
+        """Roughly the memory that the tail holds."""
+
+    @abstractmethod
+    def make_tail(self, cut: Cut) -> Any: ...
+
+    @abstractmethod
+    def run(
+        self, tail: Any, cut: Cut, request: wire.Request, inputs: list[Any]
+    ) -> tuple[list[Any], Structure]:
+        """The outputs, and their structure if the device cannot know it."""
+
+    @abstractmethod
+    def _check_tensors(self, cut: Cut, request: wire.Request) -> None: ...
+
+    def engine_of(self, tail: Any, shapes: Shapes) -> str:
+        return self.engine_name
+
+    def batchable(self, cut: Cut) -> bool:
+        return False
+
+    def batched_shapes(self, cut: Cut, shapes: Shapes, count: int) -> list[list[int]] | None:
+        """The input shapes of `count` such requests run together, or None if the bundle forbids them."""
+        return None
+
+    def _calibration_stamp(self) -> int:
+        path = self.bundle.folder / CALIBRATION
+        return path.stat().st_mtime_ns if path.exists() else 0
+
+    def calibration(self) -> Calibration | None:
+        """Read again when it changes, so that calibrating needs no restart."""
+        stamp = self._calibration_stamp()
+        if stamp != self._calibration[0]:
+            try:
+                self._calibration = (stamp, self.bundle.calibration())
+            except BadBundle as error:
+                log.warning("%s", error)
+                self._calibration = (stamp, None)
+        return self._calibration[1]
+
+    def check(self, request: wire.Request) -> Cut:
+        """The request's cut, once its records are known to be what that cut sends. Allocates nothing."""
+        bundle = self.bundle
+        if request.fingerprint != bundle.fingerprint:
+            raise WeightsMismatch(
+                f"The server's {bundle.name} has other weights or another graph than the client's. "
+                "Connect again."
+            )
+        cut = bundle.cut(request.cut)
+        if codec_named(request.codec) is None:
+            raise BadOption("A request names the codec that it used, not 'auto'.")
+        if cut.local:
+            raise UnknownCut(f"The cut {request.cut[:200]!r} leaves nothing for the server to run.")
+        if request.warm:
+            return cut
+        size_bytes = sum(map(declared_bytes, request.tensors))
+        if size_bytes > self.settings.max_body_mb * 1e6:
+            raise TooLarge(
+                f"The tensors would take {size_bytes:,} bytes; the limit is {self.settings.max_body_mb:g} MB."
+            )
+        self._check_tensors(cut, request)
+        return cut

@@ -1,1 +1,0 @@
-"""Choosing the cut from what the device sees, call after call."""

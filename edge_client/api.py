@@ -1,0 +1,60 @@
+"""The client as the commands and `cutline.connect` use it. torch is imported only by what runs a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from edge_client.network.remote import Remote
+from shared.messages import PlanReport
+from shared.options import ClientOptions, Connection
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from edge_client.client import Client
+    from edge_client.device import Device, LocalDevice
+
+
+def ask_plan(url: str, name: str, connection: Connection, query: Mapping[str, Any]) -> PlanReport:
+    with closing(Remote(url, name, connection)) as remote:
+        return remote.plan(query)
+
+
+def open_client(url: str, name: str, model: nn.Module | None, options: ClientOptions) -> Client:
+    from edge_client.client import Client
+
+    return Client(Remote(url, name, options.connection), model, options)
+
+
+def open_folder(folder: Path, model: nn.Module | None, options: ClientOptions) -> LocalDevice:
+    from edge_client.device import LocalDevice
+    from edge_client.network.cache import LocalBundle
+
+    return LocalDevice(LocalBundle(folder), model, options)
+
+
+@contextmanager
+def open_device(url: str, name: str, model: nn.Module | None, options: ClientOptions) -> Iterator[Device]:
+    """For measuring this machine, and for several clients that share their layers."""
+    from edge_client.client import find_bundle
+    from edge_client.device import Device
+
+    with closing(Remote(url, name, options.connection)) as remote:
+        yield Device(find_bundle(remote), model, options)
+
+
+def client_on(device: Device, options: ClientOptions, tunnel: str | None = None) -> Client:
+    """Its calls go by way of the address `tunnel`, and its downloads directly."""
+    from edge_client.client import Client
+
+    return Client(device.remote.again(tunnel), None, options, device)
+
+
+def fixed_client(device: Device, cut: str, codec: str, tunnel: str | None = None) -> Client:
+    """One that always waits for the server, so that no answer can come from the device unnoticed."""
+    return client_on(
+        device, ClientOptions.of(cut=cut, codec=codec, fallback=False, deadline_ms=600_000), tunnel
+    )

@@ -1,0 +1,1 @@
+"""The ways to run a model up to its cut on the device."""

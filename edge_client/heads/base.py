@@ -1,0 +1,154 @@
+"""What every way of running a head provides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+
+from dag.bundle.calls import Arguments, unbind
+from dag.bundle.reader import Bundle
+from dag.graph.cuts import Cut
+from dag.graph.nodes import OUTPUT, Value
+from dag.graph.structure import unflatten
+from dag.pytorch.calls import as_example_takes, current_autocast
+from dag.pytorch.tensors import to_array, to_tensors
+from edge_client.routing.plan import Plan, Size
+from edge_client.server import Reply
+from shared.errors import BadInput
+from shared.messages import Profile
+
+
+class Call(NamedTuple):
+    arguments: Arguments
+    leaves: list[torch.Tensor]
+    size: Size
+
+
+class Head(NamedTuple):
+    """A call that has run up to its cut: what crosses, and the two ways to its result."""
+
+    engine: str
+    finish_locally: Callable[[], Any]
+    crossing: list[Any] | None = None  # arrays; None if the call has already ended on the device
+    assemble: Callable[[Reply], Any] = lambda reply: None
+    trace: list[Any] | None = None
+
+
+class Runner(ABC):
+    engine: str
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @property
+    def cuts(self) -> list[str]:
+        return [OUTPUT]
+
+    def as_taken(self, arguments: Arguments) -> Arguments:
+        """Tensors that were read from a file, as the model takes them."""
+        args, kwargs = arguments
+        return tuple(x.to(self.device) for x in args), {name: x.to(self.device) for name, x in kwargs.items()}
+
+    def bind(self, arguments: Arguments) -> Call:
+        """Raises BadInput for a call that would not get the model's own answer."""
+        return Call(arguments, [], Size())
+
+    @abstractmethod
+    def run(self, plan: Plan, call: Call, with_tail: bool) -> AbstractContextManager[Head]:
+        """`with_tail` says whether the head may be told to finish locally."""
+
+    def settled(self, result: Any) -> Any:
+        """The result, once the GPU has made it."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return result
+
+    def ended(self, engine: str, result: Any) -> Head:
+        self.settled(result)
+        return Head(engine, lambda: result)
+
+
+class BundleRunner(Runner):
+    """A runner for a model whose bundle is known."""
+
+    frugal = False  # whether loading one cut drops the others
+    can_finish = True  # whether it can run a whole model, given the memory
+
+    def __init__(self, bundle: Bundle, device: torch.device) -> None:
+        super().__init__(device)
+        self.bundle = bundle
+        self._example_bytes = max(sum(bundle.info(value).size_bytes for value in bundle.inputs), 1)
+
+    @property
+    def cuts(self) -> list[str]:
+        return self.bundle.kind.cuts_for(self.engine) or self.bundle.cuts
+
+    def check(self, cut: Cut) -> None:
+        """Raise if this runner cannot stop at `cut`."""
+
+    def as_taken(self, arguments: Arguments) -> Arguments:
+        return as_example_takes(self.bundle.manifest, *super().as_taken(arguments))
+
+    def bind(self, arguments: Arguments) -> Call:
+        leaves = self.bundle.kind.leaves_of(arguments)
+        # On this runner's device, and on that of the inputs, where the model itself would have run.
+        kinds = {self.device.type, "cpu"} if leaves[0].is_cpu else {self.device.type}
+        for wanted in set(map(current_autocast, kinds)) - {None, self.bundle.manifest.signature.autocast}:
+            raise BadInput(
+                f"The call is under {wanted} autocast, but every layer from 'input' on was captured without it. "
+                "Call it outside autocast, or run prepare under the same autocast."
+            )
+        factor = max(sum(leaf.numel() * leaf.element_size() for leaf in leaves), 1) / self._example_bytes
+        return Call(arguments, leaves, Size(factor, tuple(tuple(leaf.shape) for leaf in leaves)))
+
+    def example(self) -> Call:
+        leaves = [leaf.to(self.device) for leaf in to_tensors(self.bundle.example_inputs())]
+        size = Size(1, tuple(tuple(leaf.shape) for leaf in leaves))
+        return Call(unbind(self.bundle.manifest.signature, leaves), leaves, size)
+
+    def is_loaded(self, cut: str) -> bool:
+        return True
+
+    def fetch(self, cut: Cut, with_tail: bool) -> None:
+        """Download what `load` will need."""
+
+    def load(self, cut: Cut, with_tail: bool) -> None:
+        """Do whatever is slow about a first run at `cut`. Calls at other cuts may go on meanwhile."""
+
+    @abstractmethod
+    def profile(self, edge: str, head: Cut, repeats: int | None = None) -> Profile:
+        """Measure at least the layers of `head`."""
+
+    def _head(
+        self, engine: str, cut: Cut, call: Call, values: Mapping[Value, Any], finish: Callable[[], Any]
+    ) -> Head:
+        """For a captured model, from its head's values."""
+
+        def assemble(reply: Reply) -> Any:
+            return self._result(
+                {**values, **dict(zip(cut.returned, to_tensors(reply.values), strict=True))}, call
+            )
+
+        return Head(
+            engine,
+            lambda: self.settled(finish()),
+            [to_array(values[value]) for value in cut.crossing],
+            assemble,
+        )
+
+    def _result(self, values: Mapping[Value, Any], call: Call) -> Any:
+        return rebuilt(
+            self.bundle.manifest.signature.result, [values[v] for v in self.bundle.graph.outputs], call
+        )
+
+
+def rebuilt(structure: Any, leaves: Sequence[Any], call: Call) -> Any:
+    """The result, on the device that the inputs came from."""
+    home = call.leaves[0].device
+    return unflatten(
+        structure, [leaf.to(home) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+    )

@@ -1,0 +1,65 @@
+"""The limits that depend on a call's size: the device's memory, and what the server or a proxy will accept."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import lru_cache, partial
+
+from dag.bundle.reader import Bundle
+from dag.graph.nodes import INPUT, OUTPUT
+from dag.graph.sizes import evaluate
+from dag.planning.candidates import Candidate, head_memory
+from dag.planning.costs import Costs, Payload, bundle_costs
+from edge_client.routing.plan import Size
+from shared.arrays import STORAGE
+
+_PREDICTION_ERROR = 1.2  # a request may be this much larger than predicted
+
+
+def _costs_at(bundle: Bundle, size: Size) -> tuple[Costs, dict[str, float]]:
+    """The bundle's costs with each value at this size, and the memory that each prefix then needs."""
+    costs, payloads = bundle_costs(bundle), {}
+    for value in costs.payloads:
+        info = bundle.info(value)
+        if size.shapes and info.dtype and None not in info.shape:
+            count = math.prod(evaluate(axis, size.shapes) for axis in info.shape)
+            payloads[value] = Payload(count * STORAGE[info.dtype].itemsize)
+        else:
+            payloads[value] = Payload(info.size_bytes * size.factor)
+    costs, layers = replace(costs, payloads=payloads), bundle.graph.layers
+    needs = list(head_memory(costs, layers))
+    return costs, {**dict(zip([INPUT, *layers], needs, strict=True)), OUTPUT: needs[-1]}
+
+
+class MemoryLimit:
+    def __init__(self, bundle: Bundle, max_memory_mb: float) -> None:
+        self._bundle, self.max_memory_mb = bundle, max_memory_mb
+        self._at = lru_cache(32)(partial(_costs_at, bundle))
+
+    def need_mb(self, cut: str, size: Size) -> float:
+        costs, needs = self._at(size)
+        if cut not in needs:
+            head = self._bundle.cut(cut).device
+            *_, needs[cut] = head_memory(costs, [layer for layer in costs.graph.layers if layer in head])
+        return needs[cut] / 1e6
+
+    def fits(self, cut: str, size: Size) -> bool:
+        return self.need_mb(cut, size) <= self.max_memory_mb
+
+
+class RequestLimit:
+    """Learnt from refusals. A limit may be on a request's bytes as sent or as decoded, so both are avoided."""
+
+    def __init__(self) -> None:
+        self.why = ""
+        self._sent_bytes = self._raw_bytes = math.inf
+
+    def learn(self, refused: Candidate, size: Size, sent_bytes: int, why: str) -> None:
+        self._sent_bytes = min(self._sent_bytes, sent_bytes / _PREDICTION_ERROR)
+        self._raw_bytes = min(self._raw_bytes, refused.up.raw_bytes * size.factor)
+        self.why = why
+
+    def admits(self, candidate: Candidate, size: Size) -> bool:
+        sent_bytes, raw_bytes = candidate.up.size_bytes * size.factor, candidate.up.raw_bytes * size.factor
+        return candidate.local or (sent_bytes < self._sent_bytes and raw_bytes < self._raw_bytes)

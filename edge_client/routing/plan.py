@@ -1,0 +1,80 @@
+"""The values that pass between a call and the router."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from dag.graph.cuts import Cut
+from dag.planning.candidates import Candidate
+from dag.planning.planner import Conditions, stage_times
+from edge_client.network.remote import Trip
+from shared.codecs import Codec
+from shared.errors import BadInput, CutlineError, LayerFailed, Unauthorized, WeightsMismatch
+
+Use = Literal["call", "stream", "latest"]  # the last is a stream that skips stale frames
+
+REFUSALS = (Unauthorized, WeightsMismatch)  # a local answer would hide that this device is set up wrongly
+_OWN_FAULTS = (BadInput, LayerFailed)  # the device would fail on this input too
+
+
+@dataclass(frozen=True)
+class Plan:
+    cut: Cut
+    codec: Codec
+    device_engine: str | None  # None for an end that computes nothing
+    server_engine: str | None
+
+
+class Size(NamedTuple):
+    """How large a call's inputs are."""
+
+    factor: float = 1  # their bytes over the example's. Costs are taken to grow in step.
+    shapes: tuple[tuple[int, ...], ...] = ()
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One call's plan, and what the router knew when it chose."""
+
+    plan: Plan
+    size: Size
+    can_finish: bool  # whether the device may finish this call if the server does not
+    reason: str | None  # why a call that was meant for the server stays on the device
+    costs: Candidate
+    measured: Conditions
+    at: float  # by the router's clock
+    others: int  # this device's requests that were under way
+    not_before: float  # the server asked to be left alone until then
+
+    def wait_s(self, size_bytes: int) -> float:
+        """From sending a request of this size to its reply, if it had the link and the server to itself."""
+        return (
+            self.measured.link.upload_ms(size_bytes) + sum(stage_times(self.costs, self.measured)[3:])
+        ) / 1000
+
+    def survives(self, error: CutlineError) -> bool:
+        return self.can_finish and not isinstance(error, REFUSALS + _OWN_FAULTS)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What came of asking the server. It has a trip or an error, unless nothing was sent."""
+
+    sent_bytes: int = 0
+    coding_ms: float = 0
+    waited_ms: float = 0
+    trip: Trip | None = None
+    engine: str | None = None
+    compute_ms: float = 0
+    server_ms: float = 0  # queueing and coding included
+    error: CutlineError | None = None
+
+
+@dataclass(frozen=True)
+class Record:
+    """What happened to one call."""
+
+    decision: Decision
+    head_ms: float = 0  # 0 if the head failed
+    attempt: Attempt = Attempt()

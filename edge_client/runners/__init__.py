@@ -1,1 +1,0 @@
-"""The ways to run a head on the device."""

@@ -1,0 +1,206 @@
+"""Each codec as an object: how it packs an array, whether that is exact, and what the planner may expect of it."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from shared.arrays import FLOATS, STORAGE, from_float32, to_float32
+from shared.codecs import entropy, images, quantise
+from shared.errors import BadOption, suggest
+
+_LARGE_REPLY_BYTES = 64 * 2**10
+
+Parts = list[Any]
+Shape = tuple[int, ...]
+
+
+class Codec(ABC):
+    exact = True
+    for_images = False
+
+    def __init__(self, name: str, timed_as: str | None = None) -> None:
+        self.name = name
+        self.timed_as = timed_as or name  # the codec in a profile whose speed stands for this one's
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def fallback(self) -> Codec:
+        """The codec for an array that this one declines."""
+        return ZSTD
+
+    @abstractmethod
+    def pack(self, array: np.ndarray, dtype: str) -> Parts | None:
+        """A contiguous array's `data`, or None to decline it."""
+
+    @abstractmethod
+    def unpack(self, parts: Parts, dtype: str, shape: Shape) -> np.ndarray:
+        """A writable array in the storage of `dtype`."""
+
+    def expected_bytes(self, size_bytes: float, packed_bytes: Mapping[str, float]) -> float:
+        """From a value's raw size and its sizes under the exact codecs. For a lossy one this is only a guess."""
+        return packed_bytes.get(self.name, size_bytes)
+
+    def for_reply(self, size_bytes: float) -> Codec:
+        """The codec for one tensor of the reply. Small answers, such as class scores, always return exactly."""
+        return RAW if size_bytes < _LARGE_REPLY_BYTES else self._for_large_reply()
+
+    def _for_large_reply(self) -> Codec:
+        return ZSTD if self.exact else CODECS["q8"]
+
+
+class Raw(Codec):
+    def pack(self, array: np.ndarray, dtype: str) -> Parts:
+        return [_bytes_of(array).data]
+
+    def unpack(self, parts: Parts, dtype: str, shape: Shape) -> np.ndarray:
+        (data,) = parts
+        if len(data) != (size_bytes := math.prod(shape) * STORAGE[dtype].itemsize):
+            raise ValueError(f"it holds {len(data)} bytes where its shape needs {size_bytes}")
+        return _from_bytes(np.frombuffer(data, np.uint8).copy(), dtype, shape)
+
+    def _for_large_reply(self) -> Codec:
+        return self
+
+
+class Zstd(Codec):
+    def pack(self, array: np.ndarray, dtype: str) -> Parts:
+        return entropy.pack_words(_bytes_of(array), min(array.itemsize, 8))
+
+    def unpack(self, parts: Parts, dtype: str, shape: Shape) -> np.ndarray:
+        width = STORAGE[dtype].itemsize
+        return _from_bytes(entropy.unpack_words(parts, math.prod(shape) * width, min(width, 8)), dtype, shape)
+
+
+class FloatCodec(Codec):
+    """One that works on float32 values."""
+
+    @abstractmethod
+    def _unpack_floats(self, parts: Parts, shape: Shape) -> np.ndarray: ...
+
+    def check(self, dtype: str, shape: Shape) -> None:
+        if dtype not in FLOATS or not shape or not math.prod(shape):
+            raise ValueError(f"only floating-point tensors can use the codec {self.name!r}")
+
+    def unpack(self, parts: Parts, dtype: str, shape: Shape) -> np.ndarray:
+        self.check(dtype, shape)
+        return from_float32(self._unpack_floats(parts, shape), dtype)
+
+
+class Pixels(FloatCodec):
+    for_images = True
+
+    def pack(self, array: np.ndarray, dtype: str) -> Parts | None:
+        found = images.find_pixels(array, any_numbering=True) if dtype == "float32" else None
+        return images.pack_pixels(found) if found else None
+
+    def _unpack_floats(self, parts: Parts, shape: Shape) -> np.ndarray:
+        return images.unpack_pixels(parts, shape)
+
+
+class Jpeg(FloatCodec):
+    exact, for_images = False, True
+
+    def __init__(self, quality: int) -> None:
+        super().__init__(f"jpeg{quality}", timed_as="jpeg98")
+        self._quality = quality
+
+    @property
+    def fallback(self) -> Codec:
+        return PIXELS
+
+    def pack(self, array: np.ndarray, dtype: str) -> Parts | None:
+        found = images.find_pixels(array) if dtype == "float32" else None
+        return images.pack_jpeg(found, self._quality) if found else None
+
+    def _unpack_floats(self, parts: Parts, shape: Shape) -> np.ndarray:
+        return images.unpack_jpeg(parts, shape)
+
+    def expected_bytes(self, size_bytes: float, packed_bytes: Mapping[str, float]) -> float:
+        return PIXELS.expected_bytes(size_bytes, packed_bytes) / 2
+
+
+class Rounding(FloatCodec):
+    """One that keeps `bits` of each value."""
+
+    exact, largest = False, 1e30
+    bits: int
+
+    @abstractmethod
+    def _pack_floats(self, values: np.ndarray) -> Parts: ...
+
+    def pack(self, array: np.ndarray, dtype: str) -> Parts | None:
+        """Declines non-finite or huge values, and a mask: a tensor that holds only two values."""
+        if dtype not in FLOATS:
+            return None
+        values = to_float32(array, dtype)
+        flat, low, high = values.reshape(-1), float(values.min()), float(values.max())
+        if not -self.largest <= low <= high <= self.largest:
+            return None
+        varied = any(((part != low) & (part != high)).any() for part in (flat[:1024], flat))
+        return self._pack_floats(values) if varied else None
+
+    def expected_bytes(self, size_bytes: float, packed_bytes: Mapping[str, float]) -> float:
+        return ZSTD.expected_bytes(size_bytes, packed_bytes) * self.bits / 32
+
+
+class Float16(Rounding):
+    bits, largest = 16, 65504.0
+
+    def _pack_floats(self, values: np.ndarray) -> Parts:
+        return ZSTD.pack(values.astype(np.float16), "float16")
+
+    def _unpack_floats(self, parts: Parts, shape: Shape) -> np.ndarray:
+        return ZSTD.unpack(parts, "float16", shape).astype(np.float32)
+
+    def _for_large_reply(self) -> Codec:
+        return self
+
+
+class Quantised(Rounding):
+    def __init__(self, bits: int) -> None:
+        super().__init__(f"q{bits}", timed_as="q6")
+        self.bits = bits
+
+    def _pack_floats(self, values: np.ndarray) -> Parts:
+        return quantise.quantise(values, self.bits)
+
+    def _unpack_floats(self, parts: Parts, shape: Shape) -> np.ndarray:
+        low, levels, step = quantise.read_levels(parts, shape, self.bits)
+        values = levels * step
+        values += low
+        return values.reshape(shape)
+
+
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _from_bytes(data: np.ndarray, dtype: str, shape: Shape) -> np.ndarray:
+    if dtype == "bool":
+        np.minimum(data, 1, out=data)  # any other byte is undefined behaviour in torch's kernels
+    return data.view(STORAGE[dtype]).reshape(shape)
+
+
+RAW, ZSTD, PIXELS = Raw("raw"), Zstd("zstd"), Pixels("pixels")
+CODECS: dict[str, Codec] = {
+    codec.name: codec
+    for codec in (
+        *(RAW, ZSTD, PIXELS, Float16("float16")),
+        *map(Quantised, range(8, 1, -1)),
+        *map(Jpeg, (100, 99, 98, 97, 95, 90, 75)),
+    )
+}
+
+
+def codec_named(name: str) -> Codec | None:
+    """None for `auto`."""
+    if name != "auto" and name not in CODECS:
+        raise BadOption(f"Unknown codec {name[:40]!r}. {suggest(name, CODECS)}")
+    return CODECS.get(name)
