@@ -1,11 +1,11 @@
-"""1,000 calls while the server is killed, restarted and frozen, and the link is black-holed and cut."""
+"""1,000 calls, each made while the server is dead or frozen, or the link is black-holed or cut."""
 
 from __future__ import annotations
 
 import signal
+import statistics
 import sys
 import time
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,16 +34,27 @@ class Outcome:
     fault: str
     right: bool
     ran_locally: bool
+    request_lost: bool  # it was sent into the fault; later calls know of it, and send nothing
     total_ms: float
 
 
 def run_through_faults(
-    bundle: Path, model: Any, inputs: Sequence[Any], cut: str, deadline_ms: float, calls_per_phase: int
-) -> list[Outcome]:
-    """A hook client and a fetching client take turns. Each fault strikes while both are using the server."""
+    bundle: Path,
+    model: Any,
+    inputs: Sequence[Any],
+    cut: str,
+    deadline_ms: float,
+    strikes: int,
+    calls_per_strike: int,
+) -> tuple[list[Outcome], dict[str, list[float]]]:
+    """A hook client and a fetching client take turns. Each fault strikes while both are using the server.
+
+    Returns every call, and by fault the seconds from its end until both had the server again.
+    """
     with torch.no_grad():
         expected = [model(x) for x in inputs]
     outcomes: list[Outcome] = []
+    recoveries: dict[str, list[float]] = {fault: [] for fault in FAULTS}
     server = one_core_server(bundle)
     options = {"cut": cut, "codec": "raw", "deadline_ms": deadline_ms}
     try:
@@ -58,34 +69,32 @@ def run_through_faults(
                 result = split.run(inputs[index])
                 total_ms = (time.perf_counter() - started) * 1000
                 right = torch.allclose(result.output, expected[index], rtol=1e-3, atol=1e-3)
-                outcomes.append(Outcome(fault, right, result.ran_locally, total_ms))
+                lost = result.ran_locally and result.bytes_sent > 0
+                outcomes.append(Outcome(fault, right, result.ran_locally, lost, total_ms))
                 return result.ran_locally
 
-            def phase(fault: str) -> None:
-                for number in range(calls_per_phase):
-                    call((hooked, fetched)[number % 2], fault)
-
-            for fault in FAULTS:
+            for fault in FAULTS * strikes:
                 if fault in ("frozen", "killed"):
                     server.process.send_signal(signal.SIGSTOP if fault == "frozen" else signal.SIGKILL)
                 else:
                     link.mode = fault
-                phase(fault)
+                for number in range(calls_per_strike):
+                    call((hooked, fetched)[number % 2], fault)
                 link.mode = "pass"
                 if fault == "frozen":
                     server.process.send_signal(signal.SIGCONT)
                 elif fault == "killed":
                     server.close()
                     server = one_core_server(bundle, port=server.port)
-                limit = time.monotonic() + _RECOVERY_S
+                ended = time.monotonic()
                 while any([call(hooked, "recovering"), call(fetched, "recovering")]):
-                    if time.monotonic() > limit:
+                    if time.monotonic() > ended + _RECOVERY_S:
                         raise TimeoutError(f"The clients did not return to the server after it was {fault}.")
                     time.sleep(0.1)
-                phase("healthy")
+                recoveries[fault].append(time.monotonic() - ended)
     finally:
         server.close()
-    return outcomes
+    return outcomes, recoveries
 
 
 def main() -> None:
@@ -95,28 +104,29 @@ def main() -> None:
     spec, deadline_ms = GRID_MODELS["ResNet-18"], 300
     bundle, model = bundle_for(spec), load_model(spec).model
     inputs = photos(Path(sys.argv[1]), bundle, 20)
-    outcomes = run_through_faults(bundle, model, inputs, "layer2", deadline_ms, calls_per_phase=100)
-    local_ms = sorted(o.total_ms for o in outcomes if o.ran_locally)[
-        sum(o.ran_locally for o in outcomes) * 3 // 4
-    ]
+    outcomes, recoveries = run_through_faults(
+        bundle, model, inputs, "layer2", deadline_ms, strikes=10, calls_per_strike=20
+    )
+    struck = [outcome for outcome in outcomes if outcome.fault in FAULTS]
+    local_ms = statistics.quantiles(outcome.total_ms for outcome in struck if not outcome.request_lost)[2]
     rows = []
-    for fault, count in Counter(outcome.fault for outcome in outcomes).items():
-        mine = [outcome for outcome in outcomes if outcome.fault == fault]
+    for fault in FAULTS:
+        mine = [outcome for outcome in struck if outcome.fault == fault]
+        counts = len(mine), sum(o.request_lost for o in mine), sum(not o.right for o in mine)
         rows.append(
             [
                 fault,
-                count,
-                sum(o.ran_locally for o in mine),
-                sum(not o.right for o in mine),
+                *counts,
                 f"{max(o.total_ms for o in mine):.0f}",
+                f"{statistics.median(recoveries[fault]):.2f}",
             ]
         )
-    print_table(["State", "Calls", "Finished locally", "Wrong", "Slowest ms"], rows)
+    print_table(["Fault", "Calls", "Requests lost", "Wrong", "Slowest ms", "Back after s"], rows)
     slowest = max(outcome.total_ms for outcome in outcomes)
     met = [
         verdict(
             "none lost or wrong",
-            f"{sum(o.right for o in outcomes)} of {len(outcomes)} right",
+            f"{sum(o.right for o in struck)} of {len(struck)} right during faults",
             all(o.right for o in outcomes),
         ),
         verdict(

@@ -15,11 +15,11 @@ FIXED = {"cut": "block", "codec": "raw"}
 
 def test_no_call_is_lost_or_wrong_through_every_fault(tiny):
     inputs = [zoo.image(seed) for seed in range(5)]
-    outcomes = run_through_faults(
-        tiny.folder, zoo.tiny_model(), inputs, "block.conv2", 500, calls_per_phase=6
+    outcomes, _ = run_through_faults(
+        tiny.folder, zoo.tiny_model(), inputs, "block.conv2", 500, strikes=1, calls_per_strike=6
     )
     assert all(outcome.right for outcome in outcomes)
-    assert {outcome.fault for outcome in outcomes if outcome.ran_locally} >= set(FAULTS)
+    assert {outcome.fault for outcome in outcomes if outcome.request_lost} >= set(FAULTS)
 
 
 def test_hooks_finish_from_what_they_computed_and_later_calls_do_not_wait(link):
