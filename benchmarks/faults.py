@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+_KEPT_BYTES = 1000
+
 
 class FaultyLink:
     """Set `mode` at any time: pass, black_hole, trickle, cut_request or cut_reply. `canned` answers instead.
@@ -23,8 +25,8 @@ class FaultyLink:
         self.only: Callable[[bytes], bool] = lambda head: True
         self.cut_after_bytes = 200
         self._dead_below = 0
-        self.connections = self.up_bytes = self.down_bytes = 0
-        self.requests: list[tuple[float, bytes]] = []  # when each began, and its first bytes
+        self.connections = self.down_bytes = 0
+        self.requests: list[tuple[float, bytearray]] = []  # when each began, and its first and last bytes
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
@@ -62,13 +64,16 @@ class FaultyLink:
     def _pump(
         self, source: socket.socket, sink: socket.socket, upward: bool, number: int, struck: list[bool]
     ) -> None:
-        allowance, swallowing = None, False
+        allowance, swallowing, seen = None, False, bytearray()
         with suppress(OSError):
             while data := source.recv(65536):
                 starts = upward and data.startswith((b"GET /", b"POST /", b"PUT /"))
                 if starts:
-                    self.requests.append((time.monotonic(), data))
+                    self.requests.append((time.monotonic(), seen := bytearray()))
                     struck[0] = self.only(data.partition(b"\r\n\r\n")[0])
+                if upward:
+                    seen += data
+                    del seen[_KEPT_BYTES:-_KEPT_BYTES]
                 mode = self.mode if struck[0] else "pass"
                 if upward and self.canned and struck[0]:
                     source.sendall(self.canned if starts else b"")
@@ -87,9 +92,7 @@ class FaultyLink:
                 ):
                     sink.sendall(piece)
                     time.sleep(0.05 if mode == "trickle" else 0)
-                if upward:
-                    self.up_bytes += len(data)
-                else:
+                if not upward:
                     self.down_bytes += len(data)
                 if allowance == 0:
                     time.sleep(0.02)  # lets what was sent arrive before the reset

@@ -15,7 +15,7 @@ from shared.errors import BadInput, CutlineError, LayerFailed, Unauthorized, Wei
 Use = Literal["call", "stream", "latest"]  # the last is a stream that skips stale frames
 
 REFUSALS = (Unauthorized, WeightsMismatch)  # a local answer would hide that this device is set up wrongly
-_OWN_FAULTS = (BadInput, LayerFailed)  # the device would fail on this input too
+OWN_FAULTS = (BadInput, LayerFailed)  # the device would fail on this input too
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Decision:
         ) / 1000
 
     def survives(self, error: CutlineError) -> bool:
-        return self.can_finish and not isinstance(error, REFUSALS + _OWN_FAULTS)
+        return self.can_finish and not isinstance(error, REFUSALS + OWN_FAULTS)
 
 
 @dataclass(frozen=True)

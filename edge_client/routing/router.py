@@ -20,18 +20,19 @@ from edge_client.network.remote import Trip
 from edge_client.routing.estimates import Estimates
 from edge_client.routing.health import Health
 from edge_client.routing.limits import MemoryLimit, RequestLimit
-from edge_client.routing.plan import REFUSALS, Decision, Plan, Record, Size, Use
+from edge_client.routing.plan import OWN_FAULTS, REFUSALS, Decision, Plan, Record, Size, Use
 from edge_client.routing.probes import PING, PROBE, PROBE_EVERY_S, ProbeBudget
 from edge_client.routing.selection import MARGIN, Selection
 from edge_client.routing.sharing import MAX_IN_FLIGHT, SharingPlanner
 from shared.codecs import RAW, Codec
-from shared.errors import BadInput, CutlineError, LayerFailed, NoPlan, ReplayDiverged, TooLarge
+from shared.errors import CutlineError, NoPlan, ReplayDiverged, TooLarge
 from shared.options import Goal, Link
 
 # Making engines takes time from the calls at both ends. For this many times as long as that took, only a
 # plan that costs less than this share is worth more of them.
 _PAYBACK, _EARLY_MARGIN = 20, 0.7
 _POSTPONE_S = 30  # for a plan whose engines could not be made
+_SERVER_IS_WELL = (*REFUSALS, *OWN_FAULTS, ReplayDiverged)
 _ACTIVE_S = 60  # with no call for this long, nothing is sent
 
 
@@ -83,9 +84,8 @@ class Router:
             elif can_finish and not self._requests.admits(candidate, size):
                 candidate, reason = self._local, self._requests.why
             measured = self._estimates.measured(size.factor)
-            if any(
-                one.wanted for one in self._selections.values()
-            ):  # the server will be making an engine too
+            # While a plan is wanted, the server shares its cores with the making of an engine.
+            if any(one.wanted for one in self._selections.values()):
                 measured = replace(measured, server_factor=2 * measured.server_factor)
             others, self._in_flight = self._in_flight, self._in_flight + (not candidate.local)
             plan, not_before = self._plan(candidate), self._health.not_before
@@ -104,9 +104,7 @@ class Router:
                 self._warm.add(decision.costs.cut)
             elif isinstance(attempt.error, TooLarge):
                 self._requests.learn(decision.costs, decision.size, attempt.sent_bytes, str(attempt.error))
-            elif attempt.error and not isinstance(
-                attempt.error, (*REFUSALS, BadInput, LayerFailed, ReplayDiverged)
-            ):
+            elif attempt.error and not isinstance(attempt.error, _SERVER_IS_WELL):
                 self._health.call_failed(attempt.error, now)
                 self._warm = {OUTPUT}
 
@@ -120,10 +118,10 @@ class Router:
         if self._in_flight >= self._backlog(selection):
             return self._local
         if self._estimates.doubts_device(self._called_at):  # only a call can time it without disturbing calls
-            recovered = replace(now, device_factor=1)
-            return (
-                selection.best(recovered, lambda one: self._is_ready(one) and suits(one)) or selection.current
+            trial = selection.best(
+                replace(now, device_factor=1), lambda one: self._is_ready(one) and suits(one)
             )
+            return trial or selection.current
         return selection.current
 
     def _refuse(self, selection: Selection, size: Size) -> Candidate:

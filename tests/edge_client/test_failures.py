@@ -33,7 +33,7 @@ def answered(split, x=X):
 
 
 def promised_ms(link):
-    """The deadline that each request for inference told the server, where it was sent in one piece."""
+    """The deadline that each request for inference told the server."""
     tails = [sent.rpartition(b"\xaatimeout_ms") for _, sent in link.requests]
     return [msgpack.unpackb(tail[:9]) for _, found, tail in tails if found]
 
