@@ -1,6 +1,6 @@
 """The speed grid: Cutline against the classic method, lossless and within two agreement budgets.
 
-Placement `benchmarks.agreement` first for the lossy columns. They are timed on photos that the calibration
+Run `benchmarks.agreement` first for the lossy columns. They are timed on photos that the calibration
 in the bundle did not see.
 """
 

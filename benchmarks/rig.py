@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +77,7 @@ def become_device() -> None:
 
 
 def one_core_server(*arguments: Any, **options: Any) -> ServerProcess:
-    return ServerProcess(*arguments, preexec_fn=lambda: os.sched_setaffinity(0, {SERVER_CORE}), **options)
+    return ServerProcess(*arguments, preexec_fn=partial(os.sched_setaffinity, 0, {SERVER_CORE}), **options)
 
 
 @contextmanager

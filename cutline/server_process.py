@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-import subprocess
 import sys
 import threading
 from collections import deque
 from collections.abc import Mapping
+from subprocess import PIPE, Popen
 from typing import Any
 
 from shared.errors import Unavailable
@@ -20,7 +20,7 @@ class ServerProcess:
         self, *arguments: Any, port: int = 0, env: Mapping[str, str] | None = None, **popen: Any
     ) -> None:
         command = [sys.executable, "-m", "cutline", "serve", "--port", str(port), *map(str, arguments)]
-        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env, **popen)
+        self.process = Popen(command, stderr=PIPE, text=True, env=env, **popen)
         self.log: deque[str] = deque(maxlen=1000)
         assert self.process.stderr is not None
         try:

@@ -10,7 +10,7 @@ import torch
 
 import cutline
 from cutline.server_process import ServerProcess
-from tests import zoo
+from tests import forked, zoo
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -39,6 +39,13 @@ def _quick_exports():
         patch.setattr(
             ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib))
         )
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_servers():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cutline.server_process.Popen", forked.popen)
         yield
 
 

@@ -2,8 +2,6 @@
 
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 from cutline.server_process import ServerProcess
@@ -35,10 +33,8 @@ def test_the_examples_run(cli, tmp_path, monkeypatch):
     assert scope["scores"].shape == (1, 1000)
 
 
-def test_the_demo_finds_the_cat_at_both_cuts():
-    printed = subprocess.run(
-        [sys.executable, "-m", "cutline", "demo"], check=True, capture_output=True, text=True
-    ).stdout
+def test_the_demo_finds_the_cat_at_both_cuts(cli, fresh_home):
+    printed = cli("demo").stdout
     assert printed.count(" cat (") == 2
     assert "hooks on the device, walker on the server" in printed
 
