@@ -1,26 +1,32 @@
-"""Whether calibration holds on photos that it did not see: two-fold cross-validation.
+"""Whether a calibration holds on photos that it did not see.
 
-Each half of the photos calibrates in turn. At each cut, the smallest codec that 0.99 admits is the one
-that the planner picks on a slow link, and it is then counted on the other half. The first half's
-calibration is left in the bundles for `benchmarks.grid`.
+Half of the photos calibrate. At each cut, the plan that 0.99 gets on `3g`, for a device five times slower than this
+machine, then answers the other half through a real server. The calibration is left in the bundles for the grid.
 """
 
 from __future__ import annotations
 
+import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from benchmarks.rig import GRID_MODELS, bundle_for, photos, print_table, verdict
-from cutline.calibration.trials import Calibrator, over_the_wire
+from cutline.answers import main_tensor
+from cutline.calibration.trials import Calibrator
+from cutline.server_process import ServerProcess
 from dag.bundle.manifest import CALIBRATION
 from dag.bundle.reader import Bundle
 from dag.engines.select import Engine
-from dag.graph.cuts import Cut
-from shared.codecs import CODECS
+from dag.planning.planner import Planner
+from dag.planning.report import describe
+from dag.planning.timing import Conditions
+from edge_client.api import client_on, open_device, patient_options
+from shared.options import LINKS, Goal
 
-BUDGETS = (0.99, 0.95)
+LEVEL = 0.99
 EARLIEST = {"ResNet-18": "layer2", "ResNet-50": "layer2", "ViT-B/16": "vit.layers.1"}
 _RESNET_CUTS = ["input", "layer2", "layer3.0", "layer3"]
 CUTS = {"ResNet-18": _RESNET_CUTS, "ResNet-50": _RESNET_CUTS, "ViT-B/16": ["input", EARLIEST["ViT-B/16"]]}
@@ -31,61 +37,66 @@ def held_out(folder: Path, bundle: Path, count: int) -> list[Any]:
     return [unseen[index * len(unseen) // count] for index in range(count)]
 
 
-def top1(engine: Engine, cut: Cut, codec: str, inputs: Sequence[Any]) -> list[int]:
-    head, tail = engine.part(engine.bundle.inputs, cut.crossing), engine.part(cut.crossing, cut.returned)
-    sent = (over_the_wire(head([x], [x.shape]), CODECS[codec])[0] for x in inputs)
-    return [int(tail(values, [x.shape])[0].argmax()) for values, x in zip(sent, inputs, strict=True)]
+def on_unseen(
+    bundle: Bundle, cuts: list[str], unseen: list[Any]
+) -> Iterator[tuple[str, str, float, float, float]]:
+    """Per cut: its plan, the share redone, the mean bytes sent, and the agreement."""
+    with (
+        ServerProcess(bundle.folder) as server,
+        open_device(server.url, bundle.name, None, patient_options()) as device,
+    ):
 
+        def results(cut: str, plan: Any = None) -> list[Any]:
+            with closing(client_on(device, patient_options(cut=cut), plan=plan)) as client:
+                return [client.run(((photo,), {})) for photo in unseen]
 
-def cross_validate(title: str, bundle: Bundle, inputs: list[Any]) -> dict[str, list[tuple[str, int, int]]]:
-    """Per cut and fold: the codec picked at 0.99, its size, and how many unseen photos agree."""
-    engine, cuts = Engine(bundle), [bundle.cut(name) for name in CUTS[title]]
-    halves = inputs[0::2], inputs[1::2]
-    outcomes: dict[str, list[tuple[str, int, int]]] = {cut.name: [] for cut in cuts}
-    for fold, (seen, unseen) in enumerate((halves, halves[::-1])):
-        calibration = Calibrator(engine, [[x] for x in seen], None, lambda _: None).run(cuts)
-        if fold == 0:
-            (bundle.folder / CALIBRATION).write_text(calibration.model_dump_json(indent=1))
-        exact = top1(engine, cuts[0], "raw", unseen)
-        for cut in cuts:
-            admitted = [
-                trial for trial in calibration.trials if trial.cut == cut.key and trial.low >= BUDGETS[0]
-            ]
-            if pick := min(admitted, key=lambda trial: trial.sent_bytes, default=None):
-                agreeing = sum(
-                    a == b for a, b in zip(exact, top1(engine, cut, pick.codec, unseen), strict=True)
-                )
-                outcomes[cut.name].append((pick.codec, pick.sent_bytes, agreeing))
-            else:
-                outcomes[cut.name].append(("lossless", 0, len(unseen)))
-    return outcomes
+        device.try_int8()
+        costs, exact = (
+            device.costs(device.measure()),
+            [main_tensor(r.output).argmax() for r in results("output")],
+        )
+        for cut in (*cuts, "output"):
+            plan = Planner(costs, Goal(min_agreement=LEVEL), bundle.cut(cut)).best(
+                Conditions(LINKS["3g"], 0, 5)
+            )
+            made = results(cut, plan)
+            yield (
+                cut,
+                "; then ".join(describe(one).label for one in plan.passes),
+                statistics.fmean(result.redone for result in made),
+                statistics.fmean(result.bytes_sent for result in made),
+                statistics.fmean(
+                    main_tensor(r.output).argmax() == top for r, top in zip(made, exact, strict=True)
+                ),
+            )
 
 
 def main() -> None:
-    rows, worst, layer3_bytes = [], 1.0, []
+    rows, agreements, met = [], [], []
     for title in sys.argv[2:] or GRID_MODELS:
         bundle = Bundle(bundle_for(GRID_MODELS[title]))
         inputs = photos(Path(sys.argv[1]), bundle.folder, 10**6)
-        for cut, folds in cross_validate(title, bundle, inputs).items():
-            agreement = sum(fold[2] for fold in folds) / len(inputs)
-            worst = min(worst, agreement)
-            picks = [f"{codec}, {size / 1e3:.0f} kB" if size else codec for codec, size, _ in folds]
-            rows.append([title, cut, *picks, f"{agreement:.2%}"])
+        calibration = Calibrator(Engine(bundle), [[x] for x in inputs[0::2]], None).run(
+            list(map(bundle.cut, CUTS[title]))
+        )
+        (bundle.folder / CALIBRATION).write_text(calibration.model_dump_json())
+        for cut, plan, redone, sent_bytes, agreement in on_unseen(bundle, CUTS[title], inputs[1::2]):
+            rows.append([title, cut, plan, f"{redone:.0%}", f"{sent_bytes / 1e3:.1f}", f"{agreement:.1%}"])
+            agreements.append(agreement)
             print(*rows[-1], file=sys.stderr, flush=True)
             if (title, cut) == ("ResNet-18", "layer3"):
-                layer3_bytes = [fold[1] for fold in folds]
-    print_table(
-        ["Model", "Cut", "First half picks", "Second half picks", "Agreement on the unseen halves"], rows
-    )
-    met = [
-        verdict("at 0.99, every pick agrees 98.5% on unseen photos", f"at least {worst:.2%}", worst >= 0.985)
-    ]
-    if layer3_bytes:
-        small = all(0 < size <= 24_000 for size in layer3_bytes)
-        met.append(
-            verdict("ResNet-18 at layer3 sends at most 24 kB", f"{max(layer3_bytes) / 1e3:.1f} kB", small)
-        )
-    sys.exit(not all(met))
+                met.append(
+                    (
+                        "ResNet-18 at layer3 sends at most 12 kB",
+                        f"{sent_bytes / 1e3:.1f} kB",
+                        sent_bytes <= 12_000,
+                    )
+                )
+    print_table(["Model", "Cut", "Draft and redo", "Redone", "Mean kB", "Agreement"], rows)
+    mean, worst = statistics.fmean(agreements), min(agreements)
+    met.append((f"agreement of {LEVEL} over all plans", f"{mean:.2%}", mean >= LEVEL))
+    met.append(("every plan agrees 98.5%", f"at least {worst:.1%}", worst >= 0.985))
+    sys.exit(not all([verdict(*target) for target in met]))  # noqa: C419
 
 
 if __name__ == "__main__":

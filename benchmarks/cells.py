@@ -1,4 +1,4 @@
-"""Timing one cell of the speed grid: the classic method at its best, and Cutline as an application uses it."""
+"""Timing one cell of the speed grid: the classic method and the rival at their best, and Cutline as it is used."""
 
 from __future__ import annotations
 
@@ -7,10 +7,14 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 import cutline
 from benchmarks.rig import slowed
+from cutline.answers import main_tensor
 from cutline.measure.bench import Bench, Scenario, through
 from dag.planning.planner import Planner
 from edge_client.api import open_device
@@ -20,31 +24,62 @@ from shared.options import LINKS, ClientOptions, Goal
 
 GRID_LINKS = [Scenario(name, LINKS[name]) for name in ("3g", "4g", "wifi")]
 EDGE = "slowed"
-ROUNDS = 7  # of two photos for Cutline and one for the baseline, whose raw float32 costs the same for any
-_CONTENDER = 1.25  # the baseline tries every cut that is predicted within this factor of its best
+_TURN = 10  # photos for each method, but one for the classic, whose raw float32 costs the same for any
+_CONTENDER = 1.25  # a baseline tries each of its ways that seems within this factor of its best
 _MAX_CONTENDERS = 3
-_SETTLE_S = 0.4  # Cutline's background work must not fall into a call of the baseline
+_SETTLE_S = 0.3  # Cutline's background work must not fall into a call of a baseline
+
+
+class Call(NamedTuple):
+    ms: float
+    plan: str
+    top: int
+    redone: bool = False
+
+
+Method = Callable[[int], Call]  # times the photo with this index
 
 
 class Timing(NamedTuple):
-    ms: float
-    cut: str
-    codec: str
+    calls: Sequence[Call]
 
-    @classmethod
-    def of(cls, calls: Sequence[Timing]) -> Timing:
-        """The median, and the plan that most calls got."""
-        ((plan, _),) = Counter((call.cut, call.codec) for call in calls).most_common(1)
-        return cls(statistics.median(call.ms for call in calls), *plan)
+    @property
+    def ms(self) -> float:
+        return statistics.fmean(call.ms for call in self.calls)
 
-    @classmethod
-    def call(cls, run: Callable[[Any], Result], argument: Any) -> Timing:
+    @property
+    def p95_ms(self) -> float:
+        return float(np.percentile([call.ms for call in self.calls], 95))
+
+    @property
+    def plan(self) -> str:
+        """The one that most calls got."""
+        return Counter(call.plan for call in self.calls).most_common(1)[0][0]
+
+    @property
+    def redo_share(self) -> float:
+        return statistics.fmean(call.redone for call in self.calls)
+
+
+def cutline_method(run: Callable[[Any], Result], inputs: Sequence[Any]) -> Method:
+    def call(index: int) -> Call:
         started = time.perf_counter()
-        result = run(argument)
-        return cls((time.perf_counter() - started) * 1000, result.cut, result.codec)
+        result = run(inputs[index])
+        ms = (time.perf_counter() - started) * 1000
+        int8 = [f"int8 {end}" for end, engine in result.engines.items() if engine == "onnx-int8"]
+        plan = ", ".join([result.cut, *[result.codec] * (result.codec != "raw"), *int8])
+        return Call(ms, plan, int(main_tensor(result.output).argmax()), result.redone)
 
-    def __str__(self) -> str:
-        return f"{self.ms:.0f} ({self.cut}{'' if self.codec == 'raw' else ', ' + self.codec})"
+    return call
+
+
+def rival_method(run: Callable[[Any], Any], plan: str, pictures: Sequence[Any]) -> Method:
+    def call(index: int) -> Call:
+        started = time.perf_counter()
+        scores = run(pictures[index])
+        return Call((time.perf_counter() - started) * 1000, plan, int(scores.argmax()))
+
+    return call
 
 
 @contextmanager
@@ -54,7 +89,7 @@ def slowed_bench(
     """A bench whose profile was measured, and registered, while the device was slowed."""
     options = ClientOptions.of(codec=codec, edge=EDGE)
     with open_device(url, name, model, options) as device:
-        device.runner.load(device.largest_head, with_tail=True)
+        device.try_int8()
         with slowed():
             bench = Bench(device, options, [((photo,), {}) for photo in photos])
         yield bench
@@ -70,37 +105,37 @@ def application(url: str, name: str, scenario: Scenario, **options: Any) -> Iter
         yield split, proxy
 
 
-def time_cell(
-    classic: Bench,
-    url: str,
-    scenario: Scenario,
-    photos: Sequence[Any],
-    ours: Mapping[Any, dict[str, Any]],
-    limit: Goal,
-) -> tuple[Timing, dict[Any, Timing]]:
-    """The baseline's fastest cut within `limit`, and Cutline with each set of options in `ours`.
+def classic_methods(stack: ExitStack, classic: Bench, scenario: Scenario, limit: Goal) -> list[Method]:
+    """Its most promising cuts within `limit`."""
+    planner = Planner(classic.costs, limit, None, RAW)
+    score = partial(planner.score, now=classic.conditions(scenario.link))
+    ranked = sorted(planner.allowed, key=score)[:_MAX_CONTENDERS]
+    return [
+        cutline_method(
+            stack.enter_context(classic.caller(classic.bundle.cut(c.cut), scenario, c)), classic.calls
+        )
+        for c in ranked
+        if score(c) < _CONTENDER * score(ranked[0])
+    ]
 
-    They take turns on the slowed device, so that a drift in the machine's speed falls on all alike.
+
+def time_cell(
+    count: int, ours: Mapping[str, Method], classic: Sequence[Method], rivals: Sequence[Method] = ()
+) -> dict[str, Timing]:
+    """Each of `ours` on `count` photos, and the fastest of the `classic` and of the `rival` methods.
+
+    They take turns, so that a drift in the machine's speed falls on all alike.
     """
-    planner, now = Planner(classic.costs, limit, None, RAW), classic.conditions(scenario.link)
-    ranked = sorted(planner.allowed, key=lambda candidate: planner.score(candidate, now))[:_MAX_CONTENDERS]
-    contenders = [c for c in ranked if planner.score(c, now) < _CONTENDER * planner.score(ranked[0], now)]
-    with ExitStack() as stack:
-        baselines: dict[str, Callable[..., Result]] = {
-            c.cut: stack.enter_context(classic.caller(classic.bundle.cut(c.cut), scenario, c))
-            for c in contenders
-        }
-        stack.enter_context(slowed())
-        splits = {
-            key: stack.enter_context(application(url, classic.bundle.name, scenario, **options))[0]
-            for key, options in ours.items()
-        }
-        theirs: dict[str, list[Timing]] = {cut: [] for cut in baselines}
-        results: dict[Any, list[Timing]] = {key: [] for key in splits}
-        for turn in range(ROUNDS):
-            for key, split in splits.items():
-                results[key] += (Timing.call(split.run, photo) for photo in photos[2 * turn : 2 * turn + 2])
-            time.sleep(_SETTLE_S)
-            for cut, call in baselines.items():
-                theirs[cut].append(Timing.call(call, classic.calls[turn]))
-    return min(map(Timing.of, theirs.values())), {key: Timing.of(timed) for key, timed in results.items()}
+    tried = {method: min(method(index).ms for index in range(3)) for method in rivals}
+    rivals = [method for method, ms in tried.items() if ms < _CONTENDER * min(tried.values())]
+    calls: dict[Method, list[Call]] = {method: [] for method in (*ours.values(), *classic, *rivals)}
+    for start in range(0, count, _TURN):
+        for group, size in ((ours.values(), _TURN), (rivals, _TURN), (classic, 1)):
+            for method in group:
+                calls[method] += map(method, range(start, min(start + size, count)))
+                time.sleep(_SETTLE_S * (method in ours.values()))
+    timings = {name: Timing(calls[method]) for name, method in ours.items()}
+    for name, group in (("classic", classic), ("rival", rivals)):
+        if group:
+            timings[name] = min((Timing(calls[method]) for method in group), key=lambda timing: timing.ms)
+    return timings

@@ -18,7 +18,7 @@ from cutline.models.sources import load_model
 from cutline.server_process import ServerProcess
 from dag.bundle.reader import Bundle
 from dag.engines.select import Engine
-from edge_client.api import fixed_client, open_device
+from edge_client.api import client_on, open_device, patient_options
 from shared.options import ClientOptions
 
 
@@ -43,7 +43,7 @@ def check(spec: str, folder: Path) -> bool:
             (scores,) = made if cut.local else walker.part(cut.crossing, cut.returned)(made, [x.shape])
             outcomes["walker"].append(same(scores, expected))
             for device in (one for one in (fetched, hooked) if cut.name in one.runner.cuts):
-                with closing(fixed_client(device, cut.name, "raw")) as client:
+                with closing(client_on(device, patient_options(cut=cut.name, codec="raw"))) as client:
                     result = client.run(((x,), {}))
                 outcomes[device.runner.engine].append(
                     same(result.output, expected) and result.ran_locally == cut.local

@@ -19,9 +19,9 @@ import uvloop
 import cutline
 from benchmarks.rig import GRID_MODELS, bundle_for, photos, print_table, verdict
 from benchmarks.server_load import CLIENTS, Workload, closed_loop
-from cloud_server.gpu import at_precision
 from cutline.models.sources import load_model
 from cutline.server_process import ServerProcess
+from dag.pytorch.devices import at_precision
 
 MODELS = {
     "ResNet-18": GRID_MODELS["ResNet-18"],

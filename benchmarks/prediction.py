@@ -21,7 +21,7 @@ from benchmarks.rig import (
     verdict,
 )
 from cutline.measure.bench import Bench
-from dag.planning.planner import predict
+from dag.planning.timing import predict
 
 PHOTOS = 7
 _CONTENDER = 1.5  # a cut predicted beyond this factor of the best cannot win, and is timed once

@@ -22,8 +22,9 @@ from dag.bundle.reader import Bundle
 from dag.engines.select import Engine
 from dag.graph.nodes import Graph
 from dag.planning.costs import Costs, Payload, bundle_costs
-from dag.planning.planner import Conditions, Planner
+from dag.planning.planner import Planner
 from dag.planning.report import make_plan
+from dag.planning.timing import Conditions
 from dag.profiling.layers import profile_layers
 from shared.options import LINKS, Goal
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ from cloud_server.lookups import CheckedLookups
 from dag.engines.walker import Walker
 from dag.graph.sizes import Shapes
 from dag.pytorch.compare import leaf_difference
-from dag.pytorch.tensors import DTYPES
+from dag.pytorch.devices import at_precision
 from shared.errors import LayerFailed, one_line
 
 log = logging.getLogger("cutline")
@@ -26,22 +25,6 @@ _CAPTURE_AFTER = 3  # calls with one shape, which also let cuDNN settle before t
 _COOL_OFF = 200  # calls before an evicted shape is captured again; batch sizes alone outnumber the graphs
 
 Forward = Callable[[Sequence[Any]], list[Any]]
-
-
-@contextmanager
-def at_precision(name: str, device: torch.device) -> Iterator[None]:
-    """torch allows TF32 in convolutions by default, which changes answers, so it is set either way."""
-    before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = name == "tf32"
-    try:
-        if name in ("float16", "bfloat16"):
-            # Cached casts would be freed behind a captured graph's back.
-            with torch.autocast(device.type, DTYPES[name], cache_enabled=False):
-                yield
-        else:
-            yield
-    finally:
-        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
 
 
 @dataclass

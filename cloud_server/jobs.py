@@ -1,4 +1,4 @@
-"""Running requests for one tail: decode, compute together where that is allowed, encode."""
+"""Running requests for one tail: decode, compute together where that is allowed, redo close rows, encode."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import torch
 from cloud_server.models.served import Served
 from dag.graph.cuts import Cut
 from dag.graph.structure import Structure
+from dag.pytorch.rows import Rows, doubtful
 from dag.pytorch.tensors import decode_tensors, to_array
 from shared import codecs, wire
 from shared.errors import CutlineError, OutOfMemory, Unavailable, one_line
@@ -34,6 +35,7 @@ class Job:
     cut: Cut
     request: wire.Request
     tail: Any
+    exact_tail: Any  # for the rows that fail the request's check
     arrived: float  # perf_counter, at the body's last byte
     decoded_bytes: int
     done: Future[wire.Reply] = field(default_factory=Future)
@@ -61,8 +63,8 @@ def run_batch(jobs: list[Job]) -> None:
     for job, inputs in decoded.items():
         try:
             begun = time.perf_counter()
-            outputs, structure = _run(job, job.request, inputs)
-            _answer(job, outputs, started, (time.perf_counter() - begun) * 1000, structure)
+            outputs, structure = _run(job, job.tail, job.request, inputs)
+            _answer(job, inputs, outputs, started, (time.perf_counter() - begun) * 1000, structure)
         except Exception as error:
             _fail(job, error)
 
@@ -75,21 +77,21 @@ def _run_together(decoded: dict[Job, list[Any]], started: float) -> bool:
     try:
         begun = time.perf_counter()
         inputs = [torch.cat(rows) for rows in zip(*decoded.values(), strict=True)]
-        outputs, _ = _run(first, first.request.model_copy(update={"shapes": shapes}), inputs)
+        outputs, _ = _run(first, first.tail, first.request.model_copy(update={"shapes": shapes}), inputs)
     except Exception:  # each job meets the error again by itself, if it is the cause
         return False
     share_ms = (time.perf_counter() - begun) * 1000 / len(decoded)
     for job, *rows in zip(decoded, *(output.chunk(len(decoded)) for output in outputs), strict=True):
         try:
-            _answer(job, rows, started, share_ms)
+            _answer(job, decoded[job], rows, started, share_ms)
         except Exception as error:
             _fail(job, error)
     return True
 
 
-def _run(job: Job, request: wire.Request, inputs: list[Any]) -> tuple[list[Any], Structure]:
+def _run(job: Job, tail: Any, request: wire.Request, inputs: list[Any]) -> tuple[list[Any], Structure]:
     """A GPU's results come back through pinned memory."""
-    outputs, structure = job.served.run(job.tail, job.cut, request, inputs)
+    outputs, structure = job.served.run(tail, job.cut, request, inputs)
     if (device := job.served.device).type == "cuda":
         # A failed kernel must show before there is pinned memory: freeing that in a broken context aborts the process.
         torch.cuda.synchronize(device)
@@ -100,18 +102,36 @@ def _run(job: Job, request: wire.Request, inputs: list[Any]) -> tuple[list[Any],
     return outputs, structure
 
 
+def _checked(job: Job, inputs: list[Any], outputs: list[Any]) -> tuple[list[Any], int | None]:
+    """A draft's outputs with its close rows redone exactly, and how many those were."""
+    request, cut = job.request, job.cut
+    if not request.check:
+        return outputs, None
+    place, margin = request.check
+    close = [] if job.tail is job.exact_tail else doubtful(outputs[place], margin)
+    if close:
+        rows = Rows.of(job.served.bundle, [*cut.crossing, *cut.returned], request.shapes, close)
+        again = request.model_copy(update={"shapes": rows.shapes})
+        outputs = rows.put(outputs, _run(job, job.exact_tail, again, rows.take(inputs))[0])
+    return outputs, len(close)
+
+
 def _answer(
-    job: Job, outputs: list[Any], started: float, compute_ms: float, structure: Structure = None
+    job: Job,
+    inputs: list[Any],
+    outputs: list[Any],
+    started: float,
+    compute_ms: float,
+    structure: Structure = None,
 ) -> None:
+    outputs, redone = _checked(job, inputs, outputs)
     codec = codecs.CODECS[job.request.codec]
     reply = wire.Reply(
-        tensors=[
-            codecs.encode(leaf, codec.for_reply(getattr(leaf, "nbytes", 0)))
-            for leaf in map(to_array, outputs)
-        ],
+        tensors=[codecs.encode_reply(leaf, codec) for leaf in map(to_array, outputs)],
         engine=job.served.engine_of(job.tail, job.request.shapes),
         queue_ms=(started - job.arrived) * 1000,
         compute_ms=compute_ms,
+        redone=redone,
         structure=structure,
     )
     job.done.set_result(reply)

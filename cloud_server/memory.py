@@ -7,6 +7,7 @@ import gc
 import platform
 import threading
 from collections import OrderedDict
+from collections.abc import Hashable
 from typing import Any
 
 import psutil
@@ -39,29 +40,29 @@ class EngineCache:
 
     def __init__(self, budget_bytes: int, device: torch.device) -> None:
         self._budget_bytes, self._device = budget_bytes, device
-        self._tails: OrderedDict[tuple[Served, str], tuple[Any, int]] = OrderedDict()
+        self._tails: OrderedDict[tuple[Served, Hashable], tuple[Any, int]] = OrderedDict()
         self._lock = threading.Lock()
         self._process = psutil.Process()
         self._peak_bytes = 0
 
-    def find(self, served: Served, cut: Cut) -> Any:
-        key = (served, served.tail_key(cut))
+    def find(self, served: Served, cut: Cut, precision: str) -> Any:
+        key = (served, served.tail_key(cut, precision))
         with self._lock:
             if key not in self._tails:
                 return None
             self._tails.move_to_end(key)
             return self._tails[key][0]
 
-    def load(self, served: Served, cut: Cut) -> Any:
+    def load(self, served: Served, cut: Cut, precision: str) -> Any:
         """Slow unless the tail is cached. One thread at a time may call it."""
-        if tail := self.find(served, cut):
+        if tail := self.find(served, cut, precision):
             return tail
         size_bytes = served.tail_bytes(cut)
         self._make_room(size_bytes)
-        tail = served.make_tail(cut)
+        tail = served.make_tail(cut, precision)
         self.note_peak()
         with self._lock:
-            self._tails[served, served.tail_key(cut)] = tail, size_bytes
+            self._tails[served, served.tail_key(cut, precision)] = tail, size_bytes
         _trim()
         return tail
 

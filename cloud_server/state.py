@@ -71,12 +71,13 @@ class State:
 
     def _warm_up(self, served: Served, previous: Served | None = None) -> None:
         bundle = served.bundle
-        whole = self.engines.load(served, bundle.cut(INPUT))
-        if previous and previous.bundle.fingerprint == bundle.fingerprint:
-            served.profile, served.precision_agreement = previous.profile, previous.precision_agreement
-            return
+        whole = self.engines.load(served, bundle.cut(INPUT), served.precision)
         with self.scheduler.running, torch.no_grad():
-            served.measure(whole)
+            if previous and previous.bundle.fingerprint == bundle.fingerprint:
+                served.profile, served.precision_agreement = previous.profile, previous.precision_agreement
+            else:
+                served.measure(whole)
+            served.try_int8(served.calibration)
         why = f" (not ONNX Runtime: {bundle.manifest.no_onnx})" if bundle.manifest.no_onnx else ""
         log.info(
             "%s: %s on %s%s, %.1f ms for the whole model",
@@ -99,15 +100,27 @@ class State:
             raise UnknownModel(f"The server has no model {name[:200]!r}. {suggest(name, self.models)}")
         return self.models[name]
 
+    def calibrated(self, name: str) -> Served:
+        """The model, once it has taken up any new calibration. That may take seconds."""
+        served = self.model(name)
+        if served.calibration_changed():
+            self.loader.submit(self._read_calibration, served).result()
+        return served
+
+    def _read_calibration(self, served: Served) -> None:
+        if served.calibration_changed():
+            with self.scheduler.running:
+                served.read_calibration()
+
     def profiles(self, served: Served) -> ProfileStore:
         return ProfileStore(self._home / "registered" / served.bundle.name / served.bundle.fingerprint)
 
-    def load(self, served: Served, cut: Cut) -> Any:
+    def load(self, served: Served, cut: Cut, precision: str) -> Any:
         """On the loader's thread. None if a reload replaced `served` while this waited for its turn."""
         if self.models[served.bundle.name] is not served:
             return None
         try:
-            return self.engines.load(served, cut)
+            return self.engines.load(served, cut, precision)
         except Exception as error:
             failure = classify(error, self.device)
             if isinstance(failure, DeviceBroken):

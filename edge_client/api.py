@@ -14,6 +14,7 @@ from shared.options import ClientOptions, Connection
 if TYPE_CHECKING:
     from torch import nn
 
+    from dag.planning.candidates import Candidate
     from edge_client.client import Client
     from edge_client.device import Device, LocalDevice
 
@@ -46,15 +47,15 @@ def open_device(url: str, name: str, model: nn.Module | None, options: ClientOpt
         yield Device(find_bundle(remote), model, options)
 
 
-def client_on(device: Device, options: ClientOptions, tunnel: str | None = None) -> Client:
-    """Its calls go by way of the address `tunnel`, and its downloads directly."""
+def client_on(
+    device: Device, options: ClientOptions, tunnel: str | None = None, plan: Candidate | None = None
+) -> Client:
+    """Its calls go by way of the address `tunnel`, and its downloads directly. With a `plan`, it follows that alone."""
     from edge_client.client import Client
 
-    return Client(device.remote.again(tunnel), None, options, device)
+    return Client(device.remote.again(tunnel), None, options, device, plan)
 
 
-def fixed_client(device: Device, cut: str, codec: str, tunnel: str | None = None) -> Client:
-    """One that always waits for the server, so that no answer can come from the device unnoticed."""
-    return client_on(
-        device, ClientOptions.of(cut=cut, codec=codec, fallback=False, deadline_ms=600_000), tunnel
-    )
+def patient_options(**values: Any) -> ClientOptions:
+    """For a client that always waits for the server, so that no answer can come from the device unnoticed."""
+    return ClientOptions.of(**values, fallback=False, deadline_ms=600_000)

@@ -13,6 +13,7 @@ from torch import nn
 
 from dag.bundle.calls import Arguments
 from dag.bundle.reader import Bundle
+from dag.planning.candidates import Candidate
 from edge_client.call import Result, run_call
 from edge_client.device import Device
 from edge_client.monitor import PING_S, Background
@@ -55,7 +56,12 @@ class Client:
     """Safe to use from several threads. It takes `remote` over."""
 
     def __init__(
-        self, remote: Remote, model: nn.Module | None, options: ClientOptions, device: Device | None = None
+        self,
+        remote: Remote,
+        model: nn.Module | None,
+        options: ClientOptions,
+        device: Device | None = None,
+        fixed: Candidate | None = None,
     ) -> None:
         """Without a `device`, it finds the bundle on the server or in the cache, or else starts with `model` alone."""
         self._remote, self._model, self._options = remote, model, options
@@ -65,7 +71,7 @@ class Client:
         self._found: BundleCache | None = None
         self._finder: Background | None = None
         try:
-            self._session = open_session(device, remote, options) if device else self._start()
+            self._session = open_session(device, remote, options, fixed=fixed) if device else self._start()
         except BaseException:
             remote.close()
             raise

@@ -10,6 +10,7 @@ import socket
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from torch import nn
 
@@ -17,6 +18,7 @@ from dag.bundle.calls import Arguments
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT
 from dag.planning.costs import Costs, bundle_costs, input_payloads
+from dag.profiling.load import watching_load
 from dag.profiling.store import ProfileStore
 from dag.pytorch.devices import pick_device, usable_threads
 from dag.pytorch.tensors import to_array
@@ -28,6 +30,7 @@ from edge_client.network.cache import BundleCache, LocalBundle, if_possible
 from edge_client.network.transport import within
 from edge_client.routing.limits import MemoryLimit
 from edge_client.routing.plan import Size
+from shared.calibration import INT8, Calibration
 from shared.errors import BadOption, CutlineError
 from shared.machine import home, write_atomically
 from shared.messages import Profile
@@ -86,8 +89,22 @@ class LocalDevice:
         fitting = [name for name in names if self.memory is None or self.memory.fits(name, Size())]
         return self.bundle.cut(fitting[-1] if fitting else INPUT)
 
+    @property
+    def calibration(self) -> Calibration | None:
+        return self.bundle.calibration()
+
+    def try_int8(self, head: Cut | None = None) -> None:
+        """Check int8 on as much of `head` as was calibrated. If it passes, profiles and plans include it."""
+        int8, layers = self.calibration.int8 if self.calibration else None, (head or self.largest_head).device
+        cuts = [cut for cut in map(self.bundle.cut, int8.answers if int8 else ()) if cut.device <= layers]
+        if int8 and cuts:
+            self.runner.try_int8(int8, cuts[-1])
+
+    def measure_head(self, head: Cut, repeats: int | None = None) -> Profile:
+        return watching_load(lambda: self.runner.profile(self.edge, head, repeats))
+
     def measure(self, repeats: int | None = None) -> Profile:
-        return self.runner.profile(self.edge, self.largest_head, repeats)
+        return self.measure_head(self.largest_head, repeats)
 
 
 class Device(LocalDevice):
@@ -100,6 +117,10 @@ class Device(LocalDevice):
             home() / "profiles" / hashlib.sha256(self.info.fingerprint.encode()).hexdigest()[:32]
         )
         self._unshared: Profile | None = None
+
+    @property
+    def calibration(self) -> Calibration | None:
+        return self.info.calibration
 
     def measure(self, repeats: int | None = None) -> Profile:
         self._unshared = profile = super().measure(repeats)
@@ -119,7 +140,11 @@ class Device(LocalDevice):
             own = self._profiles.newest(*key)
         for profile in filter(None, (found, own)):
             measured = {layer.name for layer in profile.layers} | {INPUT}
-            if profile.threads == usable_threads() and self.largest_head.device <= measured:
+            int8_head, in_int8 = self.runner.int8_head, {*profile.precisions.get(INT8, ()), INPUT}
+            complete = self.largest_head.device <= measured and (
+                int8_head is None or int8_head.device <= in_int8
+            )
+            if profile.threads == usable_threads() and complete:
                 if profile is own:
                     self._unshared = own
                 elif profile != own:
@@ -137,7 +162,8 @@ class Device(LocalDevice):
             logging.getLogger("cutline").warning("This device's profile was not registered: %s", error)
 
     def costs(self, profile: Profile | None) -> Costs:
-        return bundle_costs(self.bundle, profile, self.info.profile, self.info.calibration)
+        costs = bundle_costs(self.bundle, profile, self.info.profile, self.calibration)
+        return costs if self.runner.int8_head else replace(costs, device_ms_at={})
 
     def costs_for(self, profile: Profile, inputs: Sequence[Arguments]) -> tuple[Costs, float]:
         """The costs of calls like these, and their mean size over the example's."""

@@ -17,6 +17,8 @@ from edge_client.routing.plan import REFUSALS, Plan
 from edge_client.routing.probes import PING
 from edge_client.routing.router import Router
 from edge_client.server import Server
+from shared.calibration import Precisions
+from shared.codecs import RAW
 from shared.errors import CutlineError, DeadlineExceeded, TooLarge
 
 log = logging.getLogger("cutline")
@@ -64,9 +66,7 @@ class Monitor:
                 if self._probe(size_bytes, first=True) > router.link().rtt_ms + 25 and size_bytes:
                     break
         load_s = sum(layer.load_ms for layer in self._device.info.profile.layers) / 1000
-        self._warm(
-            router.first_plan().cut.key, NO_FALLBACK.seconds(load_s) if self._can_finish else _ENGINE_S
-        )
+        self._warm(router.first_plan(), NO_FALLBACK.seconds(load_s) if self._can_finish else _ENGINE_S)
 
     def step(self) -> None:
         router = self._router
@@ -85,8 +85,12 @@ class Monitor:
         """The server counts as back once it has this model's engine ready, not merely when it answers."""
         for size_bytes in self._router.probes_due():
             self._probe(size_bytes)
-        for cut in {plan.cut.key for plan in self._router.plans() if not plan.cut.local} or {INPUT}:
-            self._warm(cut, _ENGINE_S)
+        remote = [plan for plan in self._router.plans() if not all(one.cut.local for one in plan.passes)]
+        whole = Plan(
+            self._device.bundle.cut(INPUT), RAW, None, None, Precisions(server=self._device.info.precision)
+        )
+        for plan in remote or [whole]:
+            self._warm(plan, _ENGINE_S)
         self._router.server_found()
         self._device.share()
 
@@ -107,15 +111,17 @@ class Monitor:
 
     def _make_ready(self, plan: Plan) -> None:
         runner, with_tail = self._device.runner, self._router.with_tail()
-        self._warm(plan.cut.key, _ENGINE_S)
-        runner.fetch(plan.cut, with_tail)
+        self._warm(plan, _ENGINE_S)
+        for one in plan.passes:
+            runner.fetch(one.cut, with_tail)
         if runner.frugal:  # the old layers are about to go, so calls must not ask for them again
             self._router.adopt(plan)
-        runner.load(plan.cut, with_tail)
+        runner.load(plan, with_tail)
 
-    def _warm(self, cut: str, seconds: float) -> None:
-        if not self._router.is_warm(cut) and not self._device.bundle.cut(cut).local:
-            self._router.server_warmed(cut, self._server.warm(cut, within(seconds)))
+    def _warm(self, plan: Plan, seconds: float) -> None:
+        for one in plan.passes:
+            if not self._router.is_warm(one):
+                self._router.server_warmed(one, self._server.warm(one, within(seconds)))
 
     def _probe(self, size_bytes: int, first: bool = False) -> float:
         """Its milliseconds. A probe that fails after its ping got through shows a slow link, and not a dead one."""

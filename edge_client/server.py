@@ -7,13 +7,16 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from dag.graph.nodes import Value
 from dag.graph.structure import Structure
 from edge_client.network.remote import MAX_REPLY_BYTES, Remote, Trip
 from edge_client.network.transport import Deadline
 from edge_client.routing.deadlines import NO_FALLBACK, PINNED, PLANNED, Allowance, Traffic
-from edge_client.routing.plan import Attempt, Decision
+from edge_client.routing.plan import Attempt, Decision, Plan
 from shared import codecs, wire
+from shared.calibration import INT8
 from shared.errors import BadMessage, CutlineError, Overloaded, TooLarge, Unavailable
+from shared.messages import ModelInfo
 
 _RETRY_PAUSES_S = (0.05, 0.4)  # only where the device cannot finish by itself
 
@@ -31,17 +34,36 @@ class Reply(NamedTuple):
     structure: Structure
 
 
+class Served(NamedTuple):
+    info: ModelInfo
+    outputs: Sequence[Value]
+
+
 class Server:
     """Safe to use from several threads."""
 
-    def __init__(self, remote: Remote, fingerprint: str, deadline_ms: float | None, pinned: bool) -> None:
-        self._remote, self._fingerprint, self._deadline_ms = remote, fingerprint, deadline_ms
+    def __init__(self, remote: Remote, model: Served | None, deadline_ms: float | None, pinned: bool) -> None:
+        """Without a `model` it can only be probed."""
+        self._remote, self._model, self._deadline_ms = remote, model, deadline_ms
         self._with_fallback = PINNED if pinned else PLANNED
         self._lock = threading.Lock()
         self._traffic = Traffic()
 
     def _allowance(self, decision: Decision) -> Allowance:
         return self._with_fallback if decision.can_finish else NO_FALLBACK
+
+    def _naming(self, plan: Plan) -> dict[str, Any]:
+        """A request's fields that say which engines it needs."""
+        assert self._model is not None
+        info, precision = self._model.info, plan.precisions.server
+        fields: dict[str, Any] = {"fingerprint": info.fingerprint, "cut": plan.cut.key}
+        if precision != info.precision:
+            fields["precision"] = precision
+        if precision == INT8 and info.calibration and info.calibration.int8:
+            fields["ranges"] = info.calibration.int8.digest
+        if plan.redo and plan.redo.on_server:
+            fields["check"] = plan.cut.returned.index(self._model.outputs[plan.redo.scores]), plan.redo.margin
+        return fields
 
     def encode(
         self, decision: Decision, values: Sequence[Any], trace: list[Any] | None, started: float
@@ -58,8 +80,7 @@ class Server:
             wait_s = self._traffic.wait_s + decision.wait_s(sum(map(codecs.encoded_bytes, records)))
         timeout_s = until - time.perf_counter() if until else self._allowance(decision).seconds(wait_s)
         message = wire.Request(
-            fingerprint=self._fingerprint,
-            cut=plan.cut.key,
+            **self._naming(plan),
             codec=plan.codec.name,
             shapes=[list(shape) for shape in decision.size.shapes],
             tensors=records,
@@ -90,7 +111,15 @@ class Server:
             (answered_at - sent_at) * 1000,
         )
         attempt = Attempt(
-            sent_bytes, coding_ms, waited_ms, trip, reply.engine, reply.compute_ms, reply.server_ms
+            sent_bytes,
+            coding_ms,
+            waited_ms,
+            trip,
+            reply.engine,
+            reply.compute_ms,
+            reply.server_ms,
+            None,
+            reply.redone or 0,
         )
         return attempt, Reply(values, reply.structure)
 
@@ -159,11 +188,9 @@ class Server:
         self._heard()
         return trip
 
-    def warm(self, cut: str, deadline: Deadline) -> Trip:
-        """Have the server make its engine for `cut`."""
-        return self._remote.infer(
-            wire.pack(wire.Request(fingerprint=self._fingerprint, cut=cut, warm=True)), deadline
-        )[1]
+    def warm(self, plan: Plan, deadline: Deadline) -> Trip:
+        """Have the server make its engine for the plan's first pass."""
+        return self._remote.infer(wire.pack(wire.Request(**self._naming(plan), warm=True)), deadline)[1]
 
 
 def _decode(reply: wire.Reply, count: int | None) -> list[Any]:

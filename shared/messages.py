@@ -6,9 +6,11 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from shared.calibration import Calibration
 from shared.options import EdgeName, Link, NonNegative, Objective
 
 MAX_LAYERS = 50_000
+_BUSY_SHARE = 0.25
 
 
 class LayerCost(BaseModel):
@@ -41,31 +43,28 @@ class Profile(BaseModel):
     threads: int = Field(default=1, ge=1, le=65536)
     layers: list[LayerCost] = Field(max_length=MAX_LAYERS)
     codecs: dict[str, CodecSpeed] = Field(default_factory=dict, max_length=64)
+    precision: str = Field(
+        default="float32", max_length=16, description="The one that `layers` were timed at."
+    )
+    precisions: dict[str, dict[str, NonNegative]] = Field(
+        default_factory=dict, max_length=8, description="Each layer's time_ms at the others that it can run."
+    )
+    busy_share: float = Field(
+        default=0, ge=0, le=1, description="How much of its cores other programs took during the measurement."
+    )
+
+    @property
+    def warning(self) -> str | None:
+        if self.busy_share < _BUSY_SHARE:
+            return None
+        return (
+            f"The profile of {self.edge!r} was taken while other programs used {self.busy_share:.0%} of its cores, "
+            "so its times may be far too long. Measure again when that machine is quiet."
+        )
 
     @property
     def total_ms(self) -> float:
         return sum(layer.time_ms for layer in self.layers)
-
-
-class Trial(BaseModel):
-    """What one cut and codec did on the calibration samples."""
-
-    cut: str
-    codec: str
-    sent_bytes: int
-    reply_bytes: int
-    observed: float = Field(description="Agreement as counted on the samples.")
-    agreement: float = Field(description="Agreement as expected on new inputs.")
-    low: float = Field(description="The interval's lower end, which is compared with min_agreement.")
-    high: float
-
-
-class Calibration(BaseModel):
-    format_version: Literal[1] = 1
-    fingerprint: str
-    metric: Literal["top1", "pixels", "l2", "none"]
-    samples: int
-    trials: list[Trial]
 
 
 class Stages(BaseModel):
@@ -81,15 +80,38 @@ class Stages(BaseModel):
     total: float = 0
 
 
-class Choice(BaseModel):
+class Pass(BaseModel):
     cut: str
     codec: str
+    device_precision: str = "float32"
+    server_precision: str = "float32"
+
+    @property
+    def label(self) -> str:
+        """Its codec, and the precision of each end that is not float32."""
+        ends = {"device": self.device_precision, "server": self.server_precision}
+        others = [f"{precision} {end}" for end, precision in ends.items() if precision != "float32"]
+        return ", ".join([self.codec] * (self.cut != "output" or not others) + others)
+
+
+class RedoPass(Pass):
+    margin: float = Field(
+        description="A row is redone when the draft's best two scores are closer than this."
+    )
+    on_server: bool = Field(description="The server has the exact tensors, so it needs no second request.")
+
+
+class Choice(Pass):
+    """`cut` and `codec` are its first pass's. Its figures are the means over many calls, redos included."""
+
+    redo: RedoPass | None = None
+    redo_share: float = Field(default=0, description="The share of calls that are expected to be redone.")
     predicted_ms: Stages
     bytes_sent: int
     memory_mb: float = Field(description="The head's weights and peak tensors.")
     frames_per_s: float = Field(description="A stream's rate, which its slowest stage sets.")
     estimated_energy_j: float | None = None
-    agreement: float | None = Field(default=1.0, description="1 when lossless; null when not calibrated.")
+    agreement: float | None = Field(default=1.0, description="1 when exact; null when not calibrated.")
     breaks: str | None = Field(default=None, description="The limit that rules this choice out, if any.")
 
 
@@ -98,6 +120,7 @@ class PlanReport(Choice):
     edge: str
     objective: Objective
     link: Link
+    slowdown: float = 1
     reason: str
     layer_states: dict[str, int] = Field(description="0 on the device, 1 there and shipped, 2 on the server.")
     runners_up: list[Choice]

@@ -18,6 +18,7 @@ EngineName = Literal["auto", "onnx", "walker", "hooks"]
 Precision = Literal["float32", "tf32", "float16", "bfloat16"]
 Token = Annotated[str, Field(pattern=r"^[ -~]*$")]
 EdgeName = Annotated[str, Field(pattern=r"^\w[\w .@:+()'-]*$", max_length=64)]
+Slowdown = Annotated[float, Field(ge=0.001, le=1e6, allow_inf_nan=False)]
 Objective = Literal["latency", "throughput", "energy"]
 
 
@@ -50,7 +51,8 @@ class Goal(Options):
 
     objective: Objective = Field(default="latency", description="latency, throughput or energy.")
     min_agreement: Annotated[float, Field(gt=0, le=1)] | None = Field(
-        default=None, description="Allow lossy codecs that were calibrated to agree this often, such as 0.99."
+        default=None,
+        description="Allow int8 and lossy codecs, if calibrated to agree this often, such as 0.99.",
     )
     keep_input: bool = Field(default=False, description="Never send the input, or a mere reshaping of it.")
     earliest_cut: str | None = Field(default=None, description="Run at least this much on the device.")
@@ -66,6 +68,12 @@ class Goal(Options):
         if self.objective == "energy" and self.power_w is None:
             raise ValueError("the energy objective needs power_w, the device's power while it computes")
         return self
+
+
+class WhatIf(Options):
+    """Asking about another device."""
+
+    slowdown: Slowdown = Field(default=1, description="A device this many times slower than its profile.")
 
 
 class Placement(Options):

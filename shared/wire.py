@@ -29,6 +29,13 @@ class Request(BaseModel):
     tensors: list[dict[str, Any]] = Field(default=[], max_length=MAX_TENSORS)
     timeout_ms: NonNegative | None = None  # after this the device no longer wants the answer
     warm: bool = False  # only make the cut's engine
+    precision: str | None = Field(default=None, max_length=16)  # by default the server's own
+    ranges: str | None = Field(
+        default=None, max_length=64
+    )  # the digest of those that int8 was calibrated with
+    check: tuple[Annotated[int, Field(ge=0)], NonNegative] | None = (
+        None  # the scores' place in the reply, and a margin
+    )
     trace: list[Any] | None = None  # replay: the call's structure, then each module call so far
 
 
@@ -39,6 +46,7 @@ class Reply(BaseModel):
     queue_ms: float = 0
     compute_ms: float = 0
     server_ms: float = 0  # from the body's last byte to the reply, queueing included
+    redone: int | None = None  # how many rows failed the request's check, and were answered in float32
     structure: Any = None  # replay: how the tensors nest
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -13,16 +14,20 @@ from cloud_server.gpu import GpuTail, precision_agreement
 from cloud_server.models.served import Served
 from dag.bundle.calls import check_shapes, has_shape
 from dag.bundle.reader import Bundle
+from dag.engines.int8_check import checked_head
 from dag.engines.pickles import load_layer
 from dag.engines.select import Engine, Part
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT, OUTPUT
 from dag.graph.sizes import Shapes, evaluate
 from dag.graph.structure import Structure
-from dag.profiling.layers import profile_layers
+from dag.profiling.layers import int8_times, profile_layers
+from dag.profiling.load import watching_load
 from dag.pytorch.tensors import DTYPES, to_tensors
 from shared import wire
+from shared.calibration import FLOAT32, INT8, Calibration
 from shared.errors import BadInput, LayerFailed, TooLarge
+from shared.messages import Profile
 from shared.options import Serving
 
 _GROWTH = 32  # how many times the body limit one tensor inside the model may take
@@ -42,18 +47,35 @@ class CapturedModel(Served):
         self._check_sizes = lru_cache(1024)(self._check_sizes_once)
 
     def measure(self, whole: Any) -> None:
-        bundle = self.bundle
-        sent = bundle.cut(INPUT).crossing
-        self.profile = profile_layers(
-            self._engine, "server", bundle.cut(OUTPUT), whole if sent == bundle.inputs else None
-        )
-        if self.precision != "float32":
+        bundle, sent = self.bundle, self.bundle.cut(INPUT).crossing
+
+        def profile(tail: Any) -> Profile:
+            return profile_layers(
+                self._engine, "server", bundle.cut(OUTPUT), tail if sent == bundle.inputs else None
+            )
+
+        self.profile = watching_load(lambda: profile(whole))
+        if self.precision != FLOAT32:
             example = to_tensors(bundle.example_inputs())
             crossing = [example[index] for _, index in sent]
             self.precision_agreement = precision_agreement(whole, crossing, self._example_shapes)
+            exact = profile(self.make_tail(bundle.cut(INPUT), FLOAT32))
+            self.profile.precision = self.precision
+            self.profile.precisions = {FLOAT32: {layer.name: layer.time_ms for layer in exact.layers}}
 
-    def tail_key(self, cut: Cut) -> str:
-        return cut.key
+    def try_int8(self, calibration: Calibration | None) -> None:
+        if self.engine_name != "onnx":
+            return
+        int8, everything = calibration.int8 if calibration else None, self.bundle.cut(OUTPUT)
+        whole = checked_head(self._engine, int8, everything) if int8 else None
+        times = {INT8: int8_times(self._engine, everything, whole, int8)} if int8 and whole else {}
+        self.int8, self.profile = (
+            int8 if whole else None,
+            self.profile.model_copy(update={"precisions": times}),
+        )
+
+    def tail_key(self, cut: Cut, precision: str) -> Hashable:
+        return cut.key, self.int8.digest if self.int8 and precision == INT8 else precision
 
     def tail_bytes(self, cut: Cut) -> int:
         """Its weights, and room for its largest tensors."""
@@ -62,12 +84,13 @@ class CapturedModel(Served):
         largest = max((info.size_bytes for node in nodes for info in node.outputs), default=0)
         return sum(node.weight_bytes for node in nodes) + 4 * largest + _ENGINE_BYTES
 
-    def make_tail(self, cut: Cut) -> Part:
+    def make_tail(self, cut: Cut, precision: str) -> Part:
         if self.device.type == "cuda":
-            return GpuTail(self._engine.walker(cut.crossing, cut.returned), self.device, self.precision)
-        tail, shapes = self._engine.part(cut.crossing, cut.returned), self._example_shapes
+            return GpuTail(self._engine.walker(cut.crossing, cut.returned), self.device, precision)
+        tail = self._engine.part(cut.crossing, cut.returned, self.int8 if precision == INT8 else None)
+        shapes = self._example_shapes
         if (
-            tail.engine_for(shapes) == "onnx"
+            tail.engine_for(shapes) != "walker"
         ):  # its first run allocates, and is slower than the planner expects
             zeros = [
                 torch.zeros([evaluate(size, shapes) for size in info.shape], dtype=DTYPES[info.dtype or ""])
@@ -84,7 +107,7 @@ class CapturedModel(Served):
         self, tail: Part, cut: Cut, request: wire.Request, inputs: list[Any]
     ) -> tuple[list[Any], Structure]:
         outputs = tail(inputs, request.shapes)
-        if self.precision == "float32":
+        if self.precision == FLOAT32:
             return outputs, None
         promised = (self.bundle.info(value).dtype for value in cut.returned)
         return [
@@ -92,9 +115,7 @@ class CapturedModel(Served):
         ], None
 
     def batchable(self, cut: Cut) -> bool:
-        return all(
-            self.bundle.info(value).rowwise for value in (*self.bundle.inputs, *cut.crossing, *cut.returned)
-        )
+        return self.bundle.by_row([*cut.crossing, *cut.returned])
 
     def batched_shapes(self, cut: Cut, shapes: Shapes, count: int) -> list[list[int]] | None:
         together = [[shape[0] * count, *shape[1:]] for shape in shapes]
@@ -111,6 +132,11 @@ class CapturedModel(Served):
             raise BadInput(
                 f"The cut {cut.name!r} sends {len(cut.crossing)} tensors, not {len(request.tensors)}."
             )
+        if request.check:
+            place = request.check[0]
+            scores = bundle.info(cut.returned[place]) if place < len(cut.returned) else None
+            if not scores or len(scores.shape) != 2 or (evaluate(scores.shape[1], request.shapes) or 0) < 2:
+                raise BadInput(f"The check names the reply's tensor {place}, which holds no class scores.")
         for value, record in zip(cut.crossing, request.tensors, strict=True):
             info = bundle.info(value)
             dtype = None if "value" in record else record["dtype"]

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from cloud_server.gpu import at_precision
 from cloud_server.models.served import Served
 from dag.bundle.manifest import MODEL, Replay
 from dag.bundle.reader import Bundle
@@ -15,6 +14,8 @@ from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT
 from dag.graph.structure import Structure
 from dag.profiling.layers import profile_model
+from dag.profiling.load import watching_load
+from dag.pytorch.devices import at_precision
 from dag.replay.trace import Replayer
 from shared import wire
 from shared.errors import BadInput, BadOption, one_line
@@ -36,20 +37,22 @@ class ReplayedModel(Served):
     def measure(self, whole: Replayer) -> None:
         hooked = Hooked(whole.model, self.bundle.manifest.signature.autocast)
         try:
-            self.profile = profile_model(self.bundle, hooked, "server", self.engine_name)
+            self.profile = watching_load(
+                lambda: profile_model(self.bundle, hooked, "server", self.engine_name)
+            )
         except RuntimeError as error:  # such as a forward that makes its tensors on the CPU
             raise BadOption(
                 f"The code of {self.bundle.name} fails on {self.device} ({one_line(error)}). "
                 "If it was written for the CPU, serve it with --device cpu."
             ) from error
 
-    def tail_key(self, cut: Cut) -> str:
+    def tail_key(self, cut: Cut, precision: str) -> str:
         return INPUT
 
     def tail_bytes(self, cut: Cut) -> int:
         return self.bundle.manifest.files[MODEL].size_bytes
 
-    def make_tail(self, cut: Cut) -> Replayer:
+    def make_tail(self, cut: Cut, precision: str) -> Replayer:
         return Replayer.load(self.bundle, self._replay, self.device)
 
     def run(
@@ -59,5 +62,7 @@ class ReplayedModel(Served):
             return tail(request.trace or [], inputs)
 
     def _check_tensors(self, cut: Cut, request: wire.Request) -> None:
+        if request.check:
+            raise BadInput(f"{self.bundle.name} is replayed, so it has no drafts to check.")
         if request.trace is None:
             raise BadInput(f"{self.bundle.name} is replayed, so a request needs a trace.")

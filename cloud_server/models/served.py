@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -15,43 +16,45 @@ from dag.graph.cuts import Cut
 from dag.graph.sizes import Shapes
 from dag.graph.structure import Structure
 from shared import wire
+from shared.calibration import FLOAT32, INT8, Calibration, Int8
 from shared.codecs import codec_named
 from shared.codecs.records import declared_bytes
 from shared.errors import BadBundle, BadOption, TooLarge, UnknownCut, WeightsMismatch
-from shared.messages import Calibration, Profile
+from shared.messages import Profile
 from shared.options import Serving
 
 log = logging.getLogger("cutline")
 
 
 class Served(ABC):
-    """A *tail* is the engine for everything after one cut."""
+    """A *tail* is the engine for everything after one cut, at one precision."""
 
     engine_name: str
     profile: Profile
-    precision, precision_agreement = "float32", 1.0
+    precision, precision_agreement = FLOAT32, 1.0
+    int8: Int8 | None = None  # once it has passed its check here
 
     def __init__(self, bundle: Bundle, settings: Serving, device: torch.device) -> None:
         self.bundle, self.settings, self.device = bundle, settings, device
         self.manifest_sha256 = hashlib.sha256(bundle.manifest_bytes).hexdigest()
         for file in bundle.manifest.files:
             bundle.path(file)
-        self._calibration = (self._calibration_stamp(), bundle.calibration())
+        self._calibrated_at, self.calibration = self._calibration_stamp(), bundle.calibration()
 
     @abstractmethod
     def measure(self, whole: Any) -> None:
         """Profile this machine with `whole`, the tail of the `input` cut, which warms it up as well."""
 
     @abstractmethod
-    def tail_key(self, cut: Cut) -> str:
-        """Equal for cuts that share a tail."""
+    def tail_key(self, cut: Cut, precision: str) -> Hashable:
+        """Equal for those that share a tail."""
 
     @abstractmethod
     def tail_bytes(self, cut: Cut) -> int:
         """Roughly the memory that the tail holds."""
 
     @abstractmethod
-    def make_tail(self, cut: Cut) -> Any: ...
+    def make_tail(self, cut: Cut, precision: str) -> Any: ...
 
     @abstractmethod
     def run(
@@ -76,16 +79,32 @@ class Served(ABC):
         path = self.bundle.folder / CALIBRATION
         return path.stat().st_mtime_ns if path.exists() else 0
 
-    def calibration(self) -> Calibration | None:
-        """Read again when it changes, so that calibrating needs no restart."""
-        stamp = self._calibration_stamp()
-        if stamp != self._calibration[0]:
-            try:
-                self._calibration = (stamp, self.bundle.calibration())
-            except BadBundle as error:
-                log.warning("%s", error)
-                self._calibration = (stamp, None)
-        return self._calibration[1]
+    def calibration_changed(self) -> bool:
+        return self._calibration_stamp() != self._calibrated_at
+
+    def read_calibration(self) -> None:
+        """So that calibrating needs no restart."""
+        stamp, calibration = self._calibration_stamp(), None
+        try:
+            calibration = self.bundle.calibration()
+        except BadBundle as error:
+            log.warning("%s", error)
+        self.try_int8(calibration)
+        self._calibrated_at, self.calibration = stamp, calibration
+
+    def try_int8(self, calibration: Calibration | None) -> None:
+        """Check and profile the calibration's int8 engine, where this model can have one."""
+        self.int8 = None
+
+    def precision_for(self, request: wire.Request) -> str:
+        """One that this server cannot give, or not as the device's calibration knows it, becomes float32."""
+        if request.precision in (None, self.precision):
+            return self.precision
+        return (
+            INT8
+            if request.precision == INT8 and self.int8 and self.int8.digest == request.ranges
+            else FLOAT32
+        )
 
     def check(self, request: wire.Request) -> Cut:
         """The request's cut, once its records are known to be what that cut sends. Allocates nothing."""

@@ -10,7 +10,13 @@ const rounded = (value) => (value >= 100 ? Math.round(value) : +value.toPrecisio
 const ms = (value) => `${rounded(value)} ms`;
 const bytes = (n) => (n >= 1e6 ? `${rounded(n / 1e6)} MB` : n >= 1e3 ? `${rounded(n / 1e3)} kB` : `${n} B`);
 const percent = (share) => `${+(share * 100).toFixed(1)}%`;
-const sent = (choice) => (choice.cut === "output" ? "nothing sent" : `${choice.codec}, ${bytes(choice.bytes_sent)}`);
+const lowered = (choice) => ["device", "server"]
+  .filter((end) => choice[`${end}_precision`] !== "float32").map((end) => `${choice[`${end}_precision`]} ${end}`);
+const sent = (choice) => [
+  choice.cut === "output" ? `nothing sent${choice.bytes_sent ? " at first" : ""}` : `${choice.codec}, ${bytes(choice.bytes_sent)}`,
+  ...lowered(choice),
+  ...(choice.redo ? [`${Math.round(choice.redo_share * 100)}% redone`] : []),
+].join(", ");
 const summary = (choice) => `${choice.cut}: ${ms(choice.predicted_ms.total)}; ${sent(choice)}`;
 
 function element(tag, className, ...children) {
@@ -159,7 +165,9 @@ function drawGraph(graph) {
 
 function drawTrials(plan, shown, calibration) {
   const [svg, width] = blank("trials", 290), left = 50, right = width - 24, top = 12, floor = 266;
-  const trials = (calibration?.trials ?? []).map((trial) => ({ ...trial, bytes_sent: trial.sent_bytes }));
+  const trials = (calibration?.trials ?? []).map((trial) => ({
+    ...trial, bytes_sent: trial.sent_bytes, device_precision: "float32", server_precision: "float32",
+  }));
   const points = [...trials, ...plan.runners_up, shown].filter((point) => point.bytes_sent && point.agreement >= 0.8);
   const logs = points.length ? points.map((point) => Math.log10(point.bytes_sent)) : [3.5];
   const low = Math.floor(Math.min(...logs)), high = Math.floor(Math.max(...logs)) + 1;
@@ -171,7 +179,8 @@ function drawTrials(plan, shown, calibration) {
     shape(svg, "path", { d: `M${x(10 ** power)} ${top}V${floor}` });
     shape(svg, "text", { x: x(10 ** power), y: floor + 18, "text-anchor": "middle" }, bytes(10 ** power));
   }
-  const family = ({ codec }) => (/^q\d/.test(codec) ? "quantised" : codec.match(/^jpeg|^float16/)?.[0] ?? "lossless");
+  const kind = (codec) => (/^q\d/.test(codec) ? "quantised" : codec.match(/^jpeg|^float16/)?.[0] ?? "lossless");
+  const family = (point) => (point.redo || lowered(point).length ? "draft" : kind(point.codec));
   for (const point of points) {
     const place = { cx: x(point.bytes_sent), cy: y(point.agreement) };
     const dot = shape(svg, "circle", { class: family(point), ...place, r: 4 });
@@ -180,6 +189,6 @@ function drawTrials(plan, shown, calibration) {
   }
   $("families").replaceChildren(...[...new Set(points.map(family))].map((name) => element("span", name, name)));
   $("calibration").textContent = trials.length
-    ? `Agreement with the unsplit model on ${calibration.samples} samples, from 80% up. A ring marks the inspected cut.`
-    : "Only lossless codecs are known. To add lossy ones, run this on the server: cutline calibrate DIR SAMPLES";
+    ? `Agreement with the unsplit model on ${calibration.samples} samples, from 80% up. A draft is shown with its redos. A ring marks the inspected cut.`
+    : "Only exact plans are known. To add int8 and lossy codecs, run this on the server: cutline calibrate DIR SAMPLES";
 }

@@ -64,7 +64,7 @@ function draw() {
   const action =
     plan.cut === "output" ? "Run everything on the device" : plan.cut === "input" ? "Send the input" : `Cut after ${plan.cut}`;
   const gain = plan.objective === "throughput" ? `${rounded(plan.frames_per_s)} frames/s` : ms(plan.predicted_ms.total);
-  $("headline").textContent = `${action}: ${gain}`;
+  $("headline").textContent = `${action}${plan.redo ? ", as a draft" : ""}: ${gain}`;
   $("reason").textContent = plan.reason;
   const local = graph.states.filter((state) => state < 2).length - 1;
   $("inspected").textContent = `${summary(shown)}. The device runs ${local} of ${model.layers} layers.`;

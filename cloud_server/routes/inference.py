@@ -14,9 +14,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cloud_server.jobs import Job
+from cloud_server.models.served import Served
 from cloud_server.scheduler import Scheduler
 from cloud_server.state import Server, State
+from dag.graph.cuts import Cut
 from shared import wire
+from shared.calibration import FLOAT32
 from shared.codecs.records import declared_bytes
 from shared.messages import ProbeReply
 
@@ -84,17 +87,22 @@ class Shortcut:
         await respond(scope, receive, send)
 
 
+async def _tail(state: State, served: Served, cut: Cut, precision: str) -> Any:
+    return state.engines.find(served, cut, precision) or await asyncio.wrap_future(
+        state.loader.submit(state.load, served, cut, precision)
+    )
+
+
 async def _run(state: State, name: str, request: wire.Request, arrived: float, http: Request) -> wire.Reply:
-    tail = None
-    while tail is None:  # again only if the model was reloaded meanwhile
+    tail = exact_tail = None
+    while tail is None or exact_tail is None:  # again only if the model was reloaded meanwhile
         served = state.model(name)
         cut = served.check(request)
-        tail = state.engines.find(served, cut) or await asyncio.wrap_future(
-            state.loader.submit(state.load, served, cut)
-        )
+        tail = await _tail(state, served, cut, served.precision_for(request))
+        exact_tail = await _tail(state, served, cut, FLOAT32) if request.check else tail
     if request.warm:
         return wire.Reply(engine=served.engine_of(tail, ()), queue_ms=state.scheduler.queue_ms)
-    job = Job(served, cut, request, tail, arrived, sum(map(declared_bytes, request.tensors)))
+    job = Job(served, cut, request, tail, exact_tail, arrived, sum(map(declared_bytes, request.tensors)))
     done = asyncio.wrap_future(job.done)
     state.scheduler.submit(job)
     if state.scheduler.admitted == 1:

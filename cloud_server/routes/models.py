@@ -19,6 +19,7 @@ from shared.messages import ModelInfo, ModelSummary
 router = APIRouter(tags=["models"])
 
 _OCTETS = "application/octet-stream"
+_ZSTD = {"Content-Encoding": "zstd", "Vary": "Accept-Encoding"}
 
 
 def summarise(state: State, served: Served) -> ModelSummary:
@@ -43,9 +44,20 @@ def list_models(state: Server) -> list[ModelSummary]:
     return [summarise(state, served) for served in state.models.values()]
 
 
-@router.get("/models/{name}")
-def describe_model(name: str, state: Server) -> ModelInfo:
-    served = state.model(name)
+def _accepts_zstd(http: Request) -> bool:
+    return "zstd" in http.headers.get("accept-encoding", "") and "range" not in http.headers
+
+
+@router.get("/models/{name}", response_model=ModelInfo)
+def describe_model(name: str, http: Request, state: Server) -> ModelInfo | Response:
+    """Compressed for a client that accepts zstd, since a calibration can be most of a slow link's first second."""
+    info = _describe(state, state.calibrated(name))
+    if not _accepts_zstd(http):
+        return info
+    return Response(zstandard.compress(info.model_dump_json().encode()), 200, _ZSTD, "application/json")
+
+
+def _describe(state: State, served: Served) -> ModelInfo:
     manifest = served.bundle.manifest
     return ModelInfo(
         **dict(summarise(state, served)),
@@ -57,7 +69,7 @@ def describe_model(name: str, state: Server) -> ModelInfo:
         files=_public_files(served),
         manifest_sha256=served.manifest_sha256,
         profile=served.profile,
-        calibration=served.calibration(),
+        calibration=served.calibration,
         queue_ms=state.scheduler.queue_ms,
         precision=served.precision,
         precision_agreement=served.precision_agreement,
@@ -81,11 +93,9 @@ def download(name: str, file: str, http: Request, state: Server) -> Response:
         path = served.bundle.path(file)
     else:
         raise NotFound(f"{name} has no file {file[:200]!r}. GET /models/{name} lists its files.")
-    if "zstd" in http.headers.get("accept-encoding", "") and "range" not in http.headers:
+    if _accepts_zstd(http):
         chunks = _compressed(path) if path else [zstandard.compress(served.bundle.manifest_bytes)]
-        return StreamingResponse(
-            chunks, media_type=_OCTETS, headers={"Content-Encoding": "zstd", "Vary": "Accept-Encoding"}
-        )
+        return StreamingResponse(chunks, media_type=_OCTETS, headers=_ZSTD)
     return (
         FileResponse(path, media_type=_OCTETS)
         if path

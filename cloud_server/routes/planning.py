@@ -10,17 +10,18 @@ from pydantic import Field
 from cloud_server.models.served import Served
 from cloud_server.state import Server, State
 from dag.planning.costs import bundle_costs, check_profile
-from dag.planning.planner import Conditions, Planner
+from dag.planning.planner import Planner
 from dag.planning.report import make_plan
+from dag.planning.timing import Conditions
 from shared.codecs import codec_named
 from shared.errors import NoProfile, NotFound, Unavailable
 from shared.messages import PlanReport, Profile
-from shared.options import Goal, Placement, build, resolve_link
+from shared.options import Goal, Placement, WhatIf, build, resolve_link
 
 router = APIRouter(tags=["planning"])
 
 
-class Question(Goal):
+class Question(WhatIf, Goal):
     model: str
     link: str | None = Field(None, description="3g, 4g, wifi or lan, in place of the numbers.")
     bandwidth_mbps: float | None = None
@@ -42,16 +43,18 @@ def _answer(state: State, served: Served, question: Question, profile: Profile |
             f"{whose} profile of {bundle.name} here. "
             f"On the device, run: cutline profile --server URL --model {bundle.name}"
         )
-    costs = bundle_costs(bundle, profile, served.profile, served.calibration())
+    costs = bundle_costs(bundle, profile, served.profile, served.calibration)
     cut = None if placement.cut == "auto" else bundle.cut(placement.cut)
     planner = Planner(costs, question, cut, codec_named(placement.codec))
-    return make_plan(planner, Conditions(link, state.scheduler.queue_ms), question.runners_up)
+    return make_plan(
+        planner, Conditions(link, state.scheduler.queue_ms, question.slowdown), question.runners_up
+    )
 
 
 @router.get("/partition/best")
 def best_partition(question: Annotated[Question, Query()], state: Server) -> PlanReport:
     """The best cut and codec for a registered device on this link."""
-    served = state.model(question.model)
+    served = state.calibrated(question.model)
     engine = None if question.engine == "auto" else question.engine
     return _answer(state, served, question, state.profiles(served).newest(question.edge, engine))
 
@@ -59,7 +62,7 @@ def best_partition(question: Annotated[Question, Query()], state: Server) -> Pla
 @router.post("/partition/best")
 def best_partition_for(question: Annotated[Question, Query()], profile: Profile, state: Server) -> PlanReport:
     """The same for the profile in the body, which is not stored."""
-    return _answer(state, state.model(question.model), question, profile)
+    return _answer(state, state.calibrated(question.model), question, profile)
 
 
 @router.get("/models/{name}/profiles/{edge}")

@@ -7,35 +7,46 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
-from typing import Any
+from statistics import fmean, median
+from typing import Any, NamedTuple
 
 from cutline.accuracy.classes import Classes
 from cutline.accuracy.datasets import read_dataset
 from cutline.accuracy.scoring import best_five, errors, scores_of
 from dag.graph.cuts import block_cuts
 from dag.graph.nodes import OUTPUT
-from edge_client.api import fixed_client
+from edge_client.api import client_on, patient_options
 from edge_client.device import Device
 from shared.errors import BadInput, LayerFailed
 
-Route = tuple[str, str]  # a cut and a codec
-_UNSPLIT = (OUTPUT, "raw")
+
+class Route(NamedTuple):
+    cut: str
+    codec: str
+    min_agreement: float | None = None
+
+
+_UNSPLIT = Route(OUTPUT, "raw")
 
 
 class Evaluation:
     def __init__(self, device: Device, data: Path) -> None:
         self._device, self._bundle, self.cuts = device, device.bundle, device.runner.cuts
-        with closing(fixed_client(device, *_UNSPLIT)) as client:
+        with closing(client_on(device, patient_options(**_UNSPLIT._asdict()))) as client:
             count = scores_of(client.run(device.runner.example().arguments).output).shape[1]
         self.samples = read_dataset(data, Classes(count, self._bundle.manifest.labels))
 
-    def routes(self, cuts: Sequence[str], codecs: Sequence[str]) -> list[Route]:
+    def routes(
+        self, cuts: Sequence[str], codecs: Sequence[str], min_agreement: float | None = None
+    ) -> list[Route]:
         """The unsplit model first. With no `cuts`, the block boundaries that this client can run."""
         bundle = self._bundle
         cuts = cuts or [name for name in block_cuts(bundle.graph) if bundle.cut(name).key in self.cuts]
-        split = [(cut, codec) for cut in cuts if not bundle.cut(cut).local for codec in codecs]
-        return [_UNSPLIT, *dict.fromkeys(split)]
+        split = [
+            Route(cut, codec, min_agreement) for cut in cuts if not bundle.cut(cut).local for codec in codecs
+        ]
+        local = [Route(OUTPUT, "raw", min_agreement)] * any(bundle.cut(cut).local for cut in cuts)
+        return list(dict.fromkeys([_UNSPLIT, *split, *local]))
 
     def rows(
         self, routes: Sequence[Route], tick: Callable[[], None] = lambda: None
@@ -44,7 +55,7 @@ class Evaluation:
         reference: list[list[int]] = []
         for route in routes:
             answers, results = [], []
-            with closing(fixed_client(self._device, *route)) as client:
+            with closing(client_on(self._device, patient_options(**route._asdict()))) as client:
                 for sample in self.samples:
                     arguments = sample.read(self._bundle.manifest.preprocess)
                     try:
@@ -62,6 +73,11 @@ class Evaluation:
                 **errors(answers, self.samples),
                 "agreement": sum(a[0] == b[0] for a, b in zip(answers, reference, strict=True))
                 / len(answers),
-                "bytes_sent": round(median(result.bytes_sent for result in results)),
+                "bytes_sent": round(
+                    (fmean if route.min_agreement else median)([result.bytes_sent for result in results])
+                ),
                 "p50_ms": round(median(result.timings["total"] for result in results), 3),
+                "mean_ms": round(fmean(result.timings["total"] for result in results), 3),
+                "redo_share": fmean(result.redone for result in results),
+                "engines": results[-1].engines,
             }

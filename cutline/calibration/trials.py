@@ -1,89 +1,88 @@
-"""Trying each promising cut and codec on the samples."""
+"""Trying each mix of codec and precisions at each cut, on the samples."""
 
 from __future__ import annotations
 
 import copy
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from cutline.answers import class_scores, main_tensor
-from cutline.calibration.agreement import FlipTally, MeanTally, Metric, Tally, guess_metric, margins_of
-from dag.bundle.reader import Bundle
-from dag.engines.select import Engine
-from dag.graph.cuts import Cut, block_cuts
-from dag.graph.nodes import INPUT
-from dag.graph.structure import unflatten
-from dag.planning.candidates import Candidate, prefix_candidates
-from dag.planning.costs import bundle_costs
+from cutline.calibration.agreement import MeanTally, Metric, Tally, guess_metric
+from cutline.calibration.flips import FlipTally, margins_of
+from cutline.calibration.int8 import make_int8, store_answer
+from dag.engines.select import Engine, Part
+from dag.graph.cuts import Cut
+from dag.graph.nodes import OUTPUT
+from dag.graph.sizes import Shapes
+from dag.graph.structure import flatten, unflatten
+from dag.pytorch.devices import at_precision
 from dag.pytorch.tensors import decode_tensors, to_array
 from shared import codecs
-from shared.codecs import CODECS, Codec
+from shared.calibration import FLOAT32, INT8, Calibration, Precisions, Trial
+from shared.codecs import CODECS, RAW, Codec
 from shared.errors import BadOption
-from shared.messages import Calibration, Trial
 
 _FEATURE_CODECS = [CODECS[name] for name in ("float16", "q8", "q6", "q5", "q4", "q3", "q2")]
 _IMAGE_CODECS = [codec for codec in CODECS.values() if codec.for_images and not codec.exact]
+# Beside int8's own noise, the finer ones cost bytes and gain nothing.
+_COARSE_CODECS = ("q6", "q4", "q3", "q2", "jpeg98", "jpeg95", "jpeg90", "jpeg75")
 _CLASSIFIER_NAME = re.compile(r"fc|class|head|logit|softmax", re.IGNORECASE)
-_MAX_CUTS = 14
-_SMALL_BYTES = 4096  # nothing is gained by rounding less than this
 
 Leaves = Sequence[torch.Tensor]
-
-
-def promising_cuts(bundle: Bundle) -> list[str]:
-    """Block boundaries and the first cut after each drop in size, less those that a free step would shrink."""
-    prefixes = list(prefix_candidates(bundle_costs(bundle), [codecs.RAW], frozenset()))
-    blocks = {bundle.cut(name).key for name in block_cuts(bundle.graph)}
-    single = [c for c in prefixes if c.cut in blocks or len(bundle.cut(c.cut).crossing) == 1]
-    weights = np.cumsum([bundle.manifest.nodes[candidate.cut].weight_bytes for candidate in prefixes])
-    weight_at = {candidate.cut: total for candidate, total in zip(prefixes, weights, strict=True)}
-
-    def costs_nothing(earlier: Candidate, later: Candidate) -> bool:
-        free = weight_at[later.cut] - weight_at[earlier.cut] < 1e-3 * weights[-1]
-        return free and later.up.size_bytes <= earlier.up.size_bytes
-
-    chosen, wanted = [INPUT], False
-    for before, here, after in zip(single, single[1:], [*single[2:], None], strict=False):
-        wanted |= here.cut in blocks or here.up.size_bytes < 0.75 * before.up.size_bytes
-        # Moving on past an activation or a pooling layer leaves fewer or sparser values for almost no time.
-        if wanted and not (
-            after and costs_nothing(here, after) and (here.cut not in blocks or after.cut in blocks)
-        ):
-            wanted = False
-            if here.up.size_bytes > _SMALL_BYTES:
-                chosen.append(here.cut)
-    half = _MAX_CUTS // 2  # early cuts are the ones that limits ask for, so the later ones are thinned
-    return chosen[:half] + chosen[half :: -(-len(chosen[half:]) // half) or 1] if prefixes else []
+Mix = tuple[Codec, Precisions]
+Outcome = tuple[Any, int, int]  # the result, and the bytes sent and returned
+Run = Callable[[Sequence[Any], Shapes], list[Any]]
+MakeTail = Callable[[Cut], Run]
 
 
 def over_the_wire(values: Sequence[Any], codec: Codec, is_reply: bool = False) -> tuple[list[Any], int]:
     """The values as the other end receives them, and their size on the link."""
-    arrays = map(to_array, values)
-    records = [
-        codecs.encode(one, codec.for_reply(getattr(one, "nbytes", 0)) if is_reply else codec)
-        for one in arrays
-    ]
+    encode = codecs.encode_reply if is_reply else codecs.encode
+    records = [encode(to_array(value), codec) for value in values]
     return decode_tensors(records, 2**40), sum(map(codecs.encoded_bytes, records))
+
+
+def tail_at(engine: Engine, precision: str, cut: Cut) -> Run:
+    """As a CUDA server with this `--precision` computes it."""
+    walker = engine.walker(cut.crossing, cut.returned)
+
+    def run(inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
+        with at_precision(precision, engine.device):
+            return walker(inputs, shapes)
+
+    return run
 
 
 class Calibrator:
     def __init__(
-        self, engine: Engine, samples: Sequence[Leaves], metric: Metric | None, tick: Callable[[int], None]
+        self,
+        engine: Engine,
+        samples: Sequence[Leaves],
+        metric: Metric | None,
+        tick: Callable[[int], None] = lambda steps: None,
+        servers: Mapping[str, MakeTail] | None = None,
     ) -> None:
-        """`tick` is told of progress, which ends at one pass over the samples per cut, and one more."""
+        """`tick` is told of progress, which ends at one pass over the samples per cut, and two more.
+
+        `servers` make the tails of a server's other precisions, besides int8.
+        """
+        bundle = self._bundle = engine.bundle
+        self._servers, self._tick = dict(servers or {}), tick
+        self._onnx = None if bundle.manifest.no_onnx else Engine(bundle, "onnx")
+        self._int8 = make_int8(self._onnx, samples) if self._onnx else None
         # A sample on each core is quicker than all cores on each sample, and the codecs then run in parallel too.
         self._workers = engine.threads if engine.name == "onnx" else 1
-        engine = copy.copy(engine)
-        engine.threads //= self._workers
-        self._engine, self._bundle, self._tick = engine, engine.bundle, tick
-        bundle = engine.bundle
-        whole = engine.part(bundle.inputs, bundle.graph.outputs)
+        self._engine = copy.copy(engine)
+        for one in filter(None, (self._engine, self._onnx)):
+            one.threads //= self._workers
+        whole = self._engine.part(bundle.inputs, bundle.graph.outputs)
 
         def answer(leaves: Leaves) -> Any:
             return unflatten(
@@ -102,6 +101,9 @@ class Calibrator:
             raise BadOption(
                 f"The output of {bundle.name} has no class scores for the metric {self.metric}. Use l2."
             )
+        self._margins, self._scores = np.zeros((0, 1)), None
+        if self.metric == "top1" and len(outputs := flatten(first)[0]) == len(bundle.graph.outputs):
+            self._scores = next(index for index, leaf in enumerate(outputs) if leaf is main)
         # Each with its smallest margin and its class scores. Other results can be too large to keep.
         self._samples: list[tuple[float, Leaves, Any]] = [(0.0, leaves, None) for leaves in samples]
         if self.metric == "top1":
@@ -117,12 +119,19 @@ class Calibrator:
             tick(len(samples))
 
     def run(self, cuts: Sequence[Cut]) -> Calibration:
+        """At `cuts`, and with all of the model in int8 on the device."""
+        cuts = sorted([*cuts, self._bundle.cut(OUTPUT)], key=lambda cut: len(cut.device))
         trials = [trial for cut in cuts if self.metric != "none" for trial in self._try(cut)]
+        mixed = [trial for trial in trials if trial.precisions != Precisions()]
         return Calibration(
             fingerprint=self._bundle.fingerprint,
             metric=self.metric,
             samples=len(self._samples),
-            trials=trials,
+            trials=[trial for trial in trials if trial.precisions == Precisions()],
+            precision_trials=mixed,
+            int8=self._int8 if any(INT8 in trial.precisions for trial in mixed) else None,
+            scores=self._scores,
+            rows=len(self._margins),
         )
 
     def _in_order(self, work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
@@ -135,67 +144,97 @@ class Calibrator:
                     yield ahead.popleft().result()
             yield from (future.result() for future in ahead)
 
-    def _try(self, cut: Cut) -> Iterator[Trial]:
-        bundle = self._bundle
-        head, tail = (
-            self._engine.part(bundle.inputs, cut.head_values),
-            self._engine.part(cut.crossing, cut.returned),
-        )
-        example_bytes = sum(bundle.info(value).size_bytes for value in bundle.inputs)
-        tallies: dict[Codec, Tally] = {
-            codec: FlipTally(self._margins) if self.metric == "top1" else MeanTally(self.metric)
-            for codec in self._codecs(cut, head)
-        }
-        sizes: dict[Codec, list[tuple[float, float]]] = {codec: [] for codec in tallies}
+    def _parts(self, cut: Cut) -> tuple[dict[str, Part], dict[str, Run]]:
+        """The heads and the tails, by precision."""
+        inputs, shapes = self._bundle.inputs, [leaf.shape for leaf in self._bundle.example_inputs()]
+        heads = {FLOAT32: self._engine.part(inputs, cut.head_values)}
+        tails: dict[str, Run] = {FLOAT32: self._engine.part(cut.crossing, cut.returned)}
+        tails |= {precision: make(cut) for precision, make in self._servers.items() if not cut.local}
+        if self._onnx and self._int8:
+            head = self._onnx.part(inputs, cut.head_values, self._int8)
+            tail = self._onnx.part(cut.crossing, cut.returned, self._int8)
+            if head.engine_for(shapes) == "onnx-int8":
+                heads[INT8] = head
+                store_answer(self._onnx, self._int8, cut, heads[FLOAT32], head)
+            if tail.engine_for(shapes) == "onnx-int8":
+                tails[INT8] = tail
+        return heads, tails
 
-        def undecided(margin: float) -> list[Codec]:
+    def _mixes(self, cut: Cut, heads: Mapping[str, Part], tails: Mapping[str, Run]) -> Iterator[Mix]:
+        leaves = self._samples[0][1]
+        crossing = heads[FLOAT32](leaves, [leaf.shape for leaf in leaves])[: len(cut.crossing)]
+        images = [codecs.encode(to_array(leaf), codecs.PIXELS).get("codec") == "pixels" for leaf in crossing]
+        lossy = [] if cut.local else _IMAGE_CODECS if all(images) else _FEATURE_CODECS
+        for precisions in (Precisions(device, server) for device in heads for server in tails):
+            yield from [(RAW, precisions)] * (precisions != Precisions())
+            yield from ((c, precisions) for c in lossy if INT8 not in precisions or c.name in _COARSE_CODECS)
+
+    def _try(self, cut: Cut) -> Iterator[Trial]:
+        bundle, (heads, tails) = self._bundle, self._parts(cut)
+        example_bytes = sum(bundle.info(value).size_bytes for value in bundle.inputs)
+        tallies: dict[Mix, Tally] = {
+            mix: FlipTally(self._margins) if self.metric == "top1" else MeanTally(self.metric)
+            for mix in self._mixes(cut, heads, tails)
+        }
+        sizes: dict[Mix, list[tuple[float, float]]] = {mix: [] for mix in tallies}
+
+        def undecided(margin: float) -> list[Mix]:
             return [
-                codec for codec, tally in tallies.items() if not tally.useless() and not tally.settled(margin)
+                mix for mix, tally in tallies.items() if not tally.useless() and not tally.settled(margin)
             ]
 
-        def try_sample(job: tuple[Leaves, Any, list[Codec]]) -> dict[Codec, tuple[Any, Any, int, int]]:
+        def try_sample(job: tuple[Leaves, Any, list[Mix]]) -> tuple[Any, dict[Mix, Outcome]]:
             leaves, reference, active = job
-            if not active:
-                return {}
-            shapes, outcomes = [leaf.shape for leaf in leaves], {}
-            made = dict(zip(cut.head_values, _on_cpu(head(leaves, shapes)), strict=True))
-            crossing = [made[value] for value in cut.crossing]
-            if reference is None:
-                reference = self._result(cut, made, _on_cpu(tail(crossing, shapes)))
-            for codec in active:
-                received, sent_bytes = over_the_wire(crossing, codec)
-                returned, reply_bytes = over_the_wire(tail(received, shapes), codec, is_reply=True)
-                outcomes[codec] = reference, self._result(cut, made, returned), sent_bytes, reply_bytes
-            return outcomes
+            run = self._sample_runner(cut, heads, tails, leaves)
+            if reference is None and active:
+                reference = run((RAW, Precisions()))[0]
+            return reference, {mix: run(mix) for mix in active}
 
         jobs = ((leaves, reference, undecided(margin)) for margin, leaves, reference in self._samples)
-        for (margin, leaves, _), outcomes in zip(
+        for (margin, leaves, _), (reference, outcomes) in zip(
             self._samples, self._in_order(try_sample, jobs), strict=True
         ):
             self._tick(1)
             # The planner's sizes are the example's.
             scale = example_bytes / max(sum(leaf.nbytes for leaf in leaves), 1)
             # Asked again, so that the number of cores does not change the result.
-            for codec in outcomes.keys() & undecided(margin):
-                reference, result, sent_bytes, reply_bytes = outcomes[codec]
-                tallies[codec].add(reference, result)
-                sizes[codec].append((sent_bytes * scale, reply_bytes * scale))
-        for codec, tally in tallies.items():
+            for mix in outcomes.keys() & undecided(margin):
+                result, sent_bytes, reply_bytes = outcomes[mix]
+                tallies[mix].add(reference, result)
+                sizes[mix].append((sent_bytes * scale, reply_bytes * scale))
+        for (codec, precisions), tally in tallies.items():
             if not tally.useless():
-                sent, reply = np.mean(sizes[codec], axis=0)
+                (sent, reply), estimate = np.mean(sizes[codec, precisions], axis=0), tally.estimate()
                 yield Trial(
                     cut=cut.key,
                     codec=codec.name,
                     sent_bytes=round(sent),
                     reply_bytes=round(reply),
-                    **tally.estimate()._asdict(),
+                    precisions=precisions,
+                    **estimate._replace(checks=estimate.checks if self._scores is not None else ())._asdict(),
                 )
 
-    def _codecs(self, cut: Cut, head: Callable[..., list[Any]]) -> Sequence[Codec]:
-        leaves = self._samples[0][1]
-        crossing = head(leaves, [leaf.shape for leaf in leaves])[: len(cut.crossing)]
-        images = [codecs.encode(to_array(leaf), codecs.PIXELS).get("codec") == "pixels" for leaf in crossing]
-        return _IMAGE_CODECS if all(images) else _FEATURE_CODECS
+    def _sample_runner(
+        self, cut: Cut, heads: Mapping[str, Part], tails: Mapping[str, Run], leaves: Leaves
+    ) -> Callable[[Mix], Outcome]:
+        """Mixes share whatever they have in common."""
+        shapes = [leaf.shape for leaf in leaves]
+
+        @cache
+        def made(precision: str) -> dict[Any, Any]:
+            return dict(zip(cut.head_values, _on_cpu(heads[precision](leaves, shapes)), strict=True))
+
+        @cache
+        def sent(precision: str, codec: Codec) -> tuple[list[Any], int]:
+            return over_the_wire([made(precision)[value] for value in cut.crossing], codec)
+
+        def run(mix: Mix) -> Outcome:
+            codec, (device, server) = mix
+            received, sent_bytes = sent(device, codec)
+            returned, reply_bytes = over_the_wire(tails[server](received, shapes), codec, is_reply=True)
+            return self._result(cut, made(device), returned), sent_bytes, reply_bytes
+
+        return run
 
     def _result(self, cut: Cut, made: dict[Any, Any], returned: Sequence[Any]) -> Any:
         values = made | dict(zip(cut.returned, returned, strict=True))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from cutline.cli import flags, show
-from shared.options import ClientOptions, Connection, Goal, Placement, resolve_link
+from shared.options import ClientOptions, Connection, Goal, Placement, WhatIf, build, resolve_link
 
 if TYPE_CHECKING:
     from cutline.measure.bench import Row, Scenario
@@ -21,8 +21,9 @@ _TRACE_RTT_MS = 50
 @flags.with_options(
     Placement,
     Goal,
+    WhatIf,
     Connection,
-    only=("codec", "engine", "device", *Goal.model_fields, "edge", "token", "ca_file"),
+    only=("slowdown", "codec", "engine", "device", *Goal.model_fields, "edge", "token", "ca_file"),
 )
 def bench(
     server: flags.Server,
@@ -57,7 +58,7 @@ def bench(
     from cutline.models.sources import own_model
     from edge_client.api import open_device
 
-    settings = ClientOptions.of(**options)
+    settings, slowdown = ClientOptions.of(**options), build(WhatIf, **options).slowdown
     scenarios = _scenarios(link or [], bandwidth_mbps, rtt_ms, downlink_mbps, trace)
     repeats = repeats or (_TRACE_REPEATS if trace else _REPEATS)
     picture_kind = plot_format(plot) if plot else ""
@@ -69,9 +70,10 @@ def bench(
         for note in device.bundle.manifest.notes:
             show.err.print(show.plain(note))
         samples = read_samples(inputs, device.bundle.manifest.preprocess, repeats) if inputs else ()
-        rig = Bench(device, settings, list(map(device.runner.as_taken, samples)))
+        rig = Bench(device, settings, list(map(device.runner.as_taken, samples)), slowdown)
         jobs = rig.jobs(scenarios, flags.cut_names(cuts, device.runner.cuts) or rig.default_cuts())
-        traced = [scenario for scenario in scenarios if scenario.trace_ms]
+        # An adaptive client would plan for the device's real speed.
+        traced = [scenario for scenario in scenarios if scenario.trace_ms and slowdown == 1]
         with show.progress() as bar:
             task = bar.add_task("Measuring", total=(len(jobs) + len(traced)) * repeats)
             rows = list(rig.measure(jobs, repeats, lambda: bar.advance(task)))
@@ -80,7 +82,7 @@ def bench(
     if as_json:
         show.print_json({"chosen": [row for row in rows if row["chosen"]], "rows": rows})
     else:
-        _print_tables(scenarios, rows)
+        _print_tables(scenarios, rows, slowdown)
     if csv:
         show.save(csv, _as_csv(rows))
     if plot:
@@ -122,7 +124,10 @@ def _as_csv(rows: list[Row]) -> str:
     return text.getvalue()
 
 
-def _print_tables(scenarios: list[Scenario], rows: list[Row]) -> None:
+def _print_tables(scenarios: list[Scenario], rows: list[Row], slowdown: float) -> None:
+    from cutline.measure.bench import label_of
+
+    drafts = any(row["redo_share"] is not None for row in rows)
     columns = {
         "device_ms": "device",
         "encode_ms": "encode",
@@ -132,14 +137,22 @@ def _print_tables(scenarios: list[Scenario], rows: list[Row]) -> None:
     }
     if any(row["queue_ms"] >= 1 for row in rows):
         columns["queue_ms"] = "queue"
-    columns |= {"download_ms": "down", "p50_ms": "p50", "p95_ms": "p95", "predicted_ms": "predicted"}
+    columns |= {"download_ms": "down", "p50_ms": "p50", "p95_ms": "p95"}
+    columns |= ({"mean_ms": "mean"} if drafts else {}) | {"predicted_ms": "predicted"}
     for scenario in scenarios:
         lines = (
-            [row["cut"] + " *" * row["chosen"], row["codec"], f"{row['bytes_sent'] / 1e3:.1f}"]
+            [row["cut"] + " *" * row["chosen"], label_of(row), f"{row['bytes_sent'] / 1e3:.1f}"]
             + ["" if row[key] is None else f"{row[key]:.{row[key] < 100:d}f}" for key in columns]
+            + ["" if row["redo_share"] is None else f"{row['redo_share']:.0%}"] * drafts
             for row in rows
             if row["link"] == scenario.name
         )
         title = f"{scenario.name}: {scenario.link.bandwidth_mbps:.4g} Mbit/s, RTT {scenario.link.rtt_ms:g} ms"
-        show.out.print(show.table(["cut", "codec", "kB", *columns.values()], lines, title, left=2))
+        show.out.print(
+            show.table(["cut", "codec", "kB", *columns.values(), *["redone"] * drafts], lines, title, left=2)
+        )
     show.out.print("Times are median milliseconds over an emulated link. * is the planner's choice.")
+    if drafts:
+        show.out.print("A draft's bytes and stages are means, redos included. Those depend on the --inputs.")
+    if slowdown != 1:
+        show.out.print(f"The device is emulated too: its measured stages are multiplied by {slowdown:g}.")

@@ -1,15 +1,16 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from cutline.cli import flags, show
+from shared.calibration import Calibration, Trial, sure_agreement
 from shared.errors import BadOption
-from shared.messages import Calibration
-from shared.options import Placement, build
+from shared.options import Placement, Precision, build
 
 if TYPE_CHECKING:
     from dag.bundle.reader import Bundle
@@ -27,17 +28,22 @@ def calibrate(
         Literal["top1", "pixels", "l2"] | None, typer.Option(help="By default, from the output's shape.")
     ] = None,
     max_samples: Annotated[int, typer.Option(min=1, help="They are held in memory.")] = 1000,
+    precision: Annotated[
+        Precision,
+        typer.Option(help="Also measure the --precision of a CUDA server. Run this on such a machine."),
+    ] = "float32",
     as_json: flags.AsJson = False,
 ) -> None:
-    """Measure the size and the agreement of lossy codecs, so that min_agreement can use them."""
-    from cutline.calibration.trials import Calibrator, promising_cuts
+    """Make int8 engines, and measure them and the lossy codecs, so that min_agreement can use them."""
+    from cutline.calibration.cuts import promising_cuts
+    from cutline.calibration.trials import Calibrator, tail_at
     from cutline.files.inputs import read_samples
     from dag.bundle.calls import bind
     from dag.bundle.manifest import CALIBRATION
     from dag.bundle.reader import Bundle
     from dag.engines.select import Engine
     from dag.pytorch.calls import as_example_takes
-    from dag.pytorch.devices import pick_device
+    from dag.pytorch.devices import at_precision, pick_device
 
     placement, bundle = build(Placement, **options), Bundle(folder)
     manifest = bundle.manifest
@@ -46,18 +52,19 @@ def calibrate(
             f"{bundle.name} is split by replay, as detectors are, so it stays lossless. Nothing was stored."
         )
     names = flags.cut_names(cuts, bundle.cuts[:-1]) or promising_cuts(bundle)
-    chosen = list({cut.key: cut for cut in map(bundle.cut, names)}.values())
-    if any(cut.local for cut in chosen):
-        raise BadOption("A cut that runs everything on the device sends nothing, so it cannot be calibrated.")
+    chosen = list({cut.key: cut for cut in map(bundle.cut, names) if not cut.local}.values())
     engine = Engine(bundle, placement.engine, pick_device(placement.device))
+    if precision != "float32" and engine.device.type != "cuda":
+        raise BadOption(f"The precision {precision} needs a CUDA device. Calibrate on the server's machine.")
+    servers = {precision: partial(tail_at, engine, precision)} if precision != "float32" else {}
     inputs = [
         bind(manifest, *as_example_takes(manifest, *sample))
         for sample in read_samples(samples, manifest.preprocess, max_samples)
     ]
-    with show.progress() as bar:
-        task = bar.add_task(f"Calibrating {len(chosen)} cuts", total=len(inputs) * (len(chosen) + 1))
-        calibration = Calibrator(engine, inputs, metric, lambda steps: bar.advance(task, steps)).run(chosen)
-    show.save(bundle.folder / CALIBRATION, calibration.model_dump_json(indent=1))
+    with show.progress() as bar, at_precision("float32", engine.device):
+        task = bar.add_task(f"Calibrating {len(chosen)} cuts", total=len(inputs) * (len(chosen) + 2))
+        calibration = Calibrator(engine, inputs, metric, partial(bar.advance, task), servers).run(chosen)
+    show.save(bundle.folder / CALIBRATION, calibration.model_dump_json())
     if as_json:
         show.print_json(calibration.model_dump())
     else:
@@ -71,24 +78,45 @@ def _print_trials(bundle: Bundle, calibration: Calibration) -> None:
     blocks = {
         layer: name for name, layer in sorted(bundle.graph.aliases.items(), key=lambda pair: -len(pair[0]))
     }
+
+    def with_redo(trial: Trial) -> str:
+        if trial.low >= _USUAL_BUDGET:
+            return "none"
+        enough = (c for c in trial.checks if sure_agreement([c], calibration.rows) >= _USUAL_BUDGET)
+        return next((f"{check.redo_share:.0%}" for check in enough), "-")
+
+    trials = [*calibration.trials, *calibration.precision_trials]
     rows = (
         (
             t.cut,
             blocks.get(t.cut, ""),
-            t.codec,
-            f"{t.sent_bytes / 1e3:.1f}",
+            "lossless" if t.codec == "raw" else t.codec,
+            *t.precisions,
+            "" if t.codec == "raw" else f"{t.sent_bytes / 1e3:.1f}",
             f"{t.observed:.2%}",
             f"{t.agreement:.2%}",
             f"{t.low:.2%} to {t.high:.2%}",
+            with_redo(t),
         )
-        for t in calibration.trials
+        for t in sorted(trials, key=lambda trial: len(bundle.cut(trial.cut).device))
     )
-    show.out.print(
-        show.table(("cut", "end of", "codec", "kB", "counted", "expected", "90% interval"), rows, left=3)
+    headers = (
+        "cut",
+        "end of",
+        "codec",
+        "device",
+        "server",
+        "kB",
+        "counted",
+        "expected",
+        "90% interval",
+        "redone",
     )
+    show.out.print(show.table(headers, rows, left=5))
     return show.out.print(
-        f"Agreement ({calibration.metric}) with the unsplit model on {calibration.samples} samples. "
-        "A codec is used only where the interval's lower end meets min_agreement."
+        f"Agreement ({calibration.metric}) with the unsplit model on {calibration.samples} samples, with no redo. "
+        f"The last column is the share of calls that are redone at min_agreement={_USUAL_BUDGET}; "
+        "a dash means that the row cannot reach it."
     )
 
 

@@ -6,9 +6,17 @@ from pathlib import Path
 
 from cutline.cli import show
 from shared.errors import require
-from shared.options import LINKS, Connection
+from shared.messages import PlanReport
+from shared.options import Connection
 
 _SPEC, _NAME, _INNER_CUT = "timm:resnet18.a1_in1k", "resnet18", "layer2"
+_SLOW_DEVICE_MS = 400  # for the whole model
+_ENDS = {"output": "all on the device", "input": "all on the server"}
+_CASES: dict[str, dict[str, object]] = {
+    "3G": {"link": "3g"},
+    "Wi-Fi": {"link": "wifi"},
+    "Wi-Fi, and the photo must stay on the device": {"link": "wifi", "keep_input": True},
+}
 
 
 def demo() -> None:
@@ -21,7 +29,6 @@ def demo() -> None:
     from cutline.models.example import PHOTO
     from cutline.models.sources import load_model
     from cutline.server_process import ServerProcess
-    from edge_client.api import ask_plan
 
     say = show.out.print
     say(f"1. Preparing {_SPEC} (a 47 MB download, the first time) ...")
@@ -53,15 +60,30 @@ def demo() -> None:
         say("3. At the planner's choice, with the fastest engines ...")
         with ServerProcess(bundle.folder) as server:
             classify("it chose", server.url)
-            rows = []
-            for name, link in LINKS.items():
-                queries = ({"link": name, "max_memory_mb": limit} for limit in (None, 20))
-                best, limited = (ask_plan(server.url, _NAME, Connection(), query) for query in queries)
-                cells = (
-                    f"{plan.cut} ({plan.codec}), {plan.predicted_ms.total:.0f} ms" for plan in (best, limited)
-                )
-                rows.append((name, f"{link.bandwidth_mbps:g}", *cells))
-    say("4. The best cut per link, as predicted from both profiles:")
-    say(show.table(("link", "Mbit/s", "best cut", "if the device has only 20 MB"), rows, left=4))
-    say("The cut output is all on the device, and input all on the server. Here they are one machine, so the")
-    say("server has no edge in speed. docs/two-machines.md sets up a real pair.")
+            _show_slow_device(server.url)
+
+
+def _show_slow_device(url: str) -> None:
+    """Here both ends are one machine, so the server has no edge in speed until the device is made slower."""
+    from edge_client.api import ask_plan
+
+    def ask(**query: object) -> PlanReport:
+        return ask_plan(url, _NAME, Connection(), query)
+
+    slowdown = max(round(_SLOW_DEVICE_MS / ask(link="lan", cut="output").predicted_ms.total), 1)
+    rows = []
+    for case, query in _CASES.items():
+        plan = ask(**query, slowdown=slowdown)
+        ends = {choice.cut: choice for choice in (plan, *plan.runners_up)}
+        times = (
+            "not allowed" if ends[cut].breaks else f"{ends[cut].predicted_ms.total:.0f}" for cut in _ENDS
+        )
+        winner = _ENDS.get(plan.cut, f"cut at {plan.cut}")
+        rows.append((case, winner, f"{plan.predicted_ms.total:.0f}", *times))
+    show.out.print(
+        f"4. For an emulated device, {slowdown} times slower than this machine, as predicted from the profiles:"
+    )
+    show.out.print(show.table(("link", "best plan", "ms", *_ENDS.values()), rows, left=2))
+    show.out.print(
+        "cutline plan --slowdown N asks this for your own model. docs/two-machines.md sets up a real pair."
+    )

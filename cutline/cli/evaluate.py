@@ -8,10 +8,12 @@ import typer
 
 from cutline.cli import flags, show
 from shared.errors import BadInput, BadOption
-from shared.options import ClientOptions, Connection, Placement, build
+from shared.options import ClientOptions, Connection, Goal, Placement, build
 
 
-@flags.with_options(Placement, Connection, only=("engine", "device", "edge", "token", "ca_file"))
+@flags.with_options(
+    Placement, Goal, Connection, only=("min_agreement", "engine", "device", "edge", "token", "ca_file")
+)
 def evaluate(
     paths: Annotated[
         list[Path],
@@ -44,6 +46,7 @@ def evaluate(
         build(Placement, codec=name.strip()).codec for entry in codec or ["auto"] for name in entry.split(",")
     ]
     settings = ClientOptions.of(**options)
+    level = settings.goal.min_agreement
 
     from cutline.accuracy.evaluation import Evaluation
     from cutline.models.sources import own_model
@@ -60,7 +63,7 @@ def evaluate(
             open_device(server or "", model or "", own.model if own else None, settings)
         )
         evaluation = Evaluation(device, data)
-        routes = evaluation.routes(flags.cut_names(cuts, evaluation.cuts), codecs)
+        routes = evaluation.routes(flags.cut_names(cuts, evaluation.cuts), codecs, level)
         count = len(evaluation.samples)
         with show.progress() as bar:
             task = bar.add_task("Evaluating", total=len(routes) * count)
@@ -68,13 +71,28 @@ def evaluate(
     if as_json:
         return show.print_json({"samples": count, "rows": rows})
     lines = (
-        [row["cut"], row["codec"]]
+        [
+            row["cut"],
+            row["codec"]
+            + "".join(f", int8 {end}" for end, name in row["engines"].items() if name == "onnx-int8"),
+        ]
         + [f"{row[key]:.2%}" for key in ("top1_error", "top5_error", "agreement")]
-        + [f"{row['bytes_sent'] / 1e3:.1f}", f"{row['p50_ms']:.1f}"]
+        + [f"{row['bytes_sent'] / 1e3:.1f}", f"{row['mean_ms' if level else 'p50_ms']:.1f}"]
+        + [f"{row['redo_share']:.0%}"] * bool(level)
         for row in rows
     )
-    headers = ("cut", "codec", "top-1 error", "top-5 error", "agreement", "kB", "ms")
+    headers = (
+        "cut",
+        "codec",
+        "top-1 error",
+        "top-5 error",
+        "agreement",
+        "kB",
+        "ms",
+        *["redone"] * bool(level),
+    )
     show.out.print(show.table(headers, lines, left=2))
     return show.out.print(
-        f"{count:,} samples. The cut output is the unsplit model. Bytes and times are medians per sample."
+        f"{count:,} samples. The first row is the unsplit model. "
+        f"Bytes and times are {'means' if level else 'medians'} per sample."
     )

@@ -126,6 +126,7 @@ def _report(
             "bytes_sent": result.bytes_sent,
         }
         line |= {"ran_locally": result.ran_locally, "latency_ms": round(result.timings["total"], 3)}
+        line["redone"] = result.redone
         show.print_json(
             line
             | ({"out": str(saved)} if saved else {})
@@ -143,4 +144,5 @@ def _report(
         else f"cut {result.cut}, {result.codec}, {result.bytes_sent / 1000:.1f} kB"
     )
     why = " as the server gave no answer" if result.fallback else ""
+    why += ", redone" * result.redone
     show.out.print(show.plain(f"{path}: {answer}  [{route}{why}, {result.timings['total']:.0f} ms]"))

@@ -9,14 +9,15 @@ from cutline.cli import flags, show
 from shared.codecs import codec_named
 from shared.errors import BadOption
 from shared.messages import PlanReport
-from shared.options import ClientOptions, Connection, Goal, Placement, resolve_link
+from shared.options import ClientOptions, Connection, Goal, Placement, WhatIf, build, resolve_link
 
 
 @flags.with_options(
     Placement,
     Goal,
+    WhatIf,
     Connection,
-    only=("cut", "codec", "engine", *Goal.model_fields, "edge", "token", "ca_file"),
+    only=("slowdown", "cut", "codec", "engine", *Goal.model_fields, "edge", "token", "ca_file"),
 )
 def plan(
     options: dict[str, Any],
@@ -39,16 +40,19 @@ def plan(
     if not (dag and not server and not model if offline else server and model):
         raise BadOption("Give --server and --model, or else --dag with its cost tables.")
     numbers = resolve_link(link, bandwidth_mbps, rtt_ms, downlink_mbps)
-    placement, goal, connection = ClientOptions.of(**options)
+    (placement, goal, connection), slowdown = ClientOptions.of(**options), build(WhatIf, **options).slowdown
     if dag:
         from dag.graph.cuts import resolve_cut
-        from dag.planning.planner import Conditions, Planner
+        from dag.planning.planner import Planner
         from dag.planning.report import make_plan
+        from dag.planning.timing import Conditions
         from dag.tables.costs import read_costs
 
         known = read_costs(dag, costs, device_costs, server_costs)
         cut = None if placement.cut == "auto" else resolve_cut(known.graph, placement.cut)
-        best = make_plan(Planner(known, goal, cut, codec_named(placement.codec)), Conditions(numbers))
+        best = make_plan(
+            Planner(known, goal, cut, codec_named(placement.codec)), Conditions(numbers, 0, slowdown)
+        )
     else:
         from edge_client.api import ask_plan
 
@@ -57,6 +61,7 @@ def plan(
             "codec": placement.codec,
             "engine": placement.engine,
             "edge": connection.edge,
+            "slowdown": None if slowdown == 1 else slowdown,  # an older server refuses the parameter
         }
         best = ask_plan(server or "", model or "", connection, dict(numbers) | dict(goal) | pinned)
     if as_json:
@@ -68,7 +73,7 @@ def plan(
 def print_plan(best: PlanReport) -> None:
     headers = ["cut", "codec", "kB", "device", "encode", "upload", "RTT", "server", "down", "total ms"]
     extra = {"throughput": "frames/s", "energy": "est. J"}.get(best.objective)
-    rows = []
+    rows, drafts = [], any(choice.redo for choice in (best, *best.runners_up))
     for choice in (best, *best.runners_up):
         ms = choice.predicted_ms
         times = (ms.device, ms.encode, ms.upload, ms.round_trip, ms.queue + ms.server, ms.download, ms.total)
@@ -77,18 +82,20 @@ def print_plan(best: PlanReport) -> None:
         rows.append(
             [
                 name,
-                choice.codec,
+                choice.label,
                 f"{choice.bytes_sent / 1e3:.1f}",
                 *(f"{t:.1f}" for t in times),
                 *([f"{figure:.3g}"] if extra else []),
+                *[f"{choice.redo_share:.0%}" if choice.redo else ""] * drafts,
             ]
         )
     whose = f" for the edge {best.edge}" if best.edge else ""
+    whose += f" made {best.slowdown:g} times slower" * (best.slowdown != 1)
     show.out.print(
         show.plain(
-            f"Best cut{whose} at {best.link.bandwidth_mbps:g} Mbit/s and {best.link.rtt_ms:g} ms: {best.cut} ({best.codec})"
+            f"Best cut{whose} at {best.link.bandwidth_mbps:g} Mbit/s and {best.link.rtt_ms:g} ms: {best.cut} ({best.label})"
         ),
         style="bold",
     )
     show.out.print(show.plain(best.reason))
-    show.out.print(show.table([*headers, *([extra] if extra else [])], rows, left=2))
+    show.out.print(show.table([*headers, *([extra] if extra else []), *["redone"] * drafts], rows, left=2))

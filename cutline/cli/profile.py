@@ -43,9 +43,11 @@ def profile(
         device = open_folder(folder, own.model if own else None, settings)
         if not device.runner.can_finish:
             raise BadOption(f"{folder} is split by replay, so measuring it needs the model. Add --source.")
+        device.try_int8()
         measured = device.measure(repeats)
     else:
         with open_device(server or "", model or "", own.model if own else None, settings) as device:
+            device.try_int8()
             measured = device.measure(repeats)
             device.remote.register(measured)
         show.err.print(f"Registered as the edge {measured.edge}.")
@@ -68,6 +70,10 @@ def profile(
     )
     show.out.print(show.table(headers, rows))
     fused = " A layer at 0 is fused into the one before it." if measured.engine == "onnx" else ""
+    others = "".join(
+        f" In {name}, {sum(times.values()):.1f} ms." for name, times in measured.precisions.items()
+    )
     return show.out.print(
-        f"{measured.total_ms:.1f} ms in all: {measured.engine} on {measured.device}, {measured.threads} threads.{fused}"
+        f"{measured.total_ms:.1f} ms in all: {measured.engine} on {measured.device}, "
+        f"{measured.threads} threads.{others}{fused}"
     )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import fmean, median
 from typing import Any
 
 import httpx
@@ -16,13 +17,14 @@ from cutline.measure.proxy import PACKET_BYTES, ShapedLink, Shaping, shaped_link
 from dag.bundle.calls import Arguments
 from dag.graph.cuts import Cut, block_cuts
 from dag.planning.candidates import Candidate
-from dag.planning.planner import Conditions, Planner, predict
-from edge_client.api import client_on, fixed_client
+from dag.planning.planner import Planner
+from dag.planning.timing import Conditions, predict
+from edge_client.api import client_on, patient_options
 from edge_client.call import Result
 from edge_client.client import Client
 from edge_client.device import Device
 from shared.codecs import codec_named
-from shared.messages import Stages
+from shared.messages import Pass, Stages
 from shared.options import LINKS, ClientOptions, Link
 
 _STAGES = [stage for stage in Stages.model_fields if stage != "total"]
@@ -62,48 +64,63 @@ def through(url: str, scenario: Scenario) -> Iterator[tuple[str, ShapedLink]]:
         yield str(parts.copy_with(host="127.0.0.1", port=proxy.port)), proxy
 
 
-def _timed(client: Client, arguments: Arguments) -> Result:
-    return replace(client.run(arguments), output=None)
+def _timed(client: Client, slowdown: float, arguments: Arguments) -> Result:
+    """A slower device is emulated by stretching the stages that were measured on this one."""
+    result = client.run(arguments)
+    own = {stage: result.timings[stage] * slowdown for stage in ("device", "encode")}
+    total = result.timings["total"] + sum(ms - result.timings[stage] for stage, ms in own.items())
+    return replace(result, output=None, timings=result.timings | own | {"total": total})
 
 
-def summarise(results: Sequence[Result]) -> Row:
-    totals = [result.timings["total"] for result in results]
+def summarise(results: Sequence[Result], drafts: bool) -> Row:
+    """A median would hide the redos of `drafts`, so their bytes and stages are means."""
+    totals, typical = [result.timings["total"] for result in results], fmean if drafts else median
     return {
-        "bytes_sent": round(float(np.median([result.bytes_sent for result in results]))),
-        **{
-            f"{stage}_ms": round(float(np.median([r.timings[stage] for r in results])), 3)
-            for stage in _STAGES
-        },
-        "mean_ms": round(float(np.mean(totals)), 3),
-        "p50_ms": round(float(np.median(totals)), 3),
+        "bytes_sent": round(typical([result.bytes_sent for result in results])),
+        **{f"{stage}_ms": round(typical([r.timings[stage] for r in results]), 3) for stage in _STAGES},
+        "mean_ms": round(fmean(totals), 3),
+        "p50_ms": round(median(totals), 3),
         "p95_ms": round(float(np.percentile(totals, 95)), 3),
+        "redo_share": round(fmean(result.redone for result in results), 4) if drafts else None,
     }
+
+
+def label_of(row: Row) -> str:
+    return row["codec"] if row["codec"] == "auto" else Pass.model_validate(row).label
 
 
 class Bench:
     """Layers are fetched over the real link; only the timed requests go through the proxy."""
 
-    def __init__(self, device: Device, options: ClientOptions, inputs: Sequence[Arguments]) -> None:
+    def __init__(
+        self, device: Device, options: ClientOptions, inputs: Sequence[Arguments], slowdown: float = 1
+    ) -> None:
+        self._slowdown = slowdown
         self._device, self._options, self.bundle = device, options, device.bundle
         self._goal, self._codec = options.goal, codec_named(options.placement.codec)
         self.calls = list(inputs) or [device.runner.example().arguments]
+        device.try_int8()
         # Afresh, since the prediction should be for the machine as it is now.
         self.costs, self._size_factor = device.costs_for(device.measure(), self.calls)
+        self._rows = device.runner.bind(self.calls[0]).size.rows
         device.share()
         self.planner = Planner(self.costs, self._goal, None, self._codec)
 
     def conditions(self, link: Link) -> Conditions:
-        return Conditions(link, size_factor=self._size_factor)
+        return Conditions(link, 0, self._slowdown, 1, self._size_factor, self._rows)
 
     def default_cuts(self) -> list[str]:
         """Block boundaries and both end cuts, as far as this client can run them within the limits."""
-        bundle, runnable = self._device.bundle, {candidate.cut for candidate in self.planner.allowed}
+        bundle, runnable = (
+            self._device.bundle,
+            {one.cut for one in self.planner.plans(self.conditions(LINKS["lan"]))},
+        )
         return [name for name in block_cuts(bundle.graph) if bundle.cut(name).key in runnable]
 
     def jobs(
         self, scenarios: Sequence[Scenario], names: Sequence[str]
     ) -> list[tuple[Cut, Scenario, Candidate, bool]]:
-        """What to time, cut by cut: each with its best codec, and the plan chosen for each link, which is flagged."""
+        """What to time, cut by cut: each with its best plan, and the plan chosen for each link, which is flagged."""
         bundle = self._device.bundle
         cuts = {cut.key: cut for cut in map(bundle.cut, names)}
         for cut in cuts.values():
@@ -113,7 +130,13 @@ class Bench:
         for scenario in scenarios:
             now = self.conditions(scenario.link)
             best = self.planner.best(now)
-            jobs += [(cut, scenario, pinned[key].best(now), key == best.cut) for key, cut in cuts.items()]
+            for (
+                key,
+                cut,
+            ) in cuts.items():  # the chosen plan may redo at another cut, which a pinned one may not
+                jobs.append(
+                    (cut, scenario, best if key == best.cut else pinned[key].best(now), key == best.cut)
+                )
             if best.cut not in cuts:
                 jobs.append((bundle.cut(best.cut), scenario, best, True))
         return sorted(jobs, key=lambda job: (len(job[0].device), job[0].key))
@@ -135,9 +158,12 @@ class Bench:
                 "link": scenario.name,
                 "cut": cut.name,
                 "codec": candidate.codec.name,
-                **summarise(results),
+                **summarise(results, candidate.redo is not None),
                 "predicted_ms": predicted_ms,
                 "chosen": chosen,
+                "device_precision": candidate.precisions.device,
+                "server_precision": candidate.precisions.server,
+                "slowdown": self._slowdown,
             }
 
     @contextmanager
@@ -150,11 +176,11 @@ class Bench:
                 url,
                 proxy,
             ),
-            closing(fixed_client(self._device, cut.name, candidate.codec.name, url)) as client,
+            closing(client_on(self._device, patient_options(cut=cut.name), url, candidate)) as client,
         ):
             client.run(self.calls[0])
             proxy.reshape(scenario.shaping)
-            yield partial(_timed, client)
+            yield partial(_timed, client, self._slowdown)
 
     def measure_adaptive(self, scenario: Scenario, repeats: int, tick: Callable[[], None]) -> Row:
         """`cut="auto"` as an application would run it, replanning and falling back as the trace goes."""
@@ -165,13 +191,16 @@ class Bench:
             proxy.reshape(scenario.shaping)  # restarts the trace
             results = []
             for call in itertools.islice(itertools.cycle(self.calls), repeats):
-                results.append(_timed(client, call))
+                results.append(_timed(client, 1, call))
                 tick()
         return {
             "link": scenario.name,
             "cut": "auto",
             "codec": "auto",
-            **summarise(results),
+            **summarise(results, self._goal.min_agreement is not None),
             "predicted_ms": None,
             "chosen": False,
+            "device_precision": "auto",
+            "server_precision": "auto",
+            "slowdown": 1,
         }

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dag.graph.nodes import INPUT, OUTPUT
-from dag.planning.planner import Conditions, Planner, predict
+from dag.planning.planner import Planner
+from dag.planning.report import describe
+from dag.planning.timing import Conditions, predict
 from shared.errors import BadOption, require
 from shared.options import Link
 
@@ -71,7 +73,11 @@ def draw(
     bars_inches = lines * (1.0 + 0.25 * max(map(len, per_link))) + 0.4
     with require("matplotlib", "plot").rc_context(_STYLE):
         figure = require("matplotlib.figure", "plot").Figure((14, bars_inches + 3.9), layout="constrained")
-        figure.suptitle(f"{planner.costs.model}: latency by cut", x=0.01, ha="left", size=15, weight="bold")
+        slowdown = conditions(scenarios[0].link).device_factor
+        device = f", for an emulated device {slowdown:g} times slower than the one measured" * (slowdown != 1)
+        figure.suptitle(
+            f"{planner.costs.model}: latency by cut{device}", x=0.01, ha="left", size=15, weight="bold"
+        )
         above, below = figure.subfigures(2, height_ratios=(bars_inches, 3.5), hspace=0.04)
         for number, (scenario, own) in enumerate(zip(scenarios, per_link, strict=True), 1):
             axes = above.add_subplot(lines, columns, number)
@@ -100,13 +106,14 @@ def _draw_cuts(axes: Any, scenario: Scenario, rows: Sequence[Row]) -> None:
     for place, row, label in zip(places, rows, axes.get_yticklabels(), strict=True):
         weight = "bold" if row["chosen"] else "normal"
         label.set_fontweight(weight)
-        text = f"{row['p50_ms']:,.{row['p50_ms'] < 10:d}f}" + "  chosen" * row["chosen"]
+        total_ms = row["p50_ms" if row["redo_share"] is None else "mean_ms"]
+        text = f"{total_ms:,.{total_ms < 10:d}f}" + "  chosen" * row["chosen"]
         axes.annotate(
             text, (ends[place], place), (7, -0.5), textcoords="offset points", va="center", weight=weight
         )
-    link = scenario.link
+    link, drafts = scenario.link, " (for a draft, mean)" * any(row["redo_share"] is not None for row in rows)
     axes.set_title(f"{scenario.name}: {link.bandwidth_mbps:.4g} Mbit/s, RTT {link.rtt_ms:g} ms")
-    axes.set(xlim=(0, ends.max() * 1.22), ylim=(len(rows) - 0.4, -0.6), xlabel="measured median, ms")
+    axes.set(xlim=(0, ends.max() * 1.22), ylim=(len(rows) - 0.4, -0.6), xlabel=f"measured median{drafts}, ms")
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x")
 
@@ -126,17 +133,22 @@ def _draw_sweep(
         (OUTPUT, "all on the device", "device"),
         (INPUT, "all on the server", "server"),
     ):
-        if ends := [c for c in planner.candidates if c.cut == cut and np.isfinite(c.device_ms)]:
+        ends = [c for c in planner.candidates if c.cut == cut and np.isfinite(c.device_ms)]
+        if ends := [c for c in ends if c.trial is None or planner.goal.min_agreement is None]:
             times = [min(predict(end, now).total for end in ends) for now in nows]
+            label += ", exactly" * (planner.goal.min_agreement is not None)
             axes.plot(sweep, times, "--", color=_STAGES[stage], lw=1.8, label=label, zorder=3)
             ceiling = max(ceiling, min(times) * 1.3)
     axes.plot(sweep, best, color="#e69f00", lw=5, label="best plan", solid_capstyle="butt")
-    runs = itertools.groupby(range(len(sweep)), lambda at: (plans[at].cut, plans[at].codec))
+    runs = itertools.groupby(range(len(sweep)), lambda at: (plans[at].cut, describe(plans[at]).label))
     for number, ((cut, codec), run) in enumerate(runs):
         span = list(run)
         start, end = sweep[span[0]], sweep[min(span[-1] + 1, len(sweep) - 1)]
         axes.axvspan(start, end, color="#f1f3f6", alpha=number % 2, lw=0, zorder=0)
-        label, middle = cut if cut == OUTPUT else f"{_short(cut)}, {codec}", np.sqrt(start * end)
+        label, middle = (
+            cut if (cut, codec) == (OUTPUT, "raw") else f"{_short(cut)}, {codec}",
+            np.sqrt(start * end),
+        )
         if len(span) > len(label) + 4:  # a step of the sweep is about as wide as a character
             axes.text(middle, ceiling * 0.04, f"cut: {label}", ha="center", weight="bold")
         elif len(span) > 1:

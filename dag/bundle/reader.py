@@ -19,8 +19,8 @@ from dag.graph.cuts import Cut, cut_names, resolve_cut
 from dag.graph.dagfile import read_dag
 from dag.graph.nodes import INPUT, Graph, Value
 from shared import codecs
+from shared.calibration import Calibration
 from shared.errors import BadBundle, BadInput, one_line
-from shared.messages import Calibration
 
 
 def file_sha256(path: Path) -> str:
@@ -97,6 +97,10 @@ class Bundle:
 
     def info(self, value: Value) -> ValueInfo:
         return self.manifest.nodes[value[0]].outputs[value[1]]
+
+    def by_row(self, values: Iterable[Value]) -> bool:
+        """Whether each row of these depends on that row of the inputs alone."""
+        return all(self.info(value).rowwise for value in (*self.inputs, *values))
 
     def layer_files(self, nodes: Iterable[str]) -> list[str]:
         return [file for node in nodes if (file := self.manifest.nodes[node].file)]

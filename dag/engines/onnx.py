@@ -6,10 +6,12 @@ The graph's weights are byte ranges of the `.pkl` files, so nothing is stored tw
 from __future__ import annotations
 
 import json
+import math
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ import onnxruntime as ort
 
 from dag.bundle.manifest import ONNX
 from dag.bundle.reader import Bundle
+from dag.engines.onnx_int8 import Ranges, mixes_rows, to_int8, uses_int8
 from dag.engines.onnx_tokens import drop_unread_tokens, inputs_of
 from dag.graph.nodes import Value
 from dag.graph.sizes import Shapes, evaluate
@@ -26,6 +29,24 @@ from shared.errors import LayerFailed, one_line
 
 _TAG = re.compile(r"L(\d+)_\d+")  # every ONNX value carries the position of its layer
 _HEAVY = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+@cache
+def _int8_saturates() -> bool:
+    """On an x86 without VNNI the quick kernels overflow. The option that avoids them would slow a newer one too."""
+    helper, kinds, size = onnx.helper, onnx.TensorProto, 64
+    graph = helper.make_graph(
+        [helper.make_node("MatMulInteger", ["a", "b"], ["c"])],
+        "probe",
+        [helper.make_tensor_value_info("a", kinds.UINT8, [size, size])],
+        [helper.make_tensor_value_info("c", kinds.INT32, [size, size])],
+        [onnx.numpy_helper.from_array(np.full((size, size), 127, np.int8), "b")],
+    )
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)])
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return bool((session.run(None, {"a": np.full((size, size), 255, np.uint8)})[0] != 255 * 127 * size).any())
 
 
 class OnnxGraph:
@@ -105,6 +126,45 @@ class OnnxGraph:
             entry.value = {"location": file, "offset": str(homes[layer])}.get(entry.key, entry.value)
         return placed
 
+    def read(self, weight: onnx.TensorProto) -> np.ndarray:
+        """The values of one of a slice's weights."""
+        if weight.data_location != onnx.TensorProto.EXTERNAL:
+            return onnx.numpy_helper.to_array(weight)
+        place = {entry.key: entry.value for entry in weight.external_data}
+        dtype, path = (
+            onnx.helper.tensor_dtype_to_np_dtype(weight.data_type),
+            self.bundle.path(place["location"]),
+        )
+        return np.fromfile(path, dtype, math.prod(weight.dims), offset=int(place["offset"])).reshape(
+            weight.dims
+        )
+
+    def session(
+        self, part: onnx.ModelProto, threads: int, trace_to: Path | None = None
+    ) -> ort.InferenceSession:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+        options.log_severity_level = 4
+        settings = {
+            "force_spinning_stop": "1",  # idle cores belong to the application
+            "x64quantprecision": str(int(uses_int8(part) and _int8_saturates())),
+            "model_external_initializers_file_folder_path": str(self.bundle.folder),
+        }
+        for name, value in settings.items():
+            options.add_session_config_entry(f"session.{name}", value)
+        if trace_to:
+            options.enable_profiling, options.profile_file_prefix = True, str(trace_to)
+        return ort.InferenceSession(part.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+    def feed(self, names: Collection[str], values: Mapping[str, Any], shapes: Shapes) -> dict[str, Any]:
+        """The inputs `names` of a slice: some of `values`, and the sizes that it asks for."""
+        return {
+            name: values[name]
+            if name in values
+            else np.array([evaluate(size, shapes) for size in self.sizes[name]], np.int64)
+            for name in names
+        }
+
     def layer_of(self, kernel: str, op_type: str) -> int | None:
         """The position of the layer that a kernel is charged to: a fused one goes to its convolution or product."""
         tag = _TAG.search(kernel)
@@ -130,38 +190,27 @@ class OnnxPart:
         given: Sequence[Value],
         wanted: Sequence[Value],
         threads: int,
+        int8: Ranges | None = None,
         trace_to: Path | None = None,
     ) -> None:
+        self._graph = graph
         self._given, self._wanted = [graph.name(v) for v in given], [graph.name(v) for v in wanted]
         nodes = graph.bundle.graph.between(given, wanted) or ["input"]
         self._span = f"{nodes[0]!r} to {nodes[-1]!r}"
         part = graph.slice(given, wanted)
+        if int8 is not None:
+            to_int8(part, int8, graph.read)
+        self.engine = "onnx-int8" if int8 is not None and uses_int8(part) else "onnx"
+        self.mixes_rows = mixes_rows(part)
         self._feeds = {value.name for value in part.graph.input}
-        self._sizes = {name: graph.sizes[name] for name in self._feeds if name in graph.sizes}
         self._outputs = [value.name for value in part.graph.output]
-        if not self._outputs:
-            return
-        options = ort.SessionOptions()
-        options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
-        options.log_severity_level = 4
-        options.add_session_config_entry(
-            "session.force_spinning_stop", "1"
-        )  # idle cores belong to the application
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", str(graph.bundle.folder)
-        )
-        if trace_to:
-            options.enable_profiling, options.profile_file_prefix = True, str(trace_to)
-        self.session = ort.InferenceSession(
-            part.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
+        if self._outputs:
+            self.session = graph.session(part, threads, trace_to)
 
     def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
         values = dict(zip(self._given, inputs, strict=True))
         if self._outputs:
-            feed = {name: leaf for name, leaf in values.items() if name in self._feeds}
-            for name, sizes in self._sizes.items():
-                feed[name] = np.array([evaluate(size, shapes) for size in sizes], np.int64)
+            feed = self._graph.feed(self._feeds, values, shapes)
             try:
                 results = self.session.run(self._outputs, feed)
             except Exception as error:  # ONNX Runtime's errors share no base class
@@ -171,7 +220,7 @@ class OnnxPart:
 
 
 def kernel_times(
-    graph: OnnxGraph, wanted: Sequence[Value], threads: int, runs: int
+    graph: OnnxGraph, wanted: Sequence[Value], threads: int, runs: int, int8: Ranges | None = None
 ) -> list[dict[str, float]]:
     """Milliseconds per layer for each of `runs` runs of the example, from the kernels that really run after fusion.
 
@@ -180,7 +229,7 @@ def kernel_times(
     inputs = graph.bundle.example_inputs()
     try:
         with tempfile.TemporaryDirectory() as folder:
-            part = OnnxPart(graph, graph.bundle.inputs, wanted, threads, trace_to=Path(folder, "trace"))
+            part = OnnxPart(graph, graph.bundle.inputs, wanted, threads, int8, Path(folder, "trace"))
             if not hasattr(part, "session"):
                 return [{}] * runs
             for _ in range(runs):

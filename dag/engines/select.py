@@ -19,7 +19,9 @@ from dag.engines.walker import Walker
 from dag.graph.nodes import Value
 from dag.graph.sizes import Expression, Shapes, holds
 from dag.pytorch.devices import usable_threads
+from dag.pytorch.rows import row_by_row
 from dag.pytorch.tensors import to_tensors
+from shared.calibration import Int8
 from shared.errors import BadOption, CutlineError, one_line
 
 log = logging.getLogger("cutline")
@@ -46,13 +48,15 @@ def choose_engine(bundle: Bundle, engine: str, device: torch.device) -> str:
 class TensorPart:
     """An ONNX part for callers that have tensors."""
 
-    def __init__(self, part: OnnxPart) -> None:
-        self._part = part
+    def __init__(self, part: OnnxPart, by_row: bool = False) -> None:
+        self._part, self._by_row = part, by_row
 
     def engine_for(self, shapes: Shapes) -> str:
-        return "onnx"
+        return self._part.engine
 
     def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
+        if self._by_row and shapes[0][0] > 1:
+            return row_by_row(self, inputs, shapes)
         return to_tensors(self._part([leaf.numpy(force=True) for leaf in inputs], shapes))
 
 
@@ -64,10 +68,11 @@ class _WithinGuards:
         self._walker: Part | None = None
 
     def engine_for(self, shapes: Shapes) -> str:
-        return "onnx" if all(holds(guard, shapes) for guard in self._guards) else "walker"
+        admitted = all(holds(guard, shapes) for guard in self._guards)
+        return self._part.engine_for(shapes) if admitted else "walker"
 
     def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
-        if self.engine_for(shapes) == "onnx":
+        if self.engine_for(shapes) != "walker":
             return self._part(inputs, shapes)
         if self._walker is None:
             log.warning(
@@ -92,10 +97,11 @@ class Engine:
     def onnx_graph(self) -> OnnxGraph:
         return OnnxGraph(self.bundle)
 
-    def part(self, given: Sequence[Value], wanted: Sequence[Value]) -> Part:
+    def part(self, given: Sequence[Value], wanted: Sequence[Value], int8: Int8 | None = None) -> Part:
+        """The walker ignores `int8`."""
         if self.name == "onnx":
             try:
-                part, guards = self._onnx_part(given, wanted), self.bundle.manifest.onnx_guards
+                part, guards = self._onnx_part(given, wanted, int8), self.bundle.manifest.onnx_guards
                 return _WithinGuards(part, guards, lambda: self.walker(given, wanted)) if guards else part
             except CutlineError:
                 raise
@@ -109,10 +115,10 @@ class Engine:
                 )
         return self.walker(given, wanted)
 
-    def _onnx_part(self, given: Sequence[Value], wanted: Sequence[Value]) -> Part:
+    def _onnx_part(self, given: Sequence[Value], wanted: Sequence[Value], int8: Int8 | None) -> Part:
         """A session loads as a whole, so its load time is shared out by weight."""
         started = time.perf_counter()
-        part = OnnxPart(self.onnx_graph, given, wanted, self.threads)
+        part = OnnxPart(self.onnx_graph, given, wanted, self.threads, int8.ranges if int8 else None)
         elapsed_ms = (time.perf_counter() - started) * 1000
         sizes = {
             node: self.bundle.manifest.nodes[node].weight_bytes
@@ -120,7 +126,8 @@ class Engine:
         }
         total = sum(sizes.values()) or 1
         self.load_ms.update({node: elapsed_ms * size / total for node, size in sizes.items()})
-        return TensorPart(part)
+        # Calibration saw each sample alone, so a batch must not round more coarsely.
+        return TensorPart(part, by_row=part.mixes_rows and self.bundle.by_row([*given, *wanted]))
 
     def walker(self, given: Sequence[Value], wanted: Sequence[Value]) -> Walker:
         layers = {node: self._layer(node) for node in self.bundle.graph.between(given, wanted)}

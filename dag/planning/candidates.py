@@ -12,8 +12,9 @@ import numpy as np
 from dag.graph.cuts import Cut, cut_names
 from dag.graph.nodes import INPUT, OUTPUT, Value
 from dag.planning.costs import Costs
+from shared.calibration import FLOAT32, Check, Precisions, Trial
 from shared.codecs import PIXELS, RAW, ZSTD, Codec
-from shared.messages import CodecSpeed, Trial
+from shared.messages import CodecSpeed
 
 _FREE = CodecSpeed()
 
@@ -27,7 +28,16 @@ class Transfer(NamedTuple):
     raw_bytes: float = 0
 
 
+class Redo(NamedTuple):
+    plan: Candidate
+    check: Check
+    sure_agreement: float  # of both passes together
+    by_row: bool
+
+
 class Candidate(NamedTuple):
+    """One pass through the model, and for a draft the redo of its close calls."""
+
     cut: str
     codec: Codec
     device_ms: float  # infinite if the device has no cost for one of its layers
@@ -37,19 +47,37 @@ class Candidate(NamedTuple):
     memory_bytes: float
     exposes_input: bool
     reaches_earliest: bool
+    precisions: Precisions
     trial: Trial | None = None
+    redo: Redo | None = None
 
     @property
     def local(self) -> bool:
+        """Of the first pass."""
         return self.cut == OUTPUT
 
     @property
+    def passes(self) -> tuple[Candidate, ...]:
+        return (self, self.redo.plan) if self.redo else (self,)
+
+    @property
+    def redoes_on_server(self) -> bool:
+        """Whether the redo needs only the exact tensors that the draft has sent."""
+        if self.redo is None or self.local or not self.codec.exact or self.precisions.device != FLOAT32:
+            return False
+        return self.redo.plan.cut == self.cut and self.redo.plan.trial is None
+
+    @property
     def agreement(self) -> float | None:
-        return 1.0 if self.codec.exact else self.trial.agreement if self.trial else None
+        if self.redo:
+            return (self.redo.plan.agreement or 0) - self.redo.check.miss_rate
+        return self.trial.agreement if self.trial else 1.0 if self.codec.exact else None
 
     @property
     def sure_agreement(self) -> float:
-        return 1.0 if self.codec.exact else self.trial.low if self.trial else 0.0
+        if self.redo:
+            return self.redo.sure_agreement
+        return self.trial.low if self.trial else float(self.codec.exact)
 
 
 def _speed(speeds: Mapping[str, CodecSpeed], codec: Codec) -> CodecSpeed:
@@ -118,16 +146,19 @@ def candidate_for(costs: Costs, cut: Cut, codec: Codec, earliest: frozenset[str]
         memory_bytes,
         any(costs.payloads[value].exposes_input for value in cut.crossing),
         earliest <= cut.device,
+        Precisions(server=FLOAT32 if cut.local else costs.server_precision),
     )
 
 
 def with_trial(candidate: Candidate, trial: Trial) -> Candidate:
-    """The candidate with the sizes and the agreement that calibration measured."""
-    return candidate._replace(
-        up=candidate.up._replace(size_bytes=trial.sent_bytes),
-        down=candidate.down._replace(size_bytes=trial.reply_bytes),
-        trial=trial,
-    )
+    """The candidate with the agreement that calibration measured, and for a lossy codec the sizes."""
+    if not candidate.codec.exact:
+        up, down = (
+            candidate.up._replace(size_bytes=trial.sent_bytes),
+            candidate.down._replace(size_bytes=trial.reply_bytes),
+        )
+        candidate = candidate._replace(up=up, down=down)
+    return candidate._replace(trial=trial, precisions=trial.precisions)
 
 
 def prefix_candidates(costs: Costs, codecs: Sequence[Codec], earliest: frozenset[str]) -> Iterator[Candidate]:
@@ -161,6 +192,7 @@ def prefix_candidates(costs: Costs, codecs: Sequence[Codec], earliest: frozenset
     memory_bytes = head_memory(costs, graph.layers)
     prefixes = list(zip(nodes, device_ms, server_ms, memory_bytes, kinds, strict=False))
     first_allowed = max((order[node] for node in earliest), default=0)
+    precisions = Precisions(server=costs.server_precision)
     for codec in codecs:
         twin = codec is PIXELS and ZSTD in codecs
         wanted = [index for index, (_, images) in enumerate(kinds) if images or not twin]
@@ -170,4 +202,5 @@ def prefix_candidates(costs: Costs, codecs: Sequence[Codec], earliest: frozenset
         for index in wanted:
             node, device, server, memory, (exposed, _) = prefixes[index]
             moved = Transfer(*up[index]), Transfer(*down[index])
-            yield Candidate(node, codec, device, server, *moved, memory, exposed > 0, index >= first_allowed)
+            limits = memory, exposed > 0, index >= first_allowed
+            yield Candidate(node, codec, device, server, *moved, *limits, precisions)

@@ -10,9 +10,10 @@ from dag.bundle.manifest import ValueInfo
 from dag.bundle.reader import Bundle
 from dag.graph.nodes import Graph, Value
 from dag.profiling.codecs import measure
+from shared.calibration import FLOAT32, Calibration, Precisions
 from shared.codecs import PIXELS
 from shared.errors import BadInput, WeightsMismatch
-from shared.messages import Calibration, CodecSpeed, Profile
+from shared.messages import CodecSpeed, Profile
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,26 @@ class Costs:
     offered: Collection[str] | None = None  # the only cuts that the client can run; None for any
     model: str = ""
     edge: str = ""
+    # The layers' times at each other precision that a machine can run.
+    device_ms_at: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    server_ms_at: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    server_precision: str = FLOAT32  # that of `server_ms`
+    by_row: bool = False  # whether some rows of a batch can be run without the others
+    warnings: Sequence[str] = ()
+
+    def at(self, precisions: Precisions) -> Costs | None:
+        """These costs at other precisions, if both machines can run them."""
+        device = {**self.device_ms_at, FLOAT32: self.device_ms}
+        server = {**self.server_ms_at, self.server_precision: self.server_ms}
+        if precisions.device not in device or precisions.server not in server:
+            return None
+        return replace(
+            self,
+            device_ms=device[precisions.device],
+            server_ms=server[precisions.server],
+            server_ms_at=server,
+            server_precision=precisions.server,
+        )
 
     def with_payloads(self, payloads: Mapping[Value, Payload]) -> Costs:
         return replace(self, payloads={**self.payloads, **payloads})
@@ -69,6 +90,11 @@ def bundle_costs(
         bundle.kind.cuts_for(device.engine if device else None),
         bundle.name,
         device.edge if device else "",
+        _other_times(graph, device),
+        _other_times(graph, server),
+        server.precision if server else FLOAT32,
+        bundle.by_row(graph.outputs),
+        [profile.warning for profile in (device, server) if profile and profile.warning],
     )
 
 
@@ -100,6 +126,10 @@ def check_profile(bundle: Bundle, profile: Profile) -> None:
             raise BadInput(
                 f"The profile names the layer {layer.name[:80]!r}, which {bundle.name} does not have."
             )
+
+
+def _other_times(graph: Graph, profile: Profile | None) -> dict[str, dict[str, float]]:
+    return {name: graph.charged_to(times) for name, times in profile.precisions.items()} if profile else {}
 
 
 def _times(bundle: Bundle, profile: Profile | None) -> dict[str, float]:

@@ -1,11 +1,10 @@
-"""The best cut and codec for a graph, its costs, a goal and a link."""
+"""The best plan for a graph, its costs, a goal and a link."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache, cached_property
+from collections.abc import Callable, Iterator
+from functools import cache, cached_property, partial
 from itertools import accumulate
 
 from dag.graph.cuts import Cut, make_cut, resolve_cut
@@ -20,78 +19,44 @@ from dag.planning.candidates import (
     with_trial,
 )
 from dag.planning.costs import Costs
+from dag.planning.drafts import with_redo, worthwhile_redos
 from dag.planning.energy import Power, power_on
 from dag.planning.mincut import Region, branching_regions, minimum_cut
+from dag.planning.timing import Conditions, slowest_stage_ms, stage_times, weighted
+from shared.calibration import Precisions
 from shared.codecs import CODECS, PIXELS, RAW, ZSTD, Codec
 from shared.errors import NoPlan
-from shared.messages import Stages
-from shared.options import Goal, Link
+from shared.options import LINKS, Goal, Link
 
 _TIME = Power(1, 1, 1, 1)  # latency is energy with every stage at one watt
 
 
-@dataclass(frozen=True)
-class Conditions:
-    """The link, and how far the present differs from the profiles."""
-
-    link: Link
-    queue_ms: float = 0
-    device_factor: float = 1  # 2 when the device runs at half its profiled speed
-    server_factor: float = 1
-    size_factor: float = 1  # the inputs' size over the example's
-
-
-def stage_times(candidate: Candidate, now: Conditions) -> tuple[float, ...]:
-    """Milliseconds in the order of `Stages`, without the total."""
-    device, size = now.device_factor * now.size_factor, now.size_factor
-    if candidate.local:
-        return candidate.device_ms * device, 0, 0, 0, 0, 0, 0
-    up, down = candidate.up, candidate.down
-    return (
-        candidate.device_ms * device,
-        max(up.device_ms + down.device_ms, 0) * device,
-        now.link.upload_ms(max(up.size_bytes, 0) * size),
-        now.link.rtt_ms,
-        now.queue_ms,
-        max(candidate.server_ms + up.server_ms + down.server_ms, 0) * now.server_factor * size,
-        now.link.download_ms(max(down.size_bytes, 0) * size),
-    )
-
-
-def predict(candidate: Candidate, now: Conditions) -> Stages:
-    times = stage_times(candidate, now)
-    return Stages(**dict(zip(Stages.model_fields, (*times, sum(times)), strict=True)))
-
-
-def slowest_stage_ms(times: tuple[float, ...]) -> float:
-    device, encode, up, _, queue, server, down = times
-    return max(device + encode, up, server + queue, down)
-
-
-def weighted(times: tuple[float, ...], power: Power) -> float:
-    device, encode, up, round_trip, queue, server, down = times
-    return (
-        (device + encode) * power.compute
-        + up * power.upload
-        + (round_trip + queue + server) * power.wait
-        + down * power.download
-    )
+Test = Callable[[Candidate], bool]
 
 
 class Planner:
     """Holds what does not depend on the link, so that planning again for another link is quick.
 
-    `cut` and `codec` pin that half of the choice.
+    `cut` and `codec` pin that half of the choice. A redo keeps to a pinned cut, but not to a lossy codec.
     """
 
     def __init__(self, costs: Costs, goal: Goal, cut: Cut | None = None, codec: Codec | None = None) -> None:
+        if (
+            goal.min_agreement is not None
+        ):  # a server's lower precision is then used only where it was measured
+            costs = costs.at(Precisions()) or costs
         self.costs, self.goal = costs, goal
         self._graph, self._pinned_cut, self._pinned_codec = costs.graph, cut, codec
         self._earliest = resolve_cut(self._graph, goal.earliest_cut or INPUT).device
         self._trials = {(t.cut, t.codec): t for t in (costs.calibration.trials if costs.calibration else ())}
         self._codecs = [codec] if codec else self._useful_lossless_codecs()
-        self.candidates = list(self._enumerate())
-        self.allowed = [candidate for candidate in self.candidates if not self.breaks(candidate)]
+        self.candidates = [*self._enumerate(), *self._calibrated_passes()]
+        limits = [(candidate, self.breaks(candidate)) for candidate in self.candidates]
+        self.allowed = [candidate for candidate, limit in limits if not limit]
+        self.drafts = [c for c, limit in limits if limit == "min_agreement" and c.trial and c.trial.checks]
+        self._redos = self.allowed
+        if self.drafts and codec and not codec.exact:
+            self._redos = Planner(costs, goal, cut).allowed
 
     def _useful_lossless_codecs(self) -> list[Codec]:
         measured = {name for payload in self.costs.payloads.values() for name in payload.packed_bytes}
@@ -102,28 +67,52 @@ class Planner:
 
     def _calibrated(self, candidate: Candidate) -> Candidate:
         trial = self._trials.get((candidate.cut, candidate.codec.name))
-        return with_trial(candidate, trial) if trial else candidate
+        return with_trial(candidate, trial)._replace(precisions=candidate.precisions) if trial else candidate
+
+    def repriced(self, plan: Candidate) -> Candidate:
+        """Another planner's plan for the same machines, at this one's costs."""
+        costs, cut = self.costs.at(plan.precisions) or self.costs, resolve_cut(self._graph, plan.cut)
+        fresh = candidate_for(costs, cut, plan.codec, self._earliest)
+        fresh = with_trial(fresh, plan.trial) if plan.trial else fresh
+        redo = plan.redo._replace(plan=self.repriced(plan.redo.plan)) if plan.redo else None
+        return plan._replace(up=fresh.up, down=fresh.down, redo=redo)
 
     def _enumerate(self) -> Iterator[Candidate]:
         pinned, offered = self._pinned_cut, self.costs.offered
         offered = None if offered is None else set(offered)
         if pinned:
             yield from (self.candidate(pinned, codec) for codec in self._codecs)
-        else:
-            if offered is None or OUTPUT in offered:
-                yield self.candidate(resolve_cut(self._graph, OUTPUT), RAW)
-            for candidate in prefix_candidates(self.costs, self._codecs, self._earliest):
-                if offered is None or candidate.cut in offered:
-                    yield self._calibrated(candidate)
-        if self.goal.min_agreement is not None and self._pinned_codec is None:
-            cuts: dict[str, Cut] = {}
-            for trial in self._trials.values():
-                name, codec = trial.cut, CODECS.get(trial.codec)
-                reachable = name == pinned.key if pinned else offered is None or name in offered
-                if reachable and codec and not codec.exact and trial.low >= self.goal.min_agreement:
-                    if name not in cuts:
-                        cuts[name] = resolve_cut(self._graph, name)
-                    yield self.candidate(cuts[name], codec)
+            return
+        if offered is None or OUTPUT in offered:
+            yield self.candidate(resolve_cut(self._graph, OUTPUT), RAW)
+        for candidate in prefix_candidates(self.costs, self._codecs, self._earliest):
+            if offered is None or candidate.cut in offered:
+                yield self._calibrated(candidate)
+
+    def _calibrated_passes(self) -> Iterator[Candidate]:
+        """The inexact ones that these two machines can run."""
+        calibration, pinned, offered = self.costs.calibration, self._pinned_cut, self.costs.offered
+        if self.goal.min_agreement is None or calibration is None:
+            return
+        cut_named = cache(partial(resolve_cut, self._graph))
+        costs_at = cache(
+            lambda precisions: self.costs.at(precisions) if precisions != Precisions() else self.costs
+        )
+        for trial in (*([] if self._pinned_codec else calibration.trials), *calibration.precision_trials):
+            codec, costs = CODECS.get(trial.codec), costs_at(trial.precisions)
+            reachable = trial.cut == pinned.key if pinned else offered is None or trial.cut in offered
+            if not (reachable and codec and costs):
+                continue
+            if trial.cut == OUTPUT:
+                codecs = [RAW]
+            elif codec.exact:
+                codecs = [one for one in self._codecs if one.exact]
+            else:
+                codecs = [codec] if self._pinned_codec in (None, codec) else []
+            for one in codecs:
+                candidate = with_trial(candidate_for(costs, cut_named(trial.cut), one, self._earliest), trial)
+                if candidate.device_ms < math.inf:
+                    yield candidate
 
     def breaks(self, candidate: Candidate) -> str | None:
         """The first limit that rules a candidate out."""
@@ -134,9 +123,9 @@ class Planner:
             return "earliest_cut"
         if goal.max_memory_mb is not None and candidate.memory_bytes > goal.max_memory_mb * 1e6:
             return "max_memory_mb"
-        if goal.min_agreement is not None and candidate.sure_agreement < goal.min_agreement:
-            return "min_agreement"
-        return "the device's profile" if candidate.device_ms == math.inf else None
+        if candidate.device_ms == math.inf:
+            return "the device's profile"
+        return "min_agreement" if candidate.sure_agreement < (goal.min_agreement or 0) else None
 
     def score(self, candidate: Candidate, now: Conditions) -> float:
         """What the objective minimises: milliseconds per call or per frame, or millijoules."""
@@ -154,19 +143,53 @@ class Planner:
 
     def best(self, now: Conditions) -> Candidate:
         """Raises NoPlan, naming the limit that binds, if nothing is allowed."""
-        return self.improve(min(self.allowed, key=lambda c: self.score(c, now), default=None), now)
-
-    def improve(self, best: Candidate | None, now: Conditions) -> Candidate:
-        """The best plan of all, given the best of `allowed`."""
+        score = partial(self.score, now=now)
+        best = min(self.allowed, key=score, default=None)
         if self._pinned_cut is None and self.costs.offered is None and self._codecs[0].exact:
             # `pixels` differs from `zstd` only on images.
             for codec in (
                 c for c in self._codecs if c is not ZSTD or PIXELS not in self._codecs or self._images_branch
             ):
                 best = self._search_branches(codec, now, best)
+        best = min([*filter(None, [best]), *self._drafted(now, best)], key=score, default=None)
         if best is None:
             raise self._nothing_fits()
         return best
+
+    def plans(self, now: Conditions, admits: Test = lambda candidate: True) -> list[Candidate]:
+        """Those at prefixes and calibrated cuts, as far as `admits` lets them and each of their passes through."""
+        return [*filter(admits, self.allowed), *self._drafted(now, None, admits)]
+
+    def _drafted(
+        self, now: Conditions, rival: Candidate | None, admits: Test = lambda candidate: True
+    ) -> Iterator[Candidate]:
+        """Each draft that could beat `rival`, with its best redo."""
+        score, goal = partial(self.score, now=now), self.goal
+        bound = score(rival) if rival else math.inf
+        drafts = [draft for draft in self.drafts if admits(draft) and score(draft) < bound]
+        if not drafts or goal.min_agreement is None:
+            return
+        passes = list(filter(admits, [*self._redos, *filter(None, [rival])]))
+
+        @cache
+        def redos_at(cut: str | None) -> list[Candidate]:
+            return list(worthwhile_redos((one for one in passes if cut in (None, one.cut)), score))
+
+        for draft in drafts:
+            # Engines do not share weights, so under a memory limit both passes stop at one cut.
+            surer = redos_at(draft.cut) + ([] if goal.max_memory_mb else redos_at(None) + redos_at(OUTPUT))
+            plans = filter(None, (with_redo(self.costs, draft, one, goal.min_agreement) for one in surer))
+            if found := min((p for p in plans if not self.breaks(p) and admits(p)), key=score, default=None):
+                yield found
+
+    @cached_property
+    def alone(self) -> Candidate:
+        """The best plan that needs no server, whatever the limits."""
+        now = Conditions(LINKS["lan"])
+        known = self.plans(now, lambda one: one.local) or [
+            self.candidate(resolve_cut(self._graph, OUTPUT), RAW)
+        ]
+        return min(known, key=lambda one: sum(stage_times(one, now)))
 
     @cached_property
     def _regions(self) -> list[Region]:
@@ -237,7 +260,7 @@ class Planner:
 
     def _nothing_fits(self) -> NoPlan:
         goal = self.goal
-        order = ["keep_input", "earliest_cut", "max_memory_mb", "min_agreement", "the device's profile"]
+        order = ["keep_input", "earliest_cut", "max_memory_mb", "the device's profile", "min_agreement"]
         nearest = min(self.candidates, key=lambda c: (-order.index(self.breaks(c) or ""), c.memory_bytes))
         limit = self.breaks(nearest)
         detail = {

@@ -20,6 +20,7 @@ from dag.graph.cuts import Cut
 from dag.profiling.codecs import codec_speeds
 from dag.pytorch.devices import usable_threads
 from dag.pytorch.tensors import to_tensors
+from shared.calibration import Int8
 from shared.messages import LayerCost, Profile
 
 _WARM_UP = 2
@@ -74,24 +75,36 @@ def profile_layers(
     engine: Engine, edge: str, head: Cut, part: Part | None = None, repeats: int | None = None
 ) -> Profile:
     """The layers on the device side of `head`. `part` is that head, if the caller has made it already."""
+    part = part or engine.part(engine.bundle.inputs, head.head_values)
+    return assemble_profile(
+        engine.bundle, edge, engine.name, engine.device, _layer_costs(engine, head, part, repeats)
+    )
+
+
+def int8_times(
+    engine: Engine, head: Cut, part: Part, int8: Int8, repeats: int | None = None
+) -> dict[str, float]:
+    return {layer.name: layer.time_ms for layer in _layer_costs(engine, head, part, repeats, int8)}
+
+
+def _layer_costs(
+    engine: Engine, head: Cut, part: Part, repeats: int | None, int8: Int8 | None = None
+) -> list[LayerCost]:
     bundle = engine.bundle
     inputs, wanted = to_tensors(bundle.example_inputs()), head.head_values
     shapes = [leaf.shape for leaf in inputs]
-    nodes = bundle.graph.between(bundle.inputs, wanted)
-    part = part or engine.part(bundle.inputs, wanted)
     totals = _whole_times(partial(part, inputs, shapes), engine.device, repeats)
     runs: Runs = []
-    if part.engine_for(shapes) == "onnx":
-        runs += kernel_times(engine.onnx_graph, wanted, engine.threads, len(totals) + 1)[1:]
+    if part.engine_for(shapes) != "walker":
+        ranges = int8.ranges if int8 else None
+        runs += kernel_times(engine.onnx_graph, wanted, engine.threads, len(totals) + 1, ranges)[1:]
     if not runs:
         walker = engine.walker(bundle.inputs, wanted)
         for _ in totals:
             watch = _Stopwatch(engine.device)
             walker(inputs, shapes, watch.lap)
             runs.append(watch.read())
-    return assemble_profile(
-        bundle, edge, engine.name, engine.device, _costs(bundle, nodes, runs, totals, engine.load_ms)
-    )
+    return _costs(bundle, bundle.graph.between(bundle.inputs, wanted), runs, totals, engine.load_ms)
 
 
 def profile_model(

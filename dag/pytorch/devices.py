@@ -1,13 +1,16 @@
-"""The cores and the torch device that this process may use."""
+"""The cores and the torch device that this process may use, and the precision that it computes at."""
 
 from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
+from dag.pytorch.tensors import DTYPES
 from shared.errors import BadOption
 
 
@@ -35,3 +38,19 @@ def pick_device(name: str) -> torch.device:
     if int(index or 0) >= torch.cuda.device_count():
         raise BadOption(f"This machine has no CUDA device {name!r} that torch can use. Use the device cpu.")
     return torch.device("cuda", int(index or 0))
+
+
+@contextmanager
+def at_precision(name: str, device: torch.device) -> Iterator[None]:
+    """torch allows TF32 in convolutions by default, which changes answers, so it is set either way."""
+    before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = name == "tf32"
+    try:
+        if name in ("float16", "bfloat16"):
+            # Cached casts would be freed behind a captured graph's back.
+            with torch.autocast(device.type, DTYPES[name], cache_enabled=False):
+                yield
+        else:
+            yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before

@@ -15,9 +15,10 @@ from dag.graph.nodes import INPUT, OUTPUT, Graph
 from dag.planning.costs import Costs, Payload
 from dag.tables.profiles import FORMAT_VERSION, UNMEASURED
 from dag.tables.sheet import Row, Sheet, from_cell
+from shared.calibration import Calibration
 from shared.codecs import CODECS
 from shared.errors import BadInput, BadOption, WeightsMismatch, suggest
-from shared.messages import Calibration, CodecSpeed
+from shared.messages import CodecSpeed
 
 _SIZE, _TIME = "Data Size(MB)", "Execute Time(ms)"
 _LOCAL, _SERVER = "Execute Time Local(ms)", "Execute Time Server(ms)"

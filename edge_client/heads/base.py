@@ -13,13 +13,17 @@ from dag.bundle.calls import Arguments, unbind
 from dag.bundle.reader import Bundle
 from dag.graph.cuts import Cut
 from dag.graph.nodes import OUTPUT, Value
-from dag.graph.structure import unflatten
+from dag.graph.structure import flatten, unflatten
 from dag.pytorch.calls import as_example_takes, current_autocast
+from dag.pytorch.rows import Rows, doubtful
 from dag.pytorch.tensors import to_array, to_tensors
-from edge_client.routing.plan import Plan, Size
+from edge_client.routing.plan import Plan, Redo, Size
 from edge_client.server import Reply
+from shared.calibration import Int8
 from shared.errors import BadInput
 from shared.messages import Profile
+
+Merge = Callable[[Any, Any], Any]
 
 
 class Call(NamedTuple):
@@ -61,6 +65,13 @@ class Runner(ABC):
     def run(self, plan: Plan, call: Call, with_tail: bool) -> AbstractContextManager[Head]:
         """`with_tail` says whether the head may be told to finish locally."""
 
+    def close_rows(self, output: Any, redo: Redo) -> list[int]:
+        return doubtful(flatten(output)[0][redo.scores], redo.margin)
+
+    def rows_of(self, call: Call, indices: list[int]) -> tuple[Call, Merge]:
+        """A call that answers these rows, and how its output replaces them in the draft's."""
+        return call, lambda drafted, redone: redone
+
     def settled(self, result: Any) -> Any:
         """The result, once the GPU has made it."""
         if self.device.type == "cuda":
@@ -77,6 +88,7 @@ class BundleRunner(Runner):
 
     frugal = False  # whether loading one cut drops the others
     can_finish = True  # whether it can run a whole model, given the memory
+    int8_head: Cut | None = None
 
     def __init__(self, bundle: Bundle, device: torch.device) -> None:
         super().__init__(device)
@@ -102,22 +114,40 @@ class BundleRunner(Runner):
                 f"The call is under {wanted} autocast, but every layer from 'input' on was captured without it. "
                 "Call it outside autocast, or run prepare under the same autocast."
             )
+        return Call(arguments, leaves, self._size_of(leaves))
+
+    def _size_of(self, leaves: Sequence[torch.Tensor]) -> Size:
         factor = max(sum(leaf.numel() * leaf.element_size() for leaf in leaves), 1) / self._example_bytes
-        return Call(arguments, leaves, Size(factor, tuple(tuple(leaf.shape) for leaf in leaves)))
+        return Size(factor, tuple(tuple(leaf.shape) for leaf in leaves))
+
+    def _call_of(self, leaves: list[torch.Tensor]) -> Call:
+        return Call(unbind(self.bundle.manifest.signature, leaves), leaves, self._size_of(leaves))
 
     def example(self) -> Call:
-        leaves = [leaf.to(self.device) for leaf in to_tensors(self.bundle.example_inputs())]
-        size = Size(1, tuple(tuple(leaf.shape) for leaf in leaves))
-        return Call(unbind(self.bundle.manifest.signature, leaves), leaves, size)
+        return self._call_of([leaf.to(self.device) for leaf in to_tensors(self.bundle.example_inputs())])
 
-    def is_loaded(self, cut: str) -> bool:
+    def rows_of(self, call: Call, indices: list[int]) -> tuple[Call, Merge]:
+        rows = Rows.of(self.bundle, self.bundle.graph.outputs, call.size.shapes, indices)
+        if rows.indices is None:
+            return super().rows_of(call, indices)
+
+        def merge(drafted: Any, redone: Any) -> Any:
+            leaves, structure = flatten(drafted)
+            return unflatten(structure, rows.put(leaves, flatten(redone)[0]))
+
+        return self._call_of(rows.take(call.leaves)), merge
+
+    def try_int8(self, int8: Int8, cut: Cut) -> None:
+        """Check the int8 head of a calibrated cut. If it passes, `int8_head` is that cut, and plans may use int8."""
+
+    def is_loaded(self, cut: str, precision: str) -> bool:
         return True
 
     def fetch(self, cut: Cut, with_tail: bool) -> None:
         """Download what `load` will need."""
 
-    def load(self, cut: Cut, with_tail: bool) -> None:
-        """Do whatever is slow about a first run at `cut`. Calls at other cuts may go on meanwhile."""
+    def load(self, plan: Plan, with_tail: bool) -> None:
+        """Do whatever is slow about a first run of each of its passes. Other plans' calls may go on meanwhile."""
 
     @abstractmethod
     def profile(self, edge: str, head: Cut, repeats: int | None = None) -> Profile:

@@ -107,6 +107,9 @@ class HookRunner(BundleRunner):
 
     @contextmanager
     def run(self, plan: Plan, call: Call, with_tail: bool) -> Iterator[Head]:
+        if plan.redo and plan.device_engine:  # the model may write to its input, which a redo needs as it was
+            call = self._call_of([leaf.clone() for leaf in call.leaves])
+
         def forward(pause: Pause) -> Any:
             with _blaming_input(call):
                 return (

@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 import torch
 
 from dag.bundle.manifest import ONNX
+from dag.engines.int8_check import checked_head
 from dag.engines.select import Engine, Part
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT, OUTPUT, Value
-from dag.profiling.layers import profile_layers
+from dag.profiling.layers import int8_times, profile_layers
 from dag.pytorch.calls import autocast, current_autocast
 from edge_client.heads.base import BundleRunner, Call, Head
 from edge_client.network.cache import LocalBundle
 from edge_client.routing.plan import Plan
+from shared.calibration import INT8, Int8
 from shared.messages import Profile
 
 _KEPT_CUTS = 3  # ONNX sessions do not share weights, so each holds its own copy
@@ -38,10 +40,22 @@ class LayerRunner(BundleRunner):
         self._engine = Engine(self.bundle, engine, device)
         self.engine = self._engine.name
         self._loaded: dict[str, _Loaded] = {}  # replaced, never changed, so that calls need no lock
-        self._loading = threading.Lock()
+        self._int8: Int8 | None = None
+        self._int8_heads: dict[str, Part] = {}  # likewise
+        self._loading = threading.RLock()
 
-    def is_loaded(self, cut: str) -> bool:
-        return self._find(cut) is not None
+    def is_loaded(self, cut: str, precision: str) -> bool:
+        return cut in self._int8_heads if precision == INT8 else self._find(cut) is not None
+
+    def try_int8(self, int8: Int8, cut: Cut) -> None:
+        if self.engine != "onnx" or (self._int8 is int8 and self.int8_head == cut):
+            return
+        with self._loading:
+            self.fetch(cut, with_tail=False)
+            if self.frugal:
+                self._loaded = {}
+            if head := checked_head(self._engine, int8, cut):
+                self._int8, self.int8_head, self._int8_heads = int8, cut, {cut.key: head}
 
     def _find(self, cut: str) -> _Loaded | None:
         loaded = self._loaded
@@ -65,8 +79,35 @@ class LayerRunner(BundleRunner):
         if files := bundle.layer_files(bundle.graph.between(bundle.inputs, wanted)):
             self._cache.fetch([*files, ONNX] if self.engine == "onnx" else files)
 
-    def load(self, cut: Cut, with_tail: bool) -> None:
-        self._load(cut, with_tail)
+    def load(self, plan: Plan, with_tail: bool) -> None:
+        int8 = [one.cut for one in plan.passes if one.precisions.device == INT8]
+        exact = [one.cut for one in plan.passes if one.precisions.device != INT8]
+        with self._loading:
+            if self.frugal:
+                self._int8_heads = {
+                    cut.key: self._int8_heads[cut.key] for cut in int8 if cut.key in self._int8_heads
+                }
+                self._loaded = self._loaded if exact or with_tail else {}
+            for cut in exact or [self.bundle.cut(OUTPUT)] * with_tail:
+                self._load(cut, with_tail)
+            for cut in int8:
+                self._load_int8(cut)
+
+    def _load_int8(self, cut: Cut) -> Part:
+        """The whole model's is always kept, for when the server is away."""
+        with self._loading:
+            if not (head := self._int8_heads.get(cut.key)):
+                self.fetch(cut, with_tail=False)
+                head, example = (
+                    self._engine.part(self.bundle.inputs, cut.head_values, self._int8),
+                    self.example(),
+                )
+                self._compute(head, example.leaves, example)
+                kept = [OUTPUT, *list(self._int8_heads)[1 - _KEPT_CUTS :]]
+                self._int8_heads = {k: part for k, part in self._int8_heads.items() if k in kept} | {
+                    cut.key: head
+                }
+            return head
 
     def _load(self, cut: Cut, with_tail: bool) -> _Loaded:
         with self._loading:
@@ -101,7 +142,26 @@ class LayerRunner(BundleRunner):
             return part(inputs, call.size.shapes)
 
     def run(self, plan: Plan, call: Call, with_tail: bool) -> AbstractContextManager[Head]:
-        cut, head, tail = self._usable(plan.cut, with_tail) or self._load(plan.cut, with_tail)
+        is_int8 = plan.precisions.device == INT8
+        if not (plan.cut.key in self._int8_heads if is_int8 else self._usable(plan.cut, with_tail)):
+            self.load(plan, with_tail)
+        return nullcontext(
+            self._run_int8(plan.cut, call) if is_int8 else self._run(plan.cut, call, with_tail)
+        )
+
+    def _run_int8(self, cut: Cut, call: Call) -> Head:
+        """Its tensors are not exact, so a fallback starts again from the input."""
+        head = self._int8_heads.get(cut.key) or self._load_int8(cut)
+        values = dict(zip(cut.head_values, self._compute(head, call.leaves, call), strict=True))
+        engine, everything = head.engine_for(call.size.shapes), self.bundle.cut(OUTPUT)
+        if cut.local:
+            return self.ended(engine, self._result(values, call))
+        return self._head(
+            engine, cut, call, values, lambda: self._run(everything, call, True).finish_locally()
+        )
+
+    def _run(self, wanted: Cut, call: Call, with_tail: bool) -> Head:
+        cut, head, tail = self._usable(wanted, with_tail) or self._load(wanted, with_tail)
         values = dict(zip(cut.head_values, self._compute(head, call.leaves, call), strict=True))
 
         def finish() -> Any:
@@ -110,11 +170,15 @@ class LayerRunner(BundleRunner):
             return self._result(values | dict(zip(cut.returned, made, strict=True)), call)
 
         engine = (tail if tail and cut.key == INPUT else head).engine_for(call.size.shapes)
-        return nullcontext(
-            self.ended(engine, finish()) if plan.cut.local else self._head(engine, cut, call, values, finish)
-        )
+        return self.ended(engine, finish()) if wanted.local else self._head(engine, cut, call, values, finish)
 
     def profile(self, edge: str, head: Cut, repeats: int | None = None) -> Profile:
+        times = {}
+        if (cut := self.int8_head) and self._int8:
+            times[INT8] = int8_times(self._engine, cut, self._load_int8(cut), self._int8, repeats)
+        if self.frugal:
+            self._int8_heads = {}
         loaded = self._load(head, with_tail=False)
         whole = loaded.tail if loaded.cut.crossing == self.bundle.inputs else None
-        return profile_layers(self._engine, edge, head, whole if head.local else loaded.head, repeats)
+        profile = profile_layers(self._engine, edge, head, whole if head.local else loaded.head, repeats)
+        return profile.model_copy(update={"precisions": times})

@@ -42,6 +42,7 @@ from shared.options import Connection
 
 _SILENCE_S = 15.0  # how long the server may stay silent in anything but inference
 _MAX_JSON_BYTES, MAX_REPLY_BYTES = 2**26, 2**32
+_COMPRESSED = {"accept-encoding": "zstd"}
 NO_DEADLINE = within(math.inf)
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
@@ -174,16 +175,22 @@ class Remote:
 
     def _read(self, response: HTTPResponse, max_bytes: int = _MAX_JSON_BYTES) -> bytearray:
         body = bytearray()
-        for chunk in body_of(response):
+        for chunk in _decoded(response):
             body += chunk
             if len(body) > max_bytes:
                 raise self._foreign(f"the reply is over {max_bytes:,} bytes")
         return body
 
     def _ask(
-        self, kind: type[Parsed], method: str, path: str, deadline: Deadline, body: bytes = b""
+        self,
+        kind: type[Parsed],
+        method: str,
+        path: str,
+        deadline: Deadline,
+        body: bytes = b"",
+        headers: Mapping[str, str] | None = None,
     ) -> Parsed:
-        with self._open(method, path, deadline, body=body) as response:
+        with self._open(method, path, deadline, headers, body) as response:
             answer = self._read(response)
         try:
             return kind.model_validate_json(answer)
@@ -191,7 +198,7 @@ class Remote:
             raise self._foreign(one_line(error)) from None
 
     def info(self, deadline: Deadline = NO_DEADLINE) -> ModelInfo:
-        return self._ask(ModelInfo, "GET", self._model, deadline)
+        return self._ask(ModelInfo, "GET", self._model, deadline, headers=_COMPRESSED)
 
     def plan(self, query: Mapping[str, Any]) -> PlanReport:
         params = {"model": self.name, **{key: value for key, value in query.items() if value is not None}}
@@ -215,13 +222,10 @@ class Remote:
 
     def download(self, file: str, offset: int | None, deadline: Deadline) -> Iterator[bytes]:
         """The file's bytes from `offset` on; with None, all of them, sent compressed."""
-        headers = {"accept-encoding": "zstd"} if offset is None else {"range": f"bytes={offset}-"}
+        headers = _COMPRESSED if offset is None else {"range": f"bytes={offset}-"}
         with self._open("GET", f"{self._model}/files/{quote(file)}", deadline, headers) as response:
-            chunks = body_of(response)
-            if response.headers.get("content-encoding") == "zstd":
-                chunks = map(zstandard.ZstdDecompressor().decompressobj().decompress, chunks)
             skip = offset if offset and response.status != 206 else 0  # a proxy may ignore the range
-            for chunk in chunks:
+            for chunk in _decoded(response):
                 yield chunk[skip:]
                 skip = max(skip - len(chunk), 0)
 
@@ -248,6 +252,12 @@ class Remote:
             (ended - first_byte) * 1000,
         )
         return reply, Trip(len(body), len(answer), network_ms, reply.receive_ms, download_ms, reply.queue_ms)
+
+
+def _decoded(response: HTTPResponse) -> Iterator[bytes]:
+    if response.headers.get("content-encoding") == "zstd":
+        return map(zstandard.ZstdDecompressor().decompressobj().decompress, body_of(response))
+    return body_of(response)
 
 
 def _retry_after_s(response: HTTPResponse) -> float | None:

@@ -6,9 +6,9 @@ import math
 import statistics
 from collections import deque
 
-from dag.planning.planner import Conditions
+from dag.planning.timing import Conditions
 from edge_client.network.remote import Trip
-from edge_client.routing.plan import Record
+from edge_client.routing.plan import Record, Size
 from shared.errors import DeadlineExceeded
 from shared.options import Link
 
@@ -17,6 +17,7 @@ _TIMED_REPLY_BYTES = 128 * 1024  # and a smaller reply arrives in a read or two
 _NOISE_MS = 1.0
 _PAUSE_MS = 15.0  # a busy core at either end can hold an upload up for this long
 _SLOWEST_MBPS = 1e-3
+_MEMORY = 0.98  # per call
 _TIMED_MS = 2.0  # a shorter run says nothing about a machine's speed
 _SLOWED, _STALE_S = (
     1.3,
@@ -51,6 +52,20 @@ class Typical:
         self.value = statistics.median(self._samples)
 
 
+class RedoRate:
+    """How much more often rows are redone than calibration said. It rises only on evidence, and fades without any."""
+
+    def __init__(self) -> None:
+        self._seen = self._expected = 0.0
+
+    def add(self, seen: int, expected: float) -> None:
+        self._seen, self._expected = _MEMORY * self._seen + seen, _MEMORY * self._expected + expected
+
+    @property
+    def value(self) -> float:
+        return max((self._seen - 2 * math.sqrt(self._seen)) / max(self._expected, 0.5), 1)
+
+
 class Estimates:
     """Until it is measured, the link is taken to be slow, so that a first deadline is generous. Its owner guards it."""
 
@@ -63,24 +78,30 @@ class Estimates:
         self._queue, self._device, self.server = Typical(0), Typical(1), Typical(1)
         self.link_timed_at = self._device_timed_at = self._doubted_at = -math.inf
         self.rtt_in_doubt = False
+        self._redos = RedoRate()
 
-    def conditions(self, size_factor: float) -> Conditions:
+    def conditions(self, size: Size) -> Conditions:
         """What to plan for."""
-        return self._conditions(max(self._up.value, self._timed_out), size_factor)
+        return self._conditions(max(self._up.value, self._timed_out), size)
 
-    def measured(self, size_factor: float) -> Conditions:
+    def measured(self, size: Size) -> Conditions:
         """What to set a deadline by. Timeouts are left out, or each would lengthen the next."""
-        return self._conditions(self._up.value, size_factor)
+        return self._conditions(self._up.value, size)
 
-    def _conditions(self, ms_per_byte: float, size_factor: float) -> Conditions:
+    def _conditions(self, ms_per_byte: float, size: Size) -> Conditions:
         rate = max(8e-3 / ms_per_byte, _SLOWEST_MBPS)
         down = max(rate / self._down_over_up, _SLOWEST_MBPS) if self._down_over_up else None
         link = Link(bandwidth_mbps=rate, rtt_ms=self._rtt_ms, downlink_mbps=down)
-        return Conditions(link, self._queue.value, self._device.value, self.server.value, size_factor)
+        machines = self._device.value, self.server.value
+        return Conditions(link, self._queue.value, *machines, size.factor, size.rows, self._redos.value)
 
     def add_call(self, record: Record, others: int, quiet: bool, now: float) -> None:
         """`others` of this device's requests overlapped it. Unless it was `quiet`, engines were being made."""
         costs, factor, attempt = record.decision.costs, record.decision.size.factor, record.attempt
+        checked = (
+            record.decision.size.rows * costs.redo.check.redo_share if costs.redo and not attempt.error else 0
+        )
+        self._redos.add(record.close_rows, checked)
         if quiet and record.head_ms:
             self.add_device(record.head_ms, costs.device_ms * factor, now)
         if attempt.trip:

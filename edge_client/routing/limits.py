@@ -13,6 +13,7 @@ from dag.planning.candidates import Candidate, head_memory
 from dag.planning.costs import Costs, Payload, bundle_costs
 from edge_client.routing.plan import Size
 from shared.arrays import STORAGE
+from shared.calibration import FLOAT32
 
 _PREDICTION_ERROR = 1.2  # a request may be this much larger than predicted
 
@@ -46,6 +47,13 @@ class MemoryLimit:
 
     def fits(self, cut: str, size: Size) -> bool:
         return self.need_mb(cut, size) <= self.max_memory_mb
+
+    def holds(self, plan: Candidate, size: Size, with_tail: bool) -> bool:
+        """An int8 head is counted at its float32 size, on top of the float32 layers for its redo or a fallback."""
+        heads = {one.precisions.device: one.cut for one in plan.passes} | (
+            {FLOAT32: OUTPUT} if with_tail else {}
+        )
+        return sum(self.need_mb(cut, size) for cut in heads.values()) <= self.max_memory_mb
 
 
 class RequestLimit:

@@ -9,24 +9,25 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import NamedTuple
 
-from dag.graph.cuts import Cut, resolve_cut
+from dag.graph.cuts import resolve_cut
 from dag.graph.nodes import OUTPUT, Value
 from dag.planning.candidates import Candidate
 from dag.planning.costs import Costs, Payload
-from dag.planning.planner import Conditions, Planner, slowest_stage_ms, stage_times
+from dag.planning.planner import Planner
+from dag.planning.timing import Conditions, slowest_stage_ms, stage_times
 from edge_client.network.remote import Trip
 from edge_client.routing.estimates import Estimates
 from edge_client.routing.health import Health
-from edge_client.routing.limits import MemoryLimit, RequestLimit
+from edge_client.routing.limits import RequestLimit
 from edge_client.routing.plan import OWN_FAULTS, REFUSALS, Decision, Plan, Record, Size, Use
 from edge_client.routing.probes import PING, PROBE, PROBE_EVERY_S, ProbeBudget
 from edge_client.routing.selection import MARGIN, Selection
+from edge_client.routing.setup import Setup
 from edge_client.routing.sharing import MAX_IN_FLIGHT, SharingPlanner
-from shared.codecs import RAW, Codec
+from shared.codecs import RAW
 from shared.errors import CutlineError, NoPlan, ReplayDiverged, TooLarge
-from shared.options import Goal, Link
+from shared.options import Link
 
 # Making engines takes time from the calls at both ends. For this many times as long as that took, only a
 # plan that costs less than this share is worth more of them.
@@ -36,25 +37,13 @@ _SERVER_IS_WELL = (*REFUSALS, *OWN_FAULTS, ReplayDiverged)
 _ACTIVE_S = 60  # with no call for this long, nothing is sent
 
 
-class Setup(NamedTuple):
-    """What the router may choose from. `cut` and `codec` pin that half of the choice."""
-
-    goal: Goal
-    cut: Cut | None
-    codec: Codec | None
-    device_engine: str
-    server_engine: str | None = None
-    can_finish: bool = True  # whether the device may run the whole model, on an input like the example
-    memory: MemoryLimit | None = None
-    is_loaded: Callable[[str], bool] = lambda cut: True
-
-    @property
-    def adaptive(self) -> bool:
-        return self.cut is None or (self.codec is None and not self.cut.local)
+def _engine(one: Candidate | Plan) -> tuple[str, str]:
+    """What the server must have made for a pass."""
+    return one.cut if isinstance(one.cut, str) else one.cut.key, one.precisions.server
 
 
 class Router:
-    """Safe to use from several threads. Every `choose` must be followed by a `learn`."""
+    """Safe to use from several threads. Every `choose` and `choose_redo` must be followed by a `learn`."""
 
     def __init__(self, costs: Costs, setup: Setup, clock: Callable[[], float] = time.perf_counter) -> None:
         self.costs, self.setup, self._clock = costs, setup, clock
@@ -62,36 +51,49 @@ class Router:
         self._estimates, self._health = Estimates(), Health()
         self._requests, self._budget = RequestLimit(), ProbeBudget()
         self._cut_named = lru_cache(256)(partial(resolve_cut, costs.graph))
-        self._warm = {OUTPUT}  # the cuts whose engine the server has made
+        self._warm: set[tuple[str, str]] = (
+            set()
+        )  # the cut and precision of each engine that the server has made
         self._postponed: dict[str, float] = {}
         self._in_flight, self._size = 0, Size()
         self._called_at, self._paid_back_at = clock(), -math.inf
         self._quiet_since = -math.inf  # infinite while engines are made
         planner = Planner(costs, setup.goal, setup.cut, setup.codec)
-        self._local = planner.candidate(self._cut_named(OUTPUT), RAW)
-        self._selections: dict[Use, Selection] = {
-            "call": Selection(planner, planner.best(self._conditions()))
-        }
+        self._local, self._local_draft = planner.candidate(self._cut_named(OUTPUT), RAW), planner.alone
+        self._selections: dict[Use, Selection] = {"call": Selection(planner, self._best(planner))}
 
     def choose(self, size: Size, use: Use = "call") -> Decision:
         with self._lock:
             self._health.check()
             self._called_at, self._size = self._clock(), size
-            can_finish = self.with_tail()
-            candidate, reason = self._select(self._selection(use), size), None
-            if can_finish and self._health.state == "down":
-                candidate, reason = self._local, self._health.why
-            elif can_finish and not self._requests.admits(candidate, size):
-                candidate, reason = self._local, self._requests.why
-            measured = self._estimates.measured(size.factor)
-            # While a plan is wanted, the server shares its cores with the making of an engine.
-            if any(one.wanted for one in self._selections.values()):
-                measured = replace(measured, server_factor=2 * measured.server_factor)
-            others, self._in_flight = self._in_flight, self._in_flight + (not candidate.local)
-            plan, not_before = self._plan(candidate), self._health.not_before
-            return Decision(
-                plan, size, can_finish, reason, candidate, measured, self._called_at, others, not_before
-            )
+            candidate = self.setup.fixed or self._select(self._selection(use), size)
+            return self._decide(candidate, size, self._alone)
+
+    def choose_redo(self, draft: Decision, size: Size) -> Decision:
+        """`size` is that of the rows that were too close to call."""
+        with self._lock:
+            self._health.check()
+            return self._decide(draft.costs.passes[-1], size, lambda: self._local)
+
+    def _decide(self, candidate: Candidate, size: Size, instead: Callable[[], Candidate]) -> Decision:
+        can_finish, reason = self.with_tail(), None
+        if can_finish and self._health.state == "down" and not (candidate.local and candidate.trial):
+            candidate, reason = instead(), self._health.why
+        elif can_finish and not self._requests.admits(candidate, size):
+            candidate, reason = instead(), self._requests.why
+        measured = self._estimates.measured(size)
+        # While a plan is wanted, the server shares its cores with the making of an engine.
+        if any(one.wanted for one in self._selections.values()):
+            measured = replace(measured, server_factor=2 * measured.server_factor)
+        others, self._in_flight = self._in_flight, self._in_flight + (not candidate.local)
+        plan, not_before = self._plan(candidate), self._health.not_before
+        return Decision(
+            plan, size, can_finish, reason, candidate, measured, self._clock(), others, not_before
+        )
+
+    def _alone(self) -> Candidate:
+        draft = self._local_draft
+        return draft if self._is_ready(draft) and self._fits(draft, self._size) else self._local
 
     def learn(self, record: Record) -> None:
         decision, attempt, now = record.decision, record.attempt, self._clock()
@@ -101,22 +103,23 @@ class Router:
             self._estimates.add_call(record, others, quiet, now)
             if attempt.trip:
                 self._health.answered()
-                self._warm.add(decision.costs.cut)
+                self._warm.add(_engine(decision.costs))
             elif isinstance(attempt.error, TooLarge):
                 self._requests.learn(decision.costs, decision.size, attempt.sent_bytes, str(attempt.error))
             elif attempt.error and not isinstance(attempt.error, _SERVER_IS_WELL):
                 self._health.call_failed(attempt.error, now)
-                self._warm = {OUTPUT}
+                self._warm = set()
 
     def _select(self, selection: Selection, size: Size) -> Candidate:
         now, suits = self._conditions(), partial(self._suits, size=size)
         selection.used = True
-        selection.update(now, self._is_ready, suits)
+        if not selection.is_settled(now, self._is_ready, suits):
+            selection.update(now, self._is_ready, suits)
         if not suits(selection.current):  # so the call must wait for an engine, or be refused
             found = selection.best(now, suits) or selection.best(now, partial(self._fits, size=size))
             return found or self._refuse(selection, size)
         if self._in_flight >= self._backlog(selection):
-            return self._local
+            return self._alone()
         if self._estimates.doubts_device(self._called_at):  # only a call can time it without disturbing calls
             trial = selection.best(
                 replace(now, device_factor=1), lambda one: self._is_ready(one) and suits(one)
@@ -146,22 +149,35 @@ class Router:
         return self._selections[use]
 
     def _conditions(self) -> Conditions:
-        return self._estimates.conditions(self._size.factor)
+        return self._estimates.conditions(self._size)
+
+    def _best(self, planner: Planner) -> Candidate:
+        now = self._conditions()
+        best = self.setup.fixed or planner.best(now)
+        if self.setup.fixed or self._fits(best, Size()):
+            return best
+        fitting = planner.plans(now, partial(self._fits, size=Size()))
+        return min(fitting, key=partial(planner.score, now=now), default=best)
 
     def _plan(self, candidate: Candidate) -> Plan:
-        setup = self.setup
-        cut = setup.cut if setup.cut and setup.cut.key == candidate.cut else self._cut_named(candidate.cut)
-        device_engine = setup.device_engine if cut.local or len(cut.device) > 1 else None
-        return Plan(cut, candidate.codec, device_engine, None if cut.local else setup.server_engine)
+        return self.setup.plan(candidate, self.costs, self._cut_named)
 
     def _is_ready(self, candidate: Candidate) -> bool:
-        return candidate.cut in self._warm and self.setup.is_loaded(candidate.cut)
+        return all(
+            (one.local or _engine(one) in self._warm) and self.setup.is_loaded(one.cut, one.precisions.device)
+            for one in candidate.passes
+        )
 
     def _fits(self, candidate: Candidate, size: Size) -> bool:
-        return self.setup.memory is None or self.setup.memory.fits(candidate.cut, size)
+        memory = self.setup.memory
+        return memory is None or memory.holds(
+            candidate, size, self.setup.can_finish and memory.fits(OUTPUT, size)
+        )
 
     def _suits(self, candidate: Candidate, size: Size) -> bool:
-        return self._requests.admits(candidate, size) and self._fits(candidate, size)
+        return all(self._requests.admits(one, size) for one in candidate.passes) and self._fits(
+            candidate, size
+        )
 
     def _backlog(self, selection: Selection) -> float:
         """With this many requests under way, the device takes a stream's next frame itself."""
@@ -197,19 +213,19 @@ class Router:
         """While it is `refused`, calls raise the error."""
         with self._lock:
             self._health.look_failed(error, self._clock(), refused or isinstance(error, REFUSALS))
-            self._warm = {OUTPUT}
+            self._warm = set()
 
-    def server_warmed(self, cut: str, trip: Trip) -> None:
+    def server_warmed(self, plan: Plan, trip: Trip) -> None:
         with self._lock:
-            self._warm.add(cut)
+            self._warm.add(_engine(plan))
             self._estimates.add_trip(trip, self._clock(), overlapped=self._in_flight > 0)
 
     def with_tail(self) -> bool:
         """Whether calls like the last one may be finished on the device."""
         return self.setup.can_finish and self._fits(self._local, self._size)
 
-    def is_warm(self, cut: str) -> bool:
-        return cut in self._warm
+    def is_warm(self, plan: Plan) -> bool:
+        return plan.cut.local or _engine(plan) in self._warm
 
     def probes_due(self) -> list[int]:
         """The sizes to send now. A ping comes first, since it tells a dead link from a slow one."""
@@ -232,10 +248,11 @@ class Router:
         now = self._conditions()
         ideal = replace(now, link=Link(bandwidth_mbps=1e4, rtt_ms=now.link.rtt_ms), server_factor=1)
         for selection in self._selections.values():
-            score = partial(selection.planner.score, now=ideal)
-            if not selection.current.local or min(map(score, selection.planner.allowed)) < MARGIN * score(
-                self._local
-            ):
+            planner, uses_server = selection.planner, any(not one.local for one in selection.current.passes)
+            score = partial(planner.score, now=ideal)
+            bound = MARGIN * score(selection.current)
+            remote = (one for one in (*planner.allowed, *planner.drafts) if not one.local)
+            if uses_server or any(score(one) < bound for one in remote):
                 return True
         return False
 
@@ -258,7 +275,7 @@ class Router:
     def first_plan(self) -> Plan:
         with self._lock:
             selection = self._selections["call"]
-            selection.current = selection.planner.best(self._conditions())
+            selection.current = self._best(selection.planner)
             return self._plan(selection.current)
 
     def plans(self) -> list[Plan]:
@@ -309,8 +326,10 @@ class Router:
     def adopt(self, plan: Plan) -> None:
         """Switch to a wanted plan before it is ready."""
         with self._lock:
-            for selection in self._selections.values():
-                selection.current, selection.wanted = selection.planner.candidate(plan.cut, plan.codec), None
+            wanted = (one.wanted for one in self._selections.values())
+            if found := next((one for one in wanted if one and self._plan(one) == plan), None):
+                for selection in self._selections.values():
+                    selection.current, selection.wanted = found, None
 
     def set_payloads(self, payloads: dict[Value, Payload]) -> None:
         """Plan from now on for inputs that compress like these."""
@@ -321,5 +340,4 @@ class Router:
         with self._lock:
             self.costs = costs
             for use, planner in planners.items():
-                plan = self._plan(self._selections[use].current)
-                self._selections[use] = Selection(planner, planner.candidate(plan.cut, plan.codec))
+                self._selections[use] = Selection(planner, planner.repriced(self._selections[use].current))

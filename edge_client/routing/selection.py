@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from dag.planning.candidates import Candidate
-from dag.planning.planner import Conditions, Planner
+from dag.planning.planner import Planner, Test
+from dag.planning.timing import Conditions
 
 MARGIN = 0.9  # a new plan must cost less than this share of the current one, so that ties do not flap
-_DRIFT, _SEARCH_EVERY_S = 1.05, 1.0  # search again once an estimate has moved this much, but not sooner
+_DRIFT, _SEARCH_EVERY_S = 1.05, 1.0  # look again once an estimate has moved this much; search no more often
 
-Test = Callable[[Candidate], bool]
+State = tuple[float, ...]
+
+
+def _state(now: Conditions) -> State:
+    link, factors = now.link, (now.device_factor, now.server_factor, now.size_factor, now.redo_factor)
+    return link.bandwidth_mbps, link.downlink_mbps or 1, link.rtt_ms + now.queue_ms + 5, now.rows, *factors
+
+
+def _is_like(old: State, new: State) -> bool:
+    return bool(old) and all(a / _DRIFT < b < a * _DRIFT for a, b in zip(old, new, strict=True))
 
 
 @dataclass
@@ -23,20 +32,26 @@ class Selection:
     current: Candidate
     wanted: Candidate | None = None  # better, but not ready yet
     used: bool = True  # since the last search; a plan that nobody follows is not worth engines
-    searched_for: tuple[float, ...] = ()
+    searched_for: State = ()
     searched_at: float = -math.inf
+    compared_for: State = ()
 
     def best(self, now: Conditions, passes: Test) -> Candidate | None:
-        known = (self.current, *filter(None, [self.wanted]), *self.planner.allowed)
-        return min(filter(passes, known), key=lambda one: self.planner.score(one, now), default=None)
+        known = (*filter(passes, filter(None, [self.current, self.wanted])), *self.planner.plans(now, passes))
+        return min(known, key=lambda one: self.planner.score(one, now), default=None)
 
     def beats_current(self, other: Candidate, now: Conditions, suits: Test, margin: float = MARGIN) -> bool:
         score = self.planner.score
         return not suits(self.current) or score(other, now) < margin * score(self.current, now)
 
+    def is_settled(self, now: Conditions, is_ready: Test, suits: Test) -> bool:
+        """Whether `update` would find nothing new, which spares most calls its work."""
+        arrived = self.wanted and is_ready(self.wanted)
+        return not arrived and _is_like(self.compared_for, _state(now)) and suits(self.current)
+
     def update(self, now: Conditions, is_ready: Test, suits: Test) -> None:
-        """Move to the best of the few plans that are ready, which is quick enough to do before every call."""
-        ready = self.best(now, lambda one: is_ready(one) and suits(one))
+        """Move to the best of the few plans that are ready."""
+        ready, self.compared_for = self.best(now, lambda one: is_ready(one) and suits(one)), _state(now)
         if ready and self.beats_current(ready, now, suits):
             self.current, self.searched_for = ready, ()
         if self.wanted and is_ready(self.wanted):
@@ -46,12 +61,8 @@ class Selection:
         """Whether a search could find anything new. If so, it counts as made."""
         if not self.used or time_s < self.searched_at + _SEARCH_EVERY_S:
             return False
-        link, self.used = now.link, False
-        delay_ms = link.rtt_ms + now.queue_ms + 5
-        factors = now.device_factor, now.server_factor, now.size_factor
-        state = (link.bandwidth_mbps, link.downlink_mbps or 1, delay_ms, *factors, margin)
-        pairs = zip(self.searched_for, state, strict=False)
-        if self.searched_for and all(old / _DRIFT < new < old * _DRIFT for old, new in pairs):
+        self.used, state = False, (*_state(now), margin)
+        if _is_like(self.searched_for, state):
             return False
         self.searched_for, self.searched_at = state, time_s
         return True

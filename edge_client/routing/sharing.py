@@ -11,7 +11,9 @@ from functools import cached_property
 
 from dag.graph.nodes import INPUT
 from dag.planning.candidates import Candidate
-from dag.planning.planner import Conditions, Planner, stage_times
+from dag.planning.planner import Planner
+from dag.planning.timing import Conditions, stage_times
+from shared.options import LINKS
 
 MAX_IN_FLIGHT = 8  # a stream's frames
 _OWN_ENGINES = 1.1  # an inner cut must be this much better than `input`, whose engines both ends have
@@ -22,7 +24,7 @@ class SharingPlanner(Planner):
 
     @cached_property
     def _local_ms(self) -> float:
-        return sum(self.costs.device_ms.values())
+        return sum(stage_times(self.alone, Conditions(LINKS["lan"])))
 
     def score(self, candidate: Candidate, now: Conditions) -> float:
         frame_ms, _ = self.pace(candidate, now)

@@ -11,7 +11,7 @@ import numpy as np
 import zstandard
 
 from shared.arrays import NATIVE, STORAGE, Tagged
-from shared.codecs.catalogue import CODECS, RAW, Codec
+from shared.codecs.catalogue import CODECS, RAW, ZSTD, Codec
 from shared.errors import BadMessage, TooLarge, one_line
 
 MAX_RANK = 16
@@ -46,6 +46,14 @@ def encode(value: Any, codec: Codec) -> Record:
         "codec": codec.name,
         "data": data,
     }
+
+
+def encode_reply(value: Any, codec: Codec) -> Record:
+    """For a request that used `codec`. Class scores return exactly, however many rows a batch has."""
+    size_bytes, shape = getattr(value, "nbytes", 0), getattr(value, "shape", ())
+    if len(shape) == 2 and not codec.exact and codec.for_reply(size_bytes / max(shape[0], 1)).exact:
+        codec = ZSTD
+    return encode(value, codec.for_reply(size_bytes))
 
 
 def decode(records: Any, max_bytes: int = MAX_DECODED_BYTES) -> list[Any]:

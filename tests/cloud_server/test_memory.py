@@ -21,7 +21,7 @@ def test_device_release_and_reset_peak(live, tiny):
     live.state.engines._peak_bytes = 10**15
     assert http.post("/device/reset-peak").json()["peak_bytes"] < report["total_bytes"]
     replayer = weakref.ref(
-        live.state.engines.load(served := live.state.model("gated"), served.bundle.cut("input"))
+        live.state.engines.load(served := live.state.model("gated"), served.bundle.cut("input"), "float32")
     )
     released = http.post("/device/release").json()
     assert released["engines"] == released["engine_bytes"] == 0
@@ -45,7 +45,7 @@ def test_unload_and_reload_drop_no_request(live, tiny):
         stop.set()
     assert statuses == [200] * 4
     assert live.state.model("spare") is not before
-    assert live.state.load(before, tiny.cut("stem")) is None
+    assert live.state.load(before, tiny.cut("stem"), "float32") is None
     for caller in callers:
         for response in caller.result():
             assert_answers(response)
@@ -81,9 +81,9 @@ def test_engines_are_evicted_before_the_next_is_made(live, monkeypatch):
         return make(cut)
 
     monkeypatch.setattr(served, "make_tail", watched)
-    first = weakref.ref(cache.load(served, cuts[0]))
+    first = weakref.ref(cache.load(served, cuts[0], "float32"))
     for cut in cuts[1:]:
-        assert cache.load(served, cut) is cache.find(served, cut)
+        assert cache.load(served, cut, "float32") is cache.find(served, cut, "float32")
     assert budget / 2 < max(peaks) <= budget
     assert first() is None
 

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from cutline.server_process import ServerProcess
-from shared.messages import Calibration, Trial
+from shared.calibration import Calibration, Trial
 
 TOKEN = "open-sesame"
 MARKUP = "<img src=x>"

@@ -22,11 +22,11 @@ COMMANDS = {
     "max-queue-mb max-body-mb engine-cache-mb",
     "infer": f"{ACCESS} {GOAL} source {MODEL} cut codec engine device deadline-ms fallback top out json",
     "profile": f"{ACCESS} source {MODEL} engine device max-memory-mb repeats csv json",
-    "plan": f"{ACCESS} {GOAL} {LINK} cut codec engine dag costs device-costs server-costs json",
-    "bench": f"{ACCESS} {GOAL} {LINK} source {MODEL} codec engine device trace cuts inputs repeats csv plot json",
-    "calibrate": "cuts metric max-samples engine device json",
+    "plan": f"{ACCESS} {GOAL} {LINK} slowdown cut codec engine dag costs device-costs server-costs json",
+    "bench": f"{ACCESS} {GOAL} {LINK} slowdown source {MODEL} codec engine device trace cuts inputs repeats csv plot json",
+    "calibrate": "cuts metric max-samples engine device precision json",
     "memory": "batch size input-shape dtype weights num-classes random-weights json",
-    "evaluate": "server model cuts codec source weights num-classes random-weights json engine device edge token ca-file",
+    "evaluate": f"{ACCESS} cuts codec min-agreement source {MODEL} json engine device",
     "prune": f"rate out data steps batch-size learning-rate {MODEL} size mean std labels json device",
 }
 ROUTES = """
@@ -63,7 +63,7 @@ def test_python_names():
     }
     assert [name for name in dir(Split) if not name.startswith("_")] == ["close", "cuts", "run", "stream"]
     fields = " ".join(field.name for field in dataclasses.fields(Result))
-    assert fields == "output cut codec engines bytes_sent ran_locally timings fallback"
+    assert fields == "output cut codec engines bytes_sent ran_locally timings fallback redone"
 
 
 def test_commands_and_flags():

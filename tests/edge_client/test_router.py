@@ -9,7 +9,8 @@ from dag.planning.costs import Payload, bundle_costs
 from edge_client.network.remote import Trip
 from edge_client.routing.deadlines import PINNED, Traffic
 from edge_client.routing.plan import Attempt, Plan, Record, Size
-from edge_client.routing.router import Router, Setup
+from edge_client.routing.router import Router
+from edge_client.routing.setup import Setup
 from shared.codecs import RAW
 from shared.errors import DeadlineExceeded, Overloaded, TooLarge, Unauthorized, Unavailable
 from shared.options import Goal
@@ -30,10 +31,17 @@ class World:
         }
         self.now, self.loaded, self.mbps, self.queue_ms, self.heat, self.error = 0.0, True, mbps, 0, 1, None
         setup = Setup(
-            Goal(), cut, None, "walker", "onnx", can_finish, None, lambda cut: self.loaded or cut == "output"
+            Goal(),
+            cut,
+            None,
+            "walker",
+            "onnx",
+            can_finish,
+            None,
+            lambda cut, _: self.loaded or cut == "output",
         )
         self.router = Router(replace(costs, payloads=payloads, **times), setup, lambda: self.now)
-        self.router.server_warmed("input", self.trip(0))
+        self.router.server_warmed(Plan(bundle.cut("input"), RAW, None, "onnx"), self.trip(0))
         self.probe(0)
         self.probe()
         self.router.first_plan()

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from cutline.calibration.agreement import FlipTally, MeanTally, guess_metric, margins_of
+from cutline.calibration.agreement import MeanTally, guess_metric
+from cutline.calibration.flips import FlipTally, margins_of
 from cutline.server_process import ServerProcess
 from tests import zoo
 

@@ -9,10 +9,12 @@ from dag.graph.cuts import resolve_cut
 from dag.graph.nodes import Graph
 from dag.planning.costs import Costs, Payload
 from dag.planning.energy import power_on
-from dag.planning.planner import Conditions, Planner
+from dag.planning.planner import Planner
 from dag.planning.report import make_plan
+from dag.planning.timing import Conditions
+from shared.calibration import Calibration, Trial
 from shared.errors import BadOption, NoPlan, UnknownCut
-from shared.messages import Calibration, CodecSpeed, Trial
+from shared.messages import CodecSpeed
 from shared.options import LINKS, Goal, Link, resolve_link
 
 

@@ -11,8 +11,9 @@ from torch import nn
 
 from dag.capture.build import Recipe, build_bundle
 from dag.planning.costs import bundle_costs
-from dag.planning.planner import Conditions, Planner
+from dag.planning.planner import Planner
 from dag.planning.report import make_plan
+from dag.planning.timing import Conditions
 from dag.tables.costs import read_costs
 from dag.tables.profiles import profile_csv
 from shared.errors import BadInput, BadOption, WeightsMismatch

@@ -1,0 +1,41 @@
+"""The cuts that are worth calibrating."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dag.bundle.reader import Bundle
+from dag.graph.cuts import block_cuts
+from dag.graph.nodes import INPUT
+from dag.planning.candidates import Candidate, prefix_candidates
+from dag.planning.costs import bundle_costs
+from shared import codecs
+
+_MAX_CUTS = 14
+_SMALL_BYTES = 4096  # nothing is gained by rounding less than this
+
+
+def promising_cuts(bundle: Bundle) -> list[str]:
+    """Block boundaries and the first cut after each drop in size, less those that a free step would shrink."""
+    prefixes = list(prefix_candidates(bundle_costs(bundle), [codecs.RAW], frozenset()))
+    blocks = {bundle.cut(name).key for name in block_cuts(bundle.graph)}
+    single = [c for c in prefixes if c.cut in blocks or len(bundle.cut(c.cut).crossing) == 1]
+    weights = np.cumsum([bundle.manifest.nodes[candidate.cut].weight_bytes for candidate in prefixes])
+    weight_at = {candidate.cut: total for candidate, total in zip(prefixes, weights, strict=True)}
+
+    def costs_nothing(earlier: Candidate, later: Candidate) -> bool:
+        free = weight_at[later.cut] - weight_at[earlier.cut] < 1e-3 * weights[-1]
+        return free and later.up.size_bytes <= earlier.up.size_bytes
+
+    chosen, wanted = [INPUT], False
+    for before, here, after in zip(single, single[1:], [*single[2:], None], strict=False):
+        wanted |= here.cut in blocks or here.up.size_bytes < 0.75 * before.up.size_bytes
+        # Moving on past an activation or a pooling layer leaves fewer or sparser values for almost no time.
+        if wanted and not (
+            after and costs_nothing(here, after) and (here.cut not in blocks or after.cut in blocks)
+        ):
+            wanted = False
+            if here.up.size_bytes > _SMALL_BYTES:
+                chosen.append(here.cut)
+    half = _MAX_CUTS // 2  # early cuts are the ones that limits ask for, so the later ones are thinned
+    return chosen[:half] + chosen[half :: -(-len(chosen[half:]) // half) or 1] if prefixes else []

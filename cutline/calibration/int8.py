@@ -1,0 +1,61 @@
+"""Making a bundle's int8 engines: the ranges of its values on some samples, and the answers that check a machine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from dag.engines.int8_check import distance, sampled_answer
+from dag.engines.onnx_int8 import ranged_values, to_int8, uses_int8
+from dag.engines.select import Engine, Part
+from dag.graph.cuts import Cut
+from dag.graph.sizes import holds
+from shared.calibration import Answer, Int8
+
+_SAMPLES = 32  # more only widen the ranges for the rarest values, which coarsens all others
+
+
+def make_int8(engine: Engine, samples: Sequence[Sequence[Any]]) -> Int8 | None:
+    """None if ONNX Runtime cannot run the samples, or nothing in the model can use int8. It has no answers yet."""
+    bundle, graph = engine.bundle, engine.onnx_graph
+    guards = bundle.manifest.onnx_guards
+    usable = [
+        leaves for leaves in samples if all(holds(guard, [x.shape for x in leaves]) for guard in guards)
+    ]
+    if not usable:
+        return None
+    whole = graph.slice(bundle.inputs, bundle.graph.outputs)
+    names, ranges = ranged_values(whole.graph), dict[str, tuple[float, float]]()
+    if names:
+        watched = graph.slice(bundle.inputs, bundle.graph.outputs)
+        known = {value.name for value in watched.graph.output}
+        watched.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in known)
+        session, feeds = graph.session(watched, engine.threads), {value.name for value in watched.graph.input}
+        for leaves in usable[:: -(-len(usable) // _SAMPLES)]:
+            given = {
+                graph.name(v): leaf.numpy(force=True) for v, leaf in zip(bundle.inputs, leaves, strict=True)
+            }
+            made = session.run(names, graph.feed(feeds, given, [leaf.shape for leaf in leaves]))
+            for name, values in zip(names, made, strict=True):
+                finite, (low, high) = np.isfinite(values), ranges.get(name, (0, 0))
+                ranges[name] = (
+                    float(values.min(initial=low, where=finite)),
+                    float(values.max(initial=high, where=finite)),
+                )
+    ranges = {name: (_short(low), _short(high)) for name, (low, high) in ranges.items()}
+    to_int8(whole, ranges, graph.read)
+    return Int8(ranges=ranges, answers={}) if uses_int8(whole) else None
+
+
+def store_answer(engine: Engine, int8: Int8, cut: Cut, exact: Part, rounded: Part) -> None:
+    """From the cut's head in float32 and in int8."""
+    values = sampled_answer(engine.bundle, rounded)
+    noise = distance(values, sampled_answer(engine.bundle, exact))
+    int8.answers[cut.key] = Answer(values=list(map(_short, values)), noise=_short(noise))
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.4g}")

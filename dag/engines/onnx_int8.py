@@ -1,0 +1,246 @@
+"""Rewriting a slice of the ONNX graph to compute in int8.
+
+The weights are rounded here from the bundle's float32 ones, which a redo needs anyway. So all that travels is the
+range of each value around a convolution. Matrix products find their inputs' ranges as they run, since a
+transformer's vary too much to be fixed.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from dag.engines.onnx_tokens import inputs_of
+
+Ranges = Mapping[str, tuple[float, float]]
+
+_CONTRIB = "com.microsoft"
+_BETWEEN_CONVOLUTIONS = ("BatchNormalization", "Relu", "Clip", "Add", "MaxPool")
+
+
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def _has_float_weight(node: onnx.NodeProto, weights: Mapping[str, onnx.TensorProto]) -> bool:
+    return node.input[1] in weights and weights[node.input[1]].data_type == onnx.TensorProto.FLOAT
+
+
+def ranged_values(graph: onnx.GraphProto) -> list[str]:
+    """The values whose ranges `to_int8` can use. A convolution that cuts an image into patches stays in float32."""
+    weights, names = {weight.name: weight for weight in graph.initializer}, dict[str, None]()
+    for node in graph.node:
+        if node.op_type == "Conv" and _has_float_weight(node, weights):
+            strides, kernel = _attributes(node).get("strides", [1]), list(weights[node.input[1]].dims[2:])
+            if strides != kernel or max(strides) == 1:
+                names |= dict.fromkeys([node.input[0], node.output[0]])
+        elif node.op_type in _BETWEEN_CONVOLUTIONS and node.input[0] in names:
+            names[node.output[0]] = None
+    return list(names)
+
+
+def to_int8(part: onnx.ModelProto, ranges: Ranges, read: Callable[[onnx.TensorProto], np.ndarray]) -> None:
+    """Its inputs and outputs stay float32. `read` gives a weight's values."""
+    graph = part.graph
+    rewrite = _Rewrite(graph, ranges, read)
+    nodes = rewrite.run()
+    used = {name for node in nodes for name in inputs_of(node)} | {value.name for value in graph.output}
+    kept = [weight for weight in graph.initializer if weight.name in used]
+    graph.ClearField("node")
+    graph.ClearField("initializer")
+    graph.node.extend(nodes)
+    graph.initializer.extend(kept)
+    while rewrite.constants:
+        name, values = rewrite.constants.popitem()
+        graph.initializer.append(numpy_helper.from_array(values, name))
+    part.opset_import.append(helper.make_opsetid(_CONTRIB, 1))
+
+
+def uses_int8(part: onnx.ModelProto) -> bool:
+    return mixes_rows(part) or any(node.op_type == "QLinearConv" for node in part.graph.node)
+
+
+def mixes_rows(part: onnx.ModelProto) -> bool:
+    """Whether a row's rounding depends on the others in its batch."""
+    return any(node.op_type == "DynamicQuantizeMatMul" for node in part.graph.node)
+
+
+def _rounded(weight: np.ndarray, least_step: Any = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Signed levels, and a step for each index of the first axis."""
+    rows = weight.reshape(len(weight), -1)
+    step = np.maximum(np.maximum(rows.max(1), -rows.min(1)) / 127, least_step + 1e-20)
+    levels = rows / step[:, None]
+    return np.rint(levels, out=levels).astype(np.int8).reshape(weight.shape), step
+
+
+class _Rewrite:
+    """A value may exist as floats, as levels or both, and is converted where a node first needs the other form."""
+
+    def __init__(
+        self, graph: onnx.GraphProto, ranges: Ranges, read: Callable[[onnx.TensorProto], np.ndarray]
+    ) -> None:
+        self._graph, self._ranges, self._read = graph, ranges, read
+        self._weights = {weight.name: weight for weight in graph.initializer}
+        self._outputs = [value.name for value in graph.output]
+        self._makers = {node.output[0]: node for node in graph.node}
+        self._users: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+        for node in graph.node:
+            for name in inputs_of(node):
+                self._users[name].append(node)
+        self.constants: dict[str, np.ndarray] = {}
+        self._nodes: list[onnx.NodeProto] = []
+        self._levels: dict[str, list[str]] = {}  # the names of a value's levels, step and zero
+        self._only_levels: set[str] = set()
+        self._absorbed: set[str] = set()
+
+    def run(self) -> list[onnx.NodeProto]:
+        rules = {
+            "Conv": self._convolution,
+            "Add": self._sum,
+            "MaxPool": self._pooling,
+            "MatMul": self._product,
+            "Gemm": self._linear,
+        }
+        for node in self._graph.node:
+            rule = rules.get(node.op_type)
+            if node.output[0] not in self._absorbed and not (rule and rule(node)):
+                for name in inputs_of(node):
+                    self._as_floats(name)
+                self._nodes.append(node)
+        for name in self._outputs:
+            self._as_floats(name)
+        needed, kept = set(self._outputs), []
+        for node in reversed(self._nodes):  # without those that transposed a float32 weight
+            if needed.intersection(node.output):
+                needed.update(inputs_of(node))
+                kept.append(node)
+        return kept[::-1]
+
+    def _add(
+        self, op_type: str, inputs: Sequence[str], output: str, name: str = "", **attributes: Any
+    ) -> None:
+        self._nodes.append(
+            helper.make_node(op_type, inputs, [output], name or f"{output}_made", **attributes)
+        )
+
+    def _constant(self, name: str, values: np.ndarray) -> str:
+        self.constants[name] = values
+        return name
+
+    def _new_levels(self, name: str) -> list[str]:
+        low, high = min(self._ranges[name][0], 0), max(self._ranges[name][1], 0)
+        step = max(high - low, 1e-12) / 255
+        self._levels[name] = [
+            f"{name}_levels",
+            self._constant(f"{name}_step", np.array(step, np.float32)),
+            self._constant(f"{name}_zero", np.array(round(-low / step), np.uint8)),
+        ]
+        return self._levels[name]
+
+    def _as_levels(self, name: str) -> list[str]:
+        if name not in self._levels:
+            levels, *scale = self._new_levels(name)
+            self._add("QuantizeLinear", [name, *scale], levels)
+        return self._levels[name]
+
+    def _as_floats(self, name: str) -> str:
+        if name in self._only_levels:
+            self._only_levels.remove(name)
+            self._add("DequantizeLinear", self._levels[name], name)
+        return name
+
+    def _sole_user(self, name: str, *op_types: str) -> onnx.NodeProto | None:
+        users = self._users[name]
+        alone = len(users) == 1 and name not in self._outputs and users[0].input[0] == name
+        return users[0] if alone and users[0].op_type in op_types else None
+
+    def _result(self, name: str) -> list[str]:
+        """Levels that end at a range's limits do a following ReLU's work."""
+        user = self._sole_user(name, "Relu", "Clip")
+        low, high = self._ranges.get(user.output[0], (1, 1)) if user else (1, 1)
+        if user and low <= 0 <= high:
+            name = user.output[0]
+            self._absorbed.add(name)
+        self._only_levels.add(name)
+        return self._new_levels(name)
+
+    def _convolution(self, node: onnx.NodeProto) -> bool:
+        (source, *operands), name = filter(None, node.input), node.output[0]
+        if not ({source, name} <= self._ranges.keys() and self._weights.keys() >= set(operands)):
+            return False
+        weight, *given = (self._read(self._weights[operand]) for operand in operands)
+        bias = given[0] if given else np.zeros(len(weight), np.float32)
+        norm = self._sole_user(name, "BatchNormalization")
+        if norm and self._weights.keys() >= set(norm.input[1:]):
+            gain, shift, mean, variance = (self._read(self._weights[operand]) for operand in norm.input[1:])
+            gain = gain / np.sqrt(variance + _attributes(norm).get("epsilon", 1e-5))
+            weight, bias, name = (weight.T * gain).T, (bias - mean) * gain + shift, norm.output[0]
+            self._absorbed.add(name)
+        inputs = self._as_levels(source)
+        # A channel whose weights are nearly zero needs a step at which its bias still fits 32 bits.
+        levels, step = _rounded(weight, least_step=np.abs(bias) / self.constants[inputs[1]] / 2**30)
+        parts = {"weight": levels, "weight_step": step, "weight_zero": np.zeros(len(step), np.int8)}
+        names = [self._constant(f"{name}_{key}", values) for key, values in parts.items()]
+        sums = self._constant(
+            f"{name}_bias", np.rint(bias / step / self.constants[inputs[1]]).astype(np.int32)
+        )
+        result, *scale = self._result(name)
+        self._add("QLinearConv", [*inputs, *names, *scale, sums], result, node.name, **_attributes(node))
+        return True
+
+    def _sum(self, node: onnx.NodeProto) -> bool:
+        if not (self._ranges.keys() >= {*node.input, *node.output} and self._only_levels & set(node.input)):
+            return False
+        inputs = [name for operand in node.input for name in self._as_levels(operand)]
+        result, *scale = self._result(node.output[0])
+        self._add("QLinearAdd", [*inputs, *scale], result, node.name, domain=_CONTRIB)
+        return True
+
+    def _pooling(self, node: onnx.NodeProto) -> bool:
+        if node.input[0] not in self._only_levels or any(self._users[name] for name in node.output[1:]):
+            return False
+        (levels, *scale), name = self._levels[node.input[0]], node.output[0]
+        self._levels[name] = [f"{name}_levels", *scale]
+        self._only_levels.add(name)
+        self._add("MaxPool", [levels], f"{name}_levels", node.name, **_attributes(node))
+        return True
+
+    def _product(self, node: onnx.NodeProto) -> bool:
+        maker = self._makers.get(node.input[1])
+        turned = (
+            maker is not None and maker.op_type == "Transpose" and _attributes(maker).get("perm") == [1, 0]
+        )
+        weight = self._weights.get(maker.input[0] if maker and turned else node.input[1])
+        if weight is None or weight.data_type != onnx.TensorProto.FLOAT or len(weight.dims) != 2:
+            return False
+        name, bias, user = node.output[0], [], self._sole_user(node.output[0], "Add")
+        added = self._weights.get(user.input[1]) if user else None
+        if user and added and list(added.dims) == [weight.dims[0 if turned else 1]]:
+            name, bias = user.output[0], [added.name]
+            self._absorbed.add(name)
+        self._multiply(node, self._read(weight) if turned else self._read(weight).T, bias, name)
+        return True
+
+    def _linear(self, node: onnx.NodeProto) -> bool:
+        """The layer that gives the scores is left alone, since nothing averages its errors out."""
+        settings = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0} | _attributes(node)
+        weight, bias = self._weights.get(node.input[1]), node.input[2:]
+        plain = (settings["alpha"], settings["beta"], settings["transA"]) == (1, 1, 0)
+        if not (plain and weight and _has_float_weight(node, self._weights) and self._users[node.output[0]]):
+            return False
+        rows = self._read(weight) if settings["transB"] else self._read(weight).T
+        if any(name not in self._weights or list(self._weights[name].dims) != [len(rows)] for name in bias):
+            return False
+        self._multiply(node, rows, bias, node.output[0])
+        return True
+
+    def _multiply(self, node: onnx.NodeProto, rows: np.ndarray, bias: Sequence[str], name: str) -> None:
+        levels, step = _rounded(rows)
+        weight = [self._constant(f"{name}_weight", levels.T), self._constant(f"{name}_weight_step", step)]
+        inputs = [self._as_floats(node.input[0]), *weight, "", *bias]
+        self._add("DynamicQuantizeMatMul", inputs, name, node.name, domain=_CONTRIB)

@@ -1,0 +1,164 @@
+"""Planning with drafts, on made-up costs: two layers of 100 ms on the device and 20 ms on the server, a third in int8."""
+
+from dataclasses import replace
+
+import pytest
+
+from dag.graph.cuts import resolve_cut
+from dag.graph.nodes import Graph
+from dag.planning.costs import Costs, Payload
+from dag.planning.planner import Planner
+from dag.planning.report import make_plan
+from dag.planning.timing import Conditions
+from edge_client.network.remote import Trip
+from edge_client.routing.plan import Record, Size
+from edge_client.routing.router import Router, Setup
+from shared.calibration import Calibration, Check, Precisions, Trial
+from shared.errors import Unavailable
+from shared.options import Goal, Link
+
+GRAPH = Graph({"input": [], "a": [("input", 0)], "b": [("a", 0)], "output": [("b", 0)]})
+CHECKS = [Check(0, 0, 12, 0.04, 0.06), Check(0.2, 0.1, 2, 0.005, 0.0095), Check(0.4, 0.2, 0, 0.002, 0.004)]
+
+
+def trial(cut, codec, sent_bytes, checks=CHECKS, **precisions):
+    figures = {
+        "observed": 0.97,
+        "agreement": 1 - checks[0].miss_rate,
+        "low": 1 - checks[0].most_missed,
+        "high": 1,
+    }
+    return Trial(
+        cut=cut,
+        codec=codec,
+        sent_bytes=sent_bytes,
+        reply_bytes=0,
+        checks=checks,
+        precisions=Precisions(**precisions),
+        **figures,
+    )
+
+
+def costs_with(*trials):
+    plain = [one for one in trials if one.precisions == Precisions()]
+    mixed = [one for one in trials if one not in plain]
+    calibration = Calibration(
+        fingerprint="", metric="top1", samples=400, rows=400, scores=0, trials=plain, precision_trials=mixed
+    )
+    payloads = {
+        ("input", 0): Payload(100_000, exposes_input=True),
+        ("a", 0): Payload(200_000),
+        ("b", 0): Payload(0),
+    }
+    device, server, third = ({"a": ms, "b": ms} for ms in (100, 20, 100 / 3))
+    others = {"device_ms_at": {"int8": third}, "server_ms_at": {"int8": {"a": 5, "b": 5}}}
+    return Costs(
+        GRAPH, device, server, payloads, {"a": 1e6, "b": 1e6}, calibration=calibration, by_row=True, **others
+    )
+
+
+LOCAL, REMOTE = trial("output", "raw", 0, device="int8"), trial("input", "raw", 0, server="int8")
+
+
+def plan(costs, mbps, cut=None, rows=1, slowdown=1, **goal):
+    now = Conditions(Link(bandwidth_mbps=mbps, rtt_ms=10), 0, slowdown, size_factor=rows, rows=rows)
+    return make_plan(Planner(costs, Goal(**goal), cut and resolve_cut(GRAPH, cut)), now)
+
+
+def test_the_expected_time_includes_the_best_redo():
+    slow, quick = (plan(costs_with(LOCAL), mbps, min_agreement=0.99) for mbps in (1, 8))
+    assert (slow.cut, slow.device_precision, slow.redo.cut, slow.redo_share) == (
+        "output",
+        "int8",
+        "output",
+        pytest.approx(0.1),
+    )
+    assert slow.predicted_ms.total == pytest.approx(200 / 3 + 0.1 * 200)
+    assert (quick.redo.cut, quick.bytes_sent) == ("input", 10_000)
+    assert quick.predicted_ms.total == pytest.approx(200 / 3 + 0.1 * (100 + 10 + 40))
+
+
+def test_each_level_gets_the_smallest_margin_that_meets_it():
+    plans = [plan(costs_with(LOCAL), 1, min_agreement=level) for level in (0.9, 0.99, 0.995, 0.999, None)]
+    assert [(p.device_precision, p.redo and p.redo.margin) for p in plans] == [
+        ("int8", None),
+        ("int8", 0.2),
+        ("int8", 0.4),
+        ("float32", None),
+        ("float32", None),
+    ]
+
+
+def test_a_redo_on_the_server_costs_no_trip():
+    best = plan(costs_with(REMOTE), 80, min_agreement=0.99)
+    assert best.redo.on_server and best.bytes_sent == 100_000
+    assert best.predicted_ms.total == pytest.approx(10 + 10 + 10 + 0.1 * 40)
+
+
+def test_a_lossy_redo_shares_the_budget_with_its_draft():
+    surer = trial("a", "q6", 20_000, [Check(0, 0, 0, 0.002, 0.005)])
+    best = plan(costs_with(trial("a", "q2", 5_000), surer), 0.3, cut="a", min_agreement=0.99)
+    assert (best.codec, best.redo.codec, best.redo.margin, best.bytes_sent) == ("q2", "q6", 0.4, 9_000)
+
+
+def test_in_a_batch_any_close_row_costs_a_trip_and_only_it_costs_bytes():
+    costs = costs_with(LOCAL)
+    rowwise, whole = (
+        plan(replace(costs, by_row=by_row), 8, rows=4, min_agreement=0.99) for by_row in (True, False)
+    )
+    assert rowwise.predicted_ms.round_trip == pytest.approx(10 * (1 - 0.9**4))
+    assert (rowwise.bytes_sent, whole.bytes_sent) == (40_000, round(400_000 * (1 - 0.9**4)))
+
+
+def test_a_redo_keeps_every_limit():
+    costs = costs_with(LOCAL)
+    assert plan(costs, 8, min_agreement=0.99, keep_input=True).redo.cut == "output"
+    assert plan(costs, 8, min_agreement=0.99, earliest_cut="a").redo.cut == "output"
+    assert plan(costs, 1, min_agreement=0.99, max_memory_mb=3).redo is None
+    assert plan(costs, 1, min_agreement=0.99, max_memory_mb=5).memory_mb == pytest.approx(4.6)
+
+
+def test_int8_that_is_slower_or_was_not_profiled_is_not_used():
+    for times in ({"int8": {"a": 95, "b": 95}}, {}):
+        best = plan(replace(costs_with(LOCAL), device_ms_at=times), 1, min_agreement=0.99)
+        assert (best.device_precision, best.redo) == ("float32", None)
+
+
+def test_a_slower_device_sends_its_work_away():
+    own, slower = (plan(costs_with(), 2, slowdown=slowdown) for slowdown in (1, 5))
+    assert (own.cut, slower.cut, slower.slowdown) == ("output", "input", 5)
+    assert next(c for c in slower.runners_up if c.cut == "output").predicted_ms.total == 1000
+
+
+def router_with(*trials, mbps):
+    clock = [0.0]
+    router = Router(
+        costs_with(*trials), Setup(Goal(min_agreement=0.99), None, None, "onnx", "onnx"), lambda: clock[0]
+    )
+    router.learn_probe(0, Trip(0, 0, 10, 0, 0), 0)
+    router.learn_probe(100_000, Trip(100_000, 0, 10 + 800 / mbps, 800 / mbps, 0), 0)
+    for one in router.first_plan().passes:
+        router.server_warmed(one, Trip(0, 0, 10, 0, 0))
+
+    def call(close_rows=0):
+        clock[0] += 1
+        decision = router.choose(Size())
+        router.learn(Record(decision, close_rows=close_rows if decision.plan.redo else 0))
+        return decision.plan
+
+    return router, call
+
+
+def test_inputs_that_are_always_redone_end_the_drafting_and_it_is_tried_again_later():
+    _, call = router_with(LOCAL, mbps=1)
+    assert all(call(close_rows=number % 10 == 0).redo for number in range(200))
+    assert None in [call(close_rows=1).redo for _ in range(100)]
+    assert [call().redo for _ in range(200)][-1]
+
+
+def test_without_the_server_the_device_drafts_by_itself():
+    router, call = router_with(LOCAL, REMOTE, mbps=80)
+    assert call().precisions == Precisions(server="int8")
+    router.server_failed(Unavailable("Gone."))
+    alone = call()
+    assert (alone.cut.key, alone.precisions.device, alone.redo.plan.cut.key) == ("output", "int8", "output")

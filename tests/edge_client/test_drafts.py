@@ -1,0 +1,214 @@
+"""Drafts and their redos through a real server. The model has random weights, centred so that its classes are close."""
+
+import json
+import shutil
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+import httpx
+import numpy as np
+import pytest
+import torch
+
+import cutline
+from benchmarks.faults import FaultyLink
+from cutline.calibration.trials import Calibrator, tail_at
+from cutline.server_process import ServerProcess
+from dag.engines.select import Engine
+from dag.planning.drafts import with_redo
+from dag.planning.planner import Planner
+from edge_client.api import client_on, open_device
+from shared.calibration import Precisions
+from shared.options import ClientOptions, Goal
+from tests import zoo
+from tests.cloud_server.live import fields, infer, refusal, unpacked
+
+LEVEL, CUT = 0.99, "block.relu@1"
+SAMPLES = [[zoo.image(seed)] for seed in range(200)]
+UNSEEN = torch.cat([zoo.image(seed) for seed in range(1000, 1300)])
+INT8_DEVICE, INT8_SERVER, BOTH = Precisions("int8"), Precisions(server="int8"), Precisions("int8", "int8")
+
+
+@pytest.fixture(scope="module")
+@torch.no_grad()
+def model():
+    made = zoo.tiny_model()
+    made.fc.bias -= made(torch.cat([x for (x,) in SAMPLES])).mean(0)
+    return made.requires_grad_(False)
+
+
+@pytest.fixture(scope="module")
+def bundle(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drafts") / "tiny"
+    made = cutline.prepare(model, (zoo.image(),), folder, labels=zoo.LABELS)
+    calibration = Calibrator(Engine(made), SAMPLES, None).run([made.cut("input"), made.cut(CUT)])
+    (folder / "calibration.json").write_text(calibration.model_dump_json())
+    return made
+
+
+@pytest.fixture(scope="module")
+def served(bundle, tmp_path_factory):
+    """`tiny`, and `spare`: a copy whose calibration tests may replace."""
+    spare = shutil.copytree(bundle.folder, tmp_path_factory.mktemp("spare") / "spare")
+    with ServerProcess(bundle.folder, spare, "--device", "cpu") as process:
+        process.spare = spare
+        yield process
+
+
+@contextmanager
+def following(url, cut, codec, precisions, redo_cut, own=None, **options):
+    """A client with this draft, and an exact redo at `redo_cut`. So small a model would never choose int8."""
+    options = ClientOptions.of(min_agreement=LEVEL, device="cpu", **options)
+    with open_device(url, "tiny", own, options) as device:
+        device.try_int8()
+        planner = Planner(device.costs(device.measure(1)), options.goal)
+        (draft,) = (
+            c for c in planner.drafts if (c.cut, c.codec.name, c.precisions) == (cut, codec, precisions)
+        )
+        surer = next(c for c in planner.allowed if c.cut == redo_cut and not c.trial)
+        plan = with_redo(planner.costs, draft, surer, LEVEL)
+        with closing(client_on(device, options, plan=plan)) as client:
+            yield (lambda x: client.run(((x,), {}))), plan
+
+
+def agreement(model, scores):
+    return (scores.argmax(1) == model(UNSEEN).argmax(1)).double().mean().item()
+
+
+@pytest.mark.parametrize(
+    ("cut", "codec", "precisions", "redo_cut", "engines"),
+    [
+        ("output", "raw", INT8_DEVICE, "output", ["onnx-int8", None]),
+        ("output", "raw", INT8_DEVICE, "input", ["onnx-int8", None]),
+        ("input", "pixels", INT8_SERVER, "input", [None, "onnx-int8"]),
+        (CUT, "q6", BOTH, CUT, ["onnx-int8", "onnx-int8"]),
+        (CUT, "q6", Precisions(), "output", ["onnx", "onnx"]),
+    ],
+)
+def test_a_draft_errs_alone_and_keeps_its_level_once_close_calls_are_redone(
+    served, model, cut, codec, precisions, redo_cut, engines
+):
+    with following(served.url, cut, codec, precisions, redo_cut) as (run, plan):
+        results = [run(x[None]) for x in UNSEEN]
+    assert plan.trial.observed < LEVEL <= agreement(model, torch.cat([result.output for result in results]))
+    assert np.mean([result.redone for result in results]) == pytest.approx(
+        plan.redo.check.redo_share, abs=0.1
+    )
+    for x, result, exact in zip(UNSEEN, results, model(UNSEEN), strict=True):
+        assert (result.cut, list(result.engines.values())) == (cut, engines)
+        assert torch.allclose(result.output[0], exact, atol=1e-5) == result.redone, x
+
+
+def test_a_server_that_has_the_exact_tensors_redoes_without_a_second_request(served):
+    with following(served.url, "input", "raw", INT8_SERVER, "input") as (run, _):
+        results = [run(x[None]) for x in UNSEEN[:60]]
+    assert {result.redone for result in results} == {True, False}
+    assert max(result.bytes_sent for result in results) < 1.1 * UNSEEN[0].nbytes
+
+
+@pytest.mark.parametrize(
+    ("cut", "codec", "precisions", "hooks"),
+    [
+        ("input", "raw", INT8_SERVER, False),
+        ("output", "raw", INT8_DEVICE, False),
+        (CUT, "q6", INT8_SERVER, True),
+    ],
+    ids=["on the server", "on the device", "with hooks"],
+)
+def test_only_the_close_rows_of_a_batch_are_redone(served, model, cut, codec, precisions, hooks):
+    with following(served.url, cut, codec, precisions, "input", model if hooks else None) as (run, _):
+        alone, together = [run(x[None]) for x in UNSEEN[:40]], run(UNSEEN[:40])
+    assert together.redone and 0 < sum(result.redone for result in alone) < 40
+    torch.testing.assert_close(
+        together.output, torch.cat([result.output for result in alone]), atol=1e-5, rtol=0
+    )
+    assert together.bytes_sent <= sum(result.bytes_sent for result in alone)
+
+
+@pytest.mark.parametrize(("cut", "codec", "precisions"), [(CUT, "q6", BOTH), ("output", "raw", INT8_DEVICE)])
+def test_a_draft_whose_link_dies_is_still_answered_at_its_level(served, model, cut, codec, precisions):
+    with FaultyLink(served.port) as link, following(link.url, cut, codec, precisions, "input") as (run, _):
+        link.mode, link.cut_after_bytes = "cut_request", 0
+        results = [run(x[None]) for x in UNSEEN]
+    assert all(result.ran_locally for result in results) and any(result.fallback for result in results)
+    assert agreement(model, torch.cat([result.output for result in results])) >= LEVEL
+
+
+def test_min_agreement_is_the_only_switch_for_calls_and_streams(served, model):
+    with cutline.connect(
+        served.url, "tiny", cut=CUT, codec="q6", min_agreement=LEVEL, fallback=False
+    ) as split:
+        assert {split.run(x[None]).redone for x in UNSEEN[:60]} == {True, False}
+        assert agreement(model, torch.cat(list(split.stream(UNSEEN[:, None])))) >= LEVEL
+    for cut in ("auto", "input", "output"):
+        with cutline.connect(served.url, "tiny", cut=cut) as split:
+            zoo.assert_same(split(UNSEEN[:20]), model(UNSEEN[:20]))
+
+
+def test_int8_that_misses_its_stored_answer_is_used_at_neither_end(served, bundle, fresh_home):
+    def precisions():
+        with open_device(served.url, "spare", None, ClientOptions.of(device="cpu")) as device:
+            device.try_int8()
+            costs = device.costs(device.measure(1))
+        return list(costs.device_ms_at), list(costs.server_ms_at)
+
+    assert precisions() == (["int8"], ["int8"])
+    calibration = bundle.calibration()
+    stored = calibration.int8.answers["output"]
+    stored.values = [value + 5 * stored.noise for value in stored.values]
+    (served.spare / "calibration.json").write_text(calibration.model_dump_json())
+    assert precisions() == ([], [])
+
+
+def test_a_request_gets_int8_only_with_the_ranges_that_its_device_was_calibrated_with(served, bundle):
+    with httpx.Client(base_url=served.url, trust_env=False) as http:
+        digests = bundle.calibration().int8.digest, "another"
+        replies = (infer(http, fields(bundle, precision="int8", ranges=digest)) for digest in digests)
+        assert [unpacked(reply).engine for reply in replies] == ["onnx-int8", "onnx"]
+        assert refusal(infer(http, fields(bundle, check=[1, 0.5]))) == (422, "bad_input")
+        assert refusal(infer(http, fields(bundle, check=[0, -1]))) == (400, "bad_message")
+
+
+def test_an_older_reader_finds_only_plain_codecs_among_the_trials(bundle):
+    stored = json.loads((bundle.folder / "calibration.json").read_text())
+    assert stored["format_version"] == 1 and stored["precision_trials"]
+    for trial in stored["trials"]:
+        assert trial["precisions"] == ["float32", "float32"] and trial["low"] <= trial["observed"]
+
+
+def test_a_servers_lower_precision_is_a_draft_where_it_was_measured_and_unused_elsewhere(served, bundle):
+    """bfloat16 on a CPU stands in for a CUDA server's."""
+    engine = Engine(bundle, "walker")
+    servers = {"bfloat16": lambda cut: tail_at(engine, "bfloat16", cut)}
+    measured = Calibrator(engine, SAMPLES, None, servers=servers).run([bundle.cut("pool")])
+    with open_device(served.url, "tiny", None, ClientOptions.of(device="cpu")) as device:
+        costs = device.costs(device.measure(1))
+    costs = replace(costs, server_precision="bfloat16", server_ms_at={"float32": costs.server_ms})
+
+    def offered(calibration, **goal):
+        planner = Planner(replace(costs, calibration=calibration), Goal(**goal), bundle.cut("pool"))
+        return [{c.precisions.server for c in group} for group in (planner.allowed, planner.drafts)]
+
+    assert offered(measured) == [{"bfloat16"}, set()]
+    assert offered(bundle.calibration(), min_agreement=LEVEL) == [{"float32"}, set()]
+    assert offered(measured, min_agreement=LEVEL) == [{"float32"}, {"bfloat16"}]
+
+
+def test_the_commands_show_a_drafts_redos(cli, served, model, tmp_path):
+    for index, (x, top) in enumerate(zip(UNSEEN[:40], model(UNSEEN).argmax(1), strict=False)):
+        (tmp_path / str(int(top))).mkdir(exist_ok=True)
+        np.save(tmp_path / str(int(top)) / f"{index}.npy", x[None].numpy())
+    at = "--server", served.url, "--model", "tiny", "--codec", "q6", "--min-agreement", LEVEL
+    assert "In int8" in cli("profile", *at[:4], "--device", "cpu").stdout
+    plan = json.loads(cli("plan", *at, "--cut", CUT, "--link", "3g", "--json").stdout)
+    assert plan["redo"]["cut"] == CUT and 0 < plan["redo_share"] < 0.6 and "redone" in plan["reason"]
+    assert "redone" in cli("plan", *at, "--cut", CUT, "--link", "3g").stdout
+    benched = cli(
+        "bench", *at, "--cuts", CUT, "--link", "lan", "--inputs", tmp_path, "--repeats", 40, "--json"
+    )
+    (row,) = (row for row in json.loads(benched.stdout)["rows"] if row["cut"] == CUT)
+    assert 0 < row["redo_share"] < 0.6
+    answers = cli("infer", tmp_path, *at, "--cut", CUT, "--json").stdout.splitlines()
+    assert {json.loads(line)["redone"] for line in answers} == {True, False}
+    _, row = json.loads(cli("evaluate", tmp_path, *at, "--cuts", CUT, "--json").stdout)["rows"]
+    assert 0 < row["redo_share"] < 0.6 and row["agreement"] > 0.97
