@@ -17,7 +17,7 @@ Metric = Literal["top1", "pixels", "l2", "none"]
 
 _USELESS_BELOW = 0.9  # a pass that agrees less is dropped
 _RESAMPLES = 500
-_INTERVAL = (0.05, 0.95)
+_INTERVAL = (0.025, 0.975)
 
 
 class Estimate(NamedTuple):

@@ -21,7 +21,7 @@ _RIVALS = 3  # the runners-up that are watched for overtaking the best class
 _CLOSE_CALLS = 48  # errors are taken from at least this many of the smallest margins
 _FIRST_LOOK = 12  # errors seen before a draft can be dropped
 _MOST_FLIPS, _MOST_REDONE = 0.2, 0.6  # beyond these shares a draft saves nothing
-_SIGMAS = 1.645  # to each end of a 90% interval
+_SIGMAS = 1.96  # to each end of a 95% interval
 # A check is kept for each of these rates of misses. Those under a caller's level leave room for a lossy redo.
 _MISS_RATES = (0.1, 0.05, 0.03, 0.02, 0.015, 0.01, 0.008, 0.005, 0.003, 0.001)
 

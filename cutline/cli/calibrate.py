@@ -56,7 +56,7 @@ def calibrate(
     engine = Engine(bundle, placement.engine, pick_device(placement.device))
     if precision != "float32" and engine.device.type != "cuda":
         raise BadOption(f"The precision {precision} needs a CUDA device. Calibrate on the server's machine.")
-    servers = {precision: partial(tail_at, engine, precision)} if precision != "float32" else {}
+    servers = {str(precision): partial(tail_at, engine, precision)} if precision != "float32" else {}
     inputs = [
         bind(manifest, *as_example_takes(manifest, *sample))
         for sample in read_samples(samples, manifest.preprocess, max_samples)
@@ -109,7 +109,7 @@ def _print_trials(bundle: Bundle, calibration: Calibration) -> None:
         "kB",
         "counted",
         "expected",
-        "90% interval",
+        "95% interval",
         "redone",
     )
     show.out.print(show.table(headers, rows, left=5))

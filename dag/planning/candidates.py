@@ -201,6 +201,5 @@ def prefix_candidates(costs: Costs, codecs: Sequence[Codec], earliest: frozenset
         down = totals(returned, [download(costs, span[0], codec) for span in returned], len(Transfer()))
         for index in wanted:
             node, device, server, memory, (exposed, _) = prefixes[index]
-            moved = Transfer(*up[index]), Transfer(*down[index])
-            limits = memory, exposed > 0, index >= first_allowed
-            yield Candidate(node, codec, device, server, *moved, *limits, precisions)
+            figures = device, server, Transfer(*up[index]), Transfer(*down[index]), memory
+            yield Candidate(node, codec, *figures, exposed > 0, index >= first_allowed, precisions)

@@ -104,7 +104,7 @@ class Planner:
             if not (reachable and codec and costs):
                 continue
             if trial.cut == OUTPUT:
-                codecs = [RAW]
+                codecs: list[Codec] = [RAW]
             elif codec.exact:
                 codecs = [one for one in self._codecs if one.exact]
             else:

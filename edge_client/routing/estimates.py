@@ -63,7 +63,8 @@ class RedoRate:
 
     @property
     def value(self) -> float:
-        return max((self._seen - 2 * math.sqrt(self._seen)) / max(self._expected, 0.5), 1)
+        evident = self._seen - 2 * math.sqrt(self._seen) > self._expected
+        return self._seen / max(self._expected, 0.01) if evident else 1
 
 
 class Estimates:

@@ -94,6 +94,20 @@ def _levels_as_before(values: np.ndarray, channel: tuple[int, int]) -> tuple[np.
     return found
 
 
+def _levels_from_darkest(values: np.ndarray, channel: tuple[int, int]) -> tuple[np.ndarray, _Scale] | None:
+    """As `_levels_afresh` numbers them, which earlier images' scale gives too wherever this one has adjacent levels."""
+    if (found := _levels_as_before(values, channel)) is None:
+        return None
+    levels, (seen, grid, table) = found
+    used = np.bincount(levels.reshape(-1)[:: levels.size // 256 | 1], minlength=3) > 0
+    if not (used[:-2] & used[1:-1] & used[2:]).any():
+        return _levels_afresh(values)
+    if darkest := levels.min():
+        levels -= darkest
+        grid, table = np.array([table[darkest], grid[1]]), np.roll(table, -int(darkest))
+    return levels, _Scale(seen, grid, table)
+
+
 def find_pixels(array: np.ndarray, any_numbering: bool = False) -> Pixels | None:
     """The 8-bit image behind a float32 array, or None if some channel is not 256 evenly spaced values.
 
@@ -107,8 +121,9 @@ def find_pixels(array: np.ndarray, any_numbering: bool = False) -> Pixels | None
         np.empty(images.shape, np.uint8), np.empty((channels, 2), "<f4"), np.empty((channels, 256), "<f4")
     )
     for channel in range(channels):
-        values = images[:, channel]
-        found = _levels_as_before(values, (channel, channels)) if any_numbering else _levels_afresh(values)
+        found = (_levels_as_before if any_numbering else _levels_from_darkest)(
+            images[:, channel], (channel, channels)
+        )
         if found is None:
             return None
         pixels.levels[:, channel], (_, pixels.grid[channel], pixels.table[channel]) = found
@@ -159,17 +174,20 @@ def unpack_pixels(parts: list[bytes], shape: tuple[int, ...]) -> np.ndarray:
 
 def pack_jpeg(pixels: Pixels, quality: int) -> list[bytes] | None:
     """None for an image that JPEG cannot hold, and for a mask, which has only two levels."""
-    if max(pixels.levels.shape[2:]) > _JPEG_MAX_SIDE or pixels.levels.max() <= 1:
+    brightest = pixels.levels.max(axis=(0, 2, 3))
+    if max(pixels.levels.shape[2:]) > _JPEG_MAX_SIDE or brightest.max() <= 1:
         return None
     # An image with few, widely spaced levels is spread out again, or JPEG's error would swamp it.
-    gain = 255 // np.maximum(pixels.levels.max(axis=(0, 2, 3)), 1)
+    gain = 255 // np.maximum(brightest, 1)
     grid = pixels.grid.copy()
     grid[:, 1] /= gain
     parts = [grid.tobytes()]
-    for planes in pixels.levels * gain[:, None, None]:
+    for planes in pixels.levels * gain[:, None, None] if gain.max() > 1 else pixels.levels:
         file = io.BytesIO()
         image = Image.merge("RGB" if len(planes) == 3 else "L", [Image.fromarray(plane) for plane in planes])
-        image.save(file, "JPEG", quality=quality, subsampling=0, optimize=True)
+        image.save(
+            file, "JPEG", quality=quality, subsampling=0
+        )  # tuned tables save 3%, and take twice as long
         parts.append(file.getvalue())
     return parts
 

@@ -50,7 +50,7 @@ def encode(value: Any, codec: Codec) -> Record:
 
 def encode_reply(value: Any, codec: Codec) -> Record:
     """For a request that used `codec`. Class scores return exactly, however many rows a batch has."""
-    size_bytes, shape = getattr(value, "nbytes", 0), getattr(value, "shape", ())
+    size_bytes, shape = getattr(value, "nbytes", 0), list(getattr(value, "shape", ()))
     if len(shape) == 2 and not codec.exact and codec.for_reply(size_bytes / max(shape[0], 1)).exact:
         codec = ZSTD
     return encode(value, codec.for_reply(size_bytes))

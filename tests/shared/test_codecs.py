@@ -6,7 +6,7 @@ import torch
 
 from dag.pytorch.tensors import DTYPES, decode_tensors, to_array
 from shared import codecs, wire
-from shared.codecs import CODECS
+from shared.codecs import CODECS, images
 from shared.errors import BadMessage, TooLarge
 from tests import zoo
 
@@ -149,6 +149,23 @@ def test_jpeg_shrinks_as_its_quality_falls():
     sizes = [codecs.encoded_bytes(record) for _, record in results]
     assert sizes == sorted(sizes, reverse=True)
     assert (results[0][0] - image).abs().max() < 5 / 255 / 0.2
+
+
+def test_what_jpeg_makes_of_an_image_does_not_depend_on_the_images_before_it():
+    photo = zoo.image(height=64, width=64)
+    mask = torch.where(photo > 0, photo[..., :1, :1], photo[..., 1:2, :1])
+    for image in (photo, mask):
+        images._last_scales.clear()
+        first = sent(image, "jpeg90")
+        sent((torch.arange(3 * 256).view(1, 3, 16, 16) % 256 / 255 - zoo.MEAN) / zoo.STD, "pixels")
+        again = sent(image, "jpeg90")
+        assert first[1]["codec"] == again[1]["codec"] == ("jpeg90" if image is photo else "pixels")
+        torch.testing.assert_close(first[0], again[0], atol=1e-4, rtol=0)
+
+
+def test_class_scores_return_exactly_in_a_batch_of_any_size():
+    scores, features = torch.randn(64, 1000).numpy(), torch.randn(1, 64, 1000).numpy()
+    assert [codecs.encode_reply(one, CODECS["q4"])["codec"] for one in (scores, features)] == ["zstd", "q8"]
 
 
 def test_a_record_that_lies_about_its_size_is_refused_before_allocating():
