@@ -10,6 +10,7 @@ import statistics
 import sys
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from cutline.server_process import ServerProcess
 from dag.bundle.manifest import CALIBRATION
 from dag.bundle.reader import Bundle
 from dag.engines.select import Engine
+from dag.planning.candidates import Candidate
 from dag.planning.planner import Planner
 from dag.planning.report import describe
 from dag.planning.timing import Conditions
@@ -37,10 +39,17 @@ def held_out(folder: Path, bundle: Path, count: int) -> list[Any]:
     return [unseen[index * len(unseen) // count] for index in range(count)]
 
 
+def label(one: Candidate) -> str:
+    return "on the device" if one.local and not one.trial else describe(one).label
+
+
 def on_unseen(
     bundle: Bundle, cuts: list[str], unseen: list[Any]
 ) -> Iterator[tuple[str, str, float, float, float]]:
-    """Per cut: its plan, the share redone, the mean bytes sent, and the agreement."""
+    """Per cut: its plan, the share redone, the mean bytes sent, and the agreement.
+
+    The last cut is run again for a device that holds only the head, whose redos must go to the server.
+    """
     with (
         ServerProcess(bundle.folder) as server,
         open_device(server.url, bundle.name, None, patient_options()) as device,
@@ -55,14 +64,16 @@ def on_unseen(
             device.costs(device.measure()),
             [main_tensor(r.output).argmax() for r in results("output")],
         )
-        for cut in (*cuts, "output"):
-            plan = Planner(costs, Goal(min_agreement=LEVEL), bundle.cut(cut)).best(
-                Conditions(LINKS["3g"], 0, 5)
-            )
+        for cut, whole in (*((cut, True) for cut in (*cuts, "output")), (cuts[-1], False)):
+            held = {
+                layer: ms for layer, ms in costs.device_ms.items() if whole or layer in bundle.cut(cut).device
+            }
+            planner = Planner(replace(costs, device_ms=held), Goal(min_agreement=LEVEL), bundle.cut(cut))
+            plan = planner.best(Conditions(LINKS["3g"], device_factor=5))
             made = results(cut, plan)
             yield (
-                cut,
-                "; then ".join(describe(one).label for one in plan.passes),
+                cut if whole else f"{cut}, no fallback",
+                "; then ".join(map(label, plan.passes)),
                 statistics.fmean(result.redone for result in made),
                 statistics.fmean(result.bytes_sent for result in made),
                 statistics.fmean(

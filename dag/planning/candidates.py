@@ -136,17 +136,26 @@ def head_memory(costs: Costs, layers: Iterable[str]) -> Iterator[float]:
 def candidate_for(costs: Costs, cut: Cut, codec: Codec, earliest: frozenset[str]) -> Candidate:
     head = [layer for layer in costs.graph.layers if layer in cut.device]
     *_, memory_bytes = head_memory(costs, head)
-    return Candidate(
+    unsent = Candidate(
         cut.key,
-        RAW if cut.local else codec,
+        RAW,
         sum(costs.device_ms.get(layer, math.inf) for layer in head),
         sum(costs.server_ms.get(layer, 0) for layer in costs.graph.layers if layer not in cut.device),
-        _total(upload(costs, value, codec) for value in cut.crossing),
-        _total(download(costs, value, codec) for value in cut.returned),
+        Transfer(),
+        Transfer(),
         memory_bytes,
         any(costs.payloads[value].exposes_input for value in cut.crossing),
         earliest <= cut.device,
         Precisions(server=FLOAT32 if cut.local else costs.server_precision),
+    )
+    return with_codec(costs, unsent, cut, codec)
+
+
+def with_codec(costs: Costs, candidate: Candidate, cut: Cut, codec: Codec) -> Candidate:
+    return candidate._replace(
+        codec=RAW if cut.local else codec,
+        up=_total(upload(costs, value, codec) for value in cut.crossing),
+        down=_total(download(costs, value, codec) for value in cut.returned),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -14,6 +15,7 @@ from dag.planning.costs import Costs, Payload, bundle_costs
 from edge_client.routing.plan import Size
 from shared.arrays import STORAGE
 from shared.calibration import FLOAT32
+from shared.errors import NoPlan
 
 _PREDICTION_ERROR = 1.2  # a request may be this much larger than predicted
 
@@ -47,6 +49,13 @@ class MemoryLimit:
 
     def fits(self, cut: str, size: Size) -> bool:
         return self.need_mb(cut, size) <= self.max_memory_mb
+
+    def refusal(self, cuts: Iterable[str], size: Size) -> NoPlan:
+        need_mb, cut = min((self.need_mb(cut, size), cut) for cut in cuts)
+        return NoPlan(
+            f"No plan fits within max_memory_mb={self.max_memory_mb} for inputs of the shapes {list(size.shapes)}. "
+            f"The nearest, the cut {cut!r}, needs {need_mb:.2f} MB on the device. Send a smaller batch."
+        )
 
     def holds(self, plan: Candidate, size: Size, with_tail: bool) -> bool:
         """An int8 head is counted at its float32 size, on top of the float32 layers for its redo or a fallback."""

@@ -26,7 +26,7 @@ from edge_client.routing.selection import MARGIN, Selection
 from edge_client.routing.setup import Setup
 from edge_client.routing.sharing import MAX_IN_FLIGHT, SharingPlanner
 from shared.codecs import RAW
-from shared.errors import CutlineError, NoPlan, ReplayDiverged, TooLarge
+from shared.errors import CutlineError, ReplayDiverged, TooLarge
 from shared.options import Link
 
 # Making engines takes time from the calls at both ends. For this many times as long as that took, only a
@@ -117,7 +117,10 @@ class Router:
             selection.update(now, self._is_ready, suits)
         if not suits(selection.current):  # so the call must wait for an engine, or be refused
             found = selection.best(now, suits) or selection.best(now, partial(self._fits, size=size))
-            return found or self._refuse(selection, size)
+            if found is None:
+                assert self.setup.memory is not None
+                raise self.setup.memory.refusal((one.cut for one in selection.planner.allowed), size)
+            return found
         if self._in_flight >= self._backlog(selection):
             return self._alone()
         if self._estimates.doubts_device(self._called_at):  # only a call can time it without disturbing calls
@@ -126,15 +129,6 @@ class Router:
             )
             return trial or selection.current
         return selection.current
-
-    def _refuse(self, selection: Selection, size: Size) -> Candidate:
-        memory = self.setup.memory
-        assert memory is not None
-        need_mb, cut = min((memory.need_mb(one.cut, size), one.cut) for one in selection.planner.allowed)
-        raise NoPlan(
-            f"No plan fits within max_memory_mb={memory.max_memory_mb} for inputs of the shapes {list(size.shapes)}. "
-            f"The nearest, the cut {cut!r}, needs {need_mb:.2f} MB on the device. Send a smaller batch."
-        )
 
     def _selection(self, use: Use) -> Selection:
         goal, cut, codec, *_ = self.setup
@@ -240,21 +234,11 @@ class Router:
             rested = now - budget.spent_at > PROBE_EVERY_S
             if rested and not self._in_flight and now - self._estimates.link_timed_at > PROBE_EVERY_S:
                 self._estimates.server.add(1)  # unused, the server is assumed to return to its profile
-                return [PING, PROBE] if self._server_could_help() else [PING]
+                could_help = any(
+                    one.could_use_server(self._conditions()) for one in self._selections.values()
+                )
+                return [PING, PROBE] if could_help else [PING]
             return [PING] if rested and self._estimates.rtt_in_doubt else []
-
-    def _server_could_help(self) -> bool:
-        """Whether any link with this round trip would beat running locally; if not, probing it is waste."""
-        now = self._conditions()
-        ideal = replace(now, link=Link(bandwidth_mbps=1e4, rtt_ms=now.link.rtt_ms), server_factor=1)
-        for selection in self._selections.values():
-            planner, uses_server = selection.planner, any(not one.local for one in selection.current.passes)
-            score = partial(planner.score, now=ideal)
-            bound = MARGIN * score(selection.current)
-            remote = (one for one in (*planner.allowed, *planner.drafts) if not one.local)
-            if uses_server or any(score(one) < bound for one in remote):
-                return True
-        return False
 
     def learn_probe(self, size_bytes: int, trip: Trip | None, waited_ms: float, first: bool = False) -> None:
         """No trip means no answer. The `first` probes, at connecting, replace each other and are not budgeted."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from dag.planning.candidates import Candidate
 from dag.planning.planner import Planner, Test
 from dag.planning.timing import Conditions
+from shared.options import Link
 
 MARGIN = 0.9  # a new plan must cost less than this share of the current one, so that ties do not flap
 _DRIFT, _SEARCH_EVERY_S = 1.05, 1.0  # look again once an estimate has moved this much; search no more often
@@ -43,6 +45,15 @@ class Selection:
     def beats_current(self, other: Candidate, now: Conditions, suits: Test, margin: float = MARGIN) -> bool:
         score = self.planner.score
         return not suits(self.current) or score(other, now) < margin * score(self.current, now)
+
+    def could_use_server(self, now: Conditions) -> bool:
+        """Whether any link with this round trip would beat running locally; if not, probing it is waste."""
+        if not all(one.local for one in self.current.passes):
+            return True
+        planner, link = self.planner, Link(bandwidth_mbps=1e4, rtt_ms=now.link.rtt_ms)
+        score = partial(planner.score, now=replace(now, link=link, server_factor=1))
+        bound = MARGIN * score(self.current)
+        return any(score(one) < bound for one in (*planner.allowed, *planner.drafts) if not one.local)
 
     def is_settled(self, now: Conditions, is_ready: Test, suits: Test) -> bool:
         """Whether `update` would find nothing new, which spares most calls its work."""

@@ -201,7 +201,7 @@ def test_the_commands_show_a_drafts_redos(cli, served, model, tmp_path):
     at = "--server", served.url, "--model", "tiny", "--codec", "q6", "--min-agreement", LEVEL
     assert "In int8" in cli("profile", *at[:4], "--device", "cpu").stdout
     plan = json.loads(cli("plan", *at, "--cut", CUT, "--link", "3g", "--json").stdout)
-    assert plan["redo"]["cut"] == CUT and 0 < plan["redo_share"] < 0.6 and "redone" in plan["reason"]
+    assert plan["redo"]["margin"] > 0 and 0 < plan["redo_share"] < 0.6 and "redone" in plan["reason"]
     assert "redone" in cli("plan", *at, "--cut", CUT, "--link", "3g").stdout
     benched = cli(
         "bench", *at, "--cuts", CUT, "--link", "lan", "--inputs", tmp_path, "--repeats", 40, "--json"

@@ -95,9 +95,11 @@ def test_a_redo_on_the_server_costs_no_trip():
     assert best.predicted_ms.total == pytest.approx(10 + 10 + 10 + 0.1 * 40)
 
 
-def test_a_lossy_redo_shares_the_budget_with_its_draft():
+def test_a_device_that_holds_only_the_head_may_redo_with_a_finer_codec_within_the_same_budget():
     surer = trial("a", "q6", 20_000, [Check(0, 0, 0, 0.002, 0.005)])
-    best = plan(costs_with(trial("a", "q2", 5_000), surer), 0.3, cut="a", min_agreement=0.99)
+    costs = costs_with(trial("a", "q2", 5_000), surer)
+    assert plan(costs, 0.3, cut="a", min_agreement=0.99).redo.cut == "output"
+    best = plan(replace(costs, device_ms={"a": 100}), 0.3, cut="a", min_agreement=0.99)
     assert (best.codec, best.redo.codec, best.redo.margin, best.bytes_sent) == ("q2", "q6", 0.4, 9_000)
 
 
