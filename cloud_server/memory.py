@@ -7,7 +7,6 @@ import gc
 import platform
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
 from typing import Any
 
 import psutil
@@ -15,7 +14,10 @@ import torch
 
 from cloud_server.models.served import Served
 from dag.graph.cuts import Cut
+from shared.calibration import INT8
 from shared.messages import DeviceMemory
+
+Key = tuple[Served, str, str]
 
 _libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
@@ -35,18 +37,26 @@ def _collect() -> None:
         gc.freeze()
 
 
+def _key(served: Served, cut: Cut, precision: str) -> Key:
+    return (
+        served,
+        served.tail_key(cut),
+        served.int8.digest if served.int8 and precision == INT8 else precision,
+    )
+
+
 class EngineCache:
-    """The tails of recently used cuts. The newest stays even if it alone is over the budget."""
+    """The tails of recently used cuts. The newest cut's stay even over the budget, since one request may need two."""
 
     def __init__(self, budget_bytes: int, device: torch.device) -> None:
         self._budget_bytes, self._device = budget_bytes, device
-        self._tails: OrderedDict[tuple[Served, Hashable], tuple[Any, int]] = OrderedDict()
+        self._tails: OrderedDict[Key, tuple[Any, int]] = OrderedDict()
         self._lock = threading.Lock()
         self._process = psutil.Process()
         self._peak_bytes = 0
 
     def find(self, served: Served, cut: Cut, precision: str) -> Any:
-        key = (served, served.tail_key(cut, precision))
+        key = _key(served, cut, precision)
         with self._lock:
             if key not in self._tails:
                 return None
@@ -57,21 +67,23 @@ class EngineCache:
         """Slow unless the tail is cached. One thread at a time may call it."""
         if tail := self.find(served, cut, precision):
             return tail
-        size_bytes = served.tail_bytes(cut)
-        self._make_room(size_bytes)
+        key, size_bytes = _key(served, cut, precision), served.tail_bytes(cut)
+        self._make_room(key, size_bytes)
         tail = served.make_tail(cut, precision)
         self.note_peak()
         with self._lock:
-            self._tails[served, served.tail_key(cut, precision)] = tail, size_bytes
+            self._tails[key] = tail, size_bytes
         _trim()
         return tail
 
-    def _make_room(self, size_bytes: int) -> None:
+    def _make_room(self, new: Key, size_bytes: int) -> None:
         """Before the new engine is made, so that the budget bounds the peak as well."""
         evicted = set()
         with self._lock:
-            while self._tails and self._engine_bytes() + size_bytes > self._budget_bytes:
-                evicted.add(self._tails.popitem(last=False)[0][0].engine_name)
+            for key in [key for key in self._tails if key[:2] != new[:2]]:
+                if self._engine_bytes() + size_bytes > self._budget_bytes:
+                    del self._tails[key]
+                    evicted.add(key[0].engine_name)
         if "replay" in evicted:
             _collect()
         _trim()

@@ -77,7 +77,7 @@ class State:
                 served.profile, served.precision_agreement = previous.profile, previous.precision_agreement
             else:
                 served.measure(whole)
-            served.try_int8(served.calibration)
+        served.try_int8(served.calibration, self.scheduler.running)
         why = f" (not ONNX Runtime: {bundle.manifest.no_onnx})" if bundle.manifest.no_onnx else ""
         log.info(
             "%s: %s on %s%s, %.1f ms for the whole model",
@@ -109,8 +109,7 @@ class State:
 
     def _read_calibration(self, served: Served) -> None:
         if served.calibration_changed():
-            with self.scheduler.running:
-                served.read_calibration()
+            served.read_calibration(self.scheduler.running)
 
     def profiles(self, served: Served) -> ProfileStore:
         return ProfileStore(self._home / "registered" / served.bundle.name / served.bundle.fingerprint)

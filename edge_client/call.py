@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -48,7 +49,10 @@ def run_call(session: Session, arguments: Arguments, slot: Slot) -> Result:
         return _result(first.output, [first], started)
     slot.acquire()
     again, merge = runner.rows_of(call, first.close_rows)
-    redo = _run_pass(session, again, router.choose_redo(first.decision, again.size), slot, started)
+    decision = router.choose_redo(
+        first.decision, again.size, (session.server.deadline_ms or math.inf) - _ms_since(started)
+    )
+    redo = _run_pass(session, again, decision, slot, started)
     return _result(merge(first.output, redo.output), [first, redo], started)
 
 

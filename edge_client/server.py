@@ -44,7 +44,7 @@ class Server:
 
     def __init__(self, remote: Remote, model: Served | None, deadline_ms: float | None, pinned: bool) -> None:
         """Without a `model` it can only be probed."""
-        self._remote, self._model, self._deadline_ms = remote, model, deadline_ms
+        self._remote, self._model, self.deadline_ms = remote, model, deadline_ms
         self._with_fallback = PINNED if pinned else PLANNED
         self._lock = threading.Lock()
         self._traffic = Traffic()
@@ -75,7 +75,7 @@ class Server:
                 f"The cut {plan.cut.name!r} sends {len(values):,} tensors; the limit is {wire.MAX_TENSORS:,}."
             )
         records = [codecs.encode(value, plan.codec) for value in values]
-        until = None if self._deadline_ms is None else started + self._deadline_ms / 1000
+        until = None if self.deadline_ms is None else started + self.deadline_ms / 1000
         with self._lock:
             wait_s = self._traffic.wait_s + decision.wait_s(sum(map(codecs.encoded_bytes, records)))
         timeout_s = until - time.perf_counter() if until else self._allowance(decision).seconds(wait_s)

@@ -43,6 +43,9 @@ class Profile(BaseModel):
     threads: int = Field(default=1, ge=1, le=65536)
     layers: list[LayerCost] = Field(max_length=MAX_LAYERS)
     codecs: dict[str, CodecSpeed] = Field(default_factory=dict, max_length=64)
+    call_ms: NonNegative = Field(
+        default=0, description="What each request costs besides its codecs and layers."
+    )
     precision: str = Field(
         default="float32", max_length=16, description="The one that `layers` were timed at."
     )

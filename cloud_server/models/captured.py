@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+import threading
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -63,19 +63,20 @@ class CapturedModel(Served):
             self.profile.precision = self.precision
             self.profile.precisions = {FLOAT32: {layer.name: layer.time_ms for layer in exact.layers}}
 
-    def try_int8(self, calibration: Calibration | None) -> None:
+    def try_int8(self, calibration: Calibration | None, quiet: threading.Lock) -> None:
         if self.engine_name != "onnx":
             return
         int8, everything = calibration.int8 if calibration else None, self.bundle.cut(OUTPUT)
         whole = checked_head(self._engine, int8, everything) if int8 else None
-        times = {INT8: int8_times(self._engine, everything, whole, int8)} if int8 and whole else {}
+        with quiet:
+            times = {INT8: int8_times(self._engine, everything, whole, int8)} if int8 and whole else {}
         self.int8, self.profile = (
             int8 if whole else None,
             self.profile.model_copy(update={"precisions": times}),
         )
 
-    def tail_key(self, cut: Cut, precision: str) -> Hashable:
-        return cut.key, self.int8.digest if self.int8 and precision == INT8 else precision
+    def tail_key(self, cut: Cut) -> str:
+        return cut.key
 
     def tail_bytes(self, cut: Cut) -> int:
         """Its weights, and room for its largest tensors."""

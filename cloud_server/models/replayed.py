@@ -46,7 +46,7 @@ class ReplayedModel(Served):
                 "If it was written for the CPU, serve it with --device cpu."
             ) from error
 
-    def tail_key(self, cut: Cut, precision: str) -> str:
+    def tail_key(self, cut: Cut) -> str:
         return INPUT
 
     def tail_bytes(self, cut: Cut) -> int:

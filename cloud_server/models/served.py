@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -46,8 +46,8 @@ class Served(ABC):
         """Profile this machine with `whole`, the tail of the `input` cut, which warms it up as well."""
 
     @abstractmethod
-    def tail_key(self, cut: Cut, precision: str) -> Hashable:
-        """Equal for those that share a tail."""
+    def tail_key(self, cut: Cut) -> str:
+        """Equal for cuts that share their tails."""
 
     @abstractmethod
     def tail_bytes(self, cut: Cut) -> int:
@@ -82,18 +82,18 @@ class Served(ABC):
     def calibration_changed(self) -> bool:
         return self._calibration_stamp() != self._calibrated_at
 
-    def read_calibration(self) -> None:
+    def read_calibration(self, quiet: threading.Lock) -> None:
         """So that calibrating needs no restart."""
         stamp, calibration = self._calibration_stamp(), None
         try:
             calibration = self.bundle.calibration()
         except BadBundle as error:
             log.warning("%s", error)
-        self.try_int8(calibration)
+        self.try_int8(calibration, quiet)
         self._calibrated_at, self.calibration = stamp, calibration
 
-    def try_int8(self, calibration: Calibration | None) -> None:
-        """Check and profile the calibration's int8 engine, where this model can have one."""
+    def try_int8(self, calibration: Calibration | None, quiet: threading.Lock) -> None:
+        """Check and profile the calibration's int8 engine, if this model can have one. Holding `quiet` pauses requests."""
         self.int8 = None
 
     def precision_for(self, request: wire.Request) -> str:

@@ -46,6 +46,7 @@ class FlipTally(Tally):
 
     def add(self, reference: Any, output: Any) -> None:
         exact, draft = (main_tensor(result).double() for result in (reference, output))  # type: ignore[union-attr]
+        self._hopeless |= bool(exact.isfinite().all() and not draft.isfinite().all())
         ranked = exact.topk(self._margins.shape[1] + 1).indices
         change = (draft - exact).nan_to_num(1e30).gather(1, ranked)
         errors = (change[:, 1:] - change[:, :1]).numpy()
@@ -79,7 +80,9 @@ class FlipTally(Tally):
         """The chance that a measured error brings a measured margin within the threshold of zero."""
         errors, margins = np.array(self._errors)[:, 0], self._margins[:, 0]
         within = np.searchsorted(margins, errors + threshold) - np.searchsorted(margins, errors - threshold)
-        return float(within.mean() / len(margins))
+        return max(float(within.mean()), float(threshold > 0)) / len(
+            margins
+        )  # never none, or redos would seem free
 
     def estimate(self) -> Estimate:
         count, flips = len(self._margins), np.array(self._flips)
@@ -93,7 +96,7 @@ class FlipTally(Tally):
         checks = [
             Check(
                 float(f"{thresholds[at] * 1.0005:.4g}"),
-                round(self._redo_share(thresholds[at]), 3),
+                round(self._redo_share(thresholds[at]), 5),
                 int(misses[at]),
                 round(rates[at], 5),
                 round(most[at], 5),

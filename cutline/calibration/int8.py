@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,12 +41,12 @@ def make_int8(engine: Engine, samples: Sequence[Sequence[Any]]) -> Int8 | None:
             }
             made = session.run(names, graph.feed(feeds, given, [leaf.shape for leaf in leaves]))
             for name, values in zip(names, made, strict=True):
-                finite, (low, high) = np.isfinite(values), ranges.get(name, (0, 0))
+                finite, (low, high) = np.isfinite(values), ranges.get(name, (math.inf, -math.inf))
                 ranges[name] = (
                     float(values.min(initial=low, where=finite)),
                     float(values.max(initial=high, where=finite)),
                 )
-    ranges = {name: (_short(low), _short(high)) for name, (low, high) in ranges.items()}
+    ranges = {name: (_short(low), _short(high)) for name, (low, high) in ranges.items() if low <= high}
     to_int8(whole, ranges, graph.read)
     return Int8(ranges=ranges, answers={}) if uses_int8(whole) else None
 

@@ -33,6 +33,8 @@ _FEATURE_CODECS = [CODECS[name] for name in ("float16", "q8", "q6", "q5", "q4", 
 _IMAGE_CODECS = [codec for codec in CODECS.values() if codec.for_images and not codec.exact]
 # Beside int8's own noise, the finer ones cost bytes and gain nothing.
 _COARSE_CODECS = ("q6", "q4", "q3", "q2", "jpeg98", "jpeg95", "jpeg90", "jpeg75")
+# This takes the figures of int8 at both ends, which has the same noise and more. Measuring it would double the time.
+_INT8_HEAD = Precisions(INT8, FLOAT32)
 _CLASSIFIER_NAME = re.compile(r"fc|class|head|logit|softmax", re.IGNORECASE)
 
 Leaves = Sequence[torch.Tensor]
@@ -123,6 +125,9 @@ class Calibrator:
         cuts = sorted([*cuts, self._bundle.cut(OUTPUT)], key=lambda cut: len(cut.device))
         trials = [trial for cut in cuts if self.metric != "none" for trial in self._try(cut)]
         mixed = [trial for trial in trials if trial.precisions != Precisions()]
+        mixed += [
+            t.model_copy(update={"precisions": _INT8_HEAD}) for t in mixed if t.precisions == (INT8, INT8)
+        ]
         return Calibration(
             fingerprint=self._bundle.fingerprint,
             metric=self.metric,
@@ -166,6 +171,8 @@ class Calibrator:
         images = [codecs.encode(to_array(leaf), codecs.PIXELS).get("codec") == "pixels" for leaf in crossing]
         lossy = [] if cut.local else _IMAGE_CODECS if all(images) else _FEATURE_CODECS
         for precisions in (Precisions(device, server) for device in heads for server in tails):
+            if precisions == _INT8_HEAD and INT8 in tails:
+                continue
             yield from [(RAW, precisions)] * (precisions != Precisions())
             yield from ((c, precisions) for c in lossy if INT8 not in precisions or c.name in _COARSE_CODECS)
 

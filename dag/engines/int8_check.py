@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from contextlib import suppress
 
 import numpy as np
 
@@ -11,8 +12,10 @@ from dag.engines.select import Engine, Part
 from dag.graph.cuts import Cut
 from dag.pytorch.tensors import to_tensors
 from shared.calibration import Int8
+from shared.errors import LayerFailed
 
 _VALUES = 128
+_MASKED = 1e4  # an attention mask's values would drown all others
 _TOLERANCE = 2  # times int8's own noise. Processors round differently, and each then has noise of its own.
 
 
@@ -20,9 +23,12 @@ def sampled_answer(bundle: Bundle, head: Part) -> np.ndarray:
     """Evenly spread values of what `head` makes of the example."""
     inputs = to_tensors(bundle.example_inputs())
     made = head(inputs, [leaf.shape for leaf in inputs])
-    flat = np.concatenate([leaf.numpy(force=True).reshape(-1).astype(np.float32) for leaf in made])
+    floats = [
+        leaf.numpy(force=True).reshape(-1) for leaf in made if leaf.is_floating_point() and leaf.numel()
+    ]
+    flat = np.concatenate(floats or [np.zeros(1)])
     picks = np.arange(min(len(flat), _VALUES)) * (len(flat) // _VALUES | 1) % len(flat)
-    return np.nan_to_num(flat[picks], posinf=0, neginf=0).astype(float)
+    return np.where(np.abs(flat[picks]) < _MASKED, flat[picks], 0).astype(float)
 
 
 def distance(first: np.ndarray, second: np.ndarray) -> float:
@@ -30,12 +36,15 @@ def distance(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def checked_head(engine: Engine, int8: Int8, cut: Cut) -> Part | None:
-    """The int8 head of one of the cuts in `int8.answers`, or None if it cannot be trusted here."""
-    head, stored = engine.part(engine.bundle.inputs, cut.head_values, int8), int8.answers[cut.key]
-    own, wanted = sampled_answer(engine.bundle, head), np.array(stored.values)
-    slack = _TOLERANCE * stored.noise + 1e-3 * np.abs(wanted).max(initial=0)
-    if own.shape == wanted.shape and distance(own, wanted) <= slack:
-        return head
+    """The cut's int8 head, or None if it cannot be trusted here."""
+    if (stored := int8.answers.get(cut.key)) is None:
+        return None
+    head = engine.part(engine.bundle.inputs, cut.head_values, int8)
+    with suppress(LayerFailed):
+        own, wanted = sampled_answer(engine.bundle, head), np.array(stored.values)
+        slack = _TOLERANCE * stored.noise + 1e-3 * np.abs(wanted).mean()
+        if own.shape == wanted.shape and distance(own, wanted) <= slack:
+            return head
     logging.getLogger("cutline").warning(
         "In int8, this machine does not give the calibrated answer of %s, so it stays in float32.",
         engine.bundle.name,

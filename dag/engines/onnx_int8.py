@@ -184,7 +184,7 @@ class _Rewrite:
         """Levels that end at a range's limits do a following ReLU's work."""
         user = self._sole_user(name, "Relu", "Clip")
         low, high = self._ranges.get(user.output[0], (1, 1)) if user else (1, 1)
-        if user and low <= 0 <= high:
+        if user and low <= 0 <= high:  # levels always include zero, which a Clip may not
             name = user.output[0]
             self._absorbed.add(name)
         self._only_levels.add(name)
@@ -197,7 +197,7 @@ class _Rewrite:
         weight, *given = (self._read(self._weights[operand]) for operand in operands)
         bias = given[0] if given else np.zeros(len(weight), np.float32)
         norm = self._sole_user(name, "BatchNormalization")
-        if norm and self._weights.keys() >= set(norm.input[1:]):
+        if norm and self._weights.keys() >= set(norm.input[1:]) and norm.output[0] in self._ranges:
             gain, shift, mean, variance = (self._read(self._weights[operand]) for operand in norm.input[1:])
             gain = gain / np.sqrt(variance + _attributes(norm).get("epsilon", 1e-5))
             weight, bias, name = (

@@ -66,7 +66,8 @@ class Branches:
                 )
         before = [0, *accumulate(device.values())]
         after = [0, *accumulate(reversed(server.values()))][::-1]
-        fixed = (now.link.rtt_ms + now.queue_ms) * power.wait
+        fixed = (now.link.rtt_ms + now.queue_ms + costs.call_ms[1]) * power.wait
+        fixed += costs.call_ms[0] * now.device_factor * power.compute
 
         def outside(region: Region) -> float:
             return fixed + before[region.start] + after[region.start + len(region.layers)]

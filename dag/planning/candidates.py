@@ -48,6 +48,7 @@ class Candidate(NamedTuple):
     exposes_input: bool
     reaches_earliest: bool
     precisions: Precisions
+    call_ms: tuple[float, float]
     trial: Trial | None = None
     redo: Redo | None = None
 
@@ -147,6 +148,7 @@ def candidate_for(costs: Costs, cut: Cut, codec: Codec, earliest: frozenset[str]
         any(costs.payloads[value].exposes_input for value in cut.crossing),
         earliest <= cut.device,
         Precisions(server=FLOAT32 if cut.local else costs.server_precision),
+        costs.call_ms,
     )
     return with_codec(costs, unsent, cut, codec)
 
@@ -211,4 +213,6 @@ def prefix_candidates(costs: Costs, codecs: Sequence[Codec], earliest: frozenset
         for index in wanted:
             node, device, server, memory, (exposed, _) = prefixes[index]
             figures = device, server, Transfer(*up[index]), Transfer(*down[index]), memory
-            yield Candidate(node, codec, *figures, exposed > 0, index >= first_allowed, precisions)
+            yield Candidate(
+                node, codec, *figures, exposed > 0, index >= first_allowed, precisions, costs.call_ms
+            )

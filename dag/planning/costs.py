@@ -46,6 +46,7 @@ class Costs:
     server_precision: str = FLOAT32  # that of `server_ms`
     by_row: bool = False  # whether some rows of a batch can be run without the others
     warnings: Sequence[str] = ()
+    call_ms: tuple[float, float] = (0, 0)  # on the device and on the server, for each request
 
     def at(self, precisions: Precisions) -> Costs | None:
         """These costs at other precisions, if both machines can run them."""
@@ -95,6 +96,7 @@ def bundle_costs(
         server.precision if server else FLOAT32,
         bundle.by_row(graph.outputs),
         [profile.warning for profile in (device, server) if profile and profile.warning],
+        (device.call_ms if device else 0, server.call_ms if server else 0),
     )
 
 

@@ -32,14 +32,15 @@ def pass_times(candidate: Candidate, now: Conditions, share: float = 1, trips: f
     device = now.device_factor * size
     if candidate.local:
         return candidate.device_ms * device, 0, 0, 0, 0, 0, 0
-    up, down = candidate.up, candidate.down
+    up, down, (device_call_ms, server_call_ms) = candidate.up, candidate.down, candidate.call_ms
     return (
         candidate.device_ms * device,
-        max(up.device_ms + down.device_ms, 0) * device,
+        max(up.device_ms + down.device_ms, 0) * device + device_call_ms * now.device_factor * trips,
         now.link.upload_ms(max(up.size_bytes, 0) * size),
         now.link.rtt_ms * trips,
         now.queue_ms * trips,
-        max(candidate.server_ms + up.server_ms + down.server_ms, 0) * now.server_factor * size,
+        max(candidate.server_ms + up.server_ms + down.server_ms, 0) * now.server_factor * size
+        + server_call_ms * trips,
         now.link.download_ms(max(down.size_bytes, 0) * size),
     )
 

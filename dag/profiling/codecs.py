@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import io
+import socket
+import statistics
 import time
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
+from http.client import parse_headers
 from typing import Any
 
 import numpy as np
 
 from dag.bundle.manifest import ValueInfo
-from shared import codecs
+from shared import codecs, wire
 from shared.arrays import Tagged
 from shared.messages import CodecSpeed
 
 _SAMPLED_VALUES = 2**18
 _WINDOW_S = 0.03  # long enough to average over a scheduler's or a throttle's pauses
+_CALL_RUNS, _CALL_IDLE_S = 5, 0.03
 
 
 def measure(info: ValueInfo, value: Any) -> None:
@@ -45,16 +51,42 @@ def codec_speeds() -> dict[str, CodecSpeed]:
 
 
 def _speed(codec: codecs.Codec, array: np.ndarray) -> CodecSpeed:
-    encode_ms = _mean_ms(lambda: [bytes(part) for part in codecs.encode(array, codec)["data"]])
-    decode_ms = _mean_ms(partial(codecs.decode, [codecs.encode(array, codec)]))
+    encode_ms = _cold_ms(lambda: [bytes(part) for part in codecs.encode(array, codec)["data"]])
+    decode_ms = _cold_ms(partial(codecs.decode, [codecs.encode(array, codec)]))
     megabytes = array.nbytes / 1e6
     return CodecSpeed(encode_ms_per_mb=encode_ms / megabytes, decode_ms_per_mb=decode_ms / megabytes)
 
 
-def _mean_ms(run: Callable[[], Any]) -> float:
+def call_ms() -> float:
+    """What a call costs at either end besides its codecs and layers, by the same work on a message that is sent nowhere."""
+    scores = np.zeros((1, 1000), np.float32)
+    head = b"content-length: 4096\r\ncontent-type: application/msgpack\r\n\r\n"
+
+    def exchange() -> None:
+        message: Any
+        for message in (wire.Request(fingerprint="", cut="", shapes=[[1, 1000]]), wire.Reply(engine="")):
+            message.tensors = [codecs.encode(scores, codecs.RAW)]
+            with closing(socket.socket()):
+                parse_headers(io.BytesIO(head))
+            codecs.decode(wire.unpack(type(message), wire.pack(message)).tensors)
+
+    return _cold_ms(exchange, _CALL_RUNS, _CALL_IDLE_S)
+
+
+def _cold_ms(run: Callable[[], Any], runs: int = 3, idle_s: float = 0.004) -> float:
+    """After a wait, as in a real call, where caches have gone cold. That can be several times a tight loop's time.
+
+    A run is too short to show a throttle's pauses, so its processor time is scaled as a longer loop's was.
+    """
     run()
-    started, count = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - started) < _WINDOW_S or count < 3:
+    started, cpu_started, count = time.perf_counter(), time.thread_time(), 0
+    while (elapsed_s := time.perf_counter() - started) < _WINDOW_S or count < 3:
         run()
         count += 1
-    return elapsed * 1000 / count
+    stretch, cold_s = elapsed_s / (time.thread_time() - cpu_started or elapsed_s), []
+    for _ in range(runs):
+        time.sleep(idle_s)
+        cpu_started = time.thread_time()
+        run()
+        cold_s.append(time.thread_time() - cpu_started)
+    return max(elapsed_s / count, statistics.median(cold_s) * stretch) * 1000

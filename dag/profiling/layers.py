@@ -17,7 +17,7 @@ from dag.engines.hooks import Hooked
 from dag.engines.onnx import kernel_times
 from dag.engines.select import Engine, Part
 from dag.graph.cuts import Cut
-from dag.profiling.codecs import codec_speeds
+from dag.profiling.codecs import call_ms, codec_speeds
 from dag.pytorch.devices import usable_threads
 from dag.pytorch.tensors import to_tensors
 from shared.calibration import Int8
@@ -172,4 +172,5 @@ def assemble_profile(
         threads=usable_threads(),
         layers=layers,
         codecs=codec_speeds(),
+        call_ms=call_ms(),
     )

@@ -40,6 +40,7 @@ class _Side:
     offered: list[str] | None = None
     fingerprint: str = ""
     edge: str = ""
+    call_ms: float = 0
 
 
 def read_costs(dag: Path, costs: Path | None, device_costs: Path | None, server_costs: Path | None) -> Costs:
@@ -79,6 +80,7 @@ def read_costs(dag: Path, costs: Path | None, device_costs: Path | None, server_
         device.offered,
         dag.resolve().parent.name if dag.name == DAG else dag.stem,
         device.edge,
+        call_ms=(device.call_ms, server.call_ms),
     )
 
 
@@ -187,6 +189,7 @@ def _own_side(sheet: Sheet, dag: DagFile) -> _Side:
         side.aliases |= {from_cell(alias): node for alias in sheet.text(row, "ends_blocks").split()}
     first = rows[INPUT]
     side.fingerprint, side.edge = (from_cell(sheet.text(first, column)) for column in ("fingerprint", "edge"))
+    side.call_ms = sheet.number(first, "call_ms") if sheet.has("call_ms") else 0
     for codec in {codec.timed_as for codec in CODECS.values()}:
         if sheet.has(f"{codec}_encode_ms_per_mb"):
             speeds = {way: sheet.number(first, f"{codec}_{way}") for way in CodecSpeed.model_fields}

@@ -19,7 +19,7 @@ _TIMES = ("time_ms", "median_ms", "spread_ms", "load_ms")
 
 
 def profile_csv(profile: Profile, bundle: Bundle) -> str:
-    """A row for `input` and one per layer. The codecs' speeds stand on the row of `input`."""
+    """A row for `input` and one per layer. The codecs' speeds and a request's own cost stand on the row of `input`."""
     graph, offered = bundle.graph, bundle_costs(bundle, profile).offered
     measured = {layer.name: layer.model_dump(include=set(_TIMES)) for layer in profile.layers}
     measured[INPUT] = dict.fromkeys(_TIMES, 0)
@@ -55,6 +55,7 @@ def profile_csv(profile: Profile, bundle: Bundle) -> str:
                 "edge": as_cell(profile.edge),
             }
         )
+    rows[0]["call_ms"] = round(profile.call_ms, 6)
     for codec, speed in profile.codecs.items():
         rows[0] |= {
             as_cell(f"{codec}_{way}"): round(getattr(speed, way), 6) for way in CodecSpeed.model_fields

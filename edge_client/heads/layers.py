@@ -143,7 +143,7 @@ class LayerRunner(BundleRunner):
 
     def run(self, plan: Plan, call: Call, with_tail: bool) -> AbstractContextManager[Head]:
         is_int8 = plan.precisions.device == INT8
-        if not (plan.cut.key in self._int8_heads if is_int8 else self._usable(plan.cut, with_tail)):
+        if self.frugal and not plan.is_redo:  # another size's engines may have to go
             self.load(plan, with_tail)
         return nullcontext(
             self._run_int8(plan.cut, call) if is_int8 else self._run(plan.cut, call, with_tail)

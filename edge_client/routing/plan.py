@@ -36,6 +36,7 @@ class Plan:
     server_engine: str | None
     precisions: Precisions = Precisions()  # noqa: RUF009 (immutable)
     redo: Redo | None = None
+    is_redo: bool = False
 
     @property
     def passes(self) -> tuple[Plan, ...]:

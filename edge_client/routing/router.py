@@ -15,7 +15,7 @@ from dag.graph.nodes import OUTPUT, Value
 from dag.planning.candidates import Candidate
 from dag.planning.costs import Costs, Payload
 from dag.planning.planner import Planner
-from dag.planning.timing import Conditions, slowest_stage_ms, stage_times
+from dag.planning.timing import Conditions, pass_times, slowest_stage_ms, stage_times
 from edge_client.network.remote import Trip
 from edge_client.routing.estimates import Estimates
 from edge_client.routing.health import Health
@@ -67,16 +67,22 @@ class Router:
             self._health.check()
             self._called_at, self._size = self._clock(), size
             candidate = self.setup.fixed or self._select(self._selection(use), size)
-            return self._decide(candidate, size, self._alone)
+            return self._decide(candidate, size, self.with_tail(), self._alone)
 
-    def choose_redo(self, draft: Decision, size: Size) -> Decision:
-        """`size` is that of the rows that were too close to call."""
+    def choose_redo(self, draft: Decision, size: Size, left_ms: float = math.inf) -> Decision:
+        """`size` is that of the rows that were too close to call, and `left_ms` what remains of a fixed deadline."""
         with self._lock:
             self._health.check()
-            return self._decide(draft.costs.passes[-1], size, lambda: self._local)
+            surer = draft.costs.passes[-1]
+            if draft.can_finish and sum(pass_times(surer, self._estimates.measured(size))) > MARGIN * left_ms:
+                surer = self._local
+            decision = self._decide(surer, size, draft.can_finish, lambda: self._local)
+        return replace(decision, plan=replace(decision.plan, is_redo=True))
 
-    def _decide(self, candidate: Candidate, size: Size, instead: Callable[[], Candidate]) -> Decision:
-        can_finish, reason = self.with_tail(), None
+    def _decide(
+        self, candidate: Candidate, size: Size, can_finish: bool, instead: Callable[[], Candidate]
+    ) -> Decision:
+        reason = None
         if can_finish and self._health.state == "down" and not (candidate.local and candidate.trial):
             candidate, reason = instead(), self._health.why
         elif can_finish and not self._requests.admits(candidate, size):

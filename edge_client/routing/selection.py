@@ -13,6 +13,7 @@ from shared.options import Link
 
 MARGIN = 0.9  # a new plan must cost less than this share of the current one, so that ties do not flap
 _DRIFT, _SEARCH_EVERY_S = 1.05, 1.0  # look again once an estimate has moved this much; search no more often
+_JUMP = 1.25  # a call itself looks again only after a larger move, since that costs it time
 
 State = tuple[float, ...]
 
@@ -22,8 +23,8 @@ def _state(now: Conditions) -> State:
     return link.bandwidth_mbps, link.downlink_mbps or 1, link.rtt_ms + now.queue_ms + 5, now.rows, *factors
 
 
-def _is_like(old: State, new: State) -> bool:
-    return bool(old) and all(a / _DRIFT < b < a * _DRIFT for a, b in zip(old, new, strict=True))
+def _is_like(old: State, new: State, drift: float) -> bool:
+    return bool(old) and all(a / drift < b < a * drift for a, b in zip(old, new, strict=True))
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Selection:
     def is_settled(self, now: Conditions, is_ready: Test, suits: Test) -> bool:
         """Whether `update` would find nothing new, which spares most calls its work."""
         arrived = self.wanted and is_ready(self.wanted)
-        return not arrived and _is_like(self.compared_for, _state(now)) and suits(self.current)
+        return not arrived and _is_like(self.compared_for, _state(now), _JUMP) and suits(self.current)
 
     def update(self, now: Conditions, is_ready: Test, suits: Test) -> None:
         """Move to the best of the few plans that are ready."""
@@ -73,7 +74,7 @@ class Selection:
         if not self.used or time_s < self.searched_at + _SEARCH_EVERY_S:
             return False
         self.used, state = False, (*_state(now), margin)
-        if _is_like(self.searched_for, state):
+        if _is_like(self.searched_for, state, _DRIFT):
             return False
         self.searched_for, self.searched_at = state, time_s
         return True

@@ -88,30 +88,35 @@ def _levels_as_before(values: np.ndarray, channel: tuple[int, int]) -> tuple[np.
             levels = _to_levels(values, *last.grid)
         if (last.table.view("<i4").take(levels, mode="wrap") == values.view("<i4")).all():
             return levels, last
+    return _levels_to_remember(values, channel)
+
+
+def _levels_to_remember(values: np.ndarray, channel: tuple[int, int]) -> tuple[np.ndarray, _Scale] | None:
     if found := _levels_afresh(values):
+        last = _last_scales.get(channel)
         wider = last and _scale_of(_distinct(np.append(last.seen, found[1].seen)))
         _last_scales[channel] = wider or found[1]
     return found
 
 
 def _levels_from_darkest(values: np.ndarray, channel: tuple[int, int]) -> tuple[np.ndarray, _Scale] | None:
-    """As `_levels_afresh` numbers them, which earlier images' scale gives too wherever this one has adjacent levels."""
-    if (found := _levels_as_before(values, channel)) is None:
-        return None
-    levels, (seen, grid, table) = found
-    used = np.bincount(levels.reshape(-1)[:: levels.size // 256 | 1], minlength=3) > 0
-    if not (used[:-2] & used[1:-1] & used[2:]).any():
-        return _levels_afresh(values)
-    if darkest := levels.min():
-        levels -= darkest
-        grid, table = np.array([table[darkest], grid[1]]), np.roll(table, -int(darkest))
-    return levels, _Scale(seen, grid, table)
+    """As `_levels_afresh` numbers them. For a lossy codec, a sample is proof enough that the last images' scale holds."""
+    last, low, high = _last_scales.get(channel), values.min(), values.max()
+    if last and last.table[0] <= low and high <= last.table[255]:
+        sample = np.append(values.reshape(-1)[:: values.size // 256 | 1], low)
+        levels = _to_levels(sample, *last.grid)
+        used = np.bincount(levels, minlength=3) > 0
+        if (last.table[levels] == sample).all() and (used[:-2] & used[1:-1] & used[2:]).any():
+            grid = np.array([low, last.grid[1]])
+            return _to_levels(values, *grid), last._replace(grid=grid)
+    return _levels_to_remember(values, channel)
 
 
 def find_pixels(array: np.ndarray, any_numbering: bool = False) -> Pixels | None:
     """The 8-bit image behind a float32 array, or None if some channel is not 256 evenly spaced values.
 
     With `any_numbering`, the levels may be counted as in earlier images, which only a lossy codec would notice.
+    Without, the result is only for such a codec: its table is not to be used.
     """
     if array.ndim < 3 or array.shape[-3] not in (1, 3):
         return None

@@ -76,9 +76,9 @@ def test_engines_are_evicted_before_the_next_is_made(live, monkeypatch):
     budget = 2 * served.tail_bytes(cuts[0])
     cache, make, peaks = EngineCache(budget, torch.device("cpu")), served.make_tail, []
 
-    def watched(cut):
+    def watched(cut, precision):
         peaks.append(cache.report().engine_bytes + served.tail_bytes(cut))
-        return make(cut)
+        return make(cut, precision)
 
     monkeypatch.setattr(served, "make_tail", watched)
     first = weakref.ref(cache.load(served, cuts[0], "float32"))

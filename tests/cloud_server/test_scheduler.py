@@ -30,7 +30,7 @@ def batches(live, monkeypatch):
 
 def test_waiting_requests_run_together_and_each_gets_its_own_answer(live, tiny, batches, monkeypatch):
     rows, served = [], live.state.model("tiny")
-    tail = live.state.engines.find(served, tiny.cut("block"))
+    tail = live.state.engines.find(served, tiny.cut("block"), "float32")
     call = type(tail).__call__
     monkeypatch.setattr(type(tail), "__call__", lambda *args: rows.append(len(args[1][0])) or call(*args))
     with live.held() as send:

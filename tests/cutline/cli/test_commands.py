@@ -46,7 +46,16 @@ def test_one_bad_file_does_not_lose_the_others(cli, tiny, tiny_at, tmp_path):
     photo, array = lines_of(result)
     assert result.returncode == 1
     assert [name in result.stderr for name in ("b.jpg", "c.npy", "Traceback")] == [True, True, False]
-    assert photo.keys() == {"file", "top", "cut", "codec", "bytes_sent", "ran_locally", "latency_ms"}
+    assert photo.keys() == {
+        "file",
+        "top",
+        "cut",
+        "codec",
+        "bytes_sent",
+        "ran_locally",
+        "redone",
+        "latency_ms",
+    }
     for line, x in (
         (photo, photo_tensor(tiny.manifest.preprocess, Image.open(tmp_path / "a.JPG"))),
         (array, zoo.image(4)),
