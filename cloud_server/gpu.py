@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -23,6 +25,7 @@ _MAX_GRAPHS = 4  # per cut; each holds its own activations
 _MAX_SHAPES = 256
 _CAPTURE_AFTER = 3  # calls with one shape, which also let cuDNN settle before the capture
 _COOL_OFF = 200  # calls before an evicted shape is captured again; batch sizes alone outnumber the graphs
+_STREAMS = 32  # torch hands out this many in turn
 
 Forward = Callable[[Sequence[Any]], list[Any]]
 
@@ -40,12 +43,21 @@ class _Captured:
         return [output.clone() for output in self.outputs]
 
 
-def capture_graph(run: Forward, inputs: Sequence[Any]) -> Forward:
-    slots = [leaf.clone() for leaf in inputs]
-    graph = torch.cuda.CUDAGraph()
+# Graphs captured on one stream share a cuBLAS workspace, and destroying one frees it under the others.
+_streams: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def capture_graph(run: Forward, inputs: Sequence[Any]) -> Forward | None:
+    """None while every stream has a graph."""
+    taken = {stream.cuda_stream for stream in _streams.values()}
+    offered = (torch.cuda.Stream() for _ in range(_STREAMS))
+    if (stream := next((one for one in offered if one.cuda_stream not in taken), None)) is None:
+        return None
+    slots, graph = [leaf.clone() for leaf in inputs], torch.cuda.CUDAGraph()
+    _streams[graph] = stream
     with (
         torch.cuda.stream(torch.cuda.current_stream()),  # a failed capture does not restore the stream itself
-        torch.cuda.graph(graph, capture_error_mode="thread_local"),  # another thread may be loading layers
+        torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),  # others may load layers
     ):
         outputs = run(slots)
     return _Captured(graph, slots, outputs)
@@ -65,7 +77,7 @@ class GpuTail:
         walker: Walker,
         device: torch.device,
         precision: str,
-        capture: Callable[[Forward, Sequence[Any]], Forward] = capture_graph,
+        capture: Callable[[Forward, Sequence[Any]], Forward | None] = capture_graph,
     ) -> None:
         self._walker, self._device, self._precision, self._capture = walker, device, precision, capture
         self._graphs: OrderedDict[Any, Forward] = OrderedDict()
@@ -110,28 +122,33 @@ class GpuTail:
             self._calls.clear()
         self._calls[key] = self._calls.get(key, 0) + 1
         if self._calls[key] >= _CAPTURE_AFTER:
-            self._calls[key] = 0 if self._add_graph(key, inputs, shapes, results) else float("-inf")
+            self._calls[key] = self._add_graph(key, inputs, shapes, results)
         return results
 
-    def _add_graph(self, key: Any, inputs: list[Any], shapes: Shapes, expected: list[Any]) -> bool:
-        """Captured on zeros and checked on the request, so that a value baked into the graph shows."""
+    def _add_graph(self, key: Any, inputs: list[Any], shapes: Shapes, expected: list[Any]) -> float:
+        """Captured on zeros and checked on the request, so that a value baked into the graph shows.
+
+        Returns where the count of these shapes' calls starts again.
+        """
         if not all(isinstance(leaf, torch.Tensor) for leaf in (*inputs, *expected)):
-            return False
+            return -math.inf
         try:
             graph = self._capture(
                 lambda slots: self.run_at(self._precision, slots, shapes),
                 [torch.zeros_like(t) for t in inputs],
             )
+            if graph is None:
+                return -_COOL_OFF
             problem = leaf_difference(expected, graph(inputs))
         except (RuntimeError, LayerFailed) as error:
             problem = one_line(error)
         if problem:
             log.info("No CUDA graph for the shapes %s, so the walker runs them: %s", key[0], problem)
-            return False
+            return -math.inf
         self._graphs[key] = graph
         if len(self._graphs) > _MAX_GRAPHS:
             self._calls[self._graphs.popitem(last=False)[0]] = -_COOL_OFF
-        return True
+        return 0
 
 
 def precision_agreement(whole: GpuTail, example: Sequence[Any], shapes: Shapes) -> float:

@@ -138,6 +138,25 @@ def test_real_graphs_equal_the_model(tiny):
 
 
 @needs_gpu
+def test_graphs_that_are_evicted_under_load_leave_the_others_right(tiny):
+    """There are more tails than streams, and each meets more shapes than it keeps graphs."""
+    device = torch.device("cuda", 0)
+    engine = Engine(tiny, "walker", device)
+    tails = [whole(tiny, device, engine=engine) for _ in range(10)]
+    for batch in range(1, 7):
+        for tail in tails:
+            for seed in range(4):
+                check(tail, seed, batch)
+        streams = [stream.cuda_stream for stream in gpu._streams.values()]
+        assert len(set(streams)) == len(streams) >= sum(len(tail._graphs) for tail in tails) > 0
+        tails[batch] = whole(tiny, device, engine=engine)
+        torch.cuda.empty_cache()
+    for tail in tails:
+        for batch in range(1, 7):
+            check(tail, 9, batch)
+
+
+@needs_gpu
 def test_dequantising_on_cuda_equals_the_cpu():
     records = [codecs.encode(torch.randn(1, 8, 16, 16).numpy(), CODECS["q4"])]
     zoo.assert_same(

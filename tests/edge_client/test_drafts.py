@@ -194,6 +194,24 @@ def test_a_servers_lower_precision_is_a_draft_where_it_was_measured_and_unused_e
     assert offered(measured, min_agreement=LEVEL) == [{"float32"}, {"bfloat16"}]
 
 
+@zoo.needs_gpu
+def test_a_cuda_servers_precision_is_calibrated_and_its_close_calls_are_redone(cli, bundle, model, tmp_path):
+    folder = shutil.copytree(bundle.folder, tmp_path / "tiny")
+    (samples := tmp_path / "samples").mkdir()
+    for index, (x,) in enumerate(SAMPLES):
+        np.save(samples / f"{index}.npy", x.numpy())
+    assert (
+        "bfloat16" in cli("calibrate", folder, samples, "--cuts", "input", "--precision", "bfloat16").stdout
+    )
+    with ServerProcess(folder, "--device", "cuda", "--precision", "bfloat16") as server:
+        with following(server.url, "input", "raw", Precisions(server="bfloat16"), "input") as (run, _):
+            results = [run(x[None]) for x in UNSEEN]
+        with cutline.connect(server.url, "tiny", cut="input", min_agreement=1, device="cpu") as split:
+            zoo.assert_same(split(UNSEEN), model(UNSEEN))
+    assert {result.redone for result in results} == {True, False}
+    assert agreement(model, torch.cat([result.output for result in results])) >= LEVEL
+
+
 def test_the_commands_show_a_drafts_redos(cli, served, model, tmp_path):
     for index, (x, top) in enumerate(zip(UNSEEN[:40], model(UNSEEN).argmax(1), strict=False)):
         (tmp_path / str(int(top))).mkdir(exist_ok=True)
