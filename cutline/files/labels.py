@@ -18,6 +18,7 @@ _MARKS = "\t,;|:=\uff0c\uff1a\uff1b\u3001"  # with the Chinese comma, colon, sem
 _INDEX = r"""["']?(?P<index>-?\d{1,9})(?:\.0+)?["']?"""
 _INDEX_FIRST = re.compile(rf"{_INDEX}(?: *(?P<mark>[{_MARKS}])|[.)]?\s+(?:- )?|[.)](?=\D))\s*(?P<label>.+)")
 _INDEX_LAST = re.compile(rf"(?P<label>.+?)(?: *(?P<mark>[{_MARKS}])|\s)\s*{_INDEX}")
+_CODE = re.compile(r"[a-z]?\d+|/\w/\w+")  # WordNet's n01440764, or Open Images' /m/01yrx
 _INDEX_TITLE = re.compile(r"((class|label|category)[ _]?)?(index|idx|id)|序号|编号|索引", re.I)
 _LABEL_TITLE = re.compile(
     r"((class|label|category|display)[ _]?)?names?|labels?|class(es)?|category|标签|类别|名称", re.I
@@ -56,7 +57,10 @@ def _in_order(entries: list[Entry]) -> list[str]:
             "if the numbers belong to the labels, write a JSON list"
         )
     if gaps := [index for index in range(len(labels)) if index not in labels]:
-        raise ValueError(f"index {gaps[0]} is missing. Give every class a label")
+        raise ValueError(
+            f"index {gaps[0]} is missing. Give every class a label or, if the numbers belong to the labels, "
+            "write a JSON list"
+        )
     return [labels[index] for index in range(len(labels))]
 
 
@@ -93,8 +97,11 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _name(value: Any) -> str:
-    if isinstance(value, list) and value:  # ["n01440764", "tench"]
-        value = value[-1]
+    if isinstance(value, list):
+        names = [item for item in value if not _CODE.fullmatch(str(item))] or value[-1:]
+        if len(names) != 1:
+            raise ValueError(f"{value!r} has no single name. Keep only the label")
+        value = names[0]
     if not isinstance(value, str | int):
         raise ValueError(f"{value!r} is not a label. Write it as a string")
     return str(value).strip()
@@ -113,26 +120,47 @@ def _from_lines(text: str, is_table: bool) -> list[str]:
     labels = [_unquoted(line) for _, line in lines]
     if is_table and labels and _INDEX_TITLE.fullmatch(re.split(f"[{_MARKS}]", labels[0])[0]):
         raise ValueError(f"no row under the header {labels[0]!r} has an index and a label. Fill in both")
+    for mark in "\t;,|":
+        if len(lines) > 1 and sum(_has_columns(line, mark, 1) for _, line in lines) > max(len(lines) // 2, 1):
+            raise ValueError(
+                "the lines have several columns. Head the one that matters 'label', or write a JSON list"
+            )
     return labels[1:] if is_table and labels and _LABEL_TITLE.fullmatch(labels[0]) else labels
 
 
 def _named_columns(lines: list[Line]) -> list[Entry] | None:
-    """The rows under a header of three or more columns that names the index and the label."""
+    """The rows under a header that names the label's column, unless an index is all that stands beside it."""
     for start, (_, header) in enumerate(lines[:10]):
         for mark in "\t;,|":
-            titles = _cells(header, mark)
+            titles, rows = _cells(header.rstrip(mark + " \r"), mark), lines[start + 1 :]
             index = [column for column, title in enumerate(titles) if _INDEX_TITLE.fullmatch(title)]
             label = [column for column, title in enumerate(titles) if _LABEL_TITLE.fullmatch(title)]
-            if sum(map(bool, titles)) < 3 or len(index) != 1 or len(label) != 1:
+            if len(titles) < 2 or len(label) != 1 or len(index) > 1 or not rows:
                 continue
-            entries = []
-            for number, line in lines[start + 1 :]:
-                cells = _cells(line, mark)
-                if len(cells) != len(titles) or not cells[index[0]].isdecimal():
+            table = [(number, line, _cells(line, mark)) for number, line in rows]
+            counting = [
+                column for column in range(len(titles)) if _counts([cells[column:] for *_, cells in table])
+            ]
+            if (len(titles) == 2 and (index or counting)) or (not index and counting not in ([], [0])):
+                return None
+            column, entries = next(iter(index or counting), None), []
+            for position, (number, line, cells) in enumerate(table):
+                place = str(position) if column is None else "".join(cells[column : column + 1])
+                if (
+                    len(cells) <= label[0]
+                    or any(cells[len(titles) :])
+                    or not re.fullmatch(r"\d+(\.0+)?", place)
+                ):
                     raise ValueError(f"line {number} ({line!r}) does not fit the header. Fix or remove it")
-                entries.append((int(cells[index[0]]), cells[label[0]]))
+                entries.append((int(float(place)), cells[label[0]]))
             return entries
     return None
+
+
+def _counts(rows: list[list[str]]) -> bool:
+    """Whether the first cells may be indices: whole numbers from 0 or 1."""
+    numbers = [int(float(row[0])) for row in rows if row and re.fullmatch(r"\d{1,9}(\.0+)?", row[0])]
+    return 2 * len(numbers) > len(rows) and min(numbers) <= 1
 
 
 def _numbered(lines: list[Line], pattern: re.Pattern[str]) -> list[Entry] | None:
@@ -151,7 +179,8 @@ def _numbered(lines: list[Line], pattern: re.Pattern[str]) -> list[Entry] | None
         return None
     # Labels may hold numbers of their own: "20 km/h", "5 stars", "level 1".
     counts = len(rows) > 1 and (0 in indices or indices == set(range(1, len(rows) + 1)))
-    if mark is None and (not counts or len({row["label"] for row in rows}) == 1):
+    stems = {row["label"].lower().removesuffix("s") for row in rows}
+    if mark is None and (not counts or len(stems) == 1):
         return None
     if not counts and len(rows) < len(lines) - 1 and len(rows) < 3:
         return None
@@ -160,12 +189,40 @@ def _numbered(lines: list[Line], pattern: re.Pattern[str]) -> list[Entry] | None
         if number not in matches:
             raise ValueError(f"line {number} ({line!r}) lacks an index or a label. Fix or remove it")
     above = [line for number, line in lines if number < first]
-    if mark and (
-        (above and len(_cells(above[-1], mark)) > 2)
-        or (mark in "\t;|" and all(len(_cells(row.string, mark)) > 2 for row in rows))
-    ):
+    if mark and ((above and len(_cells(above[-1], mark)) > 2) or _has_third_column(rows, mark)):
         raise ValueError("the table has more than two columns. Head the two that matter 'index' and 'label'")
+    if len(rows) > 1 and (len(stems) == 1 or (mark is None and _may_hold_numbers(rows, stems))):
+        raise ValueError(
+            f"the number in {rows[-1].string!r} may be an index or a part of the label. "
+            "Write a JSON list, or a table headed 'index,label'"
+        )
     return [(int(row["index"]), _unquoted(row["label"].strip())) for row in rows]
+
+
+def _has_columns(line: str, mark: str, count: int) -> bool:
+    """Whether it has more than `count`. A comma or a semicolon before a space is part of a name: "tench, Tinca tinca"."""
+    return len(_cells(re.sub('[,;] +(?!")', " ", line), mark)) > count
+
+
+def _has_third_column(rows: list[re.Match[str]], mark: str) -> bool:
+    if mark in "\t;,|" and any(_has_columns(row.string, mark, 2) for row in rows):
+        return True
+    # Where the index too is set off by a space, only their number tells columns from synonyms.
+    spaced = all(not _has_columns(row.string, mark, 1) or mark not in ",;" for row in rows)
+    return spaced and all(len(_cells(row.string, mark)) > 2 for row in rows)
+
+
+def _may_hold_numbers(rows: list[re.Match[str]], stems: set[str]) -> bool:
+    """With nothing but a space beside the number: "0 people, 1 person, 2 people", or a third column of numbers."""
+    plural = len(rows) > 2 and all(row["label"].endswith("s") == (int(row["index"]) != 1) for row in rows)
+    words = [row["label"].split() for row in rows]
+    repeated = all(own[0] == row["index"] for own, row in zip(words, rows, strict=True) if own[1:])
+    numbered = all(re.fullmatch(r"[\d.]+", own[-1]) for own in words) and len(
+        {own[0] for own in words}
+    ) == len(rows)
+    return (
+        len(stems) < 0.9 * len(rows) or plural or (all(own[1:] for own in words) and (repeated or numbered))
+    )
 
 
 def _cells(line: str, mark: str) -> list[str]:
