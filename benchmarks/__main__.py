@@ -17,10 +17,13 @@ photos, traces = (str(Path(sys.argv[1], name)) for name in ("photos", "traces"))
 UNTIMED = {  # the longest first
     "agreement": [photos],  # the grid uses its calibration
     "coverage": [],
+    "operators": [],
+    "sizes": [],
     "top1": [photos],
     "every_cut": [photos],
     "accuracy": [photos],
     "memory": [],
+    "damage": [],
 }
 TIMED = {
     "grid": [photos],

@@ -13,9 +13,9 @@ _KEPT_BYTES = 1000
 
 
 class FaultyLink:
-    """Set `mode` at any time: pass, black_hole, trickle, cut_request or cut_reply. `canned` answers instead.
+    """Set `mode` at any time: pass, black_hole, trickle, cut_request, cut_reply, flip_request or flip_reply.
 
-    Both strike only the requests whose head passes `only`.
+    `canned` answers instead. Both strike only the requests whose head passes `only`.
     """
 
     def __init__(self, port: int) -> None:
@@ -24,6 +24,9 @@ class FaultyLink:
         self.canned: bytes | None = None
         self.only: Callable[[bytes], bool] = lambda head: True
         self.cut_after_bytes = 200
+        self.flip_at: Callable[[bytes], int] = lambda data: (
+            8 * len(data) - 1
+        )  # one bit, and then the mode ends
         self._dead_below = 0
         self.connections = self.down_bytes = 0
         self.requests: list[tuple[float, bytearray]] = []  # when each began, and its first and last bytes
@@ -82,6 +85,12 @@ class FaultyLink:
                 swallowing |= mode == "black_hole" or number < self._dead_below
                 if swallowing:
                     continue
+                if mode == ("flip_request" if upward else "flip_reply") and (
+                    bit := self.flip_at(data)
+                ) < 8 * len(data):
+                    self.mode, damaged = "pass", bytearray(data)
+                    damaged[bit // 8] ^= 1 << bit % 8
+                    data = bytes(damaged)
                 if mode == ("cut_request" if upward else "cut_reply"):
                     allowance = self.cut_after_bytes if allowance is None else allowance
                     data, allowance = data[:allowance], max(allowance - len(data), 0)

@@ -142,7 +142,7 @@ class GpuTail:
             problem = leaf_difference(expected, graph(inputs))
         except (RuntimeError, LayerFailed) as error:
             problem = one_line(error)
-        if problem:
+        if problem or graph is None:
             log.info("No CUDA graph for the shapes %s, so the walker runs them: %s", key[0], problem)
             return -math.inf
         self._graphs[key] = graph

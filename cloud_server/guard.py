@@ -1,4 +1,4 @@
-"""What every request passes through: an id, the token, a size limit, and one form for every error."""
+"""What every request passes through: an id, the token, a size limit, checksums, and one form for every error."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import logging
 import math
 import re
 import secrets
+import zlib
 from typing import Any
 
 import anyio
@@ -18,7 +19,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cloud_server.routes.page import locked_page
 from cloud_server.state import State
-from shared.errors import BadMessage, CutlineError, TooLarge, Unauthorized, Unavailable
+from shared import wire
+from shared.errors import BadMessage, CutlineError, Damaged, TooLarge, Unauthorized, Unavailable
 from shared.messages import ErrorReply
 
 log = logging.getLogger("cutline")
@@ -26,6 +28,7 @@ log = logging.getLogger("cutline")
 MAX_JSON_BYTES = 8 * 2**20
 _STALLED_BODY_S = 30
 _OPEN_PATHS = ("/health/live", "/health/ready")
+_CHECKSUM = wire.CHECKSUM.encode()
 _CALLER_ID = re.compile(rb"[\w.-]{1,64}")
 
 
@@ -81,14 +84,15 @@ class Guard:
         path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
         binary = scope["method"] == "POST" and path.endswith(("/infer", "/probe"))
         limit = int(self._state.settings.max_body_mb * 1e6) if binary else MAX_JSON_BYTES
-        received, replying = 0, False
+        received, crc, replying = 0, 0, False
+        head: Message | None = None
 
         def check_size(size_bytes: int) -> None:
             if size_bytes > limit:
                 raise BodyRefused(TooLarge(f"The body is over the limit of {limit:,} bytes."))
 
         async def receive_within_limits() -> Message:
-            nonlocal received
+            nonlocal received, crc
             if received < 0:  # the body is complete, and the route now waits for a disconnect
                 return await receive()
             with anyio.move_on_after(_STALLED_BODY_S) as stall:
@@ -97,26 +101,42 @@ class Guard:
                 raise BodyRefused(BadMessage(f"The body stalled for {_STALLED_BODY_S} seconds."))
             received += len(message.get("body", b""))
             check_size(received)
-            if not message.get("more_body"):
+            crc = zlib.crc32(message.get("body", b""), crc)
+            if message["type"] == "http.request" and not message.get("more_body"):
                 received = -1
+                if headers.get(_CHECKSUM, b"%d" % crc) != b"%d" % crc:
+                    raise BodyRefused(
+                        Damaged("The request was damaged on its way, and does not match its checksum.")
+                    )
             return message
 
-        async def send_with_id(message: Message) -> None:
-            nonlocal replying
+        async def send_with_headers(message: Message) -> None:
+            """The head waits for the body's first part. Downloads and compressed bodies have checks of their own."""
+            nonlocal replying, head
             if message["type"] == "http.response.start":
-                replying = True
-                message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
+                head = message
+                return
+            if head:
+                added = [(b"x-request-id", request_id.encode())]
+                if (
+                    "body" in message
+                    and not message.get("more_body")
+                    and b"content-encoding" not in dict(head["headers"])
+                ):
+                    added.append((_CHECKSUM, wire.checksum(message["body"]).encode()))
+                replying, waiting, head = True, head, None
+                await send({**waiting, "headers": [*waiting["headers"], *added]})
             await send(message)
 
         try:
             if self._token and path not in _OPEN_PATHS and not self._authorised(headers):
                 if (scope["method"], path) == ("GET", "/"):
-                    return await locked_page()(scope, receive, send_with_id)
+                    return await locked_page()(scope, receive, send_with_headers)
                 raise Unauthorized(
                     "The server needs a token, and this one is missing or wrong. Set CUTLINE_TOKEN."
                 )
             check_size(int(headers.get(b"content-length", 0)))
-            return await self._app(scope, receive_within_limits, send_with_id)
+            return await self._app(scope, receive_within_limits, send_with_headers)
         except ClientDisconnect:
             self._state.metrics.errors.labels("abandoned").inc()
             return None
@@ -130,7 +150,7 @@ class Guard:
                 self._state, scope, "internal", 500, "The server failed; its log has the cause."
             )
         if not replying:
-            await response(scope, receive, send_with_id)
+            await response(scope, receive, send_with_headers)
         return None
 
     def _authorised(self, headers: dict[bytes, bytes]) -> bool:

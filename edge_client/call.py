@@ -44,7 +44,7 @@ def run_call(session: Session, arguments: Arguments, slot: Slot) -> Result:
     runner, router, started = session.runner, session.router, time.perf_counter()
     call = runner.bind(arguments)
     session.inputs.notice(call)
-    first = _run_pass(session, call, router.choose(call.size, slot.use), slot, started)
+    first = _run_pass(session, call, router.choose(call.size, slot.use, call.change), slot, started)
     if not first.close_rows:
         return _result(first.output, [first], started)
     slot.acquire()

@@ -162,7 +162,10 @@ class Device(LocalDevice):
             logging.getLogger("cutline").warning("This device's profile was not registered: %s", error)
 
     def costs(self, profile: Profile | None) -> Costs:
-        costs = bundle_costs(self.bundle, profile, self.info.profile, self.calibration)
+        server = self.info.profile.model_copy(
+            update={"precision": self.info.precision}
+        )  # an older one leaves it out
+        costs = bundle_costs(self.bundle, profile, server, self.calibration)
         return costs if self.runner.int8_head else replace(costs, device_ms_at={})
 
     def costs_for(self, profile: Profile, inputs: Sequence[Arguments]) -> tuple[Costs, float]:

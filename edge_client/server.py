@@ -12,10 +12,10 @@ from dag.graph.structure import Structure
 from edge_client.network.remote import MAX_REPLY_BYTES, Remote, Trip
 from edge_client.network.transport import Deadline
 from edge_client.routing.deadlines import NO_FALLBACK, PINNED, PLANNED, Allowance, Traffic
-from edge_client.routing.plan import Attempt, Decision, Plan
+from edge_client.routing.plan import REFUSALS, Attempt, Decision, Plan
 from shared import codecs, wire
 from shared.calibration import INT8
-from shared.errors import BadMessage, CutlineError, Overloaded, TooLarge, Unavailable
+from shared.errors import BadMessage, CutlineError, NotFound, Overloaded, TooLarge, Unavailable
 from shared.messages import ModelInfo
 
 _RETRY_PAUSES_S = (0.05, 0.4)  # only where the device cannot finish by itself
@@ -56,9 +56,11 @@ class Server:
         """A request's fields that say which engines it needs."""
         assert self._model is not None
         info, precision = self._model.info, plan.precisions.server
-        fields: dict[str, Any] = {"fingerprint": info.fingerprint, "cut": plan.cut.key}
-        if precision != info.precision:
-            fields["precision"] = precision
+        fields: dict[str, Any] = {
+            "fingerprint": info.fingerprint,
+            "cut": plan.cut.key,
+            "precision": precision,
+        }
         if precision == INT8 and info.calibration and info.calibration.int8:
             fields["ranges"] = info.calibration.int8.digest
         if plan.redo and plan.redo.on_server:
@@ -146,7 +148,7 @@ class Server:
             self._traffic.begin(wait_s, sent_at)
         try:
             if decision.can_finish:
-                answer = self._remote.infer(request.body, left_s)
+                answer = self._infer(request.body, left_s)
             else:
                 answer = self._with_retries(
                     request.body, decision.not_before - sent_at, first_try_s, left_s, cancelled
@@ -156,6 +158,13 @@ class Server:
         finally:
             with self._lock:
                 self._traffic.end(wait_s)
+
+    def _infer(self, body: bytes, deadline: Deadline) -> tuple[wire.Reply, Trip]:
+        """No checksum covers the address and the token, so a refusal of either is believed only the second time."""
+        try:
+            return self._remote.infer(body, deadline)
+        except (*REFUSALS, NotFound):
+            return self._remote.infer(body, deadline)
 
     def _with_retries(
         self, body: bytes, pause_s: float, first_try_s: Deadline, left_s: Deadline, cancelled: threading.Event
@@ -170,7 +179,7 @@ class Server:
             ):
                 break
             try:
-                return self._remote.infer(body, deadline)
+                return self._infer(body, deadline)
             except Unavailable as error:
                 failure, pause_s = error, max(next_pause_s, error.retry_after_s or 0)
         raise failure
@@ -190,7 +199,7 @@ class Server:
 
     def warm(self, plan: Plan, deadline: Deadline) -> Trip:
         """Have the server make its engine for the plan's first pass."""
-        return self._remote.infer(wire.pack(wire.Request(**self._naming(plan), warm=True)), deadline)[1]
+        return self._infer(wire.pack(wire.Request(**self._naming(plan), warm=True)), deadline)[1]
 
 
 def _decode(reply: wire.Reply, count: int | None) -> list[Any]:

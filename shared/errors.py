@@ -111,6 +111,12 @@ class DeadlineExceeded(Unavailable):
     code = "deadline_exceeded"
 
 
+class Damaged(Unavailable):
+    """A body that does not match its checksum."""
+
+    code, status = "damaged", 400
+
+
 class Overloaded(Unavailable):
     code, status = "overloaded", 429
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Annotated, Any, TypeVar
 
 import msgpack
@@ -12,6 +13,7 @@ from shared.options import NonNegative
 
 WIRE_VERSION = 1
 MEDIA_TYPE = "application/msgpack"
+CHECKSUM = "cutline-crc32"  # the header that lets either end check a body
 MAX_TENSORS = 4096
 MAX_NESTING = 64
 _MAX_ITEMS = 200_000  # msgpack can spell a Python object in one byte, so the body's size is no bound
@@ -51,6 +53,10 @@ class Reply(BaseModel):
 
 
 Message = TypeVar("Message", Request, Reply)
+
+
+def checksum(body: bytes | bytearray) -> str:
+    return str(zlib.crc32(body))
 
 
 def pack(message: Request | Reply) -> bytes:

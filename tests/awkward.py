@@ -214,3 +214,20 @@ class RareBranch(Base):
     def forward(self, x):
         hidden = self.b(self.a(x))
         return self.c(hidden + x if hidden.abs().max() > self.limit else hidden)
+
+
+class Merging(nn.Linear):
+    """Adds its adapter into its weight for eval mode, and takes it out for training, as loralib's layers do."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.delta, self.merged = nn.Parameter(torch.randn(4, 4)), False
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.weight.data += -self.delta.data if mode else self.delta.data
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.merged else x @ self.delta.T)

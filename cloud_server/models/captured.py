@@ -15,7 +15,7 @@ from cloud_server.models.served import Served
 from dag.bundle.calls import check_shapes, has_shape
 from dag.bundle.reader import Bundle
 from dag.engines.int8_check import checked_head
-from dag.engines.pickles import load_layer
+from dag.engines.pickles import bundle_layer
 from dag.engines.select import Engine, Part
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT, OUTPUT
@@ -40,7 +40,7 @@ class CapturedModel(Served):
     def __init__(self, bundle: Bundle, settings: Serving, device: torch.device) -> None:
         super().__init__(bundle, settings, device)
         for file in bundle.layer_files(bundle.graph.args):
-            load_layer(bundle.path(file))  # so that a hostile layer is refused now, whichever engine runs
+            bundle_layer(bundle, file)  # so that a hostile layer is refused now, whichever engine runs
         self._engine = Engine(bundle, settings.engine, device)
         self.engine_name, self.precision = self._engine.name, settings.precision
         self._example_shapes = [leaf.shape for leaf in bundle.example_inputs()]

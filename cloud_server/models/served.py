@@ -6,6 +6,7 @@ import hashlib
 import logging
 import threading
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -76,8 +77,9 @@ class Served(ABC):
         return None
 
     def _calibration_stamp(self) -> int:
-        path = self.bundle.folder / CALIBRATION
-        return path.stat().st_mtime_ns if path.exists() else 0
+        with suppress(OSError):
+            return (self.bundle.folder / CALIBRATION).stat().st_mtime_ns
+        return 0
 
     def calibration_changed(self) -> bool:
         return self._calibration_stamp() != self._calibrated_at

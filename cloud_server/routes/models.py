@@ -54,7 +54,8 @@ def describe_model(name: str, http: Request, state: Server) -> ModelInfo | Respo
     info = _describe(state, state.calibrated(name))
     if not _accepts_zstd(http):
         return info
-    return Response(zstandard.compress(info.model_dump_json().encode()), 200, _ZSTD, "application/json")
+    packed = zstandard.ZstdCompressor(write_checksum=True).compress(info.model_dump_json().encode())
+    return Response(packed, 200, _ZSTD, "application/json")
 
 
 def _describe(state: State, served: Served) -> ModelInfo:

@@ -47,7 +47,7 @@ def make_int8(engine: Engine, samples: Sequence[Sequence[Any]]) -> Int8 | None:
                     float(values.max(initial=high, where=finite)),
                 )
     ranges = {name: (_short(low), _short(high)) for name, (low, high) in ranges.items() if low <= high}
-    to_int8(whole, ranges, graph.read)
+    to_int8(whole, ranges, graph.reader())
     return Int8(ranges=ranges, answers={}) if uses_int8(whole) else None
 
 

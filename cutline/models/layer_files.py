@@ -61,7 +61,7 @@ def _load_restricted(path: Path) -> nn.Module:
             if not zipfile.is_zipfile(path):
                 readable = Path(folder, path.name)
                 readable.write_bytes(_without_class_sources(path.read_bytes()))
-            return load_layer(readable)
+            return load_layer(readable.read_bytes(), readable)
         except (OSError, ValueError) as error:
             raise BadInput(
                 f"{path} is not a file from torch.save ({one_line(error)}). Save it again."

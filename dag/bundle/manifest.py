@@ -70,6 +70,9 @@ class Manifest(BaseModel):
     format_version: Literal[1] = 1
     fingerprint: str = ""
     weights_digest: str
+    other_state: dict[
+        str, tuple[float, float]
+    ] = {}  # tensors that the digest leaves out; see dag/pytorch/state.py
     signature: Signature
     nodes: dict[str, NodeInfo]
     aliases: dict[str, str] = {}

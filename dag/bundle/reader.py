@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, lru_cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -31,9 +31,9 @@ def file_sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _identity(path: Path) -> tuple[int, int, int]:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    """A copy that keeps the time of the last write still moves that of the last change."""
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _damaged(folder: Path, why: str) -> BadBundle:
@@ -67,7 +67,7 @@ class Bundle:
     def __init__(self, folder: Path, name: str | None = None) -> None:
         self.folder = folder.resolve()
         self.name = name or Path(os.path.normpath(folder.absolute())).name
-        self._verified: dict[str, tuple[int, int, int]] = {}
+        self._verified: dict[str, tuple[int, ...]] = {}
         self.manifest, self.manifest_bytes = parse_manifest(self.folder)
         self.graph = self._read_graph()
         self.kind = kind_of(self.manifest, self.graph)
@@ -105,27 +105,43 @@ class Bundle:
     def layer_files(self, nodes: Iterable[str]) -> list[str]:
         return [file for node in nodes if (file := self.manifest.nodes[node].file)]
 
+    def read(self, file: str) -> bytes:
+        """The checked bytes of a file that the manifest lists. A mapping of it would show later writes."""
+        try:
+            with (self.folder / file).open("rb") as source:
+                data, identity = source.read(), _identity(os.fstat(source.fileno()))
+        except OSError as error:
+            raise _damaged(self.folder, f"{file} is missing or cannot be read") from error
+        self._verify(file, identity, lambda: hashlib.sha256(data).hexdigest())
+        return data
+
     def path(self, file: str) -> Path:
-        """The path of a file that the manifest lists, once its checksum has been seen to match."""
+        """The path of such a file, which matched its checksum just now."""
         path = self.folder / file
-        if file not in self.manifest.files or not path.is_file():
-            raise _damaged(self.folder, f"{file} is missing")
-        if self._verified.get(file) != _identity(path):
-            if file_sha256(path) != self.manifest.files[file].sha256:
-                raise _damaged(self.folder, f"{file} does not match its checksum")
-            self.trust(file)
+        try:
+            self._verify(file, _identity(path.stat()), partial(file_sha256, path))
+        except OSError as error:
+            raise _damaged(self.folder, f"{file} is missing or cannot be read") from error
         return path
+
+    def _verify(self, file: str, identity: tuple[int, ...], sha256: Callable[[], str]) -> None:
+        if file not in self.manifest.files:
+            raise _damaged(self.folder, f"{file} is missing from {MANIFEST}")
+        if self._verified.get(file) != identity:
+            if sha256() != self.manifest.files[file].sha256:
+                raise _damaged(self.folder, f"{file} does not match its checksum")
+            self._verified[file] = identity
 
     def holds(self, file: str) -> bool:
         try:
             self.path(file)
-        except (BadBundle, OSError):
+        except BadBundle:
             return False
         return True
 
     def trust(self, file: str) -> None:
         """Record that the caller has just checked or written `file`. That holds until the file changes."""
-        self._verified[file] = _identity(self.folder / file)
+        self._verified[file] = _identity((self.folder / file).stat())
 
     def example_inputs(self) -> list[Any]:
         """The example's inputs, as arrays."""
@@ -138,7 +154,7 @@ class Bundle:
 
     @cached_property
     def _example(self) -> dict[str, Any]:
-        return msgpack.unpackb(self.path(EXAMPLE).read_bytes())
+        return msgpack.unpackb(self.read(EXAMPLE))
 
     def calibration(self) -> Calibration | None:
         path = self.folder / CALIBRATION

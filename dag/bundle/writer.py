@@ -86,6 +86,7 @@ def seal(folder: Path, graph: Graph, manifest: Manifest, programs: Mapping[str, 
         if file != MANIFEST
     }
     identity = [manifest.weights_digest, graph.args, programs, manifest.signature.model_dump()]
+    identity += [f"{name} {norm:.6g} {product:.6g}" for name, (norm, product) in manifest.other_state.items()]
     manifest.fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
     (folder / MANIFEST).write_bytes(manifest.model_dump_json(indent=1).encode())
     bundle = Bundle(folder)

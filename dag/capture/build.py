@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -19,20 +20,22 @@ from dag.bundle.writer import layer_file, seal, staged
 from dag.capture import probes
 from dag.capture.export import Intricate, Stateful, Traced, ValueBranch, trace
 from dag.capture.grouping import Grouping
+from dag.capture.history import check_history
 from dag.capture.lowering import Lowered, lower
 from dag.capture.onnx_export import write_onnx
+from dag.capture.onnx_operators import resize_guards, rounds_sizes
 from dag.capture.probes import Axis, Leaves
 from dag.capture.stock import restore_stock_layers
 from dag.capture.verify import Case, Verifier, mismatch
-from dag.engines.onnx import OnnxGraph, OnnxPart
+from dag.engines.onnx import OnnxGraph, OnnxPart, Unusual
 from dag.engines.select import TensorPart
 from dag.graph.sizes import holds
 from dag.graph.structure import flatten
 from dag.pytorch import private
 from dag.pytorch.calls import autocast, sign
-from dag.pytorch.compare import difference
 from dag.pytorch.devices import usable_threads
 from dag.pytorch.modules import device_of, evaluating, weights_digest, weights_of
+from dag.pytorch.state import other_state, preserved
 from dag.pytorch.tensors import to_tensors
 from dag.replay.build import write_replay_bundle
 from shared.errors import BadInput, BadOption, CaptureError, CutlineError, LayerFailed, one_line
@@ -79,9 +82,15 @@ def build_bundle(
         staged(out) as folder,
         torch.inference_mode(False),
         torch.random.fork_rng(devices=[]),
-        evaluating(model),
+        ExitStack() as borrowed,
     ):
         example = [leaf.detach().cpu().clone(memory_format=torch.contiguous_format) for leaf in leaves]
+        if any(
+            map(nn.parameter.is_lazy, weights_of(model).values())
+        ):  # it has no weights before its first call
+            probes.try_model(model, signature, example)
+        borrowed.enter_context(preserved(model))
+        borrowed.enter_context(evaluating(model))
         base = Manifest(
             weights_digest="",
             signature=signature,
@@ -91,7 +100,6 @@ def build_bundle(
             notes=list(recipe.notes),
         )
         case = _run_example(model, base, example)
-        base.weights_digest = weights_digest(model)
         try:
             _write_captured(folder, model, base, case, recipe)
         except Stateful:
@@ -104,10 +112,11 @@ def build_bundle(
 
 
 def _run_example(model: nn.Module, manifest: Manifest, example: Leaves) -> Case:
-    """The model's answer, once it is known to be the same on every call."""
+    """The model's answer, once it is known to be the same on every call. The manifest gets what identifies its state."""
+    before = other_state(model)
     try:
-        first = probes.call_model(model, manifest.signature, example)
-        second = probes.call_model(model, manifest.signature, example)
+        with preserved(model):
+            first = probes.call_model(model, manifest.signature, example)
     except CutlineError:
         raise
     except Exception as error:
@@ -115,11 +124,10 @@ def _run_example(model: nn.Module, manifest: Manifest, example: Leaves) -> Case:
         raise BadInput(
             f"The model itself fails on the example of shape {shapes}: {one_line(error)}"
         ) from error
-    if problem := difference(first, second):
-        raise CaptureError(
-            f"The model gives two answers to one input even in eval mode ({problem}), so no split can match it. "
-            "Pass its randomness or state in as a tensor."
-        )
+    check_history(model, manifest.signature, example, first)
+    probes.try_model(model, manifest.signature, probes.varied(example, seed=1))
+    manifest.weights_digest = weights_digest(model)
+    manifest.other_state = {name: now for name, now in other_state(model).items() if before.get(name) == now}
     leaves = flatten(first)[0]
     classes = leaves[0].shape[1] if leaves and leaves[0].ndim == 2 else None
     if manifest.labels is not None and classes not in (None, len(manifest.labels)):
@@ -204,10 +212,11 @@ def _add_onnx(
 ) -> str | None:
     """Write the ONNX graph and check it on every case. Returns the reason if it cannot be used."""
     try:
-        earlier_guards = traced.symbols.guards()
+        earlier_guards, rounds = traced.symbols.guards(), rounds_sizes(traced)
+        nonempty = resize_guards(traced)
         with autocast(None):
             write_onnx(bundle, traced, lowered)
-        later_guards = traced.symbols.guards()
+        later_guards = traced.symbols.guards() + nonempty
         sealed = seal(bundle.folder, lowered.graph, bundle.manifest, programs)
         whole = TensorPart(OnnxPart(OnnxGraph(sealed), bundle.inputs, bundle.graph.outputs, usable_threads()))
     except (
@@ -219,10 +228,11 @@ def _add_onnx(
     assumed = probes.admitting_ones([guard for guard in later_guards if guard not in earlier_guards], example)
     fixed = [["==", ["dim", i, axis], example[i][axis]] for i, axis in probes.free_axes(manifest) if axis]
     problem = "the exporter fixes a size that the example does not have"
-    for guards in (assumed, assumed + fixed):
+    for guards in [assumed] * (not rounds) + [assumed + fixed]:
         admitted = [case for case in cases if all(holds(g, probes.shapes_of(case.leaves)) for g in guards)]
         if admitted and admitted[0] is cases[0]:
-            found = next(filter(None, (mismatch(bundle, whole, case) for case in admitted)), None)
+            first, *others = (mismatch(bundle, whole, case) for case in admitted)
+            found = first or next((one for one in others if one not in (None, Unusual.why)), None)
             if found is None:
                 manifest.onnx_guards = guards
                 return None

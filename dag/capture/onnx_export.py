@@ -22,7 +22,9 @@ from dag.bundle.manifest import ONNX
 from dag.bundle.reader import Bundle
 from dag.capture.export import Traced, quietly
 from dag.capture.lowering import Lowered
+from dag.capture.onnx_operators import untrusted
 from dag.capture.onnx_rewrites import rewrite
+from dag.capture.onnx_translations import TRANSLATIONS
 from dag.capture.recurrent import ATEN_NAMES
 from dag.graph.nodes import INPUT, Value
 from dag.pytorch import private
@@ -42,10 +44,9 @@ def write_onnx(bundle: Bundle, traced: Traced, lowered: Lowered) -> None:
         if node != INPUT
         for index in range(len(outputs))
     ]
-    model = _export(traced, [lowered.traced_nodes[node][index] for node, index in values])
+    model = export_values(traced, [lowered.traced_nodes[node][index] for node, index in values])
     graph = model.graph
     named = dict(zip([*bundle.inputs, *values], [*graph.inputs, *graph.outputs], strict=True))
-    rewrite(graph)  # while every layer's value is still an output, which a rewrite must keep
     graph.outputs.clear()
     sizes = _feed_shapes(graph, bundle, named)
     users = _assign_layers(graph, bundle, named, set(sizes))
@@ -74,9 +75,12 @@ def _check_suitable(bundle: Bundle, traced: Traced) -> None:
                 raise CaptureError(f"the layer {node!r} gives {value.dtype or 'a Python number'}")
             if None in value.shape:
                 raise CaptureError(f"the size of the layer {node!r} depends on the data")
+    if reason := untrusted(traced):
+        raise CaptureError(reason)
 
 
-def _export(traced: Traced, outputs: list[torch.fx.Node]) -> ir.Model:
+def export_values(traced: Traced, outputs: list[torch.fx.Node]) -> ir.Model:
+    """A graph whose outputs are these values, which the rewrites keep."""
     program = traced.program
     program.graph.output_node().args = (tuple(outputs),)
     program.graph.eliminate_dead_code()
@@ -87,7 +91,12 @@ def _export(traced: Traced, outputs: list[torch.fx.Node]) -> ir.Model:
     try:
         with quietly():
             exported = torch.onnx.export(
-                program, dynamo=True, optimize=False, opset_version=_OPSET, verbose=False
+                program,
+                dynamo=True,
+                optimize=False,
+                opset_version=_OPSET,
+                verbose=False,
+                custom_translation_table=TRANSLATIONS,
             )
     except torch.onnx.OnnxExporterError as error:
         cause: BaseException = error
@@ -95,7 +104,9 @@ def _export(traced: Traced, outputs: list[torch.fx.Node]) -> ir.Model:
             cause = cause.__cause__
         raise cause from None
     assert exported is not None
-    return InlinePass()(exported.model).model
+    model = InlinePass()(exported.model).model
+    rewrite(model.graph)
+    return model
 
 
 def _feed_shapes(graph: ir.Graph, bundle: Bundle, named: dict[Value, ir.Value]) -> dict[ir.Value, list[Any]]:

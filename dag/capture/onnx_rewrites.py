@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 
@@ -12,6 +14,7 @@ def rewrite(graph: ir.Graph) -> None:
         "Conv": _drop_made_up_bias,
         "MatMul": _rows_of_minus_infinity,
         "Mul": _fusable_gelu,
+        "ReduceSum": _exact_integer_sum,
         "Softmax": _masked_rows,
     }
     for node in list(graph):
@@ -44,6 +47,30 @@ def _drop_made_up_bias(node: ir.Node) -> None:
     """The exporter expands a zero into a bias for a convolution that has none, and in 3D gets its shape wrong."""
     if _source(node, 2, "Expand") is not None:
         node.resize_inputs(2)
+
+
+def _exact_integer_sum(node: ir.Node) -> None:
+    """ONNX Runtime adds int64 up as float64, so the high and the low bits are added apart."""
+    values, *axes = node.inputs
+    if values is None or node.graph is None or ir.DataType.INT64 not in (values.dtype, node.outputs[0].dtype):
+        return
+    made: list[ir.Node] = []
+
+    def add(op_type: str, *operands: ir.Value | None, **attributes: Any) -> ir.Value:
+        made.append(ir.node(op_type, operands, attributes))
+        return made[-1].outputs[0]
+
+    unit = add("Constant", value_int=2**32)
+    high = add("Div", values, unit)
+    parts = high, add("Sub", values, add("Mul", high, unit))
+    high_sum, low_sum = (add("ReduceSum", part, *axes, **node.attributes) for part in parts)
+    operands = add("Mul", high_sum, unit), low_sum
+    node.graph.insert_before(node, made)
+    node.op_type = "Add"
+    node.attributes.clear()
+    node.resize_inputs(2)
+    for position, operand in enumerate(operands):
+        node.replace_input_with(position, operand)
 
 
 def _fusable_gelu(node: ir.Node) -> None:

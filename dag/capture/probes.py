@@ -13,6 +13,7 @@ from dag.bundle.calls import check_shapes, unbind
 from dag.bundle.manifest import Manifest, Signature
 from dag.graph.nodes import INPUT
 from dag.graph.sizes import Expression, Shapes, evaluate, holds
+from dag.graph.structure import flatten, unflatten
 from dag.pytorch.modules import evaluating
 from shared.errors import BadInput
 
@@ -28,7 +29,9 @@ def call_model(model: nn.Module, signature: Signature, leaves: Leaves) -> Any:
     args, kwargs = unbind(signature, [leaf.clone() for leaf in leaves])
     with evaluating(model, signature.autocast), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return model(*args, **kwargs)
+        leaves, structure = flatten(result := model(*args, **kwargs))
+    # A result may be the model's own scratch space, which its next call overwrites.
+    return unflatten(structure, [leaf.clone() for leaf in leaves]) if leaves else result
 
 
 def try_model(model: nn.Module, signature: Signature, leaves: Leaves) -> tuple[Any] | None:

@@ -23,7 +23,7 @@ _MODULE_FIELDS = frozenset(vars(nn.Module()))
 def _plain_copy(module: nn.Module) -> nn.Module | None:
     """A copy that holds nothing but settings and weights, or None if the module holds more."""
     fields = {name: value for name, value in vars(module).items() if name not in _MODULE_FIELDS}
-    hooked = private.has_forward_hooks(module)
+    hooked = any(private.hook_tables(module))
     if type(module) not in STOCK_LAYERS or hooked or not all(map(is_plain, fields.values())):
         return None
     copy = object.__new__(type(module))

@@ -35,6 +35,21 @@ class Hooked:
         with evaluating(self.model, self._autocast, self.device.type), watching(watched, watcher):
             return self.model(*arguments[0], **arguments[1])
 
+    def moments(self, arguments: Arguments) -> tuple[Any, dict[tuple[str, int, When], int]]:
+        """The model's answer, and the order in which its modules began and ended, from 1."""
+        order: dict[tuple[str, int, When], int] = {}
+
+        def note(call: ModuleCall, when: When, _: Any) -> None:
+            order[(*call, when)] = len(order) + 1
+
+        try:
+            return self.forward(arguments, self._by_path, note), order
+        except (
+            RuntimeError,
+            AssertionError,
+        ):  # it may be the hooks, which turn some of torch's fused paths off
+            return self.forward(arguments), {}
+
     def run(self, bundle: Bundle, cut: Cut, arguments: Arguments, leaves: Sequence[Any], pause: Pause) -> Any:
         """The model's own answer. On the way it pauses with the head's values, once it has seen them all."""
         sites: dict[tuple[ModuleCall, When], list[tuple[int, Value]]] = {}

@@ -10,7 +10,7 @@ import math
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ import onnxruntime as ort
 
 from dag.bundle.manifest import ONNX
 from dag.bundle.reader import Bundle
+from dag.engines.onnx_checks import UNUSUAL, add_checks
 from dag.engines.onnx_int8 import Ranges, mixes_rows, to_int8, uses_int8
 from dag.engines.onnx_tokens import drop_unread_tokens, inputs_of
 from dag.graph.nodes import Value
@@ -49,12 +50,18 @@ def _int8_saturates() -> bool:
     return bool((session.run(None, {"a": np.full((size, size), 255, np.uint8)})[0] != 255 * 127 * size).any())
 
 
+class Unusual(LayerFailed):
+    """Only the walker gives torch's answer, or its error, for these values."""
+
+    why = "a NaN, an infinity or a negative index reaches an operator that ONNX Runtime computes differently"
+
+
 class OnnxGraph:
     """The whole model, indexed so that any part of it can be cut out in milliseconds."""
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
-        self.model = onnx.load_model_from_string(bundle.path(ONNX).read_bytes())
+        self.model = onnx.load_model_from_string(bundle.read(ONNX))
         index = json.loads(self.model.doc_string)
         self.names: dict[str, list[str]] = index[
             "values"
@@ -119,25 +126,26 @@ class OnnxGraph:
         homes = self._homes[name]
         layer = next((layer for layer in homes if layer in layers), next(iter(homes)))
         (file,) = self.bundle.layer_files([layer])
-        self.bundle.path(file)
         placed = onnx.TensorProto()
         placed.CopyFrom(weight)
         for entry in placed.external_data:
             entry.value = {"location": file, "offset": str(homes[layer])}.get(entry.key, entry.value)
         return placed
 
-    def read(self, weight: onnx.TensorProto) -> np.ndarray:
-        """The values of one of a slice's weights."""
-        if weight.data_location != onnx.TensorProto.EXTERNAL:
-            return onnx.numpy_helper.to_array(weight)
-        place = {entry.key: entry.value for entry in weight.external_data}
-        dtype, path = (
-            onnx.helper.tensor_dtype_to_np_dtype(weight.data_type),
-            self.bundle.path(place["location"]),
-        )
-        return np.fromfile(path, dtype, math.prod(weight.dims), offset=int(place["offset"])).reshape(
-            weight.dims
-        )
+    def reader(self) -> Callable[[onnx.TensorProto], np.ndarray]:
+        """Gives the values of a slice's weights, and reads each layer file once."""
+        contents = cache(self.bundle.read)
+
+        def read(weight: onnx.TensorProto) -> np.ndarray:
+            if weight.data_location != onnx.TensorProto.EXTERNAL:
+                return onnx.numpy_helper.to_array(weight)
+            place = {entry.key: entry.value for entry in weight.external_data}
+            dtype, count = onnx.helper.tensor_dtype_to_np_dtype(weight.data_type), math.prod(weight.dims)
+            return np.frombuffer(contents(place["location"]), dtype, count, int(place["offset"])).reshape(
+                weight.dims
+            )
+
+        return read
 
     def session(
         self, part: onnx.ModelProto, threads: int, trace_to: Path | None = None
@@ -148,10 +156,13 @@ class OnnxGraph:
         settings = {
             "force_spinning_stop": "1",  # idle cores belong to the application
             "x64quantprecision": str(int(uses_int8(part) and _int8_saturates())),
-            "model_external_initializers_file_folder_path": str(self.bundle.folder),
         }
         for name, value in settings.items():
             options.add_session_config_entry(f"session.{name}", value)
+        # ONNX Runtime copies these. Left to itself it would map the files, and see whatever is later written to them.
+        stored, read = [w for w in part.graph.initializer if w.data_location == w.EXTERNAL], self.reader()
+        values = [ort.OrtValue.ortvalue_from_numpy(read(weight)) for weight in stored]
+        options.add_external_initializers([weight.name for weight in stored], values)
         if trace_to:
             options.enable_profiling, options.profile_file_prefix = True, str(trace_to)
         return ort.InferenceSession(part.SerializeToString(), options, providers=["CPUExecutionProvider"])
@@ -199,11 +210,12 @@ class OnnxPart:
         self._span = f"{nodes[0]!r} to {nodes[-1]!r}"
         part = graph.slice(given, wanted)
         if int8 is not None:
-            to_int8(part, int8, graph.read)
+            to_int8(part, int8, graph.reader())
         self.engine = "onnx-int8" if int8 is not None and uses_int8(part) else "onnx"
         self.mixes_rows = mixes_rows(part)
         self._feeds = {value.name for value in part.graph.input}
         self._outputs = [value.name for value in part.graph.output]
+        self._outputs += [UNUSUAL] * (bool(self._outputs) and add_checks(part.graph, graph.sizes))
         if self._outputs:
             self.session = graph.session(part, threads, trace_to)
 
@@ -216,6 +228,8 @@ class OnnxPart:
             except Exception as error:  # ONNX Runtime's errors share no base class
                 raise LayerFailed(f"One of the layers {self._span} failed: {one_line(error)}") from error
             values.update(zip(self._outputs, results, strict=True))
+            if values.get(UNUSUAL):
+                raise Unusual(Unusual.why)
         return [values[name] for name in self._wanted]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import re
 import threading
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from dag.bundle.reader import Bundle
 from dag.layers import OpLayer
 from shared.errors import BadBundle, one_line
 
@@ -33,15 +35,19 @@ class ForeignClass(BadBundle):
     """A pickle that names something outside the allowlist."""
 
 
-def load_layer(path: Path) -> nn.Module:
-    """The module in `path`, on the CPU."""
+def bundle_layer(bundle: Bundle, file: str) -> nn.Module:
+    return load_layer(bundle.read(file), bundle.folder / file)
+
+
+def load_layer(data: bytes, path: Path) -> nn.Module:
+    """The module in `data`, on the CPU. `path` is where it came from."""
     try:
         # torch's allowlist is process-wide, so it is widened for this load only.
         with _allowlist_lock:
             before = torch.serialization.get_safe_globals()
             torch.serialization.add_safe_globals([*STOCK_LAYERS, OpLayer, set])
             try:
-                layer = torch.load(path, map_location="cpu", weights_only=True)
+                layer = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
             finally:
                 torch.serialization.clear_safe_globals()
                 torch.serialization.add_safe_globals(before)

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from dag.bundle.reader import Bundle
-from dag.engines.onnx import OnnxGraph, OnnxPart
-from dag.engines.pickles import load_layer
+from dag.engines.onnx import OnnxGraph, OnnxPart, Unusual
+from dag.engines.pickles import bundle_layer
 from dag.engines.walker import Walker
 from dag.graph.nodes import Value
 from dag.graph.sizes import Expression, Shapes, holds
@@ -61,7 +61,7 @@ class TensorPart:
 
 
 class _WithinGuards:
-    """ONNX Runtime for the sizes that its graph holds for, and the walker, loaded on demand, for others."""
+    """ONNX Runtime for the sizes and values that its graph holds for, and the walker, loaded on demand, for others."""
 
     def __init__(self, part: Part, guards: Sequence[Expression], make_walker: Callable[[], Part]) -> None:
         self._part, self._guards, self._make_walker = part, guards, make_walker
@@ -72,12 +72,14 @@ class _WithinGuards:
         return self._part.engine_for(shapes) if admitted else "walker"
 
     def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
-        if self.engine_for(shapes) != "walker":
-            return self._part(inputs, shapes)
+        try:
+            if self.engine_for(shapes) != "walker":
+                return self._part(inputs, shapes)
+            why = f"the ONNX graph does not hold for the shapes {shapes}"
+        except Unusual:
+            why = Unusual.why
         if self._walker is None:
-            log.warning(
-                "The ONNX graph does not hold for the shapes %s, so the walker runs such inputs.", shapes
-            )
+            log.warning("The walker runs inputs like this one, because %s.", why)
             self._walker = self._make_walker()
         return self._walker(inputs, shapes)
 
@@ -102,7 +104,7 @@ class Engine:
         if self.name == "onnx":
             try:
                 part, guards = self._onnx_part(given, wanted, int8), self.bundle.manifest.onnx_guards
-                return _WithinGuards(part, guards, lambda: self.walker(given, wanted)) if guards else part
+                return _WithinGuards(part, guards, lambda: self.walker(given, wanted))
             except CutlineError:
                 raise
             except (
@@ -137,8 +139,7 @@ class Engine:
         layer = self._layers.get(node)
         if layer is None:
             (file,) = self.bundle.layer_files([node])
-            path = self.bundle.path(file)
             started = time.perf_counter()
-            layer = self._layers[node] = load_layer(path).to(self.device)
+            layer = self._layers[node] = bundle_layer(self.bundle, file).to(self.device)
             self.load_ms[node] = (time.perf_counter() - started) * 1000
         return layer

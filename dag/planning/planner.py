@@ -100,7 +100,8 @@ class Planner:
             return "max_memory_mb"
         if candidate.device_ms == math.inf:
             return "the device's profile"
-        return "min_agreement" if candidate.sure_agreement < (goal.min_agreement or 0) else None
+        measured = candidate.precisions == (candidate.trial.precisions if candidate.trial else Precisions())
+        return "min_agreement" if measured * candidate.sure_agreement < (goal.min_agreement or 0) else None
 
     def score(self, candidate: Candidate, now: Conditions) -> float:
         """What the objective minimises: milliseconds per call or per frame, or millijoules."""
@@ -182,7 +183,8 @@ class Planner:
             "keep_input": "would send the input",
             "earliest_cut": f"lies before {goal.earliest_cut!r}",
             "max_memory_mb": f"needs {nearest.memory_bytes / 1e6:.2f} MB on the device",
-            "min_agreement": f"was not calibrated to agree that well with the codec {nearest.codec}",
+            "min_agreement": f"was not calibrated to agree that well with the codec {nearest.codec} and a server in "
+            f"{nearest.precisions.server}",
         }.get(limit or "", "has layers that the device did not measure; run cutline profile there")
         setting = f"{limit}={getattr(goal, limit)}" if limit in Goal.model_fields else limit
         return NoPlan(f"No plan fits within {setting}. The nearest, the cut {nearest.cut!r}, {detail}.")

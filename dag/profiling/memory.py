@@ -15,7 +15,7 @@ from torch import nn
 
 from dag.bundle.calls import check_shapes
 from dag.bundle.reader import Bundle
-from dag.engines.pickles import load_layer
+from dag.engines.pickles import bundle_layer
 from dag.graph.cuts import cut_names
 from dag.graph.nodes import INPUT, OUTPUT, Graph
 from dag.profiling.allocations import Allocations
@@ -95,7 +95,7 @@ def bundle_memory(bundle: Bundle, workload: Workload) -> Memory:
     inputs = workload.inputs(to_tensors(bundle.example_inputs()))
     check_shapes(bundle.manifest, [leaf.shape for leaf in inputs])
     files = {name: node.file for name, node in bundle.manifest.nodes.items() if node.file}
-    layers = ((name, load_layer(bundle.path(file))) for name, file in files.items())
+    layers = ((name, bundle_layer(bundle, file)) for name, file in files.items())
     return _estimate(bundle.graph, layers, inputs, workload.dtype)
 
 

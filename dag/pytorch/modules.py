@@ -6,7 +6,7 @@ import hashlib
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -15,12 +15,13 @@ from torch import nn
 
 from dag.bundle.manifest import ModuleCall, When
 from dag.pytorch.calls import autocast
+from dag.pytorch.state import preserved_values
 
 Watcher = Callable[[ModuleCall, When, Any], None]
 
 _lock = threading.Lock()  # torch numbers hooks with a plain global counter
 _borrowed: Counter[int] = Counter()
-_was_training: dict[int, list[nn.Module]] = {}
+_to_restore: dict[int, ExitStack] = {}
 
 
 def weights_of(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -35,7 +36,8 @@ def weights_digest(model: nn.Module) -> str:
     for name, weight in sorted(weights_of(model).items()):
         if not name.endswith("num_batches_tracked"):  # unused in eval mode, and absent from old checkpoints
             digest.update(f"{name} {weight.dtype} {tuple(weight.shape)}".encode())
-            flat = weight.detach().cpu().to_dense().resolve_conj().contiguous()
+            flat = (weight.dequantize() if weight.is_quantized else weight).detach().cpu()
+            flat = flat.to_dense().resolve_conj().contiguous()
             digest.update(flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
@@ -64,13 +66,11 @@ def device_of(model: nn.Module) -> torch.device:
 def evaluating(
     model: nn.Module, autocast_dtype: str | None = None, device_type: str = "cpu"
 ) -> Iterator[None]:
-    """Eval mode without gradients. The training flags come back when the last thread leaves."""
+    """Eval mode without gradients. The modes come back when the last thread leaves."""
     key = id(model)
     with _lock:
         if not _borrowed[key]:
-            _was_training[key] = [module for module in model.modules() if module.training]
-            if _was_training[key]:
-                model.eval()
+            _to_restore[key] = _set_to_eval(model)
         _borrowed[key] += 1
     try:
         with torch.no_grad(), autocast(autocast_dtype, device_type):
@@ -80,8 +80,27 @@ def evaluating(
             _borrowed[key] -= 1
             if not _borrowed[key]:
                 del _borrowed[key]
-                for module in _was_training.pop(key):
-                    module.training = True
+                _to_restore.pop(key).close()
+
+
+def _set_to_eval(model: nn.Module) -> ExitStack:
+    """Closing the result undoes it. A `train` of the model's own may merge weights, which rounding cannot take back."""
+    modes, undo = [(module, module.training) for module in model.modules()], ExitStack()
+    if any(training for _, training in modes):
+        own = [module for module, _ in modes if type(module).train is not nn.Module.train]
+        undo.enter_context(
+            preserved_values(weight for module in own for weight in module.parameters(recurse=False))
+        )
+        undo.callback(_set_modes, modes)
+        model.eval()
+    return undo
+
+
+def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+    for module, training in modes:  # parents first, since each sets its children too
+        if module.training != training:
+            module.train(training)
+            module.training = training
 
 
 @contextmanager
@@ -108,6 +127,10 @@ def watching(modules: Iterable[tuple[str, nn.Module]], watcher: Watcher) -> Iter
     finally:
         for handle in handles:
             handle.remove()
+
+
+def is_watcher(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) == __name__
 
 
 def submodules(model: nn.Module) -> dict[str, nn.Module]:

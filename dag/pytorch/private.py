@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
 __all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only", "tree_structure"]
 
 Convolution = nn.modules.conv._ConvNd  # of any rank, transposed or not
+MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}  # of weights, children and hooks
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
@@ -32,8 +34,17 @@ def own_modules(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def global_hook_tables() -> list[dict[int, Any]]:
+    return [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
+
+
+def unpacked(packed: Any) -> Any:
+    """What pickling would store of a TorchScript object, such as a quantised layer's weights."""
+    return packed.__getstate__() if packed._has_method("__getstate__") else None
 
 
 def intercept(module: nn.Module, call: Callable[..., Any]) -> None:
@@ -50,9 +61,8 @@ def set_layout_versions(state: Any, versions: Any) -> None:
     state._metadata = versions
 
 
-def write_count(value: Any) -> int:
-    """Rises when a tensor is written in place, other than through `.data`."""
-    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+# Rises when a tensor is written in place, other than through `.data`. An inference tensor has none.
+write_count = attrgetter("_version")
 
 
 def with_scale(integers: torch.Tensor, scale: Any, zero: Any, axis: int | None = None) -> torch.Tensor:

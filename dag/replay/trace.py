@@ -92,8 +92,7 @@ class Replayer:
     def load(cls, bundle: Bundle, replay: Replay, device: torch.device) -> Replayer:
         """This runs the code in the bundle, so the caller must have the operator's consent."""
         try:
-            with bundle.path(MODEL).open("rb") as file:
-                model = pickle.load(file)
+            model = pickle.loads(bundle.read(MODEL))
         except CutlineError:
             raise
         except Exception as error:

@@ -17,7 +17,7 @@ from dag.graph.structure import flatten, unflatten
 from dag.pytorch.calls import as_example_takes, current_autocast
 from dag.pytorch.rows import Rows, doubtful
 from dag.pytorch.tensors import to_array, to_tensors
-from edge_client.routing.plan import Plan, Redo, Size
+from edge_client.routing.plan import Change, Plan, Redo, Size
 from edge_client.server import Reply
 from shared.calibration import Int8
 from shared.errors import BadInput
@@ -30,6 +30,7 @@ class Call(NamedTuple):
     arguments: Arguments
     leaves: list[torch.Tensor]
     size: Size
+    change: Change | None = None
 
 
 class Head(NamedTuple):

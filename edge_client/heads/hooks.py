@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import logging
+import math
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -15,18 +18,22 @@ from dag.engines.hooks import Hooked, hidden_values
 from dag.graph.cuts import Cut
 from dag.graph.structure import flatten, tensors_in
 from dag.profiling.layers import profile_model
-from dag.pytorch import private
 from dag.pytorch.calls import current_autocast
 from dag.pytorch.compare import leaf_difference
 from dag.pytorch.modules import device_of, evaluating, weights_digest
 from dag.pytorch.paused import ForwardPass, Pause
+from dag.pytorch.state import first_difference, other_state
 from dag.pytorch.tensors import to_tensors
 from edge_client.heads.base import BundleRunner, Call, Head, Runner
-from edge_client.routing.plan import Plan
+from edge_client.heads.changes import HOOKS, Watch, differing, is_within, settings_now, with_tensors
+from edge_client.routing.plan import Change, Plan
 from shared.errors import BadInput, UnknownCut, WeightsMismatch, one_line
 from shared.messages import Profile
 
-_OTHER_HARDWARE = 100  # the example's answer may come from another processor, or from TF32
+log = logging.getLogger("cutline")
+
+# Times the usual tolerance. The stored answer to the example is from some CPU, and a GPU may use TF32.
+_SAME_HARDWARE, _OTHER_CPU, _GPU = 0.01, 5, 100
 
 
 @contextmanager
@@ -60,31 +67,72 @@ class HookRunner(BundleRunner):
         super().__init__(bundle, device_of(model))
         self._model = model
         self._checking = threading.Lock()
-        self._check_model()
+        self._self_written: set[str] = set()
+        self._change: Change | None = None
+        with evaluating(model):
+            self._answer = self._check_model()
+            self._settings = settings_now(model)
+        self._watch = Watch(model, self._self_written)
 
-    def _versions(self) -> list[tuple[int, int]]:
-        """Changes when a module or a weight is replaced, or a weight is written other than through `.data`."""
-        return [(id(one), private.write_count(one)) for table in self._tables for one in table.values()]
-
-    def _check_model(self) -> None:
-        if weights_digest(self._model) != self.bundle.manifest.weights_digest:
-            raise WeightsMismatch(
-                f"This model's weights differ from those of the server's {self.bundle.name}. Load the same "
-                "checkpoint, or prepare this model and serve that."
-            )
-        self._hooked = Hooked(self._model, self.bundle.manifest.signature.autocast)
-        example = self.example()
+    def _run_example(self) -> Any:
+        example, before = self.example(), settings_now(self._model)
         with _blaming_input(example):
-            self._check_answer(self._hooked.forward(example.arguments))
-        kinds = private.own_parameters, private.own_buffers, private.own_modules
-        self._tables = [table for module in self._model.modules() for own in kinds if (table := own(module))]
-        self._checked = self._versions()
+            answer, self._moments = self._hooked.moments(example.arguments)
+        self._self_written.update(differing(before, settings_now(self._model), or_rewritten=True))
+        return [leaf.clone() for leaf in flatten(answer)[0]]
+
+    def _check_model(self) -> Any:
+        """Its answer to the example. That runs first, as in `prepare`, since a model may tidy its weights as it runs."""
+        manifest = self.bundle.manifest
+        self._hooked = Hooked(self._model, manifest.signature.autocast)
+        try:
+            answer = self._run_example()
+        finally:
+            name = first_difference(manifest.other_state, other_state(self._model))
+            if name or weights_digest(self._model) != manifest.weights_digest:
+                raise WeightsMismatch(
+                    f"This model's weights differ from those of the server's {self.bundle.name}"
+                    f"{f' ({name})' if name else ''}. Load the same checkpoint, or prepare this model and serve that."
+                )
+        self._check_answer(answer)
+        return answer
+
+    def _follow_changes(self, weights_changed: bool) -> None:
+        """The example cannot show that a flag or a hook changes no answer, so the device must run whatever has one."""
+
+        def changes() -> list[str]:
+            names = differing(self._settings, settings_now(self._model))
+            return [name for name in names if not is_within(name, self._self_written)]
+
+        with evaluating(self._model):
+            if weights_changed:
+                self._check_model()
+            if (names := changes()) and not any(name.startswith(HOOKS) for name in names):
+                with suppress(BadInput):
+                    same = not leaf_difference(self._answer, self._run_example(), _SAME_HARDWARE)
+                    caches = with_tensors(settings_now(self._model)) if same else ()
+                    names = [name for name in changes() if not is_within(name, caches)]
+        self._watch = Watch(self._model, self._self_written)
+        reason, before = f"The model has changed since connect ({next(iter(names), '')}).", self._change
+        self._change = Change(reason, partial(self._runs_on_device, names)) if names else None
+        if names and not (before and before.reason == reason):
+            log.warning(
+                "%s Calls that the server would get wrong run on this device until that is undone.", reason
+            )
+
+    def _runs_on_device(self, changes: list[str], cut: Cut) -> bool:
+        """Whether they are all hooks that have fired before any tensor of the cut is taken."""
+        sites = [self.bundle.info(value).site for value in cut.head_values]
+        taken = min((self._moments.get(site[:3], 0) if site else 0 for site in sites), default=0)
+        last = {f"{HOOKS} {path}": moment for (path, _, _), moment in self._moments.items()}
+        return cut.local or all(last.get(name, math.inf) <= taken for name in changes)
 
     def _check_answer(self, answer: Any) -> None:
         """Equal weights do not prove equal code."""
-        pairs = zip(to_tensors(self.bundle.example_outputs() or ()), flatten(answer)[0], strict=False)
+        pairs = zip(to_tensors(self.bundle.example_outputs() or ()), answer, strict=False)
         floats = [(a, b) for a, b in pairs if getattr(a, "is_floating_point", bool)()]
-        if problem := leaf_difference([a for a, _ in floats], [b for _, b in floats], slack=_OTHER_HARDWARE):
+        slack = _OTHER_CPU if self.device.type == "cpu" else _GPU
+        if problem := leaf_difference([a for a, _ in floats], [b for _, b in floats], slack):
             raise WeightsMismatch(
                 f"This model has the weights of the server's {self.bundle.name} but answers its example "
                 f"differently ({problem}). Prepare this model and serve that."
@@ -101,9 +149,9 @@ class HookRunner(BundleRunner):
 
     def bind(self, arguments: Arguments) -> Call:
         with self._checking:
-            if self._versions() != self._checked:
-                self._check_model()
-        return super().bind(arguments)
+            if (weights_changed := self._watch.weights_changed()) or self._watch.settings_changed():
+                self._follow_changes(weights_changed)
+        return super().bind(arguments)._replace(change=self._change)
 
     @contextmanager
     def run(self, plan: Plan, call: Call, with_tail: bool) -> Iterator[Head]:

@@ -28,6 +28,7 @@ from shared.errors import (
     BadMessage,
     BadOption,
     CutlineError,
+    Damaged,
     DeadlineExceeded,
     NotFound,
     Overloaded,
@@ -132,7 +133,7 @@ class Remote:
         def left_s() -> float:
             return 0 if self.closed.is_set() else deadline()
 
-        sent = {**self._headers, **(headers or {})}
+        sent = {**self._headers, **(headers or {}), wire.CHECKSUM: wire.checksum(body)}
         try:
             with self._transport.request(
                 method, self._root + path, sent, body, left_s, silence_s
@@ -179,6 +180,10 @@ class Remote:
             body += chunk
             if len(body) > max_bytes:
                 raise self._foreign(f"the reply is over {max_bytes:,} bytes")
+        if response.headers.get(wire.CHECKSUM) not in (None, wire.checksum(body)):
+            raise Damaged(
+                f"The reply from {self.url} was damaged on its way, and does not match its checksum."
+            )
         return body
 
     def _ask(

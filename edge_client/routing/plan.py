@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -52,6 +53,13 @@ class Size(NamedTuple):
     @property
     def rows(self) -> int:
         return max(self.shapes[0][0], 1) if self.shapes and self.shapes[0] else 1
+
+
+class Change(NamedTuple):
+    """The user's model is no longer the served one."""
+
+    reason: str
+    is_before: Callable[[Cut], bool]  # whether the device runs all that has changed
 
 
 @dataclass(frozen=True)

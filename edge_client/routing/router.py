@@ -20,13 +20,13 @@ from edge_client.network.remote import Trip
 from edge_client.routing.estimates import Estimates
 from edge_client.routing.health import Health
 from edge_client.routing.limits import RequestLimit
-from edge_client.routing.plan import OWN_FAULTS, REFUSALS, Decision, Plan, Record, Size, Use
+from edge_client.routing.plan import OWN_FAULTS, REFUSALS, Change, Decision, Plan, Record, Size, Use
 from edge_client.routing.probes import PING, PROBE, PROBE_EVERY_S, ProbeBudget
 from edge_client.routing.selection import MARGIN, Selection
 from edge_client.routing.setup import Setup
 from edge_client.routing.sharing import MAX_IN_FLIGHT, SharingPlanner
 from shared.codecs import RAW
-from shared.errors import CutlineError, ReplayDiverged, TooLarge
+from shared.errors import CutlineError, ReplayDiverged, TooLarge, WeightsMismatch
 from shared.options import Link
 
 # Making engines takes time from the calls at both ends. For this many times as long as that took, only a
@@ -43,7 +43,7 @@ def _engine(one: Candidate | Plan) -> tuple[str, str]:
 
 
 class Router:
-    """Safe to use from several threads. Every `choose` and `choose_redo` must be followed by a `learn`."""
+    """Safe to use from several threads. Every decision must be followed by a `learn`."""
 
     def __init__(self, costs: Costs, setup: Setup, clock: Callable[[], float] = time.perf_counter) -> None:
         self.costs, self.setup, self._clock = costs, setup, clock
@@ -62,12 +62,18 @@ class Router:
         self._local, self._local_draft = planner.candidate(self._cut_named(OUTPUT), RAW), planner.alone
         self._selections: dict[Use, Selection] = {"call": Selection(planner, self._best(planner))}
 
-    def choose(self, size: Size, use: Use = "call") -> Decision:
+    def choose(self, size: Size, use: Use = "call", change: Change | None = None) -> Decision:
         with self._lock:
             self._health.check()
             self._called_at, self._size = self._clock(), size
             candidate = self.setup.fixed or self._select(self._selection(use), size)
-            return self._decide(candidate, size, self.with_tail(), self._alone)
+            if change is None or (not candidate.trial and change.is_before(self._plan(candidate).cut)):
+                return self._decide(candidate, size, self.with_tail(), self._alone)
+            if not self._fits(self._local, size):
+                raise WeightsMismatch(
+                    f"{change.reason} Undo that, since max_memory_mb rules out running it here."
+                )
+            return replace(self._decide(self._local, size, False, self._alone), reason=change.reason)
 
     def choose_redo(self, draft: Decision, size: Size, left_ms: float = math.inf) -> Decision:
         """`size` is that of the rows that were too close to call, and `left_ms` what remains of a fixed deadline."""

@@ -71,9 +71,10 @@ def test_calls_share_one_connection(server):
 
 def test_hooks_stop_the_pass_and_leave_the_model_as_it_was(server):
     model = zoo.tiny_model().train()
+    ran = []
+    handle = model.fc.register_forward_hook(lambda *_: ran.append("fc"))
     with cutline.connect(server.url, "tiny", model, cut="block", codec="raw") as split:
-        ran = []
-        handle = model.fc.register_forward_hook(lambda *_: ran.append("fc"))
+        ran.clear()
         assert_same(split(zoo.image(3)), unsplit(zoo.image(3)))
         handle.remove()
         assert not ran

@@ -194,6 +194,16 @@ def test_a_servers_lower_precision_is_a_draft_where_it_was_measured_and_unused_e
     assert offered(measured, min_agreement=LEVEL) == [{"float32"}, {"bfloat16"}]
 
 
+def test_an_older_server_in_a_lower_precision_cannot_promise_agreement(served):
+    """It names its precision only beside its profile, and has no float32."""
+    options = ClientOptions.of(device="cpu", min_agreement=1, cut="input")
+    with open_device(served.url, "tiny", None, options) as device:
+        device.info.precision, device.info.calibration, device.info.profile.precisions = "bfloat16", None, {}
+        with pytest.raises(cutline.CutlineError, match="min_agreement") as refused:
+            client_on(device, options)
+    assert refused.value.code == "no_plan"
+
+
 @zoo.needs_gpu
 def test_a_cuda_servers_precision_is_calibrated_and_its_close_calls_are_redone(cli, bundle, model, tmp_path):
     folder = shutil.copytree(bundle.folder, tmp_path / "tiny")

@@ -9,7 +9,7 @@ from torch import nn
 import cutline
 from dag.bundle.calls import bind
 from dag.bundle.reader import Bundle
-from dag.engines.pickles import load_layer
+from dag.engines.pickles import bundle_layer
 from dag.engines.select import Engine
 from dag.engines.walker import Walker
 from dag.graph.cuts import make_cut, resolve_cut
@@ -21,7 +21,7 @@ from tests.zoo import assert_every_cut
 
 def test_layers_are_named_by_module_and_stock_ones_stay_themselves(tiny):
     assert tiny.cuts[:6] == ["input", "stem.0", "stem.1", "block.conv1", "block.bn", "block.relu"]
-    relu, add = (load_layer(tiny.folder / f"layers/{name}.pkl") for name in ("stem.1", "block.add"))
+    relu, add = (bundle_layer(tiny, f"layers/{name}.pkl") for name in ("stem.1", "block.add"))
     assert type(relu) is nn.ReLU and not relu.inplace
     assert type(add) is OpLayer and add(torch.ones(1), torch.ones(1)).item() == 2
     assert "stem.1 block.conv1 block.add\n" in (tiny.folder / "dag").read_text()

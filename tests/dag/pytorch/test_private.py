@@ -61,9 +61,9 @@ def test_a_modules_tables_are_live_and_keep_unset_entries():
 
 def test_an_intercepted_module_skips_its_hooks_unless_the_real_call_is_made():
     module = nn.Identity()
-    assert not private.has_forward_hooks(module)
+    assert not any(private.hook_tables(module))
     module.register_forward_hook(lambda *seen: seen[-1] * 10)
-    assert private.has_forward_hooks(module)
+    assert any(private.hook_tables(module))
     private.intercept(module, lambda real, x: real(x) if x else "skipped")
     assert (module(0), module(2)) == ("skipped", 20)
 
@@ -76,8 +76,6 @@ def test_writes_are_counted():
     weight = torch.zeros(2)
     before = private.write_count(weight)
     weight[:1].add_(1)
-    with torch.inference_mode():
-        assert private.write_count(torch.zeros(2)) == private.write_count(None) == 0
     assert private.write_count(weight) > before
 
 

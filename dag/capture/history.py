@@ -1,0 +1,52 @@
+"""Refusing a model whose answer depends on anything but its input."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from dag.bundle.manifest import Signature
+from dag.capture import probes
+from dag.capture.export import Stateful
+from dag.capture.probes import Leaves
+from dag.pytorch.compare import difference
+from dag.pytorch.state import holders, preserved
+
+_MUCH_LATER = 10**6  # calls
+_STRICT = 0.01  # of the usual tolerance, since a slow average moves the answer only a little in a few calls
+
+
+def _values(model: nn.Module) -> dict[tuple[str, Any], tuple[Any, Any]]:
+    return {(one.name, key): (one.items, value) for one in holders(model) for key, value in one.entries()}
+
+
+def check_history(model: nn.Module, signature: Signature, example: Leaves, answer: Any) -> None:
+    """Each input must get the same `answer` after others as it got from the model as it stands."""
+    other = probes.varied(example, seed=6)
+    louder = [leaf * 3 if leaf.is_floating_point() else leaf for leaf in probes.varied(example, seed=7)]
+    with preserved(model):
+        alone = probes.try_model(model, signature, other)
+    with preserved(model):
+        before = _values(model)
+        probes.try_model(model, signature, louder)
+        written = {
+            place: new for place, new in _values(model).items() if before.get(place, new)[1] is not new[1]
+        }
+        for leaves, expected in ((example, (answer,)), (other, alone), (example, (answer,))):
+            between = _values(model)
+            got = probes.try_model(model, signature, leaves)
+            if problem := expected and difference(expected, got, _STRICT if written else 1):
+                names = ", ".join(repr(f"{name}.{key}".lstrip(".")) for name, key in list(written)[:3])
+                raise Stateful(
+                    f"The model gives two answers to one input even in eval mode ({problem}), so no split can match it. "
+                    + (f"It keeps {names} between calls. " if names else "")
+                    + "Pass its randomness or state in as a tensor."
+                )
+            for place, (items, value) in _values(model).items():
+                if (
+                    type(value) is int
+                    and between.get(place, (None, None))[1] == value - 1
+                    and place in written
+                ):
+                    items[place[1]] = value + _MUCH_LATER

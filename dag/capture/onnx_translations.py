@@ -1,0 +1,103 @@
+"""Operators that the exporter spells in a way that rounds differently from torch, spelt as torch computes them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnxscript import opset18 as op
+
+_aten = torch.ops.aten
+_FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
+
+
+def _alike(a: Any, b: Any) -> tuple[Any, Any, Callable[[float], Any]]:
+    """Both as tensors of one type, and a maker of its constants. The exporter has already promoted them."""
+    dtype: Any = next(one.dtype for one in (a, b) if isinstance(one, ir.Value))
+
+    def constant(number: float) -> Any:
+        return op.Constant(value=ir.tensor(np.array(number, dtype.numpy())))
+
+    a, b = (op.Cast(one, to=dtype) if isinstance(one, ir.Value) else constant(one) for one in (a, b))
+    return a, b, constant
+
+
+def _is_float(*operands: Any) -> bool:
+    return any(one.dtype and one.dtype.is_floating_point() for one in operands if isinstance(one, ir.Value))
+
+
+def _rest(a: Any, b: Any, zero: Any, is_float: bool) -> tuple[Any, Any]:
+    """The remainder with the sign of `a`, and where flooring must go one further than truncating."""
+    rest = op.Mod(a, b, fmod=1) if is_float else op.Sub(a, op.Mul(op.Div(a, b), b))
+    return rest, op.And(op.Not(op.Equal(rest, zero)), op.Xor(op.Less(rest, zero), op.Less(b, zero)))
+
+
+def _divide(self: Any, other: Any, rounding_mode: str | None = "floor") -> Any:
+    """The exporter divides integers as float32, and floors a rounded quotient, which makes 1 // 0.1 ten."""
+    is_float, (a, b, constant) = _is_float(self, other), _alike(self, other)
+    quotient, zero = op.Div(a, b), constant(0)
+    if rounding_mode is None or (rounding_mode == "trunc" and not is_float):
+        return quotient
+    if rounding_mode == "trunc":
+        return op.Where(op.Less(quotient, zero), op.Ceil(quotient), op.Floor(quotient))
+    rest, further = _rest(a, b, zero, is_float)
+    whole = (
+        op.Where(op.Equal(b, zero), quotient, op.Round(op.Div(op.Sub(a, rest), b))) if is_float else quotient
+    )
+    return op.Sub(whole, op.CastLike(further, whole))
+
+
+def _remainder(self: Any, other: Any) -> Any:
+    is_float, (a, b, constant) = _is_float(self, other), _alike(self, other)
+    rest, further = _rest(a, b, constant(0), is_float)
+    return op.Where(further, op.Add(rest, b), rest)
+
+
+def _nearest(offset: float) -> Callable[..., Any]:
+    """Resize divides by the ratio where torch multiplies by its inverse, so at some sizes it picks the next pixel."""
+
+    def translate(
+        input: Any, output_size: Sequence[Any] | None, scale_factors: Sequence[float] | None
+    ) -> Any:
+        rank = len(input.shape)
+        if scale_factors and all(
+            factor in (1, 2, 4, 8, 16, 32) for factor in scale_factors
+        ):  # exact, and quicker
+            scales = op.Constant(value_floats=[1.0, 1.0, *map(float, scale_factors)])
+            return op.Resize(
+                input, None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+            )
+        sizes = op.Shape(input)
+        for axis in reversed(range(2, rank)):
+            size = op.Gather(sizes, op.Constant(value_int=axis))
+            if scale_factors:
+                factor = op.Constant(value=ir.tensor(np.float64(scale_factors[axis - 2])))
+                count = op.Cast(op.Mul(op.Cast(size, to=ir.DataType.DOUBLE), factor), to=_INT64)
+                step = op.Constant(value_float=1 / scale_factors[axis - 2])
+            else:
+                count = op.Squeeze(op.Cast(output_size[axis - 2], to=_INT64))  # type: ignore[index]
+                step = op.Div(op.Cast(size, to=_FLOAT), op.Cast(count, to=_FLOAT))
+            zero, one = op.Constant(value_int=0), op.Constant(value_int=1)
+            centres = op.Add(op.Cast(op.Range(zero, count, one), to=_FLOAT), op.Constant(value_float=offset))
+            picks = op.Min(op.Cast(op.Mul(centres, step), to=_INT64), op.Sub(size, one))
+            input = op.Gather(input, picks, axis=axis)
+        return input
+
+    return translate
+
+
+TRANSLATIONS: dict[Any, Callable[..., Any]] = {
+    operator.floordiv: _divide,  # of sizes, which the exporter takes never to be negative
+    _aten.div.Tensor_mode: _divide,
+    _aten.div.Scalar_mode: _divide,
+    _aten.floor_divide.default: _divide,
+    _aten.remainder.Tensor: _remainder,
+    _aten.remainder.Scalar: _remainder,
+    _aten.remainder.Scalar_Tensor: _remainder,
+    **{getattr(_aten, f"upsample_nearest{rank}d").vec: _nearest(0.0) for rank in (1, 2, 3)},
+    **{getattr(_aten, f"_upsample_nearest_exact{rank}d").vec: _nearest(0.5) for rank in (1, 2, 3)},
+}

@@ -1,0 +1,106 @@
+"""A last output for a slice, which says whether a run met values on which ONNX Runtime differs from torch.
+
+Those are NaN and infinity, which many of its kernels lose, and negative indices, which it wraps around where torch
+refuses them. A value is checked only where it may be one of these, and is about to enter such a kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from dag.engines.onnx_tokens import inputs_of
+
+UNUSUAL = "unusual"
+
+_MAY_LEAVE_FINITE = (
+    "Acos Acosh Asin Atanh Cosh Div Exp Log Mod Pow Reciprocal ReduceLogSum ReduceProd Sinh Sqrt"
+)
+_FAITHFUL = """Abs Add Ceil Concat Div Expand Flatten Floor Gather GatherElements GatherND Identity Log Mul Neg Pad Pow
+Reciprocal ReduceSum Reshape Round SequenceAt Slice Softmax Split SplitToSequence Sqrt Squeeze Sub Tile Transpose Trilu
+Unsqueeze Where"""
+_ORDERING = "ArgMax ArgMin Exp Max Min ReduceMax ReduceMin Relu TopK"  # right on infinity, which masks use
+_COMPARING = "Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual"
+_INDEXING = "Gather GatherElements GatherND ScatterElements ScatterND"
+_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
+
+
+def _is(node: onnx.NodeProto, kinds: str) -> bool:
+    return node.op_type in kinds.split()
+
+
+def _constants(graph: onnx.GraphProto) -> dict[str, np.ndarray]:
+    """Those that stand in the graph itself, through any casts."""
+    inline = (weight for weight in graph.initializer if weight.ByteSize() < 1024 and not weight.external_data)
+    found = {weight.name: onnx.numpy_helper.to_array(weight) for weight in inline}
+    for node in graph.node:
+        if node.op_type == "Constant":
+            value = helper.get_attribute_value(node.attribute[0])
+            found[node.output[0]] = (
+                onnx.numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.array(value)
+            )
+        elif _is(node, "Cast CastLike Identity") and node.input[0] in found:
+            found[node.output[0]] = found[node.input[0]]
+    return found
+
+
+def _leaves_finite(node: onnx.NodeProto, varying: Collection[str], constants: dict[str, np.ndarray]) -> bool:
+    if not _is(node, _MAY_LEAVE_FINITE) or not any(name in varying for name in node.input):
+        return False
+    if node.op_type == "Pow" and node.input[1] in constants:
+        return not np.isin(constants[node.input[1]], (1, 2, 3, 4)).all()
+    return not _is(node, "Div Mod") or node.input[1] in varying
+
+
+def add_checks(graph: onnx.GraphProto, sizes: Collection[str] = ()) -> bool:
+    """Returns whether any was needed. `sizes` are the inputs that hold no data."""
+    constants = _constants(graph)
+    varying = {value.name for value in graph.input if value.name not in sizes}
+    suspect = {value.name for value in graph.input if value.type.tensor_type.elem_type in _FLOATS}
+    suspect |= {name for name, value in constants.items() if not np.isfinite(value).all()}
+    checks: dict[tuple[str, str], None] = {}
+    for node in graph.node:
+        operands = list(inputs_of(node))
+        if _is(node, "Shape Size"):
+            continue
+        if _is(node, _INDEXING) and node.input[1] in varying:
+            checks["negative", node.input[1]] = None
+        doubted = [name for name in operands if name in suspect]
+        keeps = _is(node, _FAITHFUL) or (
+            node.op_type == "Cast" and helper.get_node_attr_value(node, "to") in _FLOATS
+        )
+        if not keeps and not _is(node, _COMPARING):
+            kind = "nan" if _is(node, _ORDERING) else "infinite"
+            checks |= {(kind, name): None for name in doubted if name in varying}
+            suspect -= set(doubted) if kind == "infinite" else set()
+        if (doubted and (keeps or _is(node, _ORDERING))) or _leaves_finite(node, varying, constants):
+            suspect.update(node.output[: 1 if node.op_type == "TopK" else None])
+        if any(name in varying for name in operands):
+            varying.update(node.output)
+    if checks:
+        _append(graph, list(checks))
+    return bool(checks)
+
+
+def _append(graph: onnx.GraphProto, checks: list[tuple[str, str]]) -> None:
+    def add(op_type: str, *operands: str, **attributes: object) -> str:
+        name = f"check{len(graph.node)}"
+        graph.node.append(helper.make_node(op_type, operands, [name], name, **attributes))  # type: ignore[arg-type]
+        return name
+
+    any_failed = add("Constant", value=onnx.numpy_helper.from_array(np.array(False)))
+    for kind, name in checks:
+        values = add("Cast", name, to=TensorProto.FLOAT)
+        if kind == "negative":
+            failed = add("Less", add("ReduceMin", values, keepdims=0), add("Constant", value_float=0.0))
+        elif kind == "nan":
+            failed = add("IsNaN", add("ReduceSum", add("Abs", values), keepdims=0))
+        else:
+            total = add("ReduceSum", values, keepdims=0)
+            failed = add("IsNaN", add("Sub", total, total))
+        any_failed = add("Or", any_failed, failed)
+    graph.node[-1].output[0] = UNUSUAL
+    graph.output.append(helper.make_tensor_value_info(UNUSUAL, TensorProto.BOOL, []))

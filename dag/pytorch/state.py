@@ -1,0 +1,142 @@
+"""What a model holds besides its code: finding it, putting it back as it was, and comparing it between machines."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from dag.pytorch import private
+
+_MAX_DEPTH, _MAX_ITEMS = 3, 4096  # anything larger is a vocabulary or a dataset
+_SKETCH_TOLERANCE = 1e-5  # a table that the model computes differs in its last bits between processors
+
+Sketch = tuple[float, float]  # a tensor's norm, and its product with a fixed pattern
+
+
+class Holder(NamedTuple):
+    name: str
+    items: Any  # a dict, list, set or deque
+    is_object: bool  # it is the attributes of a module or of a configuration
+
+    def entries(self) -> list[tuple[Any, Any]]:
+        return list(self.items.items() if isinstance(self.items, dict) else enumerate(self.items))
+
+
+def _is_configuration(value: Any) -> bool:
+    named = isinstance(value, Namespace | SimpleNamespace) or "Config" in type(value).__name__
+    return (named or dataclasses.is_dataclass(value)) and hasattr(value, "__dict__") and not callable(value)
+
+
+def holders(model: nn.Module) -> Iterator[Holder]:
+    """Each module's attributes and the containers among them, without torch's own tables."""
+    seen: set[int] = set()
+
+    def within(holder: Holder, depth: int) -> Iterator[Holder]:
+        if id(holder.items) in seen or len(holder.items) > _MAX_ITEMS:
+            return
+        seen.add(id(holder.items))
+        yield holder
+        for key, value in holder.entries() if depth < _MAX_DEPTH else ():
+            name = f"{holder.name}.{key}".lstrip(".")
+            if _is_configuration(value):
+                yield from within(Holder(name, vars(value), True), depth + 1)
+            elif isinstance(value, dict | list | set | deque) and key not in private.MODULE_TABLES:
+                yield from within(Holder(name, value, False), depth + 1)
+
+    for path, module in model.named_modules():
+        yield from within(Holder(path, vars(module), True), 0)
+
+
+def is_dense(value: Any) -> bool:
+    if type(value) not in (torch.Tensor, nn.Parameter):
+        return False
+    return value.layout == torch.strided and not (value.is_quantized or value.is_meta or value.is_nested)
+
+
+@contextmanager
+def preserved_values(tensors: Iterable[Any]) -> Iterator[None]:
+    """Whatever is written to these tensors is undone, without autograd seeing a write."""
+    kept = [(one, one.data, one.data.clone()) for one in dict.fromkeys(filter(is_dense, tensors))]
+    try:
+        yield
+    finally:
+        for tensor, data, copy in kept:
+            with torch.inference_mode(data.is_inference()):
+                if not tensor.is_set_to(data) and tensor.numel():
+                    tensor.data = data
+                if not torch.equal(data, copy):
+                    data.copy_(copy)
+
+
+@contextmanager
+def preserved(model: nn.Module) -> Iterator[None]:
+    """Whatever running the model does to its attributes, weights and hooks is undone."""
+    tables = [vars(module).get(name) for module in model.modules() for name in private.MODULE_TABLES]
+    found = [
+        *(holder.items for holder in holders(model)),
+        *(one for one in tables if isinstance(one, dict | set)),
+    ]
+    kept = [(items, dict(items) if isinstance(items, dict) else list(items)) for items in found]
+    values = [value for _, copy in kept for value in (copy.values() if isinstance(copy, dict) else copy)]
+    arrays = [(one, one.copy()) for one in values if isinstance(one, np.ndarray) and one.flags.writeable]
+    try:
+        with preserved_values(values):
+            yield
+    finally:
+        for array, before in arrays:
+            array[...] = before
+        for items, copy in kept:
+            if list(map(id, contents(items))) != list(map(id, contents(copy))):
+                items.clear()
+                (items.update if isinstance(items, dict | set) else items.extend)(copy)
+
+
+def contents(items: Any) -> list[Any]:
+    return [*items, *items.values()] if isinstance(items, dict) else list(items)
+
+
+def _tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.ScriptObject):
+        value = private.unpacked(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        value = torch.from_numpy(value.astype(float))
+    if isinstance(value, tuple | list):
+        for index, item in enumerate(value):
+            yield from _tensors(f"{name}.{index}", item)
+    elif is_dense(value) or (isinstance(value, torch.Tensor) and value.is_quantized):
+        yield name, value
+
+
+def other_state(model: nn.Module) -> dict[str, Sketch]:
+    """By name and shape, the tensors that are neither parameters nor buffers, such as a quantised layer's packed weights."""
+    sketches = {}
+    for holder in holders(model):
+        for key, value in holder.entries():
+            for name, tensor in _tensors(
+                f"{holder.name}.{key}".lstrip("."), None if isinstance(value, list) else value
+            ):
+                plain = (tensor.dequantize() if tensor.is_quantized else tensor.detach()).cpu()
+                flat = (plain.real + 2 * plain.imag if plain.is_complex() else plain).double().flatten()
+                flat = flat.nan_to_num(1, 2, -2).clamp(-1e4, 1e4)  # a mask's values would drown the others
+                pattern = torch.arange(1, len(flat) + 1, dtype=torch.float64).square().sin()
+                sketches[f"{name} {list(tensor.shape)}"] = flat.norm().item(), (flat @ pattern).item()
+    return sketches
+
+
+def first_difference(ours: Mapping[str, Sketch], theirs: Mapping[str, Sketch]) -> str | None:
+    """A tensor that only one has, or has at another size, is a cache."""
+    for name, (norm, product) in ours.items():
+        pairs = zip((norm, product), theirs.get(name, ()), strict=False)
+        if not all(math.isclose(a, b, abs_tol=_SKETCH_TOLERANCE * norm) for a, b in pairs):
+            return name.rpartition(" [")[0]
+    return None
