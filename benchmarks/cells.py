@@ -33,7 +33,7 @@ _SETTLE_S = 0.3  # Cutline's background work must not fall into a call of a base
 class Call(NamedTuple):
     ms: float
     plan: str
-    top: int
+    top: int | None
     redone: bool = False
 
 
@@ -68,7 +68,8 @@ def cutline_method(run: Callable[[Any], Result], inputs: Sequence[Any]) -> Metho
         ms = (time.perf_counter() - started) * 1000
         int8 = [f"int8 {end}" for end, engine in result.engines.items() if engine == "onnx-int8"]
         plan = ", ".join([result.cut, *[result.codec] * (result.codec != "raw"), *int8])
-        return Call(ms, plan, int(main_tensor(result.output).argmax()), result.redone)
+        scores = main_tensor(result.output)  # a bench keeps none
+        return Call(ms, plan, None if scores is None else int(scores.argmax()), result.redone)
 
     return call
 

@@ -22,6 +22,7 @@ from shared.messages import CodecSpeed
 _SAMPLED_VALUES = 2**18
 _WINDOW_S = 0.03  # long enough to average over a scheduler's or a throttle's pauses
 _CALL_RUNS, _CALL_IDLE_S = 5, 0.03
+_CALL_PARTS = 2  # a real call's checks, routing and system calls were measured to take as long again as its messages
 
 
 def measure(info: ValueInfo, value: Any) -> None:
@@ -70,7 +71,7 @@ def call_ms() -> float:
                 parse_headers(io.BytesIO(head))
             codecs.decode(wire.unpack(type(message), wire.pack(message)).tensors)
 
-    return _cold_ms(exchange, _CALL_RUNS, _CALL_IDLE_S)
+    return _CALL_PARTS * _cold_ms(exchange, _CALL_RUNS, _CALL_IDLE_S)
 
 
 def _cold_ms(run: Callable[[], Any], runs: int = 3, idle_s: float = 0.004) -> float:
