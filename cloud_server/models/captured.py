@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import threading
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -26,7 +25,7 @@ from dag.profiling.load import watching_load
 from dag.pytorch.tensors import DTYPES, to_tensors
 from shared import wire
 from shared.calibration import FLOAT32, INT8, Calibration
-from shared.errors import BadInput, LayerFailed, TooLarge
+from shared.errors import BadInput, TooLarge
 from shared.messages import Profile
 from shared.options import Serving
 
@@ -88,18 +87,9 @@ class CapturedModel(Served):
     def make_tail(self, cut: Cut, precision: str) -> Part:
         if self.device.type == "cuda":
             return GpuTail(self._engine.walker(cut.crossing, cut.returned), self.device, precision)
-        tail = self._engine.part(cut.crossing, cut.returned, self.int8 if precision == INT8 else None)
-        shapes = self._example_shapes
-        if (
-            tail.engine_for(shapes) != "walker"
-        ):  # its first run allocates, and is slower than the planner expects
-            zeros = [
-                torch.zeros([evaluate(size, shapes) for size in info.shape], dtype=DTYPES[info.dtype or ""])
-                for info in map(self.bundle.info, cut.crossing)
-            ]
-            with suppress(LayerFailed):
-                tail(zeros, shapes)
-        return tail
+        return self._engine.part(
+            cut.crossing, cut.returned, self.int8 if precision == INT8 else None, warm=True
+        )
 
     def engine_of(self, tail: Part, shapes: Shapes) -> str:
         return tail.engine_for(shapes or self._example_shapes)

@@ -55,7 +55,17 @@ def read_state(model: nn.Module, path: Path) -> dict[str, Any]:
             f"{path} has no weights, bare or under {', '.join(_NESTS)}. It holds {found or 'nothing'}. "
             "Save model.state_dict() instead."
         )
-    return renamed(model, saved, path)
+    return renamed(model, _unwrapped(model, saved), path)
+
+
+def _unwrapped(model: nn.Module, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Lightning saves the module that holds the model, so every key starts with the name of that attribute."""
+    keys = [_plain(str(key)) for key in saved]
+    prefixes = {key.partition(".")[0] for key in keys}
+    own = set(map(_plain, model.state_dict()))
+    if len(prefixes) > 1 or own.intersection(keys) or own.isdisjoint(key.partition(".")[2] for key in keys):
+        return saved
+    return {key.partition(".")[2]: value for key, value in zip(keys, saved.values(), strict=True)}
 
 
 def renamed(model: nn.Module, saved: Mapping[str, Any], path: Path) -> dict[str, Any]:

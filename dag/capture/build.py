@@ -115,7 +115,7 @@ def _run_example(model: nn.Module, manifest: Manifest, example: Leaves) -> Case:
     """The model's answer, once it is known to be the same on every call. The manifest gets what identifies its state."""
     before = other_state(model)
     try:
-        with preserved(model):
+        with preserved(model, parameters=False):
             first = probes.call_model(model, manifest.signature, example)
     except CutlineError:
         raise

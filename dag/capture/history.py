@@ -25,9 +25,9 @@ def check_history(model: nn.Module, signature: Signature, example: Leaves, answe
     """Each input must get the same `answer` after others as it got from the model as it stands."""
     other = probes.varied(example, seed=6)
     louder = [leaf * 3 if leaf.is_floating_point() else leaf for leaf in probes.varied(example, seed=7)]
-    with preserved(model):
+    with preserved(model, parameters=False):
         alone = probes.try_model(model, signature, other)
-    with preserved(model):
+    with preserved(model, parameters=False):
         before = _values(model)
         probes.try_model(model, signature, louder)
         written = {

@@ -11,6 +11,7 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -247,7 +248,8 @@ def kernel_times(
             if not hasattr(part, "session"):
                 return [{}] * runs
             for _ in range(runs):
-                part(inputs, [leaf.shape for leaf in inputs])
+                with suppress(Unusual):
+                    part(inputs, [leaf.shape for leaf in inputs])
             events = json.loads(Path(part.session.end_profiling()).read_bytes())
     except (OSError, ValueError):
         return []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
@@ -17,12 +18,12 @@ from dag.engines.onnx import OnnxGraph, OnnxPart, Unusual
 from dag.engines.pickles import bundle_layer
 from dag.engines.walker import Walker
 from dag.graph.nodes import Value
-from dag.graph.sizes import Expression, Shapes, holds
+from dag.graph.sizes import Expression, Shapes, evaluate, holds
 from dag.pytorch.devices import usable_threads
 from dag.pytorch.rows import row_by_row
-from dag.pytorch.tensors import to_tensors
+from dag.pytorch.tensors import DTYPES, to_tensors
 from shared.calibration import Int8
-from shared.errors import BadOption, CutlineError, one_line
+from shared.errors import BadOption, CutlineError, LayerFailed, one_line
 
 log = logging.getLogger("cutline")
 
@@ -99,11 +100,15 @@ class Engine:
     def onnx_graph(self) -> OnnxGraph:
         return OnnxGraph(self.bundle)
 
-    def part(self, given: Sequence[Value], wanted: Sequence[Value], int8: Int8 | None = None) -> Part:
-        """The walker ignores `int8`."""
+    def part(
+        self, given: Sequence[Value], wanted: Sequence[Value], int8: Int8 | None = None, warm: bool = False
+    ) -> Part:
+        """ONNX Runtime's first run allocates, so `warm` makes one on zeros. The walker ignores that, and `int8`."""
         if self.name == "onnx":
             try:
                 part, guards = self._onnx_part(given, wanted, int8), self.bundle.manifest.onnx_guards
+                if warm:
+                    self._run_on_zeros(part, given)
                 return _WithinGuards(part, guards, lambda: self.walker(given, wanted))
             except CutlineError:
                 raise
@@ -116,6 +121,15 @@ class Engine:
                     one_line(error),
                 )
         return self.walker(given, wanted)
+
+    def _run_on_zeros(self, part: Part, given: Sequence[Value]) -> None:
+        shapes = [leaf.shape for leaf in self.bundle.example_inputs()]
+        zeros = [
+            torch.zeros([evaluate(size, shapes) for size in info.shape], dtype=DTYPES[info.dtype or ""])
+            for info in map(self.bundle.info, given)
+        ]
+        with suppress(LayerFailed):
+            part(zeros, shapes)
 
     def _onnx_part(self, given: Sequence[Value], wanted: Sequence[Value], int8: Int8 | None) -> Part:
         """A session loads as a whole, so its load time is shared out by weight."""

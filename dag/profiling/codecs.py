@@ -22,7 +22,9 @@ from shared.messages import CodecSpeed
 _SAMPLED_VALUES = 2**18
 _WINDOW_S = 0.03  # long enough to average over a scheduler's or a throttle's pauses
 _CALL_RUNS, _CALL_IDLE_S = 5, 0.03
-_CALL_PARTS = 2  # a real call's checks, routing and system calls were measured to take as long again as its messages
+_CALL_PARTS = (
+    2  # a real call's checks, routing and system calls were measured to take as long again as its messages
+)
 
 
 def measure(info: ValueInfo, value: Any) -> None:

@@ -79,8 +79,8 @@ def preserved_values(tensors: Iterable[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def preserved(model: nn.Module) -> Iterator[None]:
-    """Whatever running the model does to its attributes, weights and hooks is undone."""
+def preserved(model: nn.Module, parameters: bool = True) -> Iterator[None]:
+    """Whatever running the model does to its attributes, weights and hooks is undone. That takes a copy of them."""
     tables = [vars(module).get(name) for module in model.modules() for name in private.MODULE_TABLES]
     found = [
         *(holder.items for holder in holders(model)),
@@ -90,7 +90,7 @@ def preserved(model: nn.Module) -> Iterator[None]:
     values = [value for _, copy in kept for value in (copy.values() if isinstance(copy, dict) else copy)]
     arrays = [(one, one.copy()) for one in values if isinstance(one, np.ndarray) and one.flags.writeable]
     try:
-        with preserved_values(values):
+        with preserved_values(one for one in values if parameters or not isinstance(one, nn.Parameter)):
             yield
     finally:
         for array, before in arrays:

@@ -40,6 +40,15 @@ def test_weights_are_found_among_training_extras(tmp_path, nest, zipped):
     assert_loads(tmp_path / "best.t7", model)
 
 
+@pytest.mark.parametrize("attribute", ["model", "backbone"])
+def test_a_lightning_checkpoint_loads_into_the_model_that_it_wraps(tmp_path, attribute):
+    model = net()
+    torch.save(
+        {"state_dict": nn.ModuleDict({attribute: model}).state_dict(), "epoch": 3}, tmp_path / "last.ckpt"
+    )
+    assert_loads(tmp_path / "last.ckpt", model)
+
+
 def test_a_checkpoint_from_a_gpu_loads(tmp_path, monkeypatch):
     model = net()
     with monkeypatch.context() as patch:
