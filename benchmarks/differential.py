@@ -90,8 +90,12 @@ def _differs(case: Case, run: Callable[..., Any], inputs: Sequence[torch.Tensor]
         got = run(inputs)
     except Exception:  # an error is never a silent wrong answer
         return "an error" if inputs is case.inputs else None
-    if got is None:  # the walker answers
-        return None
+    if got is None:  # the walker answers, which must not be needed for ordinary values
+        return (
+            "the walker"
+            if inputs is case.inputs and all(x.isfinite().all() for x in _run(case, inputs))
+            else None
+        )
     try:
         expected = _run(case, [leaf.clone() for leaf in inputs])
     except (RuntimeError, IndexError, ValueError) as error:

@@ -16,6 +16,10 @@ _STATISTICS = torch.zeros(16), torch.ones(16)
 _INF = float("inf")
 
 
+def _log_softmax(x: torch.Tensor) -> torch.Tensor:
+    return x.log_softmax(1)
+
+
 def _attention(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return F.scaled_dot_product_attention(x[..., :3, :], x, x, mask)
 
@@ -88,6 +92,10 @@ CASES = {
         lambda x: [F.max_pool1d(x[0], 2), F.max_pool2d(x.sqrt(), 2), F.max_pool3d(x[None], 2)], [POSITIVE]
     ),
     "a masked softmax": Case(lambda x, mask: x.masked_fill(~mask, -_INF).softmax(1).amax(1), [X, MASK]),
+    "masked scores": Case(
+        lambda x, m: [f(x.masked_fill(~m, -_INF)) for f in (_log_softmax, F.sigmoid, F.tanh)], [X, MASK]
+    ),
+    "a padded pool": Case(lambda x: F.max_pool2d(F.pad(x, (0, 1, 0, 1), value=-_INF), 3, 2), [MAP]),
     "attention": Case(_attention, [MAP, MASK]),
     "attention with a bias": Case(_attention, [MAP, X]),
     "dropout": Case(lambda x: [F.dropout(x, training=False), F.dropout2d(x, training=False)], [MAP]),

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from benchmarks.agreement import LEVEL, held_out
 from benchmarks.cells import GRID_LINKS, slowed_bench
 from benchmarks.rig import (
     GRID_MODELS,
@@ -21,9 +22,11 @@ from benchmarks.rig import (
     verdict,
 )
 from cutline.measure.bench import Bench
+from dag.planning.planner import Planner
 from dag.planning.timing import predict
+from shared.options import Goal
 
-PHOTOS = 7
+PHOTOS, _UNSEEN = 7, 40
 _CONTENDER = 1.5  # a cut predicted beyond this factor of the best cannot win, and is timed once
 
 
@@ -36,8 +39,30 @@ def medians_ms(bench: Bench, jobs: Sequence[Any], count: int) -> list[float]:
     return [statistics.median(column) for column in zip(*times, strict=True)]
 
 
-def main() -> None:
-    become_device()
+def chosen() -> list[bool]:
+    """Each link's plan, exact and at 0.99, straight after the profiles that it was made from."""
+    table, errors = [], []
+    for title, spec in GRID_MODELS.items():
+        bundle = bundle_for(spec)
+        unseen = held_out(Path(sys.argv[1]), bundle, _UNSEEN)
+        with one_core_server(bundle) as server, slowed_bench(server.url, bundle.name, unseen) as bench:
+            for scenario in GRID_LINKS:
+                now, row = bench.conditions(scenario.link), []
+                for goal, step in ((Goal(), 4), (Goal(min_agreement=LEVEL), 1)):
+                    plan = Planner(bench.costs, goal).best(now)
+                    with bench.caller(bench.bundle.cut(plan.cut), scenario, plan) as run, slowed():
+                        mean_ms = statistics.fmean(run(call).timings["total"] for call in bench.calls[::step])
+                    errors.append(predict(plan, now).total / mean_ms - 1)
+                    row.append(f"{predict(plan, now).total:.0f} / {mean_ms:.0f}")
+                table.append([title, scenario.name, *row])
+                print(*table[-1], file=sys.stderr, flush=True)
+    print_table(["Model", "Link", "Exact: predicted / measured ms", f"At {LEVEL}"], table)
+    error = statistics.median(map(abs, errors))
+    return [verdict("the chosen plans' median error at most 7%", f"{error:.1%}", error <= 0.07)]
+
+
+def cuts() -> list[bool]:
+    """Every block boundary, with its best lossless codec."""
     table, errors, regrets = [], [], []
     for title, spec in GRID_MODELS.items():
         bundle = bundle_for(spec)
@@ -56,13 +81,11 @@ def main() -> None:
                 cell = [index for index, job in enumerate(jobs) if job[1] is scenario]
                 misses = [abs(predicted[index] / measured[index] - 1) for index in cell]
                 # The chosen plan meets the fastest of the others again, side by side.
-                chosen, rival, *_ = (
-                    jobs[i] for i in sorted(cell, key=lambda i: (not jobs[i][3], measured[i]))
-                )
-                chosen_ms, rival_ms = medians_ms(bench, [chosen, rival], PHOTOS)
+                ours, rival, *_ = (jobs[i] for i in sorted(cell, key=lambda i: (not jobs[i][3], measured[i])))
+                chosen_ms, rival_ms = medians_ms(bench, [ours, rival], PHOTOS)
                 errors += misses
                 regrets.append(max(chosen_ms / rival_ms - 1, 0))
-                plans = f"{chosen_ms:.0f} ({chosen[0].name})", f"{rival_ms:.0f} ({rival[0].name})"
+                plans = f"{chosen_ms:.0f} ({ours[0].name})", f"{rival_ms:.0f} ({rival[0].name})"
                 table.append(
                     [
                         title,
@@ -75,13 +98,19 @@ def main() -> None:
                 print(*table[-1], file=sys.stderr, flush=True)
     print_table(["Model", "Link", "Predicted ms", "Chosen ms", "Fastest other ms", "Median error"], table)
     error = statistics.median(errors)
-    met = [
+    return [
         verdict(
             "chosen plan within 5% of the best measured", f"at most {max(regrets):.1%}", max(regrets) <= 0.05
         ),
         verdict("median prediction error at most 10%", f"{error:.1%} over {len(errors)} rows", error <= 0.1),
     ]
-    sys.exit(not all(met))
+
+
+def main() -> None:
+    """Arguments: the photos' folder, then optionally `chosen` or `cuts`. The first needs `agreement`'s calibrations."""
+    become_device()
+    parts = {part.__name__: part for part in (chosen, cuts)}
+    sys.exit(not all([met for name in sys.argv[2:] or parts for met in parts[name]()]))  # noqa: C419
 
 
 if __name__ == "__main__":

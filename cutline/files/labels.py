@@ -19,6 +19,7 @@ _INDEX = r"""["']?(?P<index>-?\d{1,9})(?:\.0+)?["']?"""
 _INDEX_FIRST = re.compile(rf"{_INDEX}(?: *(?P<mark>[{_MARKS}])|[.)]?\s+(?:- )?|[.)](?=\D))\s*(?P<label>.+)")
 _INDEX_LAST = re.compile(rf"(?P<label>.+?)(?: *(?P<mark>[{_MARKS}])|\s)\s*{_INDEX}")
 _CODE = re.compile(r"[a-z]?\d+|/\w/\w+")  # WordNet's n01440764, or Open Images' /m/01yrx
+_PLACEHOLDER = re.compile(r"n/?a|none|unused|unknown|other|background|void|\W+", re.I)
 _INDEX_TITLE = re.compile(r"((class|label|category)[ _]?)?(index|idx|id)|序号|编号|索引", re.I)
 _LABEL_TITLE = re.compile(
     r"((class|label|category|display)[ _]?)?names?|labels?|class(es)?|category|标签|类别|名称", re.I
@@ -141,6 +142,10 @@ def _named_columns(lines: list[Line]) -> list[Entry] | None:
             counting = [
                 column for column in range(len(titles)) if _counts([cells[column:] for *_, cells in table])
             ]
+            if not index and (doubt := _unnamed_index(titles, label[0], [cells for *_, cells in table])):
+                raise ValueError(
+                    f"the column {doubt!r} may hold the indices. Head it 'index' if so, or remove it"
+                )
             if (len(titles) == 2 and (index or counting)) or (not index and counting not in ([], [0])):
                 return None
             column, entries = next(iter(index or counting), None), []
@@ -154,6 +159,18 @@ def _named_columns(lines: list[Line]) -> list[Entry] | None:
                     raise ValueError(f"line {number} ({line!r}) does not fit the header. Fix or remove it")
                 entries.append((int(float(place)), cells[label[0]]))
             return entries
+    return None
+
+
+def _unnamed_index(titles: list[str], label: int, rows: list[list[str]]) -> str | None:
+    """A titled column of numbers that is not in the rows' order: before the label, or an ordering of the rows after it."""
+    for column, title in enumerate(titles):
+        cells = [row[column] for row in rows if column < len(row)]
+        numbers = [int(cell) for cell in cells if cell.isdecimal()]
+        is_order = sorted(numbers) == list(range(len(rows)))
+        shuffled = len(numbers) == len(rows) and numbers != sorted(numbers)
+        if title and column != label and shuffled and is_order == (column > label):
+            return title
     return None
 
 
@@ -182,6 +199,8 @@ def _numbered(lines: list[Line], pattern: re.Pattern[str]) -> list[Entry] | None
     stems = {row["label"].lower().removesuffix("s") for row in rows}
     if mark is None and (not counts or len(stems) == 1):
         return None
+    if all(re.fullmatch(r"\d+:\d\d", row.string) for row in rows):  # times of day
+        return None
     if not counts and len(rows) < len(lines) - 1 and len(rows) < 3:
         return None
 
@@ -191,7 +210,7 @@ def _numbered(lines: list[Line], pattern: re.Pattern[str]) -> list[Entry] | None
     above = [line for number, line in lines if number < first]
     if mark and ((above and len(_cells(above[-1], mark)) > 2) or _has_third_column(rows, mark)):
         raise ValueError("the table has more than two columns. Head the two that matter 'index' and 'label'")
-    if len(rows) > 1 and (len(stems) == 1 or (mark is None and _may_hold_numbers(rows, stems))):
+    if len(rows) > 1 and (len(stems) == 1 or (mark is None and _may_hold_numbers(rows))):
         raise ValueError(
             f"the number in {rows[-1].string!r} may be an index or a part of the label. "
             "Write a JSON list, or a table headed 'index,label'"
@@ -212,17 +231,19 @@ def _has_third_column(rows: list[re.Match[str]], mark: str) -> bool:
     return spaced and all(len(_cells(row.string, mark)) > 2 for row in rows)
 
 
-def _may_hold_numbers(rows: list[re.Match[str]], stems: set[str]) -> bool:
+def _may_hold_numbers(rows: list[re.Match[str]]) -> bool:
     """With nothing but a space beside the number: "0 people, 1 person, 2 people", or a third column of numbers."""
     plural = len(rows) > 2 and all(row["label"].endswith("s") == (int(row["index"]) != 1) for row in rows)
+    named = [
+        row["label"].lower().removesuffix("s") for row in rows if not _PLACEHOLDER.fullmatch(row["label"])
+    ]
+    repeats = len(set(named)) < 0.75 * len(named)
     words = [row["label"].split() for row in rows]
     repeated = all(own[0] == row["index"] for own, row in zip(words, rows, strict=True) if own[1:])
     numbered = all(re.fullmatch(r"[\d.]+", own[-1]) for own in words) and len(
         {own[0] for own in words}
     ) == len(rows)
-    return (
-        len(stems) < 0.9 * len(rows) or plural or (all(own[1:] for own in words) and (repeated or numbered))
-    )
+    return repeats or plural or (all(own[1:] for own in words) and (repeated or numbered))
 
 
 def _cells(line: str, mark: str) -> list[str]:

@@ -35,7 +35,7 @@ from dag.pytorch import private
 from dag.pytorch.calls import autocast, sign
 from dag.pytorch.devices import usable_threads
 from dag.pytorch.modules import device_of, evaluating, weights_digest, weights_of
-from dag.pytorch.state import other_state, preserved
+from dag.pytorch.state import TensorsRead, other_state, preserved
 from dag.pytorch.tensors import to_tensors
 from dag.replay.build import write_replay_bundle
 from shared.errors import BadInput, BadOption, CaptureError, CutlineError, LayerFailed, one_line
@@ -125,9 +125,12 @@ def _run_example(model: nn.Module, manifest: Manifest, example: Leaves) -> Case:
             f"The model itself fails on the example of shape {shapes}: {one_line(error)}"
         ) from error
     check_history(model, manifest.signature, example, first)
-    probes.try_model(model, manifest.signature, probes.varied(example, seed=1))
+    with TensorsRead() as read:
+        probes.try_model(model, manifest.signature, probes.varied(example, seed=1))
     manifest.weights_digest = weights_digest(model)
-    manifest.other_state = {name: now for name, now in other_state(model).items() if before.get(name) == now}
+    manifest.other_state = {
+        name: now for name, now in other_state(model, read).items() if before.get(name) == now
+    }
     leaves = flatten(first)[0]
     classes = leaves[0].shape[1] if leaves and leaves[0].ndim == 2 else None
     if manifest.labels is not None and classes not in (None, len(manifest.labels)):

@@ -23,6 +23,7 @@ def _alike(a: Any, b: Any) -> tuple[Any, Any, Callable[[float], Any]]:
         return op.Constant(value=ir.tensor(np.array(number, dtype.numpy())))
 
     a, b = (op.Cast(one, to=dtype) if isinstance(one, ir.Value) else constant(one) for one in (a, b))
+    a.dtype = b.dtype = dtype
     return a, b, constant
 
 
@@ -30,16 +31,25 @@ def _is_float(*operands: Any) -> bool:
     return any(one.dtype and one.dtype.is_floating_point() for one in operands if isinstance(one, ir.Value))
 
 
+def _quotient(a: Any, b: Any, is_float: bool) -> Any:
+    """Dividing the lowest integer by -1 would kill the process."""
+    if is_float or b.dtype == ir.DataType.UINT8:
+        return op.Div(a, b)
+    one, minus_one = (op.Cast(op.Constant(value_int=number), to=b.dtype) for number in (1, -1))
+    sign = op.Where(op.Equal(b, minus_one), minus_one, one)
+    return op.Mul(op.Div(a, op.Mul(b, sign)), sign)
+
+
 def _rest(a: Any, b: Any, zero: Any, is_float: bool) -> tuple[Any, Any]:
     """The remainder with the sign of `a`, and where flooring must go one further than truncating."""
-    rest = op.Mod(a, b, fmod=1) if is_float else op.Sub(a, op.Mul(op.Div(a, b), b))
+    rest = op.Mod(a, b, fmod=1) if is_float else op.Sub(a, op.Mul(_quotient(a, b, is_float), b))
     return rest, op.And(op.Not(op.Equal(rest, zero)), op.Xor(op.Less(rest, zero), op.Less(b, zero)))
 
 
 def _divide(self: Any, other: Any, rounding_mode: str | None = "floor") -> Any:
     """The exporter divides integers as float32, and floors a rounded quotient, which makes 1 // 0.1 ten."""
     is_float, (a, b, constant) = _is_float(self, other), _alike(self, other)
-    quotient, zero = op.Div(a, b), constant(0)
+    quotient, zero = _quotient(a, b, is_float), constant(0)
     if rounding_mode is None or (rounding_mode == "trunc" and not is_float):
         return quotient
     if rounding_mode == "trunc":
@@ -48,7 +58,7 @@ def _divide(self: Any, other: Any, rounding_mode: str | None = "floor") -> Any:
     whole = (
         op.Where(op.Equal(b, zero), quotient, op.Round(op.Div(op.Sub(a, rest), b))) if is_float else quotient
     )
-    return op.Sub(whole, op.CastLike(further, whole))
+    return op.Sub(whole, op.Cast(further, to=b.dtype))
 
 
 def _remainder(self: Any, other: Any) -> Any:

@@ -22,9 +22,11 @@ _MAY_LEAVE_FINITE = (
 _FAITHFUL = """Abs Add Ceil Concat Div Expand Flatten Floor Gather GatherElements GatherND Identity Log Mul Neg Pad Pow
 Reciprocal ReduceSum Reshape Round SequenceAt Slice Softmax Split SplitToSequence Sqrt Squeeze Sub Tile Transpose Trilu
 Unsqueeze Where"""
-_ORDERING = "ArgMax ArgMin Exp Max Min ReduceMax ReduceMin Relu TopK"  # right on infinity, which masks use
+# These are right on infinity, which masks and padding use, but for a MaxPool whose window holds nothing else.
+_ORDERING = "ArgMax ArgMin Exp LogSoftmax Max MaxPool Min ReduceMax ReduceMin Relu Sigmoid Tanh TopK"
 _COMPARING = "Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual"
 _INDEXING = "Gather GatherElements GatherND ScatterElements ScatterND"
+_FLOORS = {"negative": 0.0, "lowest": -3.4e38}
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
 
 
@@ -75,9 +77,10 @@ def add_checks(graph: onnx.GraphProto, sizes: Collection[str] = ()) -> bool:
         if not keeps and not _is(node, _COMPARING):
             kind = "nan" if _is(node, _ORDERING) else "infinite"
             checks |= {(kind, name): None for name in doubted if name in varying}
+            checks |= {("lowest", node.output[0]): None} if doubted and node.op_type == "MaxPool" else {}
             suspect -= set(doubted) if kind == "infinite" else set()
         if (doubted and (keeps or _is(node, _ORDERING))) or _leaves_finite(node, varying, constants):
-            suspect.update(node.output[: 1 if node.op_type == "TopK" else None])
+            suspect.update(node.output[: 1 if _is(node, "MaxPool TopK") else None])
         if any(name in varying for name in operands):
             varying.update(node.output)
     if checks:
@@ -94,8 +97,10 @@ def _append(graph: onnx.GraphProto, checks: list[tuple[str, str]]) -> None:
     any_failed = add("Constant", value=onnx.numpy_helper.from_array(np.array(False)))
     for kind, name in checks:
         values = add("Cast", name, to=TensorProto.FLOAT)
-        if kind == "negative":
-            failed = add("Less", add("ReduceMin", values, keepdims=0), add("Constant", value_float=0.0))
+        if kind in _FLOORS:
+            failed = add(
+                "Less", add("ReduceMin", values, keepdims=0), add("Constant", value_float=_FLOORS[kind])
+            )
         elif kind == "nan":
             failed = add("IsNaN", add("ReduceSum", add("Abs", values), keepdims=0))
         else:

@@ -88,8 +88,9 @@ def _set_to_eval(model: nn.Module) -> ExitStack:
     modes, undo = [(module, module.training) for module in model.modules()], ExitStack()
     if any(training for _, training in modes):
         own = [module for module, _ in modes if type(module).train is not nn.Module.train]
+        near = (one for module in own for one in (module, *module.children()))
         undo.enter_context(
-            preserved_values(weight for module in own for weight in module.parameters(recurse=False))
+            preserved_values(weight for one in near for weight in one.parameters(recurse=False))
         )
         undo.callback(_set_modes, modes)
         model.eval()

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from dag.graph.structure import tensors_in
 from dag.pytorch import private
 
 _MAX_DEPTH, _MAX_ITEMS = 3, 4096  # anything larger is a vocabulary or a dataset
@@ -117,17 +118,35 @@ def _tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
         yield name, value
 
 
-def other_state(model: nn.Module) -> dict[str, Sketch]:
-    """By name and shape, the tensors that are neither parameters nor buffers, such as a quantised layer's packed weights."""
+class TensorsRead(torch.overrides.TorchFunctionMode):
+    """Notes each tensor that the code inside it uses."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ids: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.ids.update(map(id, tensors_in((args, kwargs))))
+        return func(*args, **(kwargs or {}))
+
+
+def other_state(model: nn.Module, read: TensorsRead | None = None) -> dict[str, Sketch]:
+    """By name and shape, the tensors that are neither parameters nor buffers, such as a quantised layer's packed weights.
+
+    With `read`, plain ones that it did not see are left out. They are notes, such as a loss from training.
+    """
     sketches = {}
     for holder in holders(model):
         for key, value in holder.entries():
-            for name, tensor in _tensors(
-                f"{holder.name}.{key}".lstrip("."), None if isinstance(value, list) else value
-            ):
+            unread = (
+                read and (plain_ids := set(map(id, tensors_in(value)))) and plain_ids.isdisjoint(read.ids)
+            )
+            if unread or isinstance(value, list):  # which is a holder itself
+                continue
+            for name, tensor in _tensors(f"{holder.name}.{key}".lstrip("."), value):
                 plain = (tensor.dequantize() if tensor.is_quantized else tensor.detach()).cpu()
                 flat = (plain.real + 2 * plain.imag if plain.is_complex() else plain).double().flatten()
-                flat = flat.nan_to_num(1, 2, -2).clamp(-1e4, 1e4)  # a mask's values would drown the others
+                flat = flat.nan_to_num(1).asinh()  # or a mask's values would drown the others
                 pattern = torch.arange(1, len(flat) + 1, dtype=torch.float64).square().sin()
                 sketches[f"{name} {list(tensor.shape)}"] = flat.norm().item(), (flat @ pattern).item()
     return sketches

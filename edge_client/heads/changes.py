@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from itertools import chain
@@ -31,13 +32,22 @@ class Setting(NamedTuple):
 Settings = dict[str, Setting]
 
 
-def _sample(tensor: Any) -> np.ndarray:
-    """A live view of some of a CPU tensor's bytes, which shows a write through `.data`."""
-    if not (is_dense(tensor) and tensor.is_cpu and tensor.numel()) or tensor.is_conj() or tensor.is_neg():
+def _sample(values: Any) -> np.ndarray:
+    """A view of some of the bytes of an array or a CPU tensor, which shows a write through `.data`.
+
+    A tensor's is valid only while its address stays. `numpy()` would be safe, but stops it from ever being resized.
+    """
+    if isinstance(values, np.ndarray):
+        flat = values.ravel("K")
+    elif is_dense(values) and values.is_cpu and values.numel() and values.data_ptr():
+        span = 1 + sum(
+            (size - 1) * stride for size, stride in zip(values.shape, values.stride(), strict=True)
+        )
+        memory = (ctypes.c_char * (span * values.element_size())).from_address(values.data_ptr())
+        flat = np.frombuffer(memory, f"V{values.element_size()}")
+    else:
         return np.empty(0)
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    flat = tensor.detach().as_strided([span], [1]).view(torch.uint8).numpy().view(f"V{tensor.element_size()}")
-    return flat if flat.nbytes <= _WHOLE_BYTES else flat[:: span // _SAMPLES | 1]
+    return flat if flat.nbytes <= _WHOLE_BYTES else flat[:: len(flat) // _SAMPLES | 1]
 
 
 def _hooks(tables: list[dict[int, Any]]) -> list[Any]:
@@ -52,8 +62,10 @@ def _own_keys(holder: Holder) -> dict[str, Any]:
 
 def _setting(values: Iterable[Any]) -> Setting:
     def comparable(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return ["tensor", list(value.shape), _sample(value).tobytes().hex()]
+        if isinstance(value, torch.Tensor | np.ndarray):
+            return [str(value.shape), _sample(value).tobytes().hex()]
+        if isinstance(value, tuple):
+            return list(map(comparable, value))
         return type(value) if isinstance(value, nn.Module | dict | list | set) else value
 
     return Setting(held := list(values), list(map(comparable, held)))
@@ -74,6 +86,8 @@ def settings_now(model: nn.Module) -> Settings:
 
 def differing(old: Settings, new: Settings, or_rewritten: bool = False) -> list[str]:
     def same(a: Any, b: Any) -> bool:
+        if isinstance(a, list) and isinstance(b, list):
+            return _pairwise(same, a, b)
         return a is b or (is_plain([a, b]) and a == b)
 
     pairs = ((name, old.get(name, Setting([], [])), new.get(name, Setting([], []))) for name in old | new)
@@ -88,9 +102,20 @@ def is_within(name: str, others: Collection[str]) -> bool:
     return name in others or ("." in name and is_within(name.rpartition(".")[0], others))
 
 
-def with_tensors(settings: Settings) -> set[str]:
-    """Those that hold a tensor, as a cache does."""
-    return {name for name, setting in settings.items() if list(tensors_in(setting.held))}
+def caches(old: Settings, new: Settings) -> set[str]:
+    """The settings that look like a table that the model has grown, or like the length that it keeps beside one."""
+
+    def sizes(settings: Settings, name: str) -> int:
+        return (
+            sum(one.numel() for one in tensors_in(settings[name].held) if one.numel() > 1)
+            if name in settings
+            else 0
+        )
+
+    grown = {name for name in new if sizes(new, name) > sizes(old, name)}
+    owners = {name.rpartition(".")[0] for name in grown}
+    lengths = (name for name, setting in new.items() if list(map(type, setting.held)) == [int])
+    return grown | {name for name in lengths if name.rpartition(".")[0] in owners}
 
 
 class Watch:
@@ -141,17 +166,23 @@ def _pairwise(same: Callable[[Any, Any], bool], first: list[Any], second: list[A
 
 class _Tensors:
     def __init__(self, values: list[Any]) -> None:
+        values = values + [item for value in values if isinstance(value, tuple) for item in value]
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
-        self._dense, self._samples = list(filter(is_dense, tensors)), list(map(_sample, tensors))
-        self._counted = [tensor for tensor in tensors if not tensor.is_inference()]
-        self._seen = self._read()
+        self._dense, self._counted = (
+            list(filter(is_dense, tensors)),
+            [one for one in tensors if not one.is_inference()],
+        )
+        self._storages = [
+            tensor.untyped_storage() for tensor in self._dense
+        ]  # so that no address is used again
+        self._samples = [_sample(value) for value in values if isinstance(value, torch.Tensor | np.ndarray)]
+        self._places, self._bytes = self._read_places(), self._read_bytes()
 
-    def _read(self) -> list[Any]:
-        return [
-            *map(private.write_count, self._counted),
-            *map(torch.Tensor.data_ptr, self._dense),
-            *map(np.ndarray.tobytes, self._samples),
-        ]
+    def _read_places(self) -> list[int]:
+        return [*map(private.write_count, self._counted), *map(torch.Tensor.data_ptr, self._dense)]
+
+    def _read_bytes(self) -> list[bytes]:
+        return list(map(np.ndarray.tobytes, self._samples))
 
     def written(self) -> bool:
-        return self._read() != self._seen
+        return self._read_places() != self._places or self._read_bytes() != self._bytes

@@ -25,7 +25,7 @@ from dag.pytorch.paused import ForwardPass, Pause
 from dag.pytorch.state import first_difference, other_state
 from dag.pytorch.tensors import to_tensors
 from edge_client.heads.base import BundleRunner, Call, Head, Runner
-from edge_client.heads.changes import HOOKS, Watch, differing, is_within, settings_now, with_tensors
+from edge_client.heads.changes import HOOKS, Watch, caches, differing, is_within, settings_now
 from edge_client.routing.plan import Change, Plan
 from shared.errors import BadInput, UnknownCut, WeightsMismatch, one_line
 from shared.messages import Profile
@@ -104,15 +104,18 @@ class HookRunner(BundleRunner):
             names = differing(self._settings, settings_now(self._model))
             return [name for name in names if not is_within(name, self._self_written)]
 
+        watch = Watch(
+            self._model, self._self_written
+        )  # first, so that the next call sees whatever changes meanwhile
         with evaluating(self._model):
             if weights_changed:
                 self._check_model()
             if (names := changes()) and not any(name.startswith(HOOKS) for name in names):
                 with suppress(BadInput):
                     same = not leaf_difference(self._answer, self._run_example(), _SAME_HARDWARE)
-                    caches = with_tensors(settings_now(self._model)) if same else ()
-                    names = [name for name in changes() if not is_within(name, caches)]
-        self._watch = Watch(self._model, self._self_written)
+                    harmless = caches(self._settings, settings_now(self._model)) if same else ()
+                    names = [name for name in changes() if not is_within(name, harmless)]
+        self._watch = watch
         reason, before = f"The model has changed since connect ({next(iter(names), '')}).", self._change
         self._change = Change(reason, partial(self._runs_on_device, names)) if names else None
         if names and not (before and before.reason == reason):

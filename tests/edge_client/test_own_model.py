@@ -4,6 +4,7 @@ import copy
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -23,12 +24,13 @@ class Adapted(nn.Module):
         self.first, self.lora, self.wide = nn.Linear(4, 4), Merging(), nn.Linear(4, 2000)
         self._disabled, self.scaling, self.config = False, {"default": 1.0}, SimpleNamespace(limit=1e3)
         self.table, self.steer, self.cache = torch.linspace(1, 2, 4), None, {}
+        self.floor, self.gain, self.loss = torch.tensor(-1e2), np.ones(1, np.float32), torch.rand(())
 
     def forward(self, x):
         self.features = h = self.first(x)
         h = h if self._disabled else h + self.lora(h) * self.scaling["default"]
         h = h if self.steer is None else h + self.steer
-        return self.wide(h.clamp(max=self.config.limit) * self.table)
+        return self.wide(h.clamp(max=self.config.limit).maximum(self.floor) * self.table * self.gain.item())
 
 
 def adapted():
@@ -72,6 +74,13 @@ def setting(table, key, value):
     table.update(before)
 
 
+@contextmanager
+def doubled(array):
+    array *= 2
+    yield
+    array /= 2
+
+
 def double(module, args, output):
     return 2 * output
 
@@ -86,6 +95,8 @@ def double(module, args, output):
             "config.limit",
         ),  # the example stays below it
         (lambda model: setting(vars(model), "steer", torch.ones(4)), "steer"),
+        (lambda model: setting(vars(model), "floor", torch.tensor(-50.0)), "floor"),
+        (lambda model: doubled(model.gain), "gain"),
         (lambda model: setting(vars(model), "table", torch.ones(4)), "table"),
         (lambda model: setting(vars(model.wide), "forward", torch.relu), "wide.forward"),
         (lambda model: model.wide.register_forward_hook(double), "the hooks on wide"),
@@ -137,13 +148,15 @@ def test_what_the_model_writes_itself_and_its_mode_cost_no_check_and_no_split(ur
         assert not any(checked(split, model, X * scale).ran_locally for scale in range(5))
         assert len(runs) == 10 and model.training and not model.lora.merged
         zoo.assert_same(model.state_dict(), before, tolerance=0)
-        model.cache[7] = torch.ones(7)
+        model.share_memory().cache[7] = torch.ones(7)
         assert not checked(split, model.eval()).ran_locally
 
 
 def test_packed_weights_and_plain_tensors_count_as_weights(url):
     with cutline.connect(url, "int8", model := quantised(0), cut="input", codec="raw") as split:
         assert not checked(split, model).ran_locally
+    (trained := adapted()).loss += 1
+    connect(url, trained).close()
     (other := adapted()).table[1] += 1e-3
     for name, model, named in (("int8", quantised(1), "_packed_params"), ("adapted", other, "table")):
         with pytest.raises(cutline.CutlineError, match=named) as refusal:

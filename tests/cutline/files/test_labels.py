@@ -47,6 +47,7 @@ def test_every_layout_gives_the_same_labels(tmp_path, text):
         ["20 km/h", "30 km/h", "stop"],
         ["0 stars", "1 star", "2 stars"],
         ["1 star", "2 stars", "3 stars"],
+        ["0:00", "1:00", "2:30"],
         ["0 km/h", "10 km/h"],
         ["tench, Tinca tinca", "goldfish, Carassius auratus"],
         ["level 0", "level 1"],
@@ -56,6 +57,10 @@ def test_every_layout_gives_the_same_labels(tmp_path, text):
 )
 def test_numbers_inside_labels_are_kept(tmp_path, labels):
     assert read(tmp_path, "\n".join(labels)) == labels
+
+
+def test_gaps_in_a_numbered_list_may_share_a_name(tmp_path):
+    assert read(tmp_path, "0 N/A\n1 person\n2 N/A\n3 car\n4 N/A") == ["N/A", "person", "N/A", "car", "N/A"]
 
 
 def test_a_one_column_table_loses_its_header(tmp_path):
@@ -81,7 +86,8 @@ def test_a_one_column_table_loses_its_header(tmp_path):
         ("cat,animal\noak,plant\n", "several columns"),
         ("0 people\n1 person\n2 people\n", "an index or a part of the label"),
         ("0 errors\n1 warning\n2 failures\n", "an index or a part of the label"),
-        ("0:00\n1:00\n2:00\n", "an index or a part of the label"),
+        ("code,name\n5,cat\n3,dog\n4,oak\n", "'code' may hold the indices"),
+        ("name,is_animal\ncat,1\nrose,0\n", "'is_animal' may hold the indices"),
         ("0 cat 120\n1 dog 98\n", "an index or a part of the label"),
         ("0 0 cat\n1 1 dog\n", "an index or a part of the label"),
         ("0 to 9 years\n10 to 19 years\n", "numbers belong to the labels"),

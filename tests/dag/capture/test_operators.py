@@ -52,17 +52,18 @@ class Special(nn.Module):
         self.embed = nn.Embedding(10, 8)
 
     def forward(self, x, n, ids):
-        return x.amax(1), torch.div(n, 3, rounding_mode="trunc"), self.embed(ids)
+        return x.amax(1), torch.div(n, 3, rounding_mode="trunc"), n // (n % 2 * 2 - 1), self.embed(ids)
 
 
 def test_special_values_get_torchs_answer_or_its_error_at_every_cut(tmp_path):
     model, ids = Special(), torch.tensor([[1, 2]])
-    bundle = cutline.prepare(model, (torch.randn(1, 8), torch.tensor([[7, 8]]), ids), tmp_path / "special")
-    x, n = torch.tensor([[0, 1, 2, 3, 4, torch.nan, 6, 7]]), torch.tensor([[67108900, -7]])
+    bundle = cutline.prepare(model, (torch.randn(1, 8), torch.tensor([[7, 8, 9]]), ids), tmp_path / "special")
+    x, n = torch.tensor([[0, 1, 2, 3, 4, torch.nan, 6, 7]]), torch.tensor([[67108900, -7, -(2**63)]])
     engine = Engine(bundle, "onnx")
     for cut in bundle.cuts:
-        highest, quotient, _ = zoo.run_split(bundle, engine, cut, x, n, ids)
-        assert highest.isnan().all() and quotient.tolist() == [[22369633, -2]]
+        highest, quotient, flipped, _ = zoo.run_split(bundle, engine, cut, x, n, ids)
+        assert highest.isnan().all() and quotient.tolist() == [[22369633, -2, -(2**63 // 3)]]
+        assert flipped.tolist() == [[-67108900, -7, -(2**63)]]
         with pytest.raises(cutline.CutlineError, match="index out of range"):
             zoo.run_split(bundle, engine, cut, x, n, -ids)
 
