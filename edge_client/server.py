@@ -12,10 +12,10 @@ from dag.graph.structure import Structure
 from edge_client.network.remote import MAX_REPLY_BYTES, Remote, Trip
 from edge_client.network.transport import Deadline
 from edge_client.routing.deadlines import NO_FALLBACK, PINNED, PLANNED, Allowance, Traffic
-from edge_client.routing.plan import REFUSALS, Attempt, Decision, Plan
+from edge_client.routing.plan import OWN_FAULTS, Attempt, Decision, Plan
 from shared import codecs, wire
 from shared.calibration import INT8
-from shared.errors import BadMessage, CutlineError, NotFound, Overloaded, TooLarge, Unavailable
+from shared.errors import BadMessage, CutlineError, Overloaded, ReplayDiverged, TooLarge, Unavailable
 from shared.messages import ModelInfo
 
 _RETRY_PAUSES_S = (0.05, 0.4)  # only where the device cannot finish by itself
@@ -160,10 +160,12 @@ class Server:
                 self._traffic.end(wait_s)
 
     def _infer(self, body: bytes, deadline: Deadline) -> tuple[wire.Reply, Trip]:
-        """No checksum covers the address and the token, so a refusal of either is believed only the second time."""
+        """No checksum covers the method, the address or the token, so a refusal of those is believed only the second time."""
         try:
             return self._remote.infer(body, deadline)
-        except (*REFUSALS, NotFound):
+        except (Unavailable, TooLarge, ReplayDiverged, *OWN_FAULTS):
+            raise
+        except CutlineError:
             return self._remote.infer(body, deadline)
 
     def _with_retries(
