@@ -17,6 +17,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,9 +52,9 @@ def outcome(split: Any, expected: torch.Tensor) -> str:
     return "wrong" if not right else "right, on the device" if result.ran_locally else "right"
 
 
-def flips(server: ServerProcess, name: str, count: int, seed: int) -> Counter[str]:
+def flips(server: ServerProcess, name: str, expected: torch.Tensor, count: int, seed: int) -> Counter[str]:
     """Each call has one bit of its request or its reply flipped, a third of them in the HTTP head."""
-    chance, expected, outcomes = random.Random(seed), words(0)(IDS), Counter[str]()
+    chance, outcomes = random.Random(seed), Counter[str]()
 
     def anywhere(data: bytes) -> int:
         head = data.find(b"\r\n\r\n") + 4 if data.startswith((b"POST /", b"HTTP/")) else 0
@@ -147,7 +148,7 @@ def main() -> None:
             ThreadPoolExecutor(_CLIENTS) as pool,
         ):
             shares = pool.map(
-                lambda seed: flips(server, first.name, FLIPS // _CLIENTS, seed), range(_CLIENTS)
+                partial(flips, server, first.name, words(0)(IDS), FLIPS // _CLIENTS), range(_CLIENTS)
             )
             flipped = sum(shares, Counter[str]())
     print_table(

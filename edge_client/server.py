@@ -160,7 +160,7 @@ class Server:
                 self._traffic.end(wait_s)
 
     def _infer(self, body: bytes, deadline: Deadline) -> tuple[wire.Reply, Trip]:
-        """No checksum covers the method, the address or the token, so a refusal of those is believed only the second time."""
+        """No checksum covers the method, the address or the token, so a refusal of those counts only the second time."""
         try:
             return self._remote.infer(body, deadline)
         except (Unavailable, TooLarge, ReplayDiverged, *OWN_FAULTS):
