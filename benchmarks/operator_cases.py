@@ -33,7 +33,14 @@ def _layouts(x: torch.Tensor) -> list[torch.Tensor]:
         aten._unsafe_view(x, [24]),
         aten.alias(x),
     ]
-    return [*moved, x.detach(), torch.concat([x, x]), torch.concatenate([x, x]), x.repeat_interleave(2, 1)]
+    return [
+        *moved,
+        x.detach(),
+        torch.concat([x, x]),
+        torch.concatenate([x, x]),
+        x.repeat_interleave(2, 1),
+        x[IDS],
+    ]
 
 
 def _casts(x: torch.Tensor) -> list[torch.Tensor]:
