@@ -8,10 +8,10 @@ import logging
 import math
 import re
 import secrets
-import zlib
 from typing import Any
 
 import anyio
+import xxhash
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
@@ -84,7 +84,7 @@ class Guard:
         path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
         binary = scope["method"] == "POST" and path.endswith(("/infer", "/probe"))
         limit = int(self._state.settings.max_body_mb * 1e6) if binary else MAX_JSON_BYTES
-        received, crc, replying = 0, 0, False
+        received, digest, replying = 0, xxhash.xxh3_64(), False
         head: Message | None = None
 
         def check_size(size_bytes: int) -> None:
@@ -92,7 +92,7 @@ class Guard:
                 raise BodyRefused(TooLarge(f"The body is over the limit of {limit:,} bytes."))
 
         async def receive_within_limits() -> Message:
-            nonlocal received, crc
+            nonlocal received
             if received < 0:  # the body is complete, and the route now waits for a disconnect
                 return await receive()
             with anyio.move_on_after(_STALLED_BODY_S) as stall:
@@ -101,10 +101,10 @@ class Guard:
                 raise BodyRefused(BadMessage(f"The body stalled for {_STALLED_BODY_S} seconds."))
             received += len(message.get("body", b""))
             check_size(received)
-            crc = zlib.crc32(message.get("body", b""), crc)
+            digest.update(message.get("body", b""))
             if message["type"] == "http.request" and not message.get("more_body"):
                 received = -1
-                if headers.get(_CHECKSUM, b"%d" % crc) != b"%d" % crc:
+                if headers.get(_CHECKSUM) not in (None, digest.hexdigest().encode()):
                     raise BodyRefused(
                         Damaged("The request was damaged on its way, and does not match its checksum.")
                     )

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import zlib
 from typing import Annotated, Any, TypeVar
 
 import msgpack
+import xxhash
 from pydantic import BaseModel, Field, ValidationError
 
 from shared.errors import BadMessage, TooLarge, one_line
@@ -13,7 +13,7 @@ from shared.options import NonNegative
 
 WIRE_VERSION = 1
 MEDIA_TYPE = "application/msgpack"
-CHECKSUM = "cutline-crc32"  # the header that lets either end check a body
+CHECKSUM = "cutline-xxh3"  # the header that lets either end check a body
 MAX_TENSORS = 4096
 MAX_NESTING = 64
 _MAX_ITEMS = 200_000  # msgpack can spell a Python object in one byte, so the body's size is no bound
@@ -56,7 +56,8 @@ Message = TypeVar("Message", Request, Reply)
 
 
 def checksum(body: bytes | bytearray) -> str:
-    return str(zlib.crc32(body))
+    """zlib's CRC would take five times as long, which a call would feel."""
+    return xxhash.xxh3_64_hexdigest(body)
 
 
 def pack(message: Request | Reply) -> bytes:

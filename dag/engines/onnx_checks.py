@@ -94,7 +94,7 @@ def _append(graph: onnx.GraphProto, checks: list[tuple[str, str]]) -> None:
         graph.node.append(helper.make_node(op_type, operands, [name], name, **attributes))  # type: ignore[arg-type]
         return name
 
-    any_failed = add("Constant", value=onnx.numpy_helper.from_array(np.array(False)))
+    any_failed = None
     for kind, name in checks:
         values = add("Cast", name, to=TensorProto.FLOAT)
         if kind in _FLOORS:
@@ -106,6 +106,6 @@ def _append(graph: onnx.GraphProto, checks: list[tuple[str, str]]) -> None:
         else:
             total = add("ReduceSum", values, keepdims=0)
             failed = add("IsNaN", add("Sub", total, total))
-        any_failed = add("Or", any_failed, failed)
+        any_failed = add("Or", any_failed, failed) if any_failed else failed
     graph.node[-1].output[0] = UNUSUAL
     graph.output.append(helper.make_tensor_value_info(UNUSUAL, TensorProto.BOOL, []))

@@ -1,11 +1,11 @@
 """Bytes that change on the link or on a disk never change an answer."""
 
 import os
-import zlib
 
 import httpx
 import msgpack
 import pytest
+from xxhash import xxh3_64_hexdigest
 
 import cutline
 from benchmarks import damage
@@ -51,15 +51,15 @@ def test_a_flipped_bit_costs_neither_the_answer_nor_its_value(guarded, mode, nea
     assert (link.mode, found) == ("pass", "right, on the device" if fallback and in_body else "right")
 
 
-def test_the_checksum_is_a_crc32_and_is_optional(guarded, bundles):
+def test_the_checksum_is_xxh3_and_is_optional(guarded, bundles):
     body = msgpack.packb(infer_fields(bundles[0], "input", "raw", [damage.IDS]))
     with httpx.Client(headers={"authorization": f"Bearer {damage.TOKEN}"}, trust_env=False) as http:
         without, right, wrong = (
             http.post(f"{guarded.url}/models/words0/infer", content=body, headers=headers)
-            for headers in ({}, {"cutline-crc32": str(zlib.crc32(body))}, {"cutline-crc32": "1"})
+            for headers in ({}, {"cutline-xxh3": xxh3_64_hexdigest(body)}, {"cutline-xxh3": "1"})
         )
     for reply in (without, right):
-        assert (reply.status_code, int(reply.headers["cutline-crc32"])) == (200, zlib.crc32(reply.content))
+        assert (reply.status_code, reply.headers["cutline-xxh3"]) == (200, xxh3_64_hexdigest(reply.content))
     assert refusal(wrong) == (400, "damaged")
 
 
