@@ -29,6 +29,7 @@ TIMED = {
     "grid": [photos],
     "prediction": [photos],
     "overhead": [],
+    "small_device": [photos],
     "tooling": [photos],
     "resilience": [photos],
     "adaptation": [photos, traces],

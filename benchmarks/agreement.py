@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.rig import GRID_MODELS, bundle_for, photos, print_table, verdict
-from cutline.answers import main_tensor
 from cutline.calibration.trials import Calibrator
 from cutline.server_process import ServerProcess
+from dag.answers import main_tensor
 from dag.bundle.manifest import CALIBRATION
 from dag.bundle.reader import Bundle
 from dag.engines.select import Engine

@@ -14,8 +14,8 @@ import numpy as np
 
 import cutline
 from benchmarks.rig import slowed
-from cutline.answers import main_tensor
 from cutline.measure.bench import Bench, Scenario, through
+from dag.answers import main_tensor
 from dag.planning.planner import Planner
 from edge_client.api import open_device
 from edge_client.call import Result

@@ -29,6 +29,8 @@ import cutline
 from benchmarks.faults import FaultyLink
 from benchmarks.rig import print_table, verdict
 from cutline.server_process import ServerProcess
+from dag.bundle.manifest import MANIFEST
+from dag.bundle.reader import Bundle
 
 FLIPS, _CLIENTS = 1000, 20
 TOKEN = "a-long-enough-token"
@@ -115,11 +117,12 @@ def spoil_under_load(bundle: Path, other: Path, how: str, scratch: Path) -> Coun
         ]
         load = [pool.submit(call_until_done, split) for split in splits]
         try:
-            for folder in (served, *Path(os.environ["CUTLINE_HOME"], "bundles").iterdir()):
-                for file in (file for file in other.rglob("*") if file.is_file()):
-                    if (victim := folder / file.relative_to(other)).exists():
-                        SPOILERS[how](victim, file)
-                        time.sleep(0.01)
+            files, cache = Bundle(bundle).manifest.files, Path(os.environ["CUTLINE_HOME"], "cache", "files")
+            victims = [(served / name, name) for name in (*files, MANIFEST)]
+            for victim, name in victims + [(cache / info.sha256, name) for name, info in files.items()]:
+                if victim.exists():
+                    SPOILERS[how](victim, other / name)
+                    time.sleep(0.01)
         finally:
             done.set()
         for split, calls in zip(splits, load, strict=True):

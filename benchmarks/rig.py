@@ -22,7 +22,9 @@ GRID_MODELS = {
     "ResNet-50": "timm:resnet50.a1_in1k",
     "ViT-B/16": "hf:google/vit-base-patch16-224",
 }
-SERVER_CORE, DEVICE_CORE = sorted(os.sched_getaffinity(0))[0], sorted(os.sched_getaffinity(0))[-1]
+# The benchmarks need Linux, but the tests that import their helpers do not.
+_CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [0]
+SERVER_CORE, DEVICE_CORE = _CORES[0], _CORES[-1]
 
 # Real time, so that it keeps its rhythm while the server's core is busy. It needs root; without, it just tries.
 _THROTTLE = """
@@ -64,8 +66,9 @@ def bundle_for(spec: str, random_weights: bool = False) -> Path:
 def photos(folder: Path, bundle: Path, count: int) -> list[Any]:
     from cutline.files.inputs import read_samples
     from dag.bundle.reader import Bundle
+    from dag.values import to_tensor
 
-    return [args[0] for args, _ in read_samples(folder, Bundle(bundle).manifest.preprocess, count)]
+    return [to_tensor(args[0]) for args, _ in read_samples(folder, Bundle(bundle).manifest.preprocess, count)]
 
 
 def become_device() -> None:

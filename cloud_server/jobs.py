@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from cloud_server.models.served import Served
+from dag.engines.rows import Rows, doubtful
 from dag.graph.cuts import Cut
 from dag.graph.structure import Structure
-from dag.pytorch.rows import Rows, doubtful
 from dag.pytorch.tensors import decode_tensors, to_array
 from shared import codecs, wire
 from shared.errors import CutlineError, OutOfMemory, Unavailable, one_line

@@ -16,7 +16,7 @@ import torch
 import uvicorn
 
 from cloud_server.app import create_app
-from dag.pytorch.devices import usable_threads
+from dag.devices import usable_threads
 from shared.errors import BadOption, one_line
 from shared.options import Serving
 
@@ -44,7 +44,8 @@ def _bind(host: str, port: int) -> socket.socket:
     listener = socket.socket(
         socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP
     )
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    # On Windows, SO_REUSEADDR would let two servers share the port.
+    listener.setsockopt(socket.SOL_SOCKET, getattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_REUSEADDR), 1)
     try:
         listener.bind((host, port))
     except OSError as error:

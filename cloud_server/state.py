@@ -23,7 +23,7 @@ from dag.bundle.reader import Bundle
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT
 from dag.profiling.store import ProfileStore
-from dag.pytorch.devices import pick_device
+from dag.pytorch.devices import torch_device
 from shared.errors import BadOption, UnknownModel, suggest
 from shared.machine import home
 from shared.options import Serving
@@ -36,7 +36,7 @@ class State:
 
     def __init__(self, folders: Sequence[Path], settings: Serving) -> None:
         self.settings = settings
-        self.device = pick_device(settings.device)
+        self.device = torch_device(settings.device)
         if settings.precision != "float32" and self.device.type != "cuda":
             raise BadOption(
                 f"The precision {settings.precision} needs a CUDA device; this server runs on the CPU."

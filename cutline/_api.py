@@ -1,4 +1,4 @@
-"""The public functions. Each imports torch only when it is called."""
+"""The public functions. Each imports what it needs only when it is called."""
 
 from __future__ import annotations
 
@@ -28,9 +28,7 @@ def _refuse_unknown(options: Mapping[str, Any], *groups: type[Options]) -> None:
 
 
 def _check_model(model: object) -> None:
-    from torch import nn
-
-    if not isinstance(model, nn.Module):
+    if not isinstance(model, require("torch", "torch").nn.Module):
         raise BadOption(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
 
 

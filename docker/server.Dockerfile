@@ -5,7 +5,8 @@ RUN --mount=type=bind,target=/source,rw pip install --no-cache-dir "/source[serv
     && install -d -o cutline /bundles /state
 USER cutline
 WORKDIR /home/cutline
-ENV CUTLINE_HOME=/state
+# The image has no C compiler, which torch would otherwise look for on CUDA.
+ENV CUTLINE_HOME=/state TORCH_DISABLE_NATIVE_JIT=1
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=120s \
     CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health/ready')"]

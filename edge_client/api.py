@@ -1,4 +1,4 @@
-"""The client as the commands and `cutline.connect` use it. torch is imported only by what runs a model."""
+"""The client as the commands and `cutline.connect` use it."""
 
 from __future__ import annotations
 
@@ -17,11 +17,18 @@ if TYPE_CHECKING:
     from dag.planning.candidates import Candidate
     from edge_client.client import Client
     from edge_client.device import Device, LocalDevice
+    from edge_client.network.store import Store
 
 
 def ask_plan(url: str, name: str, connection: Connection, query: Mapping[str, Any]) -> PlanReport:
     with closing(Remote(url, name, connection)) as remote:
         return remote.plan(query)
+
+
+def open_store() -> Store:
+    from edge_client.network.store import Store
+
+    return Store()
 
 
 def open_client(url: str, name: str, model: nn.Module | None, options: ClientOptions) -> Client:
@@ -31,10 +38,10 @@ def open_client(url: str, name: str, model: nn.Module | None, options: ClientOpt
 
 
 def open_folder(folder: Path, model: nn.Module | None, options: ClientOptions) -> LocalDevice:
+    from dag.bundle.reader import Bundle
     from edge_client.device import LocalDevice
-    from edge_client.network.cache import LocalBundle
 
-    return LocalDevice(LocalBundle(folder), model, options)
+    return LocalDevice(Bundle(folder), model, options)
 
 
 @contextmanager

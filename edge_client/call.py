@@ -46,14 +46,14 @@ def run_call(session: Session, arguments: Arguments, slot: Slot) -> Result:
     session.inputs.notice(call)
     first = _run_pass(session, call, router.choose(call.size, slot.use, call.change), slot, started)
     if not first.close_rows:
-        return _result(first.output, [first], started)
+        return _result(call.deliver(first.output), [first], started)
     slot.acquire()
     again, merge = runner.rows_of(call, first.close_rows)
     decision = router.choose_redo(
         first.decision, again.size, (session.server.deadline_ms or math.inf) - _ms_since(started)
     )
     redo = _run_pass(session, again, decision, slot, started)
-    return _result(merge(first.output, redo.output), [first, redo], started)
+    return _result(call.deliver(merge(first.output, redo.output)), [first, redo], started)
 
 
 def _run_pass(session: Session, call: Call, decision: Decision, slot: Slot, started: float) -> _Pass:

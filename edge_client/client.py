@@ -7,9 +7,8 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, TypeVar
-
-from torch import nn
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dag.bundle.calls import Arguments
 from dag.bundle.reader import Bundle
@@ -17,7 +16,7 @@ from dag.planning.candidates import Candidate
 from edge_client.call import Result, run_call
 from edge_client.device import Device
 from edge_client.monitor import PING_S, Background
-from edge_client.network.cache import BundleCache, recall, remember
+from edge_client.network.cache import CachedBundle, recall, remember
 from edge_client.network.remote import NO_DEADLINE, Remote
 from edge_client.network.transport import Deadline, within
 from edge_client.routing.plan import Use
@@ -27,11 +26,15 @@ from edge_client.stream import Slot, Stream
 from shared.errors import BadOption, CutlineError, NoStorage, Unavailable
 from shared.options import ClientOptions
 
+if TYPE_CHECKING:
+    from torch import nn
+
 log = logging.getLogger("cutline")
 
 # For a device that can start alone; any other waits as long as the server keeps talking.
 _FIRST_CONTACT_S, _FIRST_FILES_S = 3.0, 10.0
 _REPEATS_IN_A_CALL = 3
+_ONE_CALLER = threading.RLock()
 
 Frame = TypeVar("Frame")
 Answer = TypeVar("Answer")
@@ -39,7 +42,7 @@ Answer = TypeVar("Answer")
 
 def find_bundle(
     remote: Remote, contact: Deadline = NO_DEADLINE, files: Deadline = NO_DEADLINE
-) -> BundleCache:
+) -> CachedBundle:
     info = remote.info(contact)
     if info.precision != "float32":
         log.warning(
@@ -47,7 +50,7 @@ def find_bundle(
             info.precision,
             info.precision_agreement,
         )
-    cache = BundleCache(remote, info, files)
+    cache = CachedBundle(remote, info, files)
     remember(remote, info)
     return cache
 
@@ -65,10 +68,10 @@ class Client:
     ) -> None:
         """Without a `device`, it finds the bundle on the server or in the cache, or else starts with `model` alone."""
         self._remote, self._model, self._options = remote, model, options
-        self._pid = os.getpid()
+        self._pid, self._owns_bundle = os.getpid(), device is None
         self._lock = threading.Lock()  # held to replace the session
         self._streams: weakref.WeakSet[Stream[Any, Any]] = weakref.WeakSet()
-        self._found: BundleCache | None = None
+        self._found: CachedBundle | None = None
         self._finder: Background | None = None
         try:
             self._session = open_session(device, remote, options, fixed=fixed) if device else self._start()
@@ -92,7 +95,7 @@ class Client:
                 session = session_without_bundle(alone, remote, outage)
             elif remembered:
                 session = open_session(
-                    Device(BundleCache(remote, remembered), model, options), remote, options, outage
+                    Device(CachedBundle(remote, remembered), model, options), remote, options, outage
                 )
             else:
                 raise
@@ -108,7 +111,7 @@ class Client:
             self._remote.probe(PING, within(PING_S))
             cache = find_bundle(self._remote)
             if not self._options.placement.runs_own_model:
-                cache.fetch(cache.bundle.layer_files(cache.bundle.graph.args))
+                cache.fetch(cache.layer_files(cache.graph.args))
             self._found = cache
         except CutlineError as error:
             session.router.server_failed(error)
@@ -139,7 +142,7 @@ class Client:
         return self._session.runner.cuts
 
     def as_taken(self, arguments: Arguments) -> Arguments:
-        """Tensors that were read from a file, as the model takes them."""
+        """Arrays that were read from a file, as the model takes them."""
         return self._session.runner.as_taken(arguments)
 
     def run(self, arguments: Arguments, slot: Slot | None = None) -> Result:
@@ -150,13 +153,16 @@ class Client:
             raise BadOption(
                 "This split model was connected before a fork. Call cutline.connect in each process."
             )
-        if self._found:
-            self._adopt_bundle()
-        return run_call(self._session, arguments, slot or Slot())
+        with _ONE_CALLER if self._session.runner.stays_on_caller else nullcontext():
+            if self._found:
+                self._adopt_bundle()
+            return run_call(self._session, arguments, slot or Slot())
 
     def stream(
         self, frames: Iterable[Frame], run: Callable[[Frame, Slot], Answer], latest: bool = False
     ) -> Generator[Answer, None, None]:
+        if self._session.runner.stays_on_caller:
+            return (run(frame, Slot()) for frame in frames)
         use: Use = "latest" if latest else "stream"
         stream = Stream(frames, run, lambda: self._session.router.frames_in_flight(use), use)
         self._streams.add(stream)
@@ -172,3 +178,5 @@ class Client:
             threads = self._finder, self._session.background
         for thread in filter(None, threads):
             thread.stop()
+        if self._owns_bundle and isinstance(self.bundle, CachedBundle):
+            self.bundle.close()

@@ -11,30 +11,32 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-
-from torch import nn
+from typing import TYPE_CHECKING
 
 from dag.bundle.calls import Arguments
+from dag.bundle.reader import Bundle
+from dag.devices import device_kind, pick_device, usable_threads
 from dag.graph.cuts import Cut
-from dag.graph.nodes import INPUT
+from dag.graph.nodes import INPUT, OUTPUT
 from dag.planning.costs import Costs, bundle_costs, input_payloads
 from dag.profiling.load import watching_load
 from dag.profiling.store import ProfileStore
-from dag.pytorch.devices import pick_device, usable_threads
-from dag.pytorch.tensors import to_array
+from dag.values import to_array
 from edge_client.heads.base import BundleRunner
-from edge_client.heads.hooks import HookRunner
 from edge_client.heads.layers import LayerRunner
-from edge_client.heads.replay import InputOnlyRunner, ReplayRunner
-from edge_client.network.cache import BundleCache, LocalBundle, if_possible
+from edge_client.heads.traces import InputOnlyRunner
+from edge_client.network.cache import CachedBundle
 from edge_client.network.transport import within
 from edge_client.routing.limits import MemoryLimit
 from edge_client.routing.plan import Size
 from shared.calibration import INT8, Calibration
-from shared.errors import BadOption, CutlineError
-from shared.machine import home, write_atomically
+from shared.errors import BadOption, CutlineError, MissingExtra
+from shared.machine import home, if_possible, write_atomically
 from shared.messages import Profile
-from shared.options import ClientOptions, Placement
+from shared.options import ClientOptions
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _PROFILE_S = 5.0  # for fetching or registering a profile, which a device can do without
 
@@ -53,34 +55,49 @@ def default_edge() -> str:
     return f"{host}-{digest[:8]}"
 
 
-def _make_runner(
-    cache: LocalBundle, model: nn.Module | None, placement: Placement, frugal: bool
-) -> BundleRunner:
-    bundle, replay = cache.bundle, cache.bundle.manifest.replay
-    if model is not None:  # it is checked even where the layers will run in its place
-        own = ReplayRunner(bundle, replay, model) if replay else HookRunner(bundle, model)
+def _own_runner(bundle: Bundle, model: nn.Module) -> BundleRunner:
+    from edge_client.heads.hooks import HookRunner
+    from edge_client.heads.replay import ReplayRunner
+
+    replay = bundle.manifest.replay
+    return ReplayRunner(bundle, replay, model) if replay else HookRunner(bundle, model)
+
+
+def _make_runner(bundle: Bundle, model: nn.Module | None, options: ClientOptions) -> BundleRunner:
+    placement, goal, _ = options
+    if model is not None:
+        own = _own_runner(bundle, model)  # it is checked even where the layers will run in its place
         if placement.runs_own_model:
-            if placement.device != "auto" and pick_device(placement.device).type != own.device.type:
+            if placement.device != "auto" and device_kind(pick_device(placement.device)) != own.device_kind:
                 raise BadOption(
                     f"The model is on {own.device}, not {placement.device}. Cutline does not move it; use model.to()."
                 )
             return own
     elif placement.engine == "hooks":
         raise BadOption("The engine hooks needs the model itself: pass model= (or --source).")
-    if replay:
+    if not bundle.kind.has_layers:
         return InputOnlyRunner(bundle)
     device = "cpu" if (placement.engine, placement.device) == ("onnx", "auto") else placement.device
-    return LayerRunner(cache, placement.engine, pick_device(device), frugal)
+    runner = LayerRunner(bundle, placement.engine, pick_device(device), frugal=goal.max_memory_mb is not None)
+    try:
+        runner.check(bundle.cut(OUTPUT))
+    except MissingExtra as error:
+        if goal.keep_input or goal.earliest_cut or placement.engine == "walker":
+            raise
+        logging.getLogger("cutline").warning(
+            "This device can only send its inputs, with no fallback. %s", error
+        )
+    return runner
 
 
 class LocalDevice:
     """With a bundle, and no server."""
 
-    def __init__(self, cache: LocalBundle, model: nn.Module | None, options: ClientOptions) -> None:
-        self.bundle, self.edge = cache.bundle, options.connection.edge or default_edge()
+    def __init__(self, bundle: Bundle, model: nn.Module | None, options: ClientOptions) -> None:
+        self.bundle, self.edge = bundle, options.connection.edge or default_edge()
         limit_mb = options.goal.max_memory_mb
         self.memory = None if limit_mb is None else MemoryLimit(self.bundle, limit_mb)
-        self.runner = _make_runner(cache, model, options.placement, frugal=limit_mb is not None)
+        self.runner = _make_runner(bundle, model, options)
         self.largest_head = self._largest_head()
 
     def _largest_head(self) -> Cut:
@@ -110,9 +127,9 @@ class LocalDevice:
 class Device(LocalDevice):
     """Its profile is kept under CUTLINE_HOME, and on the server."""
 
-    def __init__(self, cache: BundleCache, model: nn.Module | None, options: ClientOptions) -> None:
-        super().__init__(cache, model, options)
-        self.remote, self.info = cache.remote, cache.info
+    def __init__(self, bundle: CachedBundle, model: nn.Module | None, options: ClientOptions) -> None:
+        super().__init__(bundle, model, options)
+        self.remote, self.info = bundle.remote, bundle.served
         self._profiles = ProfileStore(
             home() / "profiles" / hashlib.sha256(self.info.fingerprint.encode()).hexdigest()[:32]
         )
@@ -133,7 +150,7 @@ class Device(LocalDevice):
 
     def known_profile(self, online: bool) -> Profile | None:
         """An earlier profile that still describes this process: the server's copy, or else the device's own."""
-        key, found, own = (self.edge, self.runner.engine, self.runner.device.type), None, None
+        key, found, own = (self.edge, self.runner.engine, self.runner.device_kind), None, None
         with suppress(CutlineError):
             found = self.remote.profile(*key, within(_PROFILE_S)) if online else None
         with suppress(OSError):

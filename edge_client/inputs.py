@@ -8,7 +8,7 @@ from typing import Any
 
 from dag.bundle.reader import Bundle
 from dag.planning.costs import Payload, input_payloads
-from dag.pytorch.tensors import to_array
+from dag.values import to_array
 from edge_client.heads.base import Call
 from edge_client.routing.router import Router
 
@@ -26,9 +26,9 @@ class InputSampler:
 
     def notice(self, call: Call) -> None:
         if self._first.acquire(blocking=False):
-            self._learn(call.leaves, weight=0)
+            self._learn(list(map(to_array, call.leaves)), weight=0)
         elif time.monotonic() > self._due_at:
-            self._sample, self._due_at = call.leaves, float("inf")
+            self._sample, self._due_at = list(map(to_array, call.leaves)), float("inf")
 
     def catch_up(self) -> None:
         leaves, self._sample = self._sample, None
@@ -41,7 +41,7 @@ class InputSampler:
             return
         costs, changed, started = self._router.costs, {}, time.monotonic()
         self._due_at = started + _EVERY_S
-        for value, seen in input_payloads(costs, self._bundle, [list(map(to_array, leaves))]).items():
+        for value, seen in input_payloads(costs, self._bundle, [leaves]).items():
             old, packed = costs.payloads[value].packed_bytes, seen.packed_bytes
             ratios = [packed[codec] / max(old[codec], 1) for codec in packed.keys() & old.keys()]
             if packed.keys() != old.keys() or any(not 0.5 < ratio < 2 for ratio in ratios):

@@ -116,7 +116,8 @@ class Monitor:
             runner.fetch(one.cut, with_tail)
         if runner.frugal:  # the old layers are about to go, so calls must not ask for them again
             self._router.adopt(plan)
-        runner.load(plan, with_tail)
+        if not runner.stays_on_caller:
+            runner.load(plan, with_tail)
 
     def _warm(self, plan: Plan, seconds: float) -> None:
         for one in plan.passes:

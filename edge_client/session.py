@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import replace
-from typing import NamedTuple
-
-from torch import nn
+from typing import TYPE_CHECKING, NamedTuple
 
 from dag.bundle.reader import Bundle
 from dag.graph.cuts import resolve_cut
@@ -18,7 +16,6 @@ from dag.planning.timing import Conditions
 from dag.profiling.codecs import codec_speeds
 from edge_client.device import Device
 from edge_client.heads.base import Runner
-from edge_client.heads.hooks import WholeModelRunner
 from edge_client.inputs import InputSampler
 from edge_client.monitor import Background, Monitor
 from edge_client.network.remote import Remote
@@ -29,6 +26,9 @@ from edge_client.server import Served, Server
 from shared.codecs import RAW, codec_named
 from shared.errors import CutlineError
 from shared.options import LINKS, ClientOptions, Goal
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 class Session(NamedTuple):
@@ -42,6 +42,8 @@ class Session(NamedTuple):
 
 def session_without_bundle(model: nn.Module, remote: Remote, outage: CutlineError) -> Session:
     """The model as a graph with no layers, whose only cut is `output`."""
+    from edge_client.heads.hooks import WholeModelRunner
+
     graph, runner = Graph({INPUT: [], OUTPUT: []}), WholeModelRunner(model)
     router = Router(Costs(graph, {}, {}, {}), Setup(Goal(), resolve_cut(graph, OUTPUT), RAW, runner.engine))
     router.server_failed(outage)

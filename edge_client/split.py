@@ -6,12 +6,12 @@ import weakref
 from collections.abc import Generator, Iterable
 from typing import Any
 
-import torch
-
-from dag.pytorch.private import tree_map_only
+from dag.values import copied, map_leaves
 from edge_client.call import Result
 from edge_client.client import Client
 from edge_client.stream import as_arguments
+from shared.errors import Unavailable
+from shared.photos import Photo, photo_array
 
 
 class Split:
@@ -22,7 +22,7 @@ class Split:
         self._close = weakref.finalize(self, client.close)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """What the model itself returns for these arguments."""
+        """What the model itself returns for these arguments. NumPy arrays in give arrays out."""
         return self._client.run((args, kwargs)).output
 
     def run(self, /, *args: Any, **kwargs: Any) -> Result:
@@ -32,14 +32,23 @@ class Split:
     def stream(self, inputs: Iterable[Any], latest: bool = False) -> Generator[Any, None, None]:
         """The output for each input, in order, with the device, the link and the server working at once.
 
-        An input is a tensor, a tuple of positional arguments or a dict of keywords. With `latest`, inputs
+        An input is a tensor or an array, a tuple of positional arguments or a dict of keywords. With `latest`, inputs
         that arrive while there is no room are skipped for newer ones.
         """
         # Copies, because a camera may fill the same buffer with its next frame.
-        frames = (tree_map_only(torch.Tensor, torch.clone, as_arguments(frame)) for frame in inputs)
+        frames = (map_leaves(copied, as_arguments(frame)) for frame in inputs)
         yield from self._client.stream(
             frames, lambda frame, slot: self._client.run(frame, slot).output, latest
         )
+
+    def preprocess(self, photo: Photo) -> Any:
+        """The model's input for a photo's path, its file's bytes or a PIL image, in NumPy arrays."""
+        if (bundle := self._client.bundle) is None:
+            raise Unavailable(
+                "The preprocessing comes with the bundle, and the server has not been reached yet."
+            )
+        args, kwargs = self._client.as_taken(((photo_array(bundle.manifest.preprocess, photo),), {}))
+        return args[0] if args else next(iter(kwargs.values()))
 
     @property
     def cuts(self) -> list[str]:

@@ -73,6 +73,12 @@ class LayerFailed(CutlineError):
     code, status = "layer_failed", 422
 
 
+class Unusual(LayerFailed):
+    """Only the walker gives torch's answer, or its error, for these values."""
+
+    why = "a NaN, an infinity or a negative index reaches an operator that ONNX Runtime computes differently"
+
+
 class ReplayDiverged(CutlineError):
     code, status = "replay_diverged", 409
 

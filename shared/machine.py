@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+_PAUSES_S = (0.01, 0.05, 0.2)
 
 
 def home() -> Path:
     return Path(os.environ.get("CUTLINE_HOME") or Path.home() / ".cache" / "cutline")
+
+
+@contextmanager
+def if_possible(what: str) -> Iterator[None]:
+    """For storing something that only saves time later."""
+    try:
+        yield
+    except OSError as error:
+        logging.getLogger("cutline").warning("Cannot keep %s under %s: %s.", what, home(), error.strerror)
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -20,4 +35,9 @@ def write_atomically(path: Path, data: bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
+        for pause_s in _PAUSES_S:  # Windows refuses to replace a file while another process reads it
+            with suppress(PermissionError):
+                draft.replace(path)
+                return
+            time.sleep(pause_s)
         draft.replace(path)

@@ -142,7 +142,7 @@ class ModelInfo(ModelSummary):
     cuts: list[str]
     inputs: list[str]
     files: list[str]
-    manifest_sha256: str
+    manifest_sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
     profile: Profile = Field(description="The server's own costs.")
     calibration: Calibration | None
     queue_ms: float

@@ -84,7 +84,7 @@ class Placement(Options):
     engine: EngineName = Field(
         default="auto", description="onnx, walker, or auto: onnx on a CPU where the bundle allows."
     )
-    device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
+    device: str = Field(default="auto", description="auto, cpu, cuda, cuda:N or mps.")
 
     @property
     def runs_own_model(self) -> bool:

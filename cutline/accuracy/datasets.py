@@ -11,10 +11,10 @@ from PIL import Image
 
 from cutline.accuracy.classes import Classes
 from cutline.files.inputs import expand, read_input
-from cutline.files.photos import photo_tensor
 from dag.bundle.calls import Arguments
 from dag.tables.sheet import Sheet
 from shared.errors import BadInput, BadOption, require
+from shared.photos import preprocessed
 from shared.preprocess import Preprocess
 
 _CIFAR = "cifar-10-batches-py"
@@ -37,7 +37,7 @@ class Sample:
             raise BadOption(
                 "CIFAR-10 holds photos, but the model has no preprocessing. Give it --size, --mean and --std."
             )
-        return (photo_tensor(preprocess, Image.fromarray(self.source)),), {}
+        return (preprocessed(preprocess, Image.fromarray(self.source)),), {}
 
 
 def read_dataset(path: Path, classes: Classes) -> list[Sample]:

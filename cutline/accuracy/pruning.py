@@ -17,6 +17,7 @@ from cutline.accuracy.scoring import best_five, errors, scores_of
 from cutline.models.example import PHOTO
 from cutline.models.request import Source
 from dag.pytorch import private
+from dag.values import map_leaves, to_tensor
 from shared.errors import BadInput, BadOption, one_line, require
 
 
@@ -78,7 +79,7 @@ class Pruning:
         assert self._preprocess is not None
         shape, images = (1, self._preprocess.channels, *self._preprocess.size), []
         for sample in samples:
-            args, kwargs = sample.read(self._preprocess)
+            args, kwargs = map_leaves(to_tensor, sample.read(self._preprocess))
             if kwargs or [arg.shape for arg in args] != [shape]:
                 raise BadInput(
                     f"{sample.source} is not one array of shape {shape}. Give photos, or such arrays."

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from cutline.accuracy.datasets import Sample
-from cutline.answers import class_scores
+from dag.answers import class_scores, ranked
 from shared.errors import BadInput, BadOption
 
 
-def scores_of(output: Any) -> torch.Tensor:
+def scores_of(output: Any) -> Any:
     scores = class_scores(output)
     if scores is None:
         raise BadOption("The model does not return (batch, classes) scores. Error needs a classifier.")
@@ -23,7 +21,7 @@ def best_five(output: Any, sample: Sample) -> list[int]:
     scores = scores_of(output)
     if len(scores) != 1:
         raise BadInput(f"{sample.source} holds a batch of {len(scores)}, but has one label. Split it up.")
-    return scores[0].topk(min(5, scores.shape[1])).indices.tolist()
+    return ranked(scores[0], 5)
 
 
 def errors(answers: Sequence[list[int]], samples: Sequence[Sample]) -> dict[str, float]:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from cutline.answers import class_scores, main_tensor
+from dag.answers import class_scores, main_tensor
 from dag.graph.structure import flatten
 from shared.calibration import Check
 
@@ -89,7 +89,7 @@ class MeanTally(Tally):
 
 
 def _pixel_agreement(reference: Any, output: Any) -> float:
-    exact, lossy = (main_tensor(result).argmax(1) for result in (reference, output))  # type: ignore[union-attr]
+    exact, lossy = (main_tensor(result).argmax(1) for result in (reference, output))
     return (exact == lossy).double().mean().item()
 
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from cutline.answers import main_tensor
 from cutline.calibration.agreement import Estimate, Tally
+from dag.answers import main_tensor
 from shared.calibration import Check, sure_agreement
 
 _RIVALS = 3  # the runners-up that are watched for overtaking the best class
@@ -45,7 +45,7 @@ class FlipTally(Tally):
         self._hopeless = False
 
     def add(self, reference: Any, output: Any) -> None:
-        exact, draft = (main_tensor(result).double() for result in (reference, output))  # type: ignore[union-attr]
+        exact, draft = (main_tensor(result).double() for result in (reference, output))
         self._hopeless |= bool(exact.isfinite().all() and not draft.isfinite().all())
         ranked = exact.topk(self._margins.shape[1] + 1).indices
         change = (draft - exact).nan_to_num(1e30).gather(1, ranked)

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from cutline.answers import class_scores, main_tensor
 from cutline.calibration.agreement import MeanTally, Metric, Tally, guess_metric
 from cutline.calibration.flips import FlipTally, margins_of
 from cutline.calibration.int8 import make_int8, store_answer
+from dag.answers import class_scores, main_tensor
 from dag.engines.select import Engine, Part
 from dag.graph.cuts import Cut
 from dag.graph.nodes import OUTPUT

@@ -1,13 +1,28 @@
-"""The `cutline` command. Commands parse, call and print; each imports torch only once it runs."""
+"""The `cutline` command. Commands parse, call and print; each imports what it needs only once it runs."""
 
 from __future__ import annotations
 
+import io
 import logging
 import sys
+from typing import Annotated
 
 import typer
 
-from cutline.cli import bench, calibrate, demo, evaluate, infer, memory, plan, prepare, profile, prune, serve
+from cutline.cli import (
+    bench,
+    cache,
+    calibrate,
+    demo,
+    evaluate,
+    infer,
+    memory,
+    plan,
+    prepare,
+    profile,
+    prune,
+    serve,
+)
 from cutline.cli.show import err, plain
 from shared.errors import CutlineError
 
@@ -25,6 +40,7 @@ for command in (
     profile.profile,
     plan.plan,
     bench.bench,
+    cache.cache,
     calibrate.calibrate,
     memory.memory,
     evaluate.evaluate,
@@ -33,7 +49,25 @@ for command in (
     app.command()(command)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"cutline {version('cutline')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None: ...
+
+
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # redirected on Windows, it would lack most letters
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     log = logging.getLogger("cutline")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

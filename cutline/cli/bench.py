@@ -55,7 +55,6 @@ def bench(
     from cutline.files.inputs import expand, read_samples
     from cutline.measure.bench import Bench
     from cutline.measure.plot import draw, plot_format
-    from cutline.models.sources import own_model
     from edge_client.api import open_device
 
     settings, slowdown = ClientOptions.of(**options), build(WhatIf, **options).slowdown
@@ -65,7 +64,7 @@ def bench(
     given = trace, weights, flags.model_path(source), *(expand([inputs]) if inputs else ())
     for output in (csv, plot):
         show.refuse_overwrite(output, *given)
-    own = own_model(source, weights, num_classes, random_weights)
+    own = flags.own_model(source, weights, num_classes, random_weights)
     with open_device(server, model, own.model if own else None, settings) as device:
         for note in device.bundle.manifest.notes:
             show.err.print(show.plain(note))

@@ -9,7 +9,7 @@ import typer
 
 from cutline.cli import flags, show
 from shared.calibration import Calibration, Trial, sure_agreement
-from shared.errors import BadOption
+from shared.errors import BadOption, require
 from shared.options import Placement, Precision, build
 
 if TYPE_CHECKING:
@@ -35,15 +35,16 @@ def calibrate(
     as_json: flags.AsJson = False,
 ) -> None:
     """Make int8 engines, and measure them and the lossy codecs, so that min_agreement can use them."""
+    require("torch", "torch")
     from cutline.calibration.cuts import promising_cuts
     from cutline.calibration.trials import Calibrator, tail_at
     from cutline.files.inputs import read_samples
-    from dag.bundle.calls import bind
+    from dag.bundle.calls import as_example_takes, bind
     from dag.bundle.manifest import CALIBRATION
     from dag.bundle.reader import Bundle
     from dag.engines.select import Engine
-    from dag.pytorch.calls import as_example_takes
-    from dag.pytorch.devices import at_precision, pick_device
+    from dag.pytorch.devices import at_precision, torch_device
+    from dag.values import to_tensor
 
     placement, bundle = build(Placement, **options), Bundle(folder)
     manifest = bundle.manifest
@@ -53,12 +54,12 @@ def calibrate(
         )
     names = flags.cut_names(cuts, bundle.cuts[:-1]) or promising_cuts(bundle)
     chosen = list({cut.key: cut for cut in map(bundle.cut, names) if not cut.local}.values())
-    engine = Engine(bundle, placement.engine, pick_device(placement.device))
-    if precision != "float32" and engine.device.type != "cuda":
+    engine = Engine(bundle, placement.engine, torch_device(placement.device))
+    if precision != "float32" and not engine.device.startswith("cuda"):
         raise BadOption(f"The precision {precision} needs a CUDA device. Calibrate on the server's machine.")
     servers = {str(precision): partial(tail_at, engine, precision)} if precision != "float32" else {}
     inputs = [
-        bind(manifest, *as_example_takes(manifest, *sample))
+        list(map(to_tensor, bind(manifest, *as_example_takes(manifest, *sample))))
         for sample in read_samples(samples, manifest.preprocess, max_samples)
     ]
     with show.progress() as bar, at_precision("float32", engine.device):

@@ -24,17 +24,18 @@ def demo() -> None:
     for module in ("onnxscript", "fastapi", "timm"):
         require(module, "all")
     import cutline
-    from cutline.answers import top_classes
-    from cutline.files.photos import photo_tensor, read_photo
     from cutline.models.example import PHOTO
     from cutline.models.sources import load_model
     from cutline.server_process import ServerProcess
+    from dag.answers import top_classes
+    from dag.values import to_tensor
+    from shared.photos import photo_array
 
     say = show.out.print
     say(f"1. Preparing {_SPEC} (a 47 MB download, the first time) ...")
     source = load_model(_SPEC)
     assert source.preprocess is not None
-    photo = photo_tensor(source.preprocess, read_photo(PHOTO))
+    photo = to_tensor(photo_array(source.preprocess, PHOTO))
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["CUTLINE_HOME"] = scratch  # so that the demo leaves nothing behind
         bundle = cutline.prepare(

@@ -49,12 +49,11 @@ def evaluate(
     level = settings.goal.min_agreement
 
     from cutline.accuracy.evaluation import Evaluation
-    from cutline.models.sources import own_model
     from cutline.server_process import ServerProcess
     from dag.bundle.reader import Bundle
     from edge_client.api import open_device
 
-    own = own_model(source, weights, num_classes, random_weights)
+    own = flags.own_model(source, weights, num_classes, random_weights)
     with ExitStack() as stack:
         if folders:
             model = Bundle(folders[0]).name

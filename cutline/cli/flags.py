@@ -7,12 +7,15 @@ import inspect
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from shared.errors import BadOption
+from shared.errors import BadOption, require
 from shared.options import Options
+
+if TYPE_CHECKING:
+    from cutline.models.request import Source
 
 Server = Annotated[str, typer.Option("--server", metavar="URL", help="The server's address.")]
 OptionalServer = Annotated[str | None, typer.Option("--server", metavar="URL", help="The server's address.")]
@@ -128,3 +131,17 @@ def with_options(*groups: type[Options], only: tuple[str, ...] = ()) -> Callable
         return run
 
     return decorate
+
+
+def own_model(
+    spec: str | None, weights: Path | None, num_classes: int | None, random_weights: bool
+) -> Source | None:
+    """The model that `--source` names, if it is given."""
+    if spec is None:
+        if weights or num_classes or random_weights:
+            raise BadOption(
+                "--weights, --num-classes and --random-weights describe the model of --source, which is not given."
+            )
+        return None
+    sources = require("cutline.models.sources", "models")
+    return sources.load_model(spec, weights=weights, num_classes=num_classes, random_weights=random_weights)

@@ -8,14 +8,29 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from cutline.cli import flags, show
-from shared.errors import BadInput, BadOption, CutlineError, LayerFailed, ReplayDiverged, TooLarge
+from shared.errors import (
+    BadInput,
+    BadOption,
+    CutlineError,
+    LayerFailed,
+    MissingExtra,
+    ReplayDiverged,
+    TooLarge,
+    require,
+)
 from shared.options import ClientOptions, Connection, Goal, Placement
 
 if TYPE_CHECKING:
     from dag.bundle.calls import Arguments
     from edge_client.call import Result
 
-_OWN_FAULTS = (BadInput, LayerFailed, TooLarge, ReplayDiverged)  # they spoil one file, not the run
+_OWN_FAULTS = (
+    BadInput,
+    LayerFailed,
+    TooLarge,
+    ReplayDiverged,
+    MissingExtra,
+)  # they spoil one file, not the run
 
 
 @flags.with_options(Placement, Goal, Connection)
@@ -39,13 +54,15 @@ def infer(
     """Run files through a served model. Several files overlap on the device, the link and the server."""
     from cutline.files.inputs import expand, read_input
     from cutline.files.outputs import save_output
-    from cutline.models.sources import own_model
+    from dag.values import map_leaves, to_tensor
     from edge_client.api import open_client
 
     paths = expand(files)
     targets = _targets(paths, out)
     show.refuse_overwrite(out, weights)
-    own = own_model(source, weights, num_classes, random_weights)
+    if saves_tensors := bool(out and out.suffix.lower() == ".pt"):
+        require("torch", "torch")
+    own = flags.own_model(source, weights, num_classes, random_weights)
     failures = 0
     with closing(
         open_client(server, model, own.model if own else None, ClientOptions.of(**options))
@@ -56,7 +73,8 @@ def infer(
         def frames() -> Iterator[Arguments | CutlineError]:
             for path in paths:
                 try:
-                    yield client.as_taken(read_input(path, described.preprocess))
+                    arguments = client.as_taken(read_input(path, described.preprocess))
+                    yield map_leaves(to_tensor, arguments) if saves_tensors else arguments
                 except BadInput as error:
                     yield error
 
@@ -112,7 +130,7 @@ def _targets(paths: list[Path], out: Path | None) -> dict[Path, Path]:
 def _report(
     path: Path, result: Result, labels: list[str] | None, count: int, saved: Path | None, as_json: bool
 ) -> None:
-    from cutline.answers import class_scores, top_classes
+    from dag.answers import class_scores, top_classes
     from dag.graph.structure import tensors_in
 
     scores = class_scores(result.output)
@@ -136,7 +154,9 @@ def _report(
     if best:
         answer = f"{best[0]['label']} ({best[0]['score']:.1%})"
     else:
-        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in list(tensors_in(result.output))[:4])
+        shapes = ", ".join(
+            str(tuple(tensor.shape)) for tensor in list(tensors_in(result.output, arrays=True))[:4]
+        )
         answer = f"output {shapes}, " + (f"saved as {saved}" if saved else "not saved (use --out)")
     route = (
         "on the device"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from cutline.cli import flags, show
-from shared.errors import BadOption
+from shared.errors import BadOption, require
 
 if TYPE_CHECKING:
     from dag.profiling.memory import Memory
@@ -39,8 +39,7 @@ def memory(
     if is_bundle and (weights or num_classes or random_weights):
         raise BadOption(f"{model} is a bundle with its own weights. Drop the flags that describe others.")
 
-    import torch
-
+    torch = require("torch", "torch")
     from cutline.models.example import example_for
     from cutline.models.sources import load_model
     from dag.bundle.reader import Bundle

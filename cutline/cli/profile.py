@@ -34,14 +34,15 @@ def profile(
     settings = ClientOptions.of(**options)
     show.refuse_overwrite(csv, weights, flags.model_path(source), *(folder.rglob("*") if folder else ()))
 
-    from cutline.models.sources import own_model
     from dag.tables.profiles import profile_csv
     from edge_client.api import open_device, open_folder
 
-    own = own_model(source, weights, num_classes, random_weights)
+    own = flags.own_model(source, weights, num_classes, random_weights)
     if folder:
         device = open_folder(folder, own.model if own else None, settings)
         if not device.runner.can_finish:
+            if device.bundle.kind.has_layers:
+                device.runner.check(device.bundle.cut("output"))
             raise BadOption(f"{folder} is split by replay, so measuring it needs the model. Add --source.")
         device.try_int8()
         measured = device.measure(repeats)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from cutline.cli import flags, show
-from shared.errors import BadOption
+from shared.errors import BadOption, require
 from shared.options import Placement
 
 
@@ -49,13 +49,12 @@ def prune(
     sides = flags.numbers(size, "--size")
     means, stds = flags.numbers(mean, "--mean", float), flags.numbers(std, "--std", float)
 
-    import torch
-
+    torch = require("torch", "torch")
     from cutline.accuracy.pruning import Pruning
     from cutline.files.labels import read_labels
     from cutline.models.sources import load_model
     from cutline.models.transforms import override
-    from dag.pytorch.devices import pick_device
+    from dag.pytorch.devices import torch_device
 
     source = load_model(model, weights=weights, num_classes=num_classes, random_weights=random_weights)
     for note in source.notes:
@@ -66,7 +65,7 @@ def prune(
         labels=read_labels(labels) if labels else source.labels,
     )
     bar = show.progress()
-    pruning = Pruning(source, pick_device(options["device"]), data, steps, lambda: bar.advance(task))
+    pruning = Pruning(source, torch_device(options["device"]), data, steps, lambda: bar.advance(task))
     files = (sample.source for sample in pruning.training + pruning.held_out)
     show.refuse_overwrite(out, *(file for file in files if isinstance(file, Path)))
     held_out, trained = len(pruning.held_out), len(pruning.training)

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from cutline.files.photos import HEIC, photo_tensor, read_photo, unreadable
+from dag.bundle.calls import Arguments
+from shared.arrays import NATIVE
 from shared.errors import BadInput
+from shared.photos import HEIC, photo_array, unreadable
 from shared.preprocess import Preprocess
 
 _ARRAYS = {".npy", ".npz"}
@@ -51,13 +52,11 @@ def expand(paths: Iterable[Path]) -> list[Path]:
     return files
 
 
-def read_input(
-    path: Path, preprocess: Preprocess | None
-) -> tuple[tuple[torch.Tensor, ...], dict[str, torch.Tensor]]:
+def read_input(path: Path, preprocess: Preprocess | None) -> Arguments:
     """The (args, kwargs) in a file. Arrays are passed as they are: only photos are preprocessed."""
     if path.suffix.lower() in _ARRAYS:
         named = _read_arrays(path)
-        args: list[torch.Tensor] = []
+        args: list[np.ndarray] = []
         while f"arr_{len(args)}" in named:
             args.append(named.pop(f"arr_{len(args)}"))
         if stray := [key for key in named if re.fullmatch(r"arr_\d+", key)]:
@@ -65,21 +64,10 @@ def read_input(
                 f"{path} has {stray[0]} but no arr_{len(args)}. Number the arrays from 0, with no gap."
             )
         return tuple(args), named
-    photo = read_photo(path)
-    if preprocess is None:
-        raise BadInput(
-            f"{path} is a photo, but the model has no preprocessing. "
-            "Send a .npy or .npz file, or prepare the model again with --size, --mean and --std."
-        )
-    try:
-        return (photo_tensor(preprocess, photo),), {}
-    except BadInput as error:
-        raise BadInput(f"{path}: {error}") from error
+    return (photo_array(preprocess, path),), {}
 
 
-def read_samples(
-    path: Path, preprocess: Preprocess | None, at_most: int
-) -> Iterator[tuple[tuple[torch.Tensor, ...], dict[str, torch.Tensor]]]:
+def read_samples(path: Path, preprocess: Preprocess | None, at_most: int) -> Iterator[Arguments]:
     """The readable inputs under `path`, spread evenly over it. The others are skipped with a warning."""
     files = expand([path])
     picked = files if len(files) <= at_most else [files[i * len(files) // at_most] for i in range(at_most)]
@@ -94,7 +82,7 @@ def read_samples(
             logging.getLogger("cutline").warning("Skipped: %s", error)
 
 
-def _read_arrays(path: Path) -> dict[str, torch.Tensor]:
+def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as file:
             loaded = np.load(file, allow_pickle=False)
@@ -107,14 +95,7 @@ def _read_arrays(path: Path) -> dict[str, torch.Tensor]:
         raise unreadable(path, error) from error
     if not arrays:
         raise BadInput(f"{path} holds no arrays. Save the model's inputs with numpy.savez.")
-    tensors = {}
     for key, array in arrays.items():
-        try:
-            tensors[key] = torch.from_numpy(
-                array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
-            )
-        except (TypeError, AttributeError) as error:
-            raise BadInput(
-                f"{key} in {path} is not an array of numbers or booleans. Leave it out."
-            ) from error
-    return tensors
+        if not isinstance(array, np.ndarray) or array.dtype.name not in NATIVE:
+            raise BadInput(f"{key} in {path} is not an array of numbers or booleans. Leave it out.")
+    return {key: array.astype(array.dtype.name, order="C", copy=False) for key, array in arrays.items()}

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import torch
 
-from shared.errors import BadInput, BadOption
+from dag.values import is_array, is_tensor, to_tensor
+from shared.arrays import NATIVE, dtype_name
+from shared.errors import BadInput, BadOption, require
 
 SUFFIXES = (".npy", ".npz", ".pt")
 
@@ -38,7 +39,7 @@ def save_output(output: object, path: Path) -> None:
 
 def _write(plain: Any, file: IO[bytes], path: Path) -> None:
     if path.suffix.lower() == ".pt":
-        torch.save(plain, file)
+        require("torch", "torch").save(plain, file)
         return
     arrays = list(_arrays(plain, ()))
     keys = [key for key, _ in arrays]
@@ -56,7 +57,9 @@ def _write(plain: Any, file: IO[bytes], path: Path) -> None:
 
 
 def _plain(value: Any, path: Path) -> Any:
-    if isinstance(value, torch.Tensor):
+    if is_array(value):
+        return to_tensor(value) if path.suffix.lower() == ".pt" else value
+    if is_tensor(value):
         return value.detach().cpu().clone()  # a view would save all of its storage
     if isinstance(value, Mapping):
         return {key: _plain(item, path) for key, item in value.items()}
@@ -77,7 +80,7 @@ def _arrays(value: Any, place: tuple[str, ...]) -> Iterator[tuple[str, np.ndarra
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _arrays(item, (*place, str(key)))
     elif value is not None:
-        if isinstance(value, torch.Tensor):
-            in_numpy = not value.is_floating_point() or value.dtype in (torch.float16, torch.float64)
+        if is_tensor(value):
+            in_numpy = not value.is_floating_point() or dtype_name(value.dtype) in NATIVE
             value = (value if in_numpy else value.float()).numpy(force=True)
         yield ".".join(place) or "output", np.asarray(value)

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean, median
 from typing import Any
+from urllib.parse import urlsplit
 
-import httpx
 import numpy as np
 
 from cutline.measure.proxy import PACKET_BYTES, ShapedLink, Shaping, shaped_link
@@ -57,11 +57,11 @@ class Scenario:
 @contextmanager
 def through(url: str, scenario: Scenario) -> Iterator[tuple[str, ShapedLink]]:
     """The address of the server at `url` by way of the scenario's link."""
-    parts = httpx.URL(url)
+    parts = urlsplit(url)
     with shaped_link(
-        (parts.host, parts.port or (443 if parts.scheme == "https" else 80)), scenario.shaping
+        (parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)), scenario.shaping
     ) as proxy:
-        yield str(parts.copy_with(host="127.0.0.1", port=proxy.port)), proxy
+        yield parts._replace(netloc=f"127.0.0.1:{proxy.port}").geturl(), proxy
 
 
 def _timed(client: Client, slowdown: float, arguments: Arguments) -> Result:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from cutline.files.inputs import read_input
-from cutline.files.photos import photo_tensor, read_photo
 from cutline.models.request import Source
 from dag.bundle.calls import Arguments
-from dag.pytorch.private import tree_map_only
+from dag.values import map_leaves, to_tensor
 from shared.errors import BadOption
+from shared.photos import photo_array
 from shared.preprocess import Preprocess
 
 PHOTO = Path(__file__).parents[1] / "assets" / "chelsea.png"
@@ -24,10 +26,9 @@ def example_for(
 ) -> Arguments:
     """A real photo where the model takes one, because the planner's byte counts come from the example."""
     if file:
-        args, kwargs = read_input(file, preprocess)
-        return tree_map_only(torch.Tensor, lambda leaf: _in_model_dtype(source.model, leaf), (args, kwargs))
+        return map_leaves(partial(_in_model_dtype, source.model), read_input(file, preprocess))
     if preprocess:
-        images = _in_model_dtype(source.model, photo_tensor(preprocess, read_photo(PHOTO))).repeat(
+        images = _in_model_dtype(source.model, photo_array(preprocess, PHOTO)).repeat(
             shape[0] if shape else 1, 1, 1, 1
         )
         return (images,), {}
@@ -45,6 +46,7 @@ def example_for(
     return (_in_model_dtype(source.model, torch.randn(tuple(shape), generator=generator)),), {}
 
 
-def _in_model_dtype(model: nn.Module, leaf: torch.Tensor) -> torch.Tensor:
+def _in_model_dtype(model: nn.Module, leaf: Any) -> torch.Tensor:
+    leaf = to_tensor(leaf)
     dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
     return leaf.to(dtype) if leaf.is_floating_point() else leaf

@@ -55,7 +55,7 @@ def _model(auto: Any, repo: str, config: Any, request: Request, new_head: bool) 
             model, report = auto.from_pretrained(repo, trust_remote_code=False, **options)
         except Exception as error:
             raise request.download_failed(error) from error
-        untrained = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
+        untrained = [*report["missing_keys"], *_mismatched(report)]
         if untrained := sorted(key for key in untrained if not (new_head and "classifier" in key)):
             raise BadOption(
                 f"{request.spec} has no trained {', '.join(untrained[:3])}, so its answers would be random. "
@@ -71,13 +71,19 @@ def _model(auto: Any, repo: str, config: Any, request: Request, new_head: bool) 
             return model
         # Only transformers knows how it has renamed a model's weights since they were saved.
         model, report = type(model).from_pretrained(None, state_dict=state, **options)
+        own = model.state_dict()
         checkpoints.check_fit(
             request.weights,
             missing=sorted(report["missing_keys"]),
             unexpected=sorted(report["unexpected_keys"]),
-            wrong={name: (got, want) for name, got, want in report["mismatched_keys"]},
+            wrong={name: (state.get(name, own[name]).shape, own[name].shape) for name in _mismatched(report)},
         )
     return model
+
+
+def _mismatched(report: dict[str, Any]) -> list[str]:
+    """Some releases of transformers report each name alone, and others with its shapes."""
+    return [entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]]
 
 
 @contextmanager

@@ -70,16 +70,3 @@ def _balance(model: nn.Module) -> None:
             nn.init.kaiming_normal_(conv.weight, nonlinearity="relu" if conv.groups == 1 else "linear")
         elif type(module) is nn.Linear and not module.weight.any():
             module.reset_parameters()
-
-
-def own_model(
-    spec: str | None, weights: Path | None, num_classes: int | None, random_weights: bool
-) -> Source | None:
-    """The model that `--source` names, if it is given."""
-    if spec is None:
-        if weights or num_classes or random_weights:
-            raise BadOption(
-                "--weights, --num-classes and --random-weights describe the model of --source, which is not given."
-            )
-        return None
-    return load_model(spec, weights=weights, num_classes=num_classes, random_weights=random_weights)

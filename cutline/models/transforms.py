@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 from pydantic import ValidationError
 
-from cutline.files.photos import photo_tensor
 from shared.errors import BadOption, one_line, suggest
+from shared.photos import preprocessed
 from shared.preprocess import Preprocess
 
 _INSTEAD = "Give preprocess a dict of size, resize, mean and std, or leave it out and send tensors."
@@ -200,7 +200,7 @@ def _proven(fields: dict[str, Any], original: Any, run: Callable[[Image.Image], 
             theirs = np.asarray(run(image))
         except Exception as error:
             raise BadOption(f"{name} fails on a photo: {one_line(error)}. {_INSTEAD}") from error
-        ours = photo_tensor(described, image)[0].numpy()
+        ours = preprocessed(described, image)[0]
         tolerance = 0.1 / 255 / min(described.std)  # a tenth of a grey level
         if theirs.shape != ours.shape or not np.allclose(theirs, ours, rtol=0, atol=tolerance):
             raise BadOption(f"{name} does more than resize, crop and normalise as a bundle can. {_INSTEAD}")

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from dag.bundle.manifest import Manifest, Signature, ValueInfo
 from dag.graph.nodes import INPUT
 from dag.graph.sizes import Shapes, describe, evaluate, holds
 from dag.graph.structure import Structure, flatten, unflatten
-from shared.arrays import dtype_name
+from shared.arrays import FLOATS, Tagged, dtype_name, from_float32
 from shared.errors import BadInput
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -56,7 +58,7 @@ def bind(manifest: Manifest, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
             f"The model was prepared with the arguments ({', '.join(expected)}) and was called with "
             f"({', '.join(named)}). Pass the same ones, or prepare it again with these."
         )
-    leaves, structure = flatten(_ordered_like(named, signature.arguments))
+    leaves, structure = flatten(_ordered_like(named, signature.arguments), arrays=True)
     for name, given, wanted in zip(expected, structure["items"], signature.arguments["items"], strict=True):
         if given != wanted:
             was = (
@@ -78,6 +80,31 @@ def unbind(signature: Signature, leaves: Sequence[Any]) -> Arguments:
     """The arguments that `leaves` stand for, passed as the example passed them."""
     named = list(unflatten(signature.arguments, leaves).items())
     return tuple(value for _, value in named[: signature.by_position]), dict(named[signature.by_position :])
+
+
+def as_example_takes(manifest: Manifest, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    """A file's arrays, nested and typed as the example's were. A file can say neither "a list" nor "bfloat16"."""
+    signature, infos = manifest.signature, manifest.nodes[INPUT].outputs
+    given = dict(zip(signature.names, args, strict=False)) | dict(kwargs)
+    if len(args) + len(kwargs) != len(infos) or given.keys() != set(signature.names):
+        return tuple(args), dict(kwargs)
+    leaves = []
+    for name, info in zip(signature.names, infos, strict=True):
+        leaf = given[name]
+        if leaf.ndim == len(info.shape) + 1 and len(leaf) == 1:  # detectors take images with no batch axis
+            leaf = leaf[0, ...]
+        elif leaf.ndim == len(info.shape) - 1 and info.shape[0] in (1, ["dim", 0, 0]):
+            leaf = leaf[None]
+        leaves.append(_cast(leaf, info.dtype or "float32"))
+    return unbind(signature, leaves)
+
+
+def _cast(leaf: np.ndarray, dtype: str) -> Any:
+    """NumPy's default float64, and int32 from Windows; never integers for floats, which may be raw pixels."""
+    if leaf.dtype.kind == "f" and dtype == "bfloat16":
+        return Tagged(from_float32(leaf.astype(np.float32), dtype), dtype)
+    fits = dtype in FLOATS if leaf.dtype.kind == "f" else dtype == "int64" and leaf.dtype.kind in "biu"
+    return leaf.astype(dtype, copy=False) if fits else leaf
 
 
 def check_shapes(manifest: Manifest, shapes: Shapes) -> None:

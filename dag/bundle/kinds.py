@@ -64,7 +64,7 @@ class Replayed:
 
     def leaves_of(self, arguments: Arguments) -> list[Any]:
         """The model's own code runs at both ends, so it decides what it accepts."""
-        if leaves := flatten(arguments)[0]:
+        if leaves := flatten(arguments, arrays=True)[0]:
             return leaves
         raise BadInput("The call holds no tensor.")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from shared.preprocess import Preprocess
 
@@ -61,9 +61,13 @@ class Replay(BaseModel):
     settings: dict[str, str] = {}  # attributes that a device's model must share
 
 
-class FileInfo(BaseModel):
-    sha256: str
+class Content(BaseModel):
+    sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
     size_bytes: int
+
+
+class FileInfo(Content):
+    pieces: list[Content] = []  # all of the file in order, where another file holds some of the same
 
 
 class Manifest(BaseModel):

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from dag.bundle.kinds import kind_of
 from dag.bundle.manifest import CALIBRATION, DAG, EXAMPLE, FORMAT_VERSION, MANIFEST, Manifest, ValueInfo
 from dag.graph.cuts import Cut, cut_names, resolve_cut
-from dag.graph.dagfile import read_dag
+from dag.graph.dagfile import parse_dag
 from dag.graph.nodes import INPUT, Graph, Value
 from shared import codecs
 from shared.calibration import Calibration
@@ -40,12 +40,8 @@ def _damaged(folder: Path, why: str) -> BadBundle:
     return BadBundle(f"The bundle {folder} is damaged: {why}. Run cutline prepare again.")
 
 
-def parse_manifest(folder: Path) -> tuple[Manifest, bytes]:
-    path = folder / MANIFEST
-    if not path.is_file():
-        raise BadBundle(f"{folder} is not a bundle: it has no {MANIFEST}. Make one with cutline prepare.")
+def parse_manifest(data: bytes, folder: Path) -> Manifest:
     try:
-        data = path.read_bytes()
         fields = json.loads(data)
         if fields["format_version"] > FORMAT_VERSION:
             raise BadBundle(
@@ -53,25 +49,34 @@ def parse_manifest(folder: Path) -> tuple[Manifest, bytes]:
                 f"{FORMAT_VERSION}. Upgrade Cutline."
             )
         manifest = Manifest.model_validate(fields)
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise _damaged(folder, f"{MANIFEST} cannot be read ({one_line(error)})") from error
     for file in manifest.files:
         if file.startswith("/") or ".." in PurePosixPath(file).parts or "\\" in file or ":" in file:
             raise _damaged(folder, f"{MANIFEST} lists {file!r}, which is outside it")
-    return manifest, data
+    return manifest
 
 
 class Bundle:
-    """A prepared model in a folder. On a device the folder may hold only some of the layers."""
+    """A prepared model in a folder."""
 
     def __init__(self, folder: Path, name: str | None = None) -> None:
         self.folder = folder.resolve()
         self.name = name or Path(os.path.normpath(folder.absolute())).name
         self._verified: dict[str, tuple[int, ...]] = {}
-        self.manifest, self.manifest_bytes = parse_manifest(self.folder)
-        self.graph = self._read_graph()
+        self.manifest_bytes = self._read_manifest()
+        self.manifest = parse_manifest(self.manifest_bytes, self.folder)
+        self.graph = self.read_graph()
         self.kind = kind_of(self.manifest, self.graph)
         self._named_cut = lru_cache(256)(partial(resolve_cut, self.graph))
+
+    def _read_manifest(self) -> bytes:
+        try:
+            return (self.folder / MANIFEST).read_bytes()
+        except OSError as error:
+            raise BadBundle(
+                f"{self.folder} is not a bundle: it has no {MANIFEST} that can be read. Make one with cutline prepare."
+            ) from error
 
     def __repr__(self) -> str:
         return f"Bundle({str(self.folder)!r})"
@@ -132,12 +137,10 @@ class Bundle:
                 raise _damaged(self.folder, f"{file} does not match its checksum")
             self._verified[file] = identity
 
-    def holds(self, file: str) -> bool:
-        try:
+    def fetch(self, files: Iterable[str]) -> None:
+        """Make sure that these can be read without waiting."""
+        for file in files:
             self.path(file)
-        except BadBundle:
-            return False
-        return True
 
     def trust(self, file: str) -> None:
         """Record that the caller has just checked or written `file`. That holds until the file changes."""
@@ -168,9 +171,9 @@ class Bundle:
             raise BadBundle(f"{path} was measured on other weights. Run cutline calibrate again.")
         return calibration
 
-    def _read_graph(self) -> Graph:
+    def read_graph(self) -> Graph:
         try:
-            predecessors = read_dag(self.path(DAG)).predecessors
+            predecessors = parse_dag(self.read(DAG).decode(), self.folder / DAG).predecessors
             args = {
                 node: [(before[which], index) for which, index in self.manifest.nodes[node].args]
                 for node, before in predecessors.items()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,11 +16,13 @@ import msgpack
 
 from dag.bundle.manifest import DAG, EXAMPLE, MANIFEST, FileInfo, Manifest
 from dag.bundle.reader import Bundle, file_sha256
+from dag.bundle.storages import shared_pieces
 from dag.graph.dagfile import format_dag
 from dag.graph.nodes import Graph
 from shared import codecs
 from shared.errors import BadOption, one_line
 
+_WINDOWS_DEVICE = r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)"  # reserved, whatever follows the dot
 _MAX_RESULT_BYTES = 4 * 2**20  # every device with its own model downloads the example's result
 
 
@@ -50,6 +53,8 @@ def _is_bundle(folder: Path) -> bool:
 def layer_file(name: str, taken: set[str]) -> str:
     """A file name that is legal everywhere, and unique even where letter case is ignored."""
     stem = quote(name, safe="@")
+    if re.match(_WINDOWS_DEVICE, stem, re.IGNORECASE):
+        stem = f"_{stem}"
     if len(stem) > 180 or stem.lower() in taken:
         stem = f"{stem[:180]}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
     taken.add(stem.lower())
@@ -79,12 +84,15 @@ def seal(folder: Path, graph: Graph, manifest: Manifest, programs: Mapping[str, 
     paths = {
         path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()
     }
+    new_layers = {node.file for node in manifest.nodes.values()} - manifest.files.keys()
     manifest.files = {
         file: (file != DAG and manifest.files.get(file))
         or FileInfo(sha256=file_sha256(path), size_bytes=path.stat().st_size)
         for file, path in paths.items()
         if file != MANIFEST
     }
+    for file, pieces in shared_pieces({file: paths[file] for file in new_layers if file}).items():
+        manifest.files[file].pieces = pieces
     identity = [manifest.weights_digest, graph.args, programs, manifest.signature.model_dump()]
     identity += [f"{name} {norm:.6g} {product:.6g}" for name, (norm, product) in manifest.other_state.items()]
     manifest.fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]

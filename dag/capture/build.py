@@ -27,18 +27,18 @@ from dag.capture.onnx_operators import resize_guards, rounds_sizes
 from dag.capture.probes import Axis, Leaves
 from dag.capture.stock import restore_stock_layers
 from dag.capture.verify import Case, Verifier, mismatch
-from dag.engines.onnx import OnnxGraph, OnnxPart, Unusual
-from dag.engines.select import TensorPart
+from dag.devices import usable_threads
+from dag.engines.onnx import OnnxGraph, OnnxPart
+from dag.engines.select import OnRuntime
 from dag.graph.sizes import holds
 from dag.graph.structure import flatten
 from dag.pytorch import private
 from dag.pytorch.calls import autocast, sign
-from dag.pytorch.devices import usable_threads
 from dag.pytorch.modules import device_of, evaluating, weights_digest, weights_of
 from dag.pytorch.state import TensorsRead, other_state, preserved
 from dag.pytorch.tensors import to_tensors
 from dag.replay.build import write_replay_bundle
-from shared.errors import BadInput, BadOption, CaptureError, CutlineError, LayerFailed, one_line
+from shared.errors import BadInput, BadOption, CaptureError, CutlineError, LayerFailed, Unusual, one_line
 from shared.preprocess import Preprocess
 
 
@@ -221,7 +221,7 @@ def _add_onnx(
             write_onnx(bundle, traced, lowered)
         later_guards = traced.symbols.guards() + nonempty
         sealed = seal(bundle.folder, lowered.graph, bundle.manifest, programs)
-        whole = TensorPart(OnnxPart(OnnxGraph(sealed), bundle.inputs, bundle.graph.outputs, usable_threads()))
+        whole = OnRuntime(OnnxPart(OnnxGraph(sealed), bundle.inputs, bundle.graph.outputs, usable_threads()))
     except (
         Exception
     ) as error:  # the exporter and the runtime fail in many ways, and the walker always remains

@@ -7,10 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-import struct
-import zipfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -20,6 +17,7 @@ from torch.export.graph_signature import OutputKind, OutputSpec, TensorArgument
 
 from dag.bundle.manifest import ONNX
 from dag.bundle.reader import Bundle
+from dag.bundle.storages import offsets_by_digest
 from dag.capture.export import Traced, quietly
 from dag.capture.lowering import Lowered
 from dag.capture.onnx_operators import untrusted
@@ -179,24 +177,11 @@ def _assign_layers(
     return users
 
 
-def _storages(path: Path) -> dict[bytes, int]:
-    """The offset of each tensor's bytes in a torch file, which is an uncompressed zip, by their digest."""
-    offsets = {}
-    with zipfile.ZipFile(path) as archive, path.open("rb") as file:
-        for entry in archive.infolist():
-            if entry.file_size > _INLINE_BYTES and Path(entry.filename).parent.name == "data":
-                file.seek(entry.header_offset + 26)  # the local header ends with two lengths
-                offset = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
-                file.seek(offset)
-                offsets[hashlib.sha256(file.read(entry.file_size)).digest()] = offset
-    return offsets
-
-
 def _point_at_layer_files(
     graph: ir.Graph, bundle: Bundle, users: dict[ir.Value, list[str]]
 ) -> dict[str, dict[str, int]]:
     homes: dict[str, dict[str, int]] = {}
-    storages: dict[str, dict[bytes, int]] = {}
+    storages: dict[str, dict[str, int]] = {}
     for name, weight in list(graph.initializers.items()):
         tensor = weight.const_value
         if weight not in users or tensor is None:
@@ -205,10 +190,12 @@ def _point_at_layer_files(
         weight.metadata_props.clear()
         if tensor.nbytes <= _INLINE_BYTES:
             continue
-        digest = hashlib.sha256(tensor.tobytes()).digest()
+        digest = hashlib.sha256(tensor.tobytes()).hexdigest()
         for layer in users[weight]:
             if layer not in storages:
-                storages[layer] = _storages(bundle.path(bundle.layer_files([layer])[0]))
+                storages[layer] = offsets_by_digest(
+                    bundle.path(bundle.layer_files([layer])[0]), _INLINE_BYTES
+                )
         found = {layer: storages[layer][digest] for layer in users[weight] if digest in storages[layer]}
         if found:
             homes[name] = found

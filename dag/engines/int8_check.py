@@ -10,7 +10,6 @@ import numpy as np
 from dag.bundle.reader import Bundle
 from dag.engines.select import Engine, Part
 from dag.graph.cuts import Cut
-from dag.pytorch.tensors import to_tensors
 from shared.calibration import Int8
 from shared.errors import LayerFailed
 
@@ -21,11 +20,9 @@ _TOLERANCE = 2  # times int8's own noise. Processors round differently, and each
 
 def sampled_answer(bundle: Bundle, head: Part) -> np.ndarray:
     """Evenly spread values of what `head` makes of the example."""
-    inputs = to_tensors(bundle.example_inputs())
+    inputs = bundle.example_inputs()
     made = head(inputs, [leaf.shape for leaf in inputs])
-    floats = [
-        leaf.numpy(force=True).reshape(-1) for leaf in made if leaf.is_floating_point() and leaf.numel()
-    ]
+    floats = [leaf.reshape(-1) for leaf in made if leaf.dtype.kind == "f" and leaf.size]
     flat = np.concatenate(floats or [np.zeros(1)])
     picks = np.arange(min(len(flat), _VALUES)) * (len(flat) // _VALUES | 1) % len(flat)
     return np.where(np.abs(flat[picks]) < _MASKED, flat[picks], 0).astype(float)

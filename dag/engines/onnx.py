@@ -27,7 +27,7 @@ from dag.engines.onnx_int8 import Ranges, mixes_rows, to_int8, uses_int8
 from dag.engines.onnx_tokens import drop_unread_tokens, inputs_of
 from dag.graph.nodes import Value
 from dag.graph.sizes import Shapes, evaluate
-from shared.errors import LayerFailed, one_line
+from shared.errors import LayerFailed, Unusual, one_line
 
 _TAG = re.compile(r"L(\d+)_\d+")  # every ONNX value carries the position of its layer
 _HEAVY = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -49,12 +49,6 @@ def _int8_saturates() -> bool:
     options.intra_op_num_threads = 1
     session = ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     return bool((session.run(None, {"a": np.full((size, size), 255, np.uint8)})[0] != 255 * 127 * size).any())
-
-
-class Unusual(LayerFailed):
-    """Only the walker gives torch's answer, or its error, for these values."""
-
-    why = "a NaN, an infinity or a negative index reaches an operator that ONNX Runtime computes differently"
 
 
 class OnnxGraph:

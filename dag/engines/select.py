@@ -7,29 +7,33 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
-import torch
-from torch import nn
+import numpy as np
 
 from dag.bundle.reader import Bundle
-from dag.engines.onnx import OnnxGraph, OnnxPart, Unusual
-from dag.engines.pickles import bundle_layer
-from dag.engines.walker import Walker
+from dag.devices import has_torch, usable_threads
+from dag.engines.rows import row_by_row
 from dag.graph.nodes import Value
 from dag.graph.sizes import Expression, Shapes, evaluate, holds
-from dag.pytorch.devices import usable_threads
-from dag.pytorch.rows import row_by_row
-from dag.pytorch.tensors import DTYPES, to_tensors
+from dag.values import is_tensor, to_numpy, to_tensor
 from shared.calibration import Int8
-from shared.errors import BadOption, CutlineError, LayerFailed, one_line
+from shared.errors import BadOption, CutlineError, LayerFailed, MissingExtra, Unusual, one_line, require
+
+if (
+    TYPE_CHECKING
+):  # each engine's library is imported when it is first used; ONNX Runtime's can abort a Jetson
+    from torch import nn
+
+    from dag.engines.onnx import OnnxGraph, OnnxPart
+    from dag.engines.walker import Walker
 
 log = logging.getLogger("cutline")
 
 
 class Part(Protocol):
-    """One side of one cut, ready to run. Safe to call from several threads."""
+    """One side of one cut, ready to run. Tensors in give tensors out, and arrays give arrays. Thread-safe."""
 
     def engine_for(self, shapes: Shapes) -> str:
         """The engine that runs inputs of these shapes."""
@@ -37,17 +41,38 @@ class Part(Protocol):
     def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]: ...
 
 
-def choose_engine(bundle: Bundle, engine: str, device: torch.device) -> str:
+def choose_engine(bundle: Bundle, engine: str, device: str) -> str:
     if engine not in ("auto", "onnx", "walker"):
         raise BadOption(f"The engine {engine!r} cannot run a bundle's layers. Use auto, onnx or walker.")
-    obstacle = bundle.manifest.no_onnx or (None if device.type == "cpu" else "it is used on the CPU only")
+    obstacle = bundle.manifest.no_onnx or (None if device == "cpu" else "it is used on the CPU only")
     if engine == "onnx" and obstacle:
         raise BadOption(f"{bundle.name} cannot run on ONNX Runtime: {obstacle}. Use the engine walker.")
     return "walker" if engine == "walker" or obstacle else "onnx"
 
 
-class TensorPart:
-    """An ONNX part for callers that have tensors."""
+def need_walker(why: str) -> None:
+    if not has_torch():
+        raise MissingExtra(
+            f"Only the walker can run this, because {why}. The walker needs torch. "
+            'In the Cutline checkout, run: pip install ".[torch]"'
+        )
+
+
+class Passing(NamedTuple):
+    """A part with no layers, such as the head of the `input` cut."""
+
+    given: Sequence[Value]
+    wanted: Sequence[Value]
+
+    def engine_for(self, shapes: Shapes) -> str:
+        return "walker"
+
+    def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
+        return [inputs[self.given.index(value)] for value in self.wanted]
+
+
+class OnRuntime:
+    """An ONNX part, for arrays or tensors."""
 
     def __init__(self, part: OnnxPart, by_row: bool = False) -> None:
         self._part, self._by_row = part, by_row
@@ -56,9 +81,9 @@ class TensorPart:
         return self._part.engine
 
     def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
-        if self._by_row and shapes[0][0] > 1:
-            return row_by_row(self, inputs, shapes)
-        return to_tensors(self._part([leaf.numpy(force=True) for leaf in inputs], shapes))
+        arrays, alone = list(map(to_numpy, inputs)), self._by_row and shapes[0][0] > 1
+        made = row_by_row(self._part, arrays, shapes) if alone else self._part(arrays, shapes)
+        return list(map(to_tensor, made)) if any(map(is_tensor, inputs)) else made
 
 
 class _WithinGuards:
@@ -80,6 +105,7 @@ class _WithinGuards:
         except Unusual:
             why = Unusual.why
         if self._walker is None:
+            need_walker(why)
             log.warning("The walker runs inputs like this one, because %s.", why)
             self._walker = self._make_walker()
         return self._walker(inputs, shapes)
@@ -88,9 +114,9 @@ class _WithinGuards:
 class Engine:
     """Makes parts of one bundle. Walkers share their layers, which are freed with the last one to use them."""
 
-    def __init__(self, bundle: Bundle, engine: str = "auto", device: torch.device | None = None) -> None:
+    def __init__(self, bundle: Bundle, engine: str = "auto", device: Any = "cpu") -> None:
         self.bundle = bundle
-        self.device = device or torch.device("cpu")
+        self.device = str(device)
         self.name = choose_engine(bundle, engine, self.device)
         self.threads = usable_threads()
         self.load_ms: dict[str, float] = {}
@@ -98,6 +124,8 @@ class Engine:
 
     @cached_property
     def onnx_graph(self) -> OnnxGraph:
+        from dag.engines.onnx import OnnxGraph
+
         return OnnxGraph(self.bundle)
 
     def part(
@@ -112,9 +140,8 @@ class Engine:
                 return _WithinGuards(part, guards, lambda: self.walker(given, wanted))
             except CutlineError:
                 raise
-            except (
-                Exception
-            ) as error:  # this machine's ONNX Runtime may be older than the one that checked it
+            except Exception as error:  # this ONNX Runtime may be older than the one that checked it
+                need_walker(f"ONNX Runtime refused it ({one_line(error)})")
                 log.warning(
                     "ONNX Runtime refused part of %s, so the walker runs it: %s",
                     self.bundle.name,
@@ -125,7 +152,7 @@ class Engine:
     def _run_on_zeros(self, part: Part, given: Sequence[Value]) -> None:
         shapes = [leaf.shape for leaf in self.bundle.example_inputs()]
         zeros = [
-            torch.zeros([evaluate(size, shapes) for size in info.shape], dtype=DTYPES[info.dtype or ""])
+            np.zeros([evaluate(size, shapes) for size in info.shape], info.dtype)
             for info in map(self.bundle.info, given)
         ]
         with suppress(LayerFailed):
@@ -133,6 +160,8 @@ class Engine:
 
     def _onnx_part(self, given: Sequence[Value], wanted: Sequence[Value], int8: Int8 | None) -> Part:
         """A session loads as a whole, so its load time is shared out by weight."""
+        from dag.engines.onnx import OnnxPart
+
         started = time.perf_counter()
         part = OnnxPart(self.onnx_graph, given, wanted, self.threads, int8.ranges if int8 else None)
         elapsed_ms = (time.perf_counter() - started) * 1000
@@ -143,13 +172,16 @@ class Engine:
         total = sum(sizes.values()) or 1
         self.load_ms.update({node: elapsed_ms * size / total for node, size in sizes.items()})
         # Calibration saw each sample alone, so a batch must not round more coarsely.
-        return TensorPart(part, by_row=part.mixes_rows and self.bundle.by_row([*given, *wanted]))
+        return OnRuntime(part, by_row=part.mixes_rows and self.bundle.by_row([*given, *wanted]))
 
     def walker(self, given: Sequence[Value], wanted: Sequence[Value]) -> Walker:
+        walker = require("dag.engines.walker", "torch")
         layers = {node: self._layer(node) for node in self.bundle.graph.between(given, wanted)}
-        return Walker(self.bundle.graph, given, wanted, layers, self.device)
+        return walker.Walker(self.bundle.graph, given, wanted, layers, self.device)
 
     def _layer(self, node: str) -> nn.Module:
+        from dag.engines.pickles import bundle_layer
+
         layer = self._layers.get(node)
         if layer is None:
             (file,) = self.bundle.layer_files([node])

@@ -11,6 +11,7 @@ from torch import nn
 from dag.graph.nodes import Graph, Value
 from dag.graph.sizes import Shapes
 from dag.layers import OpLayer
+from dag.values import is_array, to_array, to_tensor
 from shared.errors import LayerFailed, one_line
 
 Observer = Callable[[str, tuple[Any, ...]], None]
@@ -30,7 +31,7 @@ class Walker:
         given: Sequence[Value],
         wanted: Sequence[Value],
         layers: Mapping[str, nn.Module],
-        device: torch.device,
+        device: torch.device | str,
     ) -> None:
         self._given, self.wanted, self._device = given, wanted, device
         self._constant = graph.constant
@@ -50,6 +51,8 @@ class Walker:
         if not self._steps:  # the head of the `input` cut, whose tensors should stay where they are
             return [inputs[self._given.index(value)] for value in self.wanted]
         with torch.no_grad():
+            if any(map(is_array, inputs)):
+                return list(map(to_array, self._walk(list(map(to_tensor, inputs)), shapes, observe)))
             return self._walk(inputs, shapes, observe)
 
     def _walk(self, inputs: Sequence[Any], shapes: Shapes, observe: Observer | None) -> list[Any]:

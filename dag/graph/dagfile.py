@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import heapq
 import re
 from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 from pathlib import Path
 from urllib.parse import quote, unquote
-
-import networkx as nx
 
 from dag.graph.nodes import INPUT, OUTPUT, Graph
 from shared.errors import BadInput, suggest
@@ -70,10 +71,14 @@ def format_dag(graph: Graph) -> str:
 
 
 def read_dag(path: Path) -> DagFile:
+    return parse_dag(read_text(path, "DAG file"), path)
+
+
+def parse_dag(text: str, path: Path) -> DagFile:
     """Nodes come back in the order of their lines, as far as their edges allow."""
     dag = DagFile(path)
     edges: list[tuple[str, str, int]] = []
-    for number, (node, *successors) in _node_lines(path):
+    for number, (node, *successors) in _node_lines(text, path):
         known = dag.successors.setdefault(node, [])
         new = [after for after in successors if after not in known]  # a repeated line adds no second edge
         known += new
@@ -83,9 +88,9 @@ def read_dag(path: Path) -> DagFile:
     return dag
 
 
-def _node_lines(path: Path) -> list[tuple[int, list[str]]]:
+def _node_lines(text: str, path: Path) -> list[tuple[int, list[str]]]:
     lines = []
-    for number, line in enumerate(read_text(path, "DAG file").splitlines(), 1):
+    for number, line in enumerate(text.splitlines(), 1):
         words = re.findall(r"[^\s,;\"]+", line.partition("#")[0])
         if names := [unquote(word) for word in words if word != "->"]:
             lines.append((number, names))
@@ -100,8 +105,6 @@ def _node_lines(path: Path) -> list[tuple[int, list[str]]]:
 
 
 def _ordered_predecessors(dag: DagFile, edges: list[tuple[str, str, int]]) -> dict[str, list[str]]:
-    network = nx.DiGraph()
-    network.add_nodes_from(dag.line_of)
     predecessors: dict[str, list[str]] = {node: [] for node in dag.line_of}
     for before, after, number in edges:
         if after not in dag.line_of:
@@ -109,14 +112,25 @@ def _ordered_predecessors(dag: DagFile, edges: list[tuple[str, str, int]]) -> di
                 f"{dag.path}, line {number}: unknown node {after!r}. Every node needs a line of its own, "
                 f"and the output stands alone on one. {suggest(after, dag.line_of)}"
             )
-        network.add_edge(before, after, line=number)
         predecessors[after].append(before)
-    if not nx.is_directed_acyclic_graph(network):
-        cycle = nx.find_cycle(network)
-        number = max(network.edges[edge]["line"] for edge in cycle)
-        names = " -> ".join([*(edge[0] for edge in cycle[:12]), cycle[0][0]])
-        raise BadInput(f"{dag.path}, line {number}: this closes a cycle, {names}. Remove one of its edges.")
+    sorter = TopologicalSorter(predecessors)
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        cycle = error.args[1]
+        steps = set(pairwise(cycle))
+        number = max(line for before, after, line in edges if (before, after) in steps)
+        names = " -> ".join([*cycle[:-1][:12], cycle[0]])
+        raise BadInput(
+            f"{dag.path}, line {number}: this closes a cycle, {names}. Remove one of its edges."
+        ) from None
     if predecessors[INPUT] or dag.successors.get(OUTPUT):
         raise BadInput(f"{dag.path}: nothing may feed '{INPUT}' or follow '{OUTPUT}'. Remove that edge.")
-    order = nx.lexicographical_topological_sort(network, key=lambda node: (node != INPUT, dag.line_of[node]))
-    return {node: predecessors[node] for node in order}
+    ordered, ready = {}, list[tuple[bool, int, str]]()
+    while sorter.is_active():
+        for node in sorter.get_ready():
+            heapq.heappush(ready, (node != INPUT, dag.line_of[node], node))
+        *_, node = heapq.heappop(ready)
+        ordered[node] = predecessors[node]
+        sorter.done(node)
+    return ordered

@@ -11,11 +11,13 @@ import math
 import sys
 import weakref
 from collections import OrderedDict, namedtuple
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from shared.arrays import dtype_name
+import numpy as np
+
+from shared.arrays import Tagged, dtype_name
 from shared.errors import BadInput
 
 Structure = Any
@@ -29,6 +31,7 @@ _KINDS: dict[str, type] = {
     "object": object,
 }
 # A description may come from the other end, so it can make this process import nothing but these.
+# They need torch, so a process without it gets stand-ins.
 _IMPORTABLE = ("transformers", "torchvision", "timm")
 _seen_types: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
@@ -39,25 +42,25 @@ def is_torch(value: Any, *classes: str) -> bool:
     return torch is not None and any(isinstance(value, getattr(torch, name)) for name in classes)
 
 
-def _torch_dtype(name: str) -> Any:
-    found = vars(importlib.import_module("torch")).get(name)
-    return found if is_torch(found, "dtype") else None
+def _constant(key: str, name: str) -> Any:
+    """Without torch, a dtype or a device stays its name."""
+    if key == "float":
+        return float(name)
+    if (torch := sys.modules.get("torch")) is None:
+        return name
+    if key == "device":
+        return torch.device(name)
+    return found if is_torch(found := vars(torch).get(name), key) else None
 
 
-_CONSTANTS: dict[str, Callable[[Any], Any]] = {
-    "dtype": _torch_dtype,
-    "device": lambda name: importlib.import_module("torch").device(name),
-    "float": float,
-}
-
-
-def flatten(value: Any) -> tuple[list[Any], Structure]:
+def flatten(value: Any, arrays: bool = False) -> tuple[list[Any], Structure]:
+    """With `arrays`, NumPy's stand for tensors. A model's own arrays cannot be traced, and are refused."""
     leaves: list[Any] = []
-    return leaves, _describe(value, leaves, 0)
+    return leaves, _describe(value, leaves, arrays, 0)
 
 
-def _describe(value: Any, leaves: list[Any], depth: int) -> Structure:
-    if is_torch(value, *_LEAVES):
+def _describe(value: Any, leaves: list[Any], arrays: bool, depth: int) -> Structure:
+    if (arrays and isinstance(value, np.ndarray | Tagged)) or is_torch(value, *_LEAVES):
         if is_torch(value, "Tensor") and value.is_nested:
             raise BadInput("A nested tensor cannot pass into or out of a split model; pad it first.")
         leaves.append(value)
@@ -85,10 +88,10 @@ def _describe(value: Any, leaves: list[Any], depth: int) -> Structure:
     if type(value) is not _KINDS[kind]:
         node["type"] = _register(type(value))
     if isinstance(value, dict):
-        node["keys"] = [_describe(key, leaves, depth + 1) for key in value]
+        node["keys"] = [_describe(key, leaves, arrays, depth + 1) for key in value]
     if kind != "object":
         items = value.values() if isinstance(value, dict) else value
-        node["items"] = [_describe(item, leaves, depth + 1) for item in items]
+        node["items"] = [_describe(item, leaves, arrays, depth + 1) for item in items]
     if hasattr(value, "_fields"):
         node["fields"] = list(value._fields)
     if getattr(value, "__dict__", None):
@@ -99,7 +102,7 @@ def _describe(value: Any, leaves: list[Any], depth: int) -> Structure:
                 name,
                 entries[name]
                 if name in entries and value[name] is item
-                else _describe(item, leaves, depth + 1),
+                else _describe(item, leaves, arrays, depth + 1),
             ]
             for name, item in vars(value).items()
         ]
@@ -118,7 +121,7 @@ def unflatten(node: Structure, leaves: Sequence[Any]) -> Any:
         return node
     if "kind" not in node:
         ((key, value),) = node.items()
-        return leaves[value] if key == "leaf" else _CONSTANTS[key](value)
+        return leaves[value] if key == "leaf" else _constant(key, value)
     if node["kind"] == "class":
         return _find_type(node["type"])
     base: Any = _KINDS[node["kind"]]
@@ -154,7 +157,8 @@ def _find_type(name: str) -> type | None:
         return _seen_types[name]
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
-    if found is None and module.partition(".")[0] in _IMPORTABLE and "__main__" not in module:
+    importable = sys.modules.get("torch") and module.partition(".")[0] in _IMPORTABLE
+    if found is None and importable and "__main__" not in module:
         try:
             found = importlib.import_module(module)
         except ImportError:
@@ -180,10 +184,10 @@ def type_names(node: Any) -> set[str]:
     return set()
 
 
-def tensors_in(value: Any, depth: int = 0) -> Iterator[Any]:
+def tensors_in(value: Any, arrays: bool = False, depth: int = 0) -> Iterator[Any]:
     """The tensors in plain containers, skipping anything else: what a hook can take from a module."""
-    if is_torch(value, "Tensor"):
+    if is_torch(value, "Tensor") or (arrays and isinstance(value, np.ndarray)):
         yield value
     elif isinstance(value, tuple | list | dict) and depth < MAX_DEPTH:
         for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item, depth + 1)
+            yield from tensors_in(item, arrays, depth + 1)

@@ -7,8 +7,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-import networkx as nx
-
 from dag.graph.nodes import INPUT, OUTPUT, Graph, Value
 
 _SOURCE, _SINK = -1, -2
@@ -115,6 +113,8 @@ def minimum_cut(
             return graph.position[node] if slack[node] > 0 else _SINK
         return _SINK if graph.position[node] > end else _SOURCE
 
+    import networkx as nx  # slow to import, and most plans never get here
+
     groups, crossings = nx.utils.UnionFind(), []
     for value in region.values:
         if (producer := side(value[0])) != _SINK:
@@ -162,6 +162,8 @@ def minimum_cut(
 
 def _source_side(edges: Mapping[tuple[int, int], float]) -> Collection[int] | None:
     """None if every cut is infinite."""
+    import networkx as nx
+
     scale = _RESOLUTION / (sum(cost for cost in edges.values() if cost < math.inf) or 1)
     forbidden = int(_RESOLUTION) * 4
     network = nx.DiGraph()

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from dag.bundle.calls import unbind
 from dag.bundle.manifest import ModuleCall, When
 from dag.bundle.reader import Bundle
-from dag.engines.hooks import Hooked
-from dag.engines.onnx import kernel_times
+from dag.devices import device_kind, settle, usable_threads
 from dag.engines.select import Engine, Part
 from dag.graph.cuts import Cut
 from dag.profiling.codecs import call_ms, codec_speeds
-from dag.pytorch.devices import usable_threads
-from dag.pytorch.tensors import to_tensors
+from dag.values import to_tensor
 from shared.calibration import Int8
 from shared.messages import LayerCost, Profile
+
+if TYPE_CHECKING:
+    from dag.engines.hooks import Hooked
 
 _WARM_UP = 2
 _MIN_RUNS, _MAX_RUNS, _BUDGET_S = 4, 20, 1.5
@@ -30,41 +31,42 @@ Runs = list[dict[str, float]]  # milliseconds per layer, for each run
 
 
 class _Stopwatch:
-    """Laps by layer. GPU work is asynchronous, so there they are CUDA events, read once at the end."""
+    """Laps by layer. GPU work is asynchronous: on CUDA they are events, read at the end, and on MPS each waits."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._cuda: Any = sys.modules["torch"].cuda if device_kind(device) == "cuda" else None
+        self._stream = self._cuda and self._cuda.current_stream(device)
         self._laps = [("", self._now())]
 
     def _now(self) -> Any:
-        return (
-            self._stream.record_event(torch.cuda.Event(enable_timing=True))
-            if self._stream
-            else time.perf_counter()
-        )
+        if self._cuda:
+            return self._stream.record_event(self._cuda.Event(enable_timing=True))
+        settle(self._device)
+        return time.perf_counter()
 
     def lap(self, layer: str, *_: Any) -> None:
         self._laps.append((layer, self._now()))
 
     def read(self) -> dict[str, float]:
-        if self._stream:
+        if self._cuda:
             self._stream.synchronize()
         times: dict[str, float] = {}
         for (_, start), (layer, end) in zip(self._laps, self._laps[1:], strict=False):
             times[layer] = times.get(layer, 0) + (
-                start.elapsed_time(end) if self._stream else (end - start) * 1000
+                start.elapsed_time(end) if self._cuda else (end - start) * 1000
             )
         return times
 
 
-def time_ms(run: Callable[[], Any], device: torch.device) -> float:
+def time_ms(run: Callable[[], Any], device: Any) -> float:
     watch = _Stopwatch(device)
     run()
     watch.lap("all")
     return watch.read()["all"]
 
 
-def _whole_times(run: Callable[[], Any], device: torch.device, repeats: int | None) -> list[float]:
+def _whole_times(run: Callable[[], Any], device: Any, repeats: int | None) -> list[float]:
     """`repeats` timings after a warm-up; by default, as many as fit a short budget."""
     warm_ms = [time_ms(run, device) for _ in range(_WARM_UP)][-1]
     count = repeats or int(np.clip(_BUDGET_S * 1000 / max(warm_ms, 1e-3), _MIN_RUNS, _MAX_RUNS))
@@ -91,20 +93,27 @@ def _layer_costs(
     engine: Engine, head: Cut, part: Part, repeats: int | None, int8: Int8 | None = None
 ) -> list[LayerCost]:
     bundle = engine.bundle
-    inputs, wanted = to_tensors(bundle.example_inputs()), head.head_values
+    inputs, wanted = bundle.example_inputs(), head.head_values
+    if not (nodes := bundle.graph.between(bundle.inputs, wanted)):
+        return []
+    if engine.name == "walker":
+        inputs = list(map(to_tensor, inputs))
     shapes = [leaf.shape for leaf in inputs]
     totals = _whole_times(partial(part, inputs, shapes), engine.device, repeats)
     runs: Runs = []
     if part.engine_for(shapes) != "walker":
+        from dag.engines.onnx import kernel_times
+
         ranges = int8.ranges if int8 else None
         runs += kernel_times(engine.onnx_graph, wanted, engine.threads, len(totals) + 1, ranges)[1:]
-    if not runs:
+        runs = runs or [dict.fromkeys(nodes, 1.0)]  # on a full disk, only the whole is known
+    else:
         walker = engine.walker(bundle.inputs, wanted)
         for _ in totals:
             watch = _Stopwatch(engine.device)
             walker(inputs, shapes, watch.lap)
             runs.append(watch.read())
-    return _costs(bundle, bundle.graph.between(bundle.inputs, wanted), runs, totals, engine.load_ms)
+    return _costs(bundle, nodes, runs, totals, engine.load_ms)
 
 
 def profile_model(
@@ -121,7 +130,7 @@ def profile_model(
         arguments = unbind(bundle.manifest.signature, [leaf.to(hooked.device, copy=True) for leaf in inputs])
         hooked.forward(arguments, {call[0] for call, _ in ends} if watch else (), lap)
 
-    inputs = to_tensors(bundle.example_inputs())
+    inputs = list(map(to_tensor, bundle.example_inputs()))
     totals = _whole_times(run, hooked.device, repeats)
     runs: Runs = []
     for _ in totals if bundle.graph.layers else ():
@@ -161,14 +170,12 @@ def _costs(
     ]
 
 
-def assemble_profile(
-    bundle: Bundle, edge: str, engine: str, device: torch.device, layers: list[LayerCost]
-) -> Profile:
+def assemble_profile(bundle: Bundle, edge: str, engine: str, device: Any, layers: list[LayerCost]) -> Profile:
     return Profile(
         edge=edge,
         fingerprint=bundle.fingerprint,
         engine=engine,  # type: ignore[arg-type]
-        device=device.type,  # type: ignore[arg-type]
+        device=device_kind(device),  # type: ignore[arg-type]
         threads=usable_threads(),
         layers=layers,
         codecs=codec_speeds(),

@@ -58,7 +58,7 @@ def _scale_of(tensor: torch.Tensor) -> list[Any]:
 def to_tensor(value: Any) -> Any:
     """The inverse of `to_array`, on the CPU."""
     if isinstance(value, np.ndarray):
-        return torch.from_numpy(value)
+        return torch.from_numpy(value if value.flags.carray else value.copy())
     if not isinstance(value, Tagged):
         return value
     tensor, layout = torch.from_numpy(value.array).view(DTYPES[value.dtype]), value.layout

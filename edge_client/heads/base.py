@@ -7,16 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-import torch
-
-from dag.bundle.calls import Arguments, unbind
+from dag.bundle.calls import Arguments, as_example_takes, unbind
 from dag.bundle.reader import Bundle
+from dag.devices import current_autocast, device_kind, settle
+from dag.engines.rows import Rows, doubtful
 from dag.graph.cuts import Cut
 from dag.graph.nodes import OUTPUT, Value
 from dag.graph.structure import flatten, unflatten
-from dag.pytorch.calls import as_example_takes, current_autocast
-from dag.pytorch.rows import Rows, doubtful
-from dag.pytorch.tensors import to_array, to_tensors
+from dag.values import is_tensor, like, to_array, to_tensor
 from edge_client.routing.plan import Change, Plan, Redo, Size
 from edge_client.server import Reply
 from shared.calibration import Int8
@@ -28,9 +26,10 @@ Merge = Callable[[Any, Any], Any]
 
 class Call(NamedTuple):
     arguments: Arguments
-    leaves: list[torch.Tensor]
+    leaves: list[Any]  # all arrays, or all tensors
     size: Size
     change: Change | None = None
+    deliver: Callable[[Any], Any] = lambda output: output  # as its caller expects it
 
 
 class Head(NamedTuple):
@@ -46,17 +45,21 @@ class Head(NamedTuple):
 class Runner(ABC):
     engine: str
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: Any) -> None:
+        self.device, self.device_kind = str(device), device_kind(device)
+
+    @property
+    def stays_on_caller(self) -> bool:
+        """torch's MPS backend can kill the process when two threads use it, and one may be the application's."""
+        return self.device_kind == "mps"
 
     @property
     def cuts(self) -> list[str]:
         return [OUTPUT]
 
     def as_taken(self, arguments: Arguments) -> Arguments:
-        """Tensors that were read from a file, as the model takes them."""
-        args, kwargs = arguments
-        return tuple(x.to(self.device) for x in args), {name: x.to(self.device) for name, x in kwargs.items()}
+        """Arrays that were read from a file, as the model takes them."""
+        return arguments
 
     def bind(self, arguments: Arguments) -> Call:
         """Raises BadInput for a call that would not get the model's own answer."""
@@ -67,7 +70,7 @@ class Runner(ABC):
         """`with_tail` says whether the head may be told to finish locally."""
 
     def close_rows(self, output: Any, redo: Redo) -> list[int]:
-        return doubtful(flatten(output)[0][redo.scores], redo.margin)
+        return doubtful(flatten(output, arrays=True)[0][redo.scores], redo.margin)
 
     def rows_of(self, call: Call, indices: list[int]) -> tuple[Call, Merge]:
         """A call that answers these rows, and how its output replaces them in the draft's."""
@@ -75,8 +78,7 @@ class Runner(ABC):
 
     def settled(self, result: Any) -> Any:
         """The result, once the GPU has made it."""
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        settle(self.device)
         return result
 
     def ended(self, engine: str, result: Any) -> Head:
@@ -91,7 +93,7 @@ class BundleRunner(Runner):
     can_finish = True  # whether it can run a whole model, given the memory
     int8_head: Cut | None = None
 
-    def __init__(self, bundle: Bundle, device: torch.device) -> None:
+    def __init__(self, bundle: Bundle, device: Any) -> None:
         super().__init__(device)
         self.bundle = bundle
         self._example_bytes = max(sum(bundle.info(value).size_bytes for value in bundle.inputs), 1)
@@ -104,12 +106,15 @@ class BundleRunner(Runner):
         """Raise if this runner cannot stop at `cut`."""
 
     def as_taken(self, arguments: Arguments) -> Arguments:
-        return as_example_takes(self.bundle.manifest, *super().as_taken(arguments))
+        return as_example_takes(self.bundle.manifest, *arguments)
 
     def bind(self, arguments: Arguments) -> Call:
         leaves = self.bundle.kind.leaves_of(arguments)
         # On this runner's device, and on that of the inputs, where the model itself would have run.
-        kinds = {self.device.type, "cpu"} if leaves[0].is_cpu else {self.device.type}
+        kinds = {self.device_kind}
+        if any(map(is_tensor, leaves)):
+            leaves = list(map(to_tensor, leaves))
+            kinds |= {"cpu"} if leaves[0].is_cpu else set()
         for wanted in set(map(current_autocast, kinds)) - {None, self.bundle.manifest.signature.autocast}:
             raise BadInput(
                 f"The call is under {wanted} autocast, but every layer from 'input' on was captured without it. "
@@ -117,15 +122,15 @@ class BundleRunner(Runner):
             )
         return Call(arguments, leaves, self._size_of(leaves))
 
-    def _size_of(self, leaves: Sequence[torch.Tensor]) -> Size:
-        factor = max(sum(leaf.numel() * leaf.element_size() for leaf in leaves), 1) / self._example_bytes
-        return Size(factor, tuple(tuple(leaf.shape) for leaf in leaves))
+    def _size_of(self, leaves: Sequence[Any]) -> Size:
+        size_bytes = sum(x.numel() * x.element_size() if is_tensor(x) else x.nbytes for x in leaves)
+        return Size(max(size_bytes, 1) / self._example_bytes, tuple(tuple(leaf.shape) for leaf in leaves))
 
-    def _call_of(self, leaves: list[torch.Tensor]) -> Call:
+    def _call_of(self, leaves: list[Any]) -> Call:
         return Call(unbind(self.bundle.manifest.signature, leaves), leaves, self._size_of(leaves))
 
     def example(self) -> Call:
-        return self._call_of([leaf.to(self.device) for leaf in to_tensors(self.bundle.example_inputs())])
+        return self._call_of(self.bundle.example_inputs())
 
     def rows_of(self, call: Call, indices: list[int]) -> tuple[Call, Merge]:
         rows = Rows.of(self.bundle, self.bundle.graph.outputs, call.size.shapes, indices)
@@ -133,8 +138,8 @@ class BundleRunner(Runner):
             return super().rows_of(call, indices)
 
         def merge(drafted: Any, redone: Any) -> Any:
-            leaves, structure = flatten(drafted)
-            return unflatten(structure, rows.put(leaves, flatten(redone)[0]))
+            leaves, structure = flatten(drafted, arrays=True)
+            return unflatten(structure, rows.put(leaves, flatten(redone, arrays=True)[0]))
 
         return self._call_of(rows.take(call.leaves)), merge
 
@@ -160,9 +165,7 @@ class BundleRunner(Runner):
         """For a captured model, from its head's values."""
 
         def assemble(reply: Reply) -> Any:
-            return self._result(
-                {**values, **dict(zip(cut.returned, to_tensors(reply.values), strict=True))}, call
-            )
+            return self._result({**values, **dict(zip(cut.returned, reply.values, strict=True))}, call)
 
         return Head(
             engine,
@@ -178,8 +181,5 @@ class BundleRunner(Runner):
 
 
 def rebuilt(structure: Any, leaves: Sequence[Any], call: Call) -> Any:
-    """The result, on the device that the inputs came from."""
-    home = call.leaves[0].device
-    return unflatten(
-        structure, [leaf.to(home) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-    )
+    """The result, as arrays or on the device that the inputs came from."""
+    return unflatten(structure, like(leaves, call.leaves))

@@ -10,23 +10,27 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from dag.bundle.calls import Arguments
 from dag.bundle.reader import Bundle
+from dag.devices import current_autocast
 from dag.engines.hooks import Hooked, hidden_values
 from dag.graph.cuts import Cut
 from dag.graph.structure import flatten, tensors_in
 from dag.profiling.layers import profile_model
-from dag.pytorch.calls import current_autocast
 from dag.pytorch.compare import leaf_difference
 from dag.pytorch.modules import device_of, evaluating, weights_digest
 from dag.pytorch.paused import ForwardPass, Pause
+from dag.pytorch.private import tree_map_only
 from dag.pytorch.state import first_difference, other_state
 from dag.pytorch.tensors import to_tensors
+from dag.values import copied, map_leaves, to_numpy, to_tensor
 from edge_client.heads.base import BundleRunner, Call, Head, Runner
 from edge_client.heads.changes import HOOKS, Watch, caches, differing, is_within, settings_now
 from edge_client.routing.plan import Change, Plan
+from shared.arrays import Tagged
 from shared.errors import BadInput, UnknownCut, WeightsMismatch, one_line
 from shared.messages import Profile
 
@@ -45,6 +49,19 @@ def _blaming_input(call: Call) -> Iterator[None]:
         raise BadInput(f"The model failed on the input of shapes {shapes}: {one_line(error)}") from error
 
 
+def _with_tensors(bind: Callable[[Arguments], Call], arguments: Arguments, device: str) -> Call:
+    """The model gets copies of any arrays. A call with nothing but arrays is answered with arrays."""
+
+    def placed(array: Any) -> Any:
+        return to_tensor(copied(array)).to(device)
+
+    call = bind(tree_map_only((np.ndarray, Tagged), placed, arguments))
+    only_arrays = (
+        next(tensors_in(arguments), None) is None and next(tensors_in(call.arguments), None) is not None
+    )
+    return call._replace(deliver=partial(map_leaves, to_numpy)) if only_arrays else call
+
+
 class WholeModelRunner(Runner):
     """For as long as the server has never been reached, so that nothing is known of the model's cuts."""
 
@@ -54,8 +71,11 @@ class WholeModelRunner(Runner):
         super().__init__(device_of(model))
         self._model = model
 
+    def bind(self, arguments: Arguments) -> Call:
+        return _with_tensors(super().bind, arguments, self.device)
+
     def run(self, plan: Plan, call: Call, with_tail: bool) -> AbstractContextManager[Head]:
-        (args, kwargs), kind = call.arguments, self.device.type
+        (args, kwargs), kind = call.arguments, self.device_kind
         with _blaming_input(call), evaluating(self._model, current_autocast(kind), kind):
             return nullcontext(self.ended(self.engine, self._model(*args, **kwargs)))
 
@@ -134,7 +154,7 @@ class HookRunner(BundleRunner):
         """Equal weights do not prove equal code."""
         pairs = zip(to_tensors(self.bundle.example_outputs() or ()), answer, strict=False)
         floats = [(a, b) for a, b in pairs if getattr(a, "is_floating_point", bool)()]
-        slack = _OTHER_CPU if self.device.type == "cpu" else _GPU
+        slack = _OTHER_CPU if self.device_kind == "cpu" else _GPU
         if problem := leaf_difference([a for a, _ in floats], [b for _, b in floats], slack):
             raise WeightsMismatch(
                 f"This model has the weights of the server's {self.bundle.name} but answers its example "
@@ -154,7 +174,10 @@ class HookRunner(BundleRunner):
         with self._checking:
             if (weights_changed := self._watch.weights_changed()) or self._watch.settings_changed():
                 self._follow_changes(weights_changed)
-        return super().bind(arguments)._replace(change=self._change)
+        return _with_tensors(super().bind, arguments, self.device)._replace(change=self._change)
+
+    def example(self) -> Call:
+        return self._call_of([leaf.to(self.device) for leaf in to_tensors(self.bundle.example_inputs())])
 
     @contextmanager
     def run(self, plan: Plan, call: Call, with_tail: bool) -> Iterator[Head]:

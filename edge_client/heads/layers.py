@@ -7,17 +7,15 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-import torch
-
 from dag.bundle.manifest import ONNX
+from dag.bundle.reader import Bundle
+from dag.devices import as_captured, has_torch
 from dag.engines.int8_check import checked_head
-from dag.engines.select import Engine, Part
+from dag.engines.select import Engine, Part, Passing, need_walker
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT, OUTPUT, Value
 from dag.profiling.layers import int8_times, profile_layers
-from dag.pytorch.calls import autocast, current_autocast
 from edge_client.heads.base import BundleRunner, Call, Head
-from edge_client.network.cache import LocalBundle
 from edge_client.routing.plan import Plan
 from shared.calibration import INT8, Int8
 from shared.messages import Profile
@@ -34,17 +32,31 @@ class _Loaded(NamedTuple):
 class LayerRunner(BundleRunner):
     """Any cut's head and tail together are the whole model, so running locally needs nothing more."""
 
-    def __init__(self, cache: LocalBundle, engine: str, device: torch.device, frugal: bool = False) -> None:
-        super().__init__(cache.bundle, device)
-        self._cache, self.frugal = cache, frugal
+    def __init__(self, bundle: Bundle, engine: str, device: str, frugal: bool = False) -> None:
+        super().__init__(bundle, device)
+        self.frugal = frugal
         self._engine = Engine(self.bundle, engine, device)
         self.engine = self._engine.name
+        self.can_finish = self.engine == "onnx" or has_torch()
         self._loaded: dict[str, _Loaded] = {}  # replaced, never changed, so that calls need no lock
         self._int8: Int8 | None = None
         self._int8_heads: dict[str, Part] = {}  # likewise
         self._loading = threading.RLock()
 
+    @property
+    def cuts(self) -> list[str]:
+        return super().cuts if self.can_finish else [INPUT]
+
+    def check(self, cut: Cut) -> None:
+        if not self.can_finish and cut.key != INPUT:
+            obstacle = self.bundle.manifest.no_onnx
+            need_walker(
+                f"{self.bundle.name} has no ONNX graph ({obstacle})" if obstacle else "it was asked for"
+            )
+
     def is_loaded(self, cut: str, precision: str) -> bool:
+        if self.stays_on_caller:  # so the first call that needs it loads it
+            return True
         return cut in self._int8_heads if precision == INT8 else self._find(cut) is not None
 
     def try_int8(self, int8: Int8, cut: Cut) -> None:
@@ -77,7 +89,7 @@ class LayerRunner(BundleRunner):
         bundle = self.bundle
         wanted = bundle.graph.outputs + cut.head_values if with_tail else cut.head_values
         if files := bundle.layer_files(bundle.graph.between(bundle.inputs, wanted)):
-            self._cache.fetch([*files, ONNX] if self.engine == "onnx" else files)
+            bundle.fetch([*files, ONNX] if self.engine == "onnx" else files)
 
     def load(self, plan: Plan, with_tail: bool) -> None:
         int8 = [one.cut for one in plan.passes if one.precisions.device == INT8]
@@ -134,11 +146,10 @@ class LayerRunner(BundleRunner):
 
     def _part(self, given: Sequence[Value], wanted: Sequence[Value]) -> Part:
         has_layers = self.bundle.layer_files(self.bundle.graph.between(given, wanted))
-        return self._engine.part(given, wanted) if has_layers else self._engine.walker(given, wanted)
+        return self._engine.part(given, wanted) if has_layers else Passing(given, wanted)
 
     def _compute(self, part: Part, inputs: Sequence[Any], call: Call) -> list[Any]:
-        """Outside any autocast, since the casts are in the layers already."""
-        with autocast(None, self.device.type) if current_autocast(self.device.type) else nullcontext():
+        with as_captured(self.device):
             return part(inputs, call.size.shapes)
 
     def run(self, plan: Plan, call: Call, with_tail: bool) -> AbstractContextManager[Head]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import nn
@@ -11,26 +10,13 @@ from torch import nn
 from dag.bundle.manifest import Replay
 from dag.bundle.reader import Bundle
 from dag.graph.cuts import Cut
-from dag.graph.nodes import INPUT
-from dag.graph.structure import flatten
-from dag.profiling.layers import assemble_profile
 from dag.pytorch.modules import settings_of
 from dag.pytorch.paused import Pause
-from dag.pytorch.tensors import CPU, to_array, to_tensors
-from dag.replay.trace import Recorder, Trace
-from edge_client.heads.base import BundleRunner, Call, Head, rebuilt
+from dag.replay.trace import Recorder
+from edge_client.heads.base import Call, Head
 from edge_client.heads.hooks import HookRunner
-from edge_client.routing.plan import Plan
-from edge_client.server import Reply
-from shared.errors import UnknownCut, WeightsMismatch
-from shared.messages import Profile
-
-
-def _traced(engine: str, call: Call, trace: Trace, tensors: list[Any], finish: Callable[[], Any]) -> Head:
-    def assemble(reply: Reply) -> Any:
-        return rebuilt(reply.structure, to_tensors(reply.values), call)
-
-    return Head(engine, finish, list(map(to_array, tensors)), assemble, trace)
+from edge_client.heads.traces import traced
+from shared.errors import WeightsMismatch
 
 
 class ReplayRunner(HookRunner):
@@ -56,31 +42,4 @@ class ReplayRunner(HookRunner):
 
     def _paused_at(self, cut: Cut, call: Call, seen: Any, finish: Callable[[], Any]) -> Head:
         trace, tensors = seen
-        return _traced(self.engine, call, trace, tensors, lambda: self.settled(finish()))
-
-
-class InputOnlyRunner(BundleRunner):
-    """Without the model's code, a device can only send the input."""
-
-    engine = "walker"
-    can_finish = False
-
-    def __init__(self, bundle: Bundle) -> None:
-        super().__init__(bundle, CPU)
-
-    def check(self, cut: Cut) -> None:
-        if cut.key != INPUT:
-            raise UnknownCut(
-                f"{self.bundle.name} is split by replay, so the cut {cut.name!r} needs the model on the device. "
-                "Pass model= (or --source), or use the cut 'input'."
-            )
-
-    def run(self, plan: Plan, call: Call, with_tail: bool) -> AbstractContextManager[Head]:
-        def finish() -> None:
-            raise AssertionError("a device without the model is never told to finish")
-
-        leaves, structure = flatten(call.arguments)
-        return nullcontext(_traced(self.engine, call, [["", structure, len(leaves)]], leaves, finish))
-
-    def profile(self, edge: str, head: Cut, repeats: int | None = None) -> Profile:
-        return assemble_profile(self.bundle, edge, self.engine, self.device, [])
+        return traced(self.engine, call, trace, tensors, lambda: self.settled(finish()))

@@ -1,26 +1,27 @@
-"""The device's copy of a bundle, under CUTLINE_HOME. It holds only the files that were needed."""
+"""A served bundle on the device. Its files are downloaded when they are first needed, and kept in the store."""
 
 from __future__ import annotations
 
-import logging
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from hashlib import sha256
+from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from pydantic import ValidationError
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
 from dag.bundle.manifest import DAG, EXAMPLE, MANIFEST, FileInfo
-from dag.bundle.reader import Bundle, file_sha256, parse_manifest
+from dag.bundle.reader import Bundle, file_sha256
+from dag.graph.nodes import Graph
 from edge_client.network.remote import NO_DEADLINE, Remote
+from edge_client.network.store import Record, Store
 from edge_client.network.transport import Deadline
-from shared.errors import NoStorage, Unavailable, one_line
-from shared.machine import home, write_atomically
+from shared.errors import BadBundle, NoStorage, Unavailable, one_line
+from shared.machine import home, if_possible, write_atomically
 from shared.messages import ModelInfo
 
 _TRIES_WITHOUT_PROGRESS = 2
@@ -28,22 +29,16 @@ _QUIET_BYTES = 2**20
 _MAX_MANIFEST_BYTES = 2**28
 
 
-@contextmanager
-def if_possible(what: str) -> Iterator[None]:
-    """For storing something that only saves time later."""
-    try:
-        yield
-    except OSError as error:
-        logging.getLogger("cutline").warning("Cannot keep %s under %s: %s.", what, home(), error.strerror)
-
-
 def _note_path(remote: Remote) -> Path:
     return home() / "servers" / f"{remote.key}.json"
 
 
 def remember(remote: Remote, info: ModelInfo) -> None:
-    with if_possible("the server's description"):
-        write_atomically(_note_path(remote), info.model_dump_json().encode())
+    """Written only when it has changed, which spares a start the wait for the disk."""
+    info = info.model_copy(update={"queue_ms": 0, "edges": []})
+    if recall(remote) != info:
+        with if_possible("the server's description"):
+            write_atomically(_note_path(remote), info.model_dump_json().encode())
 
 
 def recall(remote: Remote) -> ModelInfo | None:
@@ -54,47 +49,89 @@ def recall(remote: Remote) -> ModelInfo | None:
         return None
 
 
-class LocalBundle:
-    """A bundle whose files are all on this machine already."""
+class _Span(NamedTuple):
+    """What the store keeps under one digest: a file of the bundle, or the piece of it from `start` on."""
 
-    def __init__(self, folder: Path, name: str | None = None) -> None:
-        self.bundle = Bundle(folder, name)
-
-    def fetch(self, files: Iterable[str]) -> None:
-        for file in files:
-            self.bundle.path(file)
+    digest: str
+    size_bytes: int
+    file: str
+    start: int | None = None
 
 
-class BundleCache(LocalBundle):
-    """A file appears under its name only when it is whole and verified. Reading needs no lock and writes nothing."""
+class CachedBundle(Bundle):
+    """A file enters the store only when it is whole and verified. Reading needs no lock and no room on the disk."""
 
-    def __init__(self, remote: Remote, info: ModelInfo, deadline: Deadline = NO_DEADLINE) -> None:
+    def __init__(self, remote: Remote, served: ModelInfo, deadline: Deadline = NO_DEADLINE) -> None:
         """`deadline` is for the files that describe the bundle, which are fetched now."""
-        self.remote, self.info = remote, info
-        self._folder = home() / "bundles" / sha256(info.manifest_sha256.encode()).hexdigest()[:32]
-        self._fetch({MANIFEST: FileInfo(sha256=info.manifest_sha256, size_bytes=0)}, deadline)
-        files = parse_manifest(self._folder)[0].files
-        self._fetch({file: files[file] for file in (DAG, EXAMPLE)}, deadline)
-        super().__init__(self._folder, remote.name)
+        self.remote, self.served, self._key = remote, served, served.manifest_sha256
+        self._store, self._deadline = Store(), deadline
+        self.close = weakref.finalize(self, self._store.hold(self._key))
+        super().__init__(self._store.files, remote.name)
+        self._deadline = NO_DEADLINE
+
+    def _read_manifest(self) -> bytes:
+        return self.read(MANIFEST)
+
+    def read_graph(self) -> Graph:
+        digests = [one.sha256 for info in self.manifest.files.values() for one in (info, *info.pieces)]
+        record = Record(name=self.name, fingerprint=self.fingerprint, digests=sorted({self._key, *digests}))
+        self._store.register(self._key, record)
+        self.fetch([DAG, EXAMPLE])
+        return super().read_graph()
+
+    def _info(self, file: str) -> FileInfo:
+        if file == MANIFEST:
+            return FileInfo(sha256=self._key, size_bytes=0)
+        if file not in self.manifest.files:
+            raise BadBundle(f"The server's {self.name} lists no {file}. Run cutline prepare again.")
+        return self.manifest.files[file]
+
+    def _spans(self, file: str) -> list[_Span]:
+        info = self._info(file)
+        if not info.pieces or self._store.find(info.sha256):
+            return [_Span(info.sha256, info.size_bytes, file)]
+        starts = accumulate((piece.size_bytes for piece in info.pieces), initial=0)
+        return [
+            _Span(one.sha256, one.size_bytes, file, at) for one, at in zip(info.pieces, starts, strict=False)
+        ]
+
+    def read(self, file: str) -> bytes:
+        """What was damaged on the disk is fetched again."""
+        for _ in range(2):
+            self.fetch([file])
+            paths = {span: self._store.find(span.digest) for span in self._spans(file)}
+            with suppress(OSError):
+                data = b"".join(path.read_bytes() for path in paths.values() if path)
+                if sha256(data).hexdigest() == self._info(file).sha256:
+                    return data
+            with self._storing():
+                for span, path in paths.items():
+                    if path and not _matches(path, span.digest):
+                        path.unlink(missing_ok=True)
+        raise NoStorage(
+            f"{file} of {self.name} keeps changing under {home()}. Set CUTLINE_HOME to another folder."
+        )
+
+    def _missing(self, files: Iterable[str]) -> list[_Span]:
+        spans = {span.digest: span for file in files for span in self._spans(file)}
+        return [span for span in spans.values() if not self._store.find(span.digest)]
 
     def fetch(self, files: Iterable[str]) -> None:
-        missing = {file: self.bundle.manifest.files[file] for file in files if not self.bundle.holds(file)}
-        self._fetch(missing, NO_DEADLINE)
-        for file in missing:
-            self.bundle.trust(file)
-
-    def _missing(self, files: dict[str, FileInfo]) -> dict[str, FileInfo]:
-        return {file: info for file, info in files.items() if not _matches(self._folder / file, info)}
-
-    def _fetch(self, files: dict[str, FileInfo], deadline: Deadline) -> None:
-        if not (files := self._missing(files)):
+        if not self._missing(files := list(files)):
             return
+        with self._storing(), self._locked():
+            spans = self._missing(files)  # another process may have fetched them meanwhile
+            total_bytes = sum(span.size_bytes for span in spans)
+            if files != [MANIFEST]:  # until that is read, the files that it shares with others look unused
+                self._store.make_room(total_bytes)
+            with _progress(self.remote.name, total_bytes) as report:
+                for span in spans:
+                    self._download(span, report)
+
+    @contextmanager
+    def _storing(self) -> Iterator[None]:
         try:
-            with self._locked(deadline):
-                files = self._missing(files)  # another process may have fetched them meanwhile
-                with self._progress(sum(info.size_bytes for info in files.values())) as report:
-                    for file, info in files.items():
-                        self._download(file, info, report, deadline)
+            yield
         except OSError as error:
             raise NoStorage(
                 f"Cannot store {self.remote.name} under {home()}: {error.strerror or one_line(error)}. "
@@ -102,11 +139,10 @@ class BundleCache(LocalBundle):
             ) from error
 
     @contextmanager
-    def _locked(self, deadline: Deadline) -> Iterator[None]:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self._folder / ".lock")
+    def _locked(self) -> Iterator[None]:
+        lock = self._store.download_lock(self._key)
         while not lock.is_locked:
-            if deadline() <= 0 or self.remote.closed.is_set():
+            if self._deadline() <= 0 or self.remote.closed.is_set():
                 raise Unavailable(f"{self.remote.name} was not downloaded in time.")
             with suppress(Timeout):
                 lock.acquire(timeout=0.1)
@@ -115,56 +151,41 @@ class BundleCache(LocalBundle):
         finally:
             lock.release()
 
-    @contextmanager
-    def _progress(self, total_bytes: int) -> Iterator[Callable[[int], None]]:
-        columns = (
-            "{task.description}",
-            BarColumn(),
-            DownloadColumn(),
-            TransferSpeedColumn(),
-            TimeRemainingColumn(),
-        )
-        quiet = total_bytes < _QUIET_BYTES
-        with Progress(*columns, console=Console(stderr=True), disable=quiet, redirect_stdout=False) as bar:
-            yield partial(
-                bar.advance, bar.add_task(f"Fetching {escape(self.remote.name)}", total=total_bytes)
-            )
-
-    def _download(self, file: str, info: FileInfo, report: Callable[[int], None], deadline: Deadline) -> None:
-        path = self._folder / file
-        part = path.with_name(path.name + ".part")
-        part.parent.mkdir(exist_ok=True)
+    def _download(self, span: _Span, report: Callable[[int], None]) -> None:
+        part = self._store.files / f"{span.digest}.{self._key[:12]}.part"
         for _ in range(2):  # what an earlier run left may be the damaged part
             try:
-                self._complete(file, part, info.size_bytes or _MAX_MANIFEST_BYTES, report, deadline)
+                self._complete(span, part, report)
             except OSError:
                 part.unlink(missing_ok=True)
                 raise
-            if _matches(part, info):
-                part.replace(path)
+            if _matches(part, span.digest):
+                part.replace(self._store.files / span.digest)
                 return
             part.unlink()
         # The server checks a file before it sends it, so this is the doing of something in between.
         raise Unavailable(
-            f"{file} from {self.remote.url} does not match its checksum. A proxy may have answered instead."
+            f"{span.file} from {self.remote.url} does not match its checksum. A proxy may have answered instead."
         )
 
-    def _complete(
-        self, file: str, part: Path, max_bytes: int, report: Callable[[int], None], deadline: Deadline
-    ) -> None:
+    def _complete(self, span: _Span, part: Path, report: Callable[[int], None]) -> None:
         """Carry on from the end of `part`, for as long as each try gets further.
 
-        Only a first try is compressed, since a block that is cut short yields nothing.
+        Only a first try of a whole file is compressed, since a block that is cut short yields nothing.
         """
-        stalled = 0
+        stalled, max_bytes, start = 0, span.size_bytes or _MAX_MANIFEST_BYTES, span.start or 0
         with part.open("ab") as sink:
             report(sink.tell())
             while (before := sink.tell()) < max_bytes:
+                whole = span.start is None and not before and not stalled
+                wanted = None if whole else range(start + before, start + max_bytes)
                 try:
-                    for chunk in self.remote.download(file, before if before or stalled else None, deadline):
-                        sink.write(chunk)
-                        report(len(chunk))
-                        if sink.tell() > max_bytes:
+                    for chunk in self.remote.download(
+                        span.file, self.served.fingerprint, wanted, self._deadline
+                    ):
+                        room = max_bytes - sink.tell()
+                        report(sink.write(chunk[:room]))
+                        if len(chunk) > room:
                             break
                     return
                 except Unavailable:
@@ -173,8 +194,24 @@ class BundleCache(LocalBundle):
                         raise
 
 
-def _matches(path: Path, info: FileInfo) -> bool:
+@contextmanager
+def _progress(name: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+    from rich import console, markup, progress
+
+    columns = (
+        "{task.description}",
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    stderr, quiet = console.Console(stderr=True), total_bytes < _QUIET_BYTES
+    with progress.Progress(*columns, console=stderr, disable=quiet, redirect_stdout=False) as bar:
+        yield partial(bar.advance, bar.add_task(f"Fetching {markup.escape(name)}", total=total_bytes))
+
+
+def _matches(path: Path, digest: str) -> bool:
     try:
-        return file_sha256(path) == info.sha256
+        return file_sha256(path) == digest
     except OSError:
         return False

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import base64
 import hashlib
 import math
 import os
-import re
 import ssl
 import threading
 import time
@@ -16,17 +14,16 @@ from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from http.client import HTTPException, HTTPResponse
 from typing import Any, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
-import httpx
 import zstandard
 from pydantic import BaseModel, ValidationError
 
+from edge_client.network.address import Address, tls_context
 from edge_client.network.transport import Deadline, Transport, body_of, within
 from shared import wire
 from shared.errors import (
     BadMessage,
-    BadOption,
     CutlineError,
     Damaged,
     DeadlineExceeded,
@@ -61,52 +58,17 @@ class Trip:
     queue_ms: float = 0
 
 
-def _parse_address(url: str) -> httpx.URL:
-    try:
-        address = httpx.URL(url if "://" in url else f"http://{url}")
-        if address.scheme in ("http", "https") and address.host and (address.port or 0) <= 65535:
-            return address
-    except httpx.InvalidURL:
-        pass  # its message may quote a password
-    shown = re.sub(r"(?s)^(\w+://)?.*@", r"\1", url)
-    raise BadOption(f"{shown!r} is not a server's address. It should look like http://127.0.0.1:8000.")
-
-
-def _authorization(address: httpx.URL, connection: Connection) -> dict[str, str]:
-    """A user and password in the address are for a proxy in front of the server."""
-    token = (connection.token or os.environ.get("CUTLINE_TOKEN", "")).strip()
-    if not token.isprintable():
-        raise BadOption("CUTLINE_TOKEN holds a control character.")
-    if token and address.userinfo:
-        raise BadOption(
-            "A request can carry a token or a password, not both. Take the user out of the address."
-        )
-    if address.userinfo:
-        return {
-            "authorization": "Basic "
-            + base64.b64encode(f"{address.username}:{address.password}".encode()).decode()
-        }
-    return {"authorization": f"Bearer {token}"} if token else {}
-
-
 class Remote:
     def __init__(self, url: str, name: str, connection: Connection, tunnel: str | None = None) -> None:
         """Through a `tunnel`, the server is still addressed, and certified, by its own name."""
-        address, self._given = _parse_address(url), (url, name, connection)
-        self.url, self.name = str(address.copy_with(userinfo=b"")).rstrip("/"), name
-        self.key = hashlib.sha256(f"{str(address).rstrip('/')} {name}".encode()).hexdigest()[:32]
-        self._root = address.raw_path.decode().partition("?")[0].rstrip("/")
+        address, self._given = Address.of(url), (url, name, connection)
+        self.url, self.name, self._root = address.url(), name, address.path
+        self.key = hashlib.sha256(f"{address.url(with_user=True)} {name}".encode()).hexdigest()[:32]
         self._model = f"/models/{quote(name, safe='')}"
-        self._headers = {"host": address.netloc.decode(), **_authorization(address, connection)}
-        try:
-            context = (
-                ssl.create_default_context(cafile=connection.ca_file) if address.scheme == "https" else None
-            )
-        except OSError as error:
-            raise BadOption(f"Cannot read the CA file {connection.ca_file}: {one_line(error)}.") from error
-        peer = _parse_address(tunnel) if tunnel else address
-        port = peer.port or (443 if context else 80)
-        self._transport = Transport(peer.raw_host.decode(), port, context, address.raw_host.decode())
+        self._headers = {"host": address.netloc, **address.authorization(connection.token)}
+        context = tls_context(connection.ca_file) if address.scheme == "https" else None
+        peer = Address.of(tunnel) if tunnel else address
+        self._transport = Transport(peer.host, peer.port, context, address.host)
         self.closed = threading.Event()
 
     def again(self, tunnel: str | None = None) -> Remote:
@@ -207,7 +169,7 @@ class Remote:
 
     def plan(self, query: Mapping[str, Any]) -> PlanReport:
         params = {"model": self.name, **{key: value for key, value in query.items() if value is not None}}
-        return self._ask(PlanReport, "GET", f"/partition/best?{httpx.QueryParams(params)}", NO_DEADLINE)
+        return self._ask(PlanReport, "GET", f"/partition/best?{urlencode(params)}", NO_DEADLINE)
 
     def profile(self, edge: str, engine: str, device: str, deadline: Deadline) -> Profile | None:
         try:
@@ -225,11 +187,12 @@ class Remote:
     def _profile_path(self, edge: str) -> str:
         return f"{self._model}/profiles/{quote(edge, safe='')}"
 
-    def download(self, file: str, offset: int | None, deadline: Deadline) -> Iterator[bytes]:
-        """The file's bytes from `offset` on; with None, all of them, sent compressed."""
-        headers = _COMPRESSED if offset is None else {"range": f"bytes={offset}-"}
-        with self._open("GET", f"{self._model}/files/{quote(file)}", deadline, headers) as response:
-            skip = offset if offset and response.status != 206 else 0  # a proxy may ignore the range
+    def download(self, file: str, version: str, wanted: range | None, deadline: Deadline) -> Iterator[bytes]:
+        """The file's `wanted` bytes, and perhaps those after them; with None, all of them, sent compressed."""
+        headers = _COMPRESSED if wanted is None else {"range": f"bytes={wanted.start}-{wanted.stop - 1}"}
+        path = f"{self._model}/files/{quote(file)}?version={quote(version)}"
+        with self._open("GET", path, deadline, headers) as response:
+            skip = wanted.start if wanted and response.status != 206 else 0  # a proxy may ignore the range
             for chunk in _decoded(response):
                 yield chunk[skip:]
                 skip = max(skip - len(chunk), 0)

@@ -17,6 +17,7 @@ MODEL = "weights num-classes random-weights"
 LINK = "link bandwidth-mbps rtt-ms downlink-mbps"
 COMMANDS = {
     "demo": "",
+    "cache": "clear model json",
     "prepare": f"out {MODEL} input-shape example size mean std labels depth layers dag trust-code",
     "serve": "host port tls-cert tls-key insecure device engine token trust-code precision max-batch max-queue "
     "max-queue-mb max-body-mb engine-cache-mb",
@@ -61,7 +62,13 @@ def test_python_names():
         **dict.fromkeys(["cut", "codec", "engine", "device"], "auto"),
         **{"objective": "latency", "keep_input": False, "fallback": True},
     }
-    assert [name for name in dir(Split) if not name.startswith("_")] == ["close", "cuts", "run", "stream"]
+    assert [name for name in dir(Split) if not name.startswith("_")] == [
+        "close",
+        "cuts",
+        "preprocess",
+        "run",
+        "stream",
+    ]
     fields = " ".join(field.name for field in dataclasses.fields(Result))
     assert fields == "output cut codec engines bytes_sent ran_locally timings fallback redone"
 

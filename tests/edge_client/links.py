@@ -3,6 +3,8 @@
 import json
 import re
 
+from shared.machine import home
+
 
 def canned(status, code="", headers=""):
     body = json.dumps({"code": code, "message": "Canned."}) if code else "<html>Sign in</html>"
@@ -15,3 +17,8 @@ def larger_than(size_bytes):
         return bool(found) and int(found[1]) > size_bytes
 
     return test
+
+
+def held(bundle, file):
+    """Where the device's cache keeps one of a bundle's files."""
+    return home() / "cache" / "files" / bundle.manifest.files[file].sha256

@@ -12,6 +12,7 @@ from benchmarks.faults import FaultyLink
 from cutline.measure.bench import Scenario, through
 from shared.options import Link
 from tests import zoo
+from tests.edge_client.links import held
 from tests.zoo import assert_same
 
 both_clients = pytest.mark.parametrize("own", [lambda: None, zoo.tiny_model], ids=["fetched", "hooks"])
@@ -138,7 +139,7 @@ def test_bad_input_is_named_and_the_client_carries_on(server, own):
             ((x[:, :2],), "has shape"),
             ((x.double(),), "dtype float64"),
             ((x, x), "arguments"),
-            ((x.numpy(),), "ndarray"),
+            ((x.tolist(),), "must be a tensor"),
         ):
             with pytest.raises(cutline.CutlineError, match=message):
                 split(*args)
@@ -184,27 +185,27 @@ def test_threads_each_get_their_own_answer(server, own):
 @pytest.mark.parametrize(
     "options", [{"cut": "stem", "fallback": False}, {"max_memory_mb": 0.05, "keep_input": True}]
 )
-def test_a_small_device_fetches_only_its_head(server, fresh_home, options):
+def test_a_small_device_fetches_only_its_head(server, tiny, fresh_home, options):
     with cutline.connect(server.url, "tiny", **options) as split:
         result = split.run(zoo.image())
     assert not result.ran_locally
     assert_same(result.output, unsplit(zoo.image()))
-    assert {path.name for path in fresh_home.rglob("*.pkl")} <= {"stem.0.pkl", "stem.1.pkl"}
+    assert held(tiny, "layers/stem.0.pkl").exists()
+    assert not any(held(tiny, f"layers/{name}.pkl").exists() for name in ("block.conv2", "left", "fc"))
 
 
-def test_downloads_carry_on_after_a_break_and_mend_a_damaged_cache(server, fresh_home):
+def test_downloads_carry_on_after_a_break_and_mend_a_damaged_cache(server, tiny, fresh_home):
     with FaultyLink(server.port) as link:
         link.mode, link.cut_after_bytes = "cut_reply", 7000
         with cutline.connect(link.url, "tiny", cut="output") as split:
             assert_same(split(zoo.image()), unsplit(zoo.image()))
         assert link.connections > 5
         link.mode = "pass"
-        (layer,) = fresh_home.rglob("fc.pkl")
-        layer.write_bytes(b"rot")
+        held(tiny, "layers/fc.pkl").write_bytes(b"rot")
         link.requests.clear()
         with cutline.connect(link.url, "tiny", cut="output") as split:
             assert_same(split(zoo.image()), unsplit(zoo.image()))
-    assert [line.split()[1] for _, line in link.requests if b"/files/" in line] == [
+    assert [line.split()[1].partition(b"?")[0] for _, line in link.requests if b"/files/" in line] == [
         b"/models/tiny/files/layers/fc.pkl"
     ]
 

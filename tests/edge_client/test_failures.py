@@ -187,7 +187,7 @@ def test_a_bad_download_for_another_plan_leaves_calls_alone(server, link, fresh_
 @pytest.mark.parametrize("online", [True, False], ids=["online", "offline"])
 def test_a_complete_cache_is_enough_on_a_full_disk(link, fresh_home, online):
     cutline.connect(link.url, "tiny", **FIXED).close()
-    lock = next(fresh_home.glob("bundles/*")) / ".lock"
+    lock = next(fresh_home.glob("cache/versions/*.json")).with_suffix(".lock")
     lock.unlink(missing_ok=True)
     (fresh_home / "edge-id").unlink()
     link.mode, link.cut_after_bytes = "pass" if online else "cut_request", 0

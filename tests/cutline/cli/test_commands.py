@@ -10,9 +10,9 @@ import pytest
 import torch
 from PIL import Image
 
-from cutline.files.photos import photo_tensor
 from cutline.models.example import PHOTO
 from cutline.server_process import ServerProcess
+from shared.photos import preprocessed
 from tests import zoo
 
 
@@ -57,10 +57,10 @@ def test_one_bad_file_does_not_lose_the_others(cli, tiny, tiny_at, tmp_path):
         "latency_ms",
     }
     for line, x in (
-        (photo, photo_tensor(tiny.manifest.preprocess, Image.open(tmp_path / "a.JPG"))),
+        (photo, preprocessed(tiny.manifest.preprocess, Image.open(tmp_path / "a.JPG"))),
         (array, zoo.image(4)),
     ):
-        score, index = zoo.tiny_model()(x).softmax(1).max(1)
+        score, index = zoo.tiny_model()(torch.as_tensor(x)).softmax(1).max(1)
         assert line["top"][0] == {
             "index": index.item(),
             "label": zoo.LABELS[index],

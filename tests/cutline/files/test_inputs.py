@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 from cutline.files.inputs import expand, read_input
-from cutline.files.photos import read_photo
 from shared.errors import BadInput
+from shared.photos import read_photo
 from shared.preprocess import Preprocess
 
 
@@ -49,7 +48,7 @@ def test_every_mode_becomes_rgb(tmp_path, name, mode, colour, options, expected)
 
 
 def test_the_pixel_limit_is_stated(tmp_path, monkeypatch):
-    monkeypatch.setattr("cutline.files.photos.MAX_PIXELS", 2_000_000)
+    monkeypatch.setattr("shared.photos.MAX_PIXELS", 2_000_000)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
     Image.new("1", (2000, 1000)).save(tmp_path / "fits.png")
     Image.new("1", (2000, 1001)).save(tmp_path / "over.png")
@@ -71,9 +70,9 @@ def test_arrays_become_arguments(tmp_path):
     np.save(tmp_path / "a.npy", odd)
     np.savez(tmp_path / "a.npz", *map(np.int64, range(11)), mask=odd)
     (tensor,), _ = read_input(tmp_path / "a.npy", None)
-    assert torch.equal(tensor, torch.arange(6.0).reshape(2, 3)) and tensor.is_contiguous()
+    assert np.array_equal(tensor, odd) and tensor.flags.c_contiguous and tensor.dtype == np.float32
     args, kwargs = read_input(tmp_path / "a.npz", None)
-    assert [arg.tolist() for arg in args] == list(range(11)) and torch.equal(kwargs["mask"], tensor)
+    assert [arg.tolist() for arg in args] == list(range(11)) and np.array_equal(kwargs["mask"], tensor)
 
 
 def test_each_bad_file_gets_one_line_with_its_name(tmp_path):

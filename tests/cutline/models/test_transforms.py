@@ -11,9 +11,9 @@ from torchvision import models
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from cutline.files.photos import photo_tensor, read_photo
 from cutline.models.transforms import describe, override
 from shared.errors import BadOption
+from shared.photos import preprocessed, read_photo
 from shared.preprocess import Preprocess
 
 NORM = ((0.4, 0.5, 0.6), (0.2, 0.3, 0.25))
@@ -43,7 +43,7 @@ def assert_same(transform, images):
     for image in images:
         theirs = transform(image)
         theirs = theirs if torch.is_tensor(theirs) else theirs["pixel_values"][0]
-        np.testing.assert_allclose(photo_tensor(preprocess, image)[0], np.asarray(theirs), rtol=0, atol=1e-5)
+        np.testing.assert_allclose(preprocessed(preprocess, image)[0], np.asarray(theirs), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", EXACT)

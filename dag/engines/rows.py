@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 
 from dag.bundle.calls import check_shapes
 from dag.bundle.reader import Bundle
 from dag.graph.nodes import Value
 from dag.graph.sizes import Shapes
+from dag.values import copied, is_tensor, to_numpy
 from shared.calibration import close_rows
 from shared.errors import BadInput
 
 
-def doubtful(scores: torch.Tensor, margin: float) -> list[int]:
-    return close_rows(scores.float().numpy(force=True), margin)
+def doubtful(scores: Any, margin: float) -> list[int]:
+    return close_rows(to_numpy(scores).astype(np.float32, copy=False), margin)
 
 
 class Rows(NamedTuple):
@@ -43,9 +44,10 @@ class Rows(NamedTuple):
     def put(self, drafted: Sequence[Any], redone: Sequence[Any]) -> list[Any]:
         if self.indices is None:
             return list(redone)
-        where = torch.tensor(self.indices)
-        pairs = zip(drafted, redone, strict=True)
-        return [old.index_copy(0, where.to(old.device), new.to(old)) for old, new in pairs]
+        merged = list(map(copied, drafted))
+        for leaf, rows in zip(merged, redone, strict=True):
+            leaf[self.indices] = rows.to(leaf) if is_tensor(leaf) else rows
+        return merged
 
 
 def row_by_row(
@@ -53,4 +55,4 @@ def row_by_row(
 ) -> list[Any]:
     single = [(1, *shape[1:]) for shape in shapes]
     rows = [run([leaf[row : row + 1] for leaf in inputs], single) for row in range(shapes[0][0])]
-    return [torch.cat(column) for column in zip(*rows, strict=True)]
+    return [np.concatenate(column) for column in zip(*rows, strict=True)]

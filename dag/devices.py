@@ -1,0 +1,101 @@
+"""The cores and the accelerator that this process may use. A device is torch's name for it, such as `cuda:0`."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from shared.arrays import dtype_name
+from shared.errors import BadOption, require
+
+
+def has_torch() -> bool:
+    return find_spec("torch") is not None
+
+
+def device_kind(device: Any) -> str:
+    return str(device).partition(":")[0]
+
+
+def usable_threads() -> int:
+    """The least of torch's thread setting or what it would be, the affinity mask and the container's CPU quota."""
+    torch, asked = sys.modules.get("torch"), os.environ.get("OMP_NUM_THREADS", "")
+    default = (asked.isdecimal() and int(asked)) or psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    limits = [torch.get_num_threads() if torch else default]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    quota_file = Path("/sys/fs/cgroup/cpu.max")
+    if quota_file.exists():
+        quota, period = quota_file.read_text().split()
+        if quota != "max":
+            limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+def _driver_sees_gpu() -> bool:
+    """Asked first, since importing torch to ask it takes seconds."""
+    try:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuInit(0) == 0
+    except OSError:
+        return False
+
+
+def pick_device(name: str) -> str:
+    kind, _, index = name.partition(":")
+    if name == "auto":
+        worth_asking = sys.modules.get("torch") or (_driver_sees_gpu() and has_torch())
+        return "cuda:0" if worth_asking and require("torch", "torch").cuda.is_available() else "cpu"
+    if name == "cpu":
+        return name
+    if kind not in ("cuda", "mps") or not (index or "0").isdecimal():
+        raise BadOption(f"Unknown device {name!r}. Use auto, cpu, cuda, cuda:N or, on a client, mps.")
+    torch = require("torch", "torch")
+    if kind == "mps":
+        if not torch.backends.mps.is_available():
+            raise BadOption("This machine has no MPS device that torch can use. Use the device cpu.")
+        return kind
+    # torch counts the GPUs of a driver that is too old for it.
+    if not torch.cuda.is_available() or int(index or 0) >= torch.cuda.device_count():
+        built = (
+            f"is for CUDA {torch.version.cuda}, which the driver must support"
+            if torch.version.cuda
+            else "has no CUDA"
+        )
+        raise BadOption(
+            f"This machine has no CUDA device {name!r} that torch can use. This torch {built}. Use the device cpu."
+        )
+    return f"cuda:{int(index or 0)}"
+
+
+def settle(device: Any) -> None:
+    """Wait for the work that a GPU has been given."""
+    if (kind := device_kind(device)) == "cuda":
+        sys.modules["torch"].cuda.synchronize(device)
+    elif kind == "mps":
+        sys.modules["torch"].mps.synchronize()
+
+
+def current_autocast(kind: str = "cpu") -> str | None:
+    torch = sys.modules.get("torch")
+    try:
+        return (
+            dtype_name(torch.get_autocast_dtype(kind)) if torch and torch.is_autocast_enabled(kind) else None
+        )
+    except RuntimeError:  # this torch has no autocast for that kind of device
+        return None
+
+
+def as_captured(device: str) -> AbstractContextManager[Any]:
+    """For running a bundle's layers, which hold their casts already: no autocast and no TF32."""
+    kind = device_kind(device)
+    if kind != "cuda" and not current_autocast(kind):
+        return nullcontext()
+    return require("dag.pytorch.devices", "torch").plain_arithmetic(kind)
