@@ -141,7 +141,7 @@ def main() -> None:
                 f"`--cut {cut}`": [*infer, PHOTO, "--cut", cut]
                 for cut in ("auto", "input", "layer2", "output")
             }
-            met += [*starts(python, commands), answers(infer, model, Path(sys.argv[1]))]
+            met += [*starts(python, commands), answers(infer, model, Path(sys.argv[1]).resolve())]
         met += downloads(scratch, model, bundle)
     sys.exit(not all(met))
 

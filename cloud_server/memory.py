@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
-import platform
 import threading
 from collections import OrderedDict
 from typing import Any
@@ -15,17 +13,10 @@ import torch
 from cloud_server.models.served import Served
 from dag.graph.cuts import Cut
 from shared.calibration import INT8
+from shared.heap import trim
 from shared.messages import DeviceMemory
 
 Key = tuple[Served, str, str]
-
-_libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-
-
-def _trim() -> None:
-    """glibc keeps freed pages, so without this an evicted engine would stay resident."""
-    if _libc:
-        _libc.malloc_trim(0)
 
 
 def _collect() -> None:
@@ -73,7 +64,7 @@ class EngineCache:
         self.note_peak()
         with self._lock:
             self._tails[key] = tail, size_bytes
-        _trim()
+        trim()
         return tail
 
     def _make_room(self, new: Key, size_bytes: int) -> None:
@@ -86,7 +77,7 @@ class EngineCache:
                     evicted.add(key[0].engine_name)
         if "replay" in evicted:
             _collect()
-        _trim()
+        trim()
 
     def _engine_bytes(self) -> int:
         return sum(size_bytes for _, size_bytes in self._tails.values())
@@ -97,7 +88,7 @@ class EngineCache:
             for key in [key for key in self._tails if served in (None, key[0])]:
                 del self._tails[key]
         _collect()
-        _trim()
+        trim()
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 

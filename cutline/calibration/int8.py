@@ -11,6 +11,7 @@ import onnx
 
 from dag.engines.int8_check import distance, sampled_answer
 from dag.engines.onnx_int8 import ranged_values, to_int8, uses_int8
+from dag.engines.runtime import OnnxPart
 from dag.engines.select import Engine, Part
 from dag.graph.cuts import Cut
 from dag.graph.sizes import holds
@@ -34,12 +35,10 @@ def make_int8(engine: Engine, samples: Sequence[Sequence[Any]]) -> Int8 | None:
         watched = graph.slice(bundle.inputs, bundle.graph.outputs)
         known = {value.name for value in watched.graph.output}
         watched.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in known)
-        session, feeds = graph.session(watched, engine.threads), {value.name for value in watched.graph.input}
+        program = graph.program_of(watched, bundle.inputs, bundle.graph.outputs)._replace(wanted=names)
+        part = OnnxPart(bundle, program, engine.threads)
         for leaves in usable[:: -(-len(usable) // _SAMPLES)]:
-            given = {
-                graph.name(v): leaf.numpy(force=True) for v, leaf in zip(bundle.inputs, leaves, strict=True)
-            }
-            made = session.run(names, graph.feed(feeds, given, [leaf.shape for leaf in leaves]))
+            made = part([leaf.numpy(force=True) for leaf in leaves], [leaf.shape for leaf in leaves])
             for name, values in zip(names, made, strict=True):
                 finite, (low, high) = np.isfinite(values), ranges.get(name, (math.inf, -math.inf))
                 ranges[name] = (

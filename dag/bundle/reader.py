@@ -142,6 +142,10 @@ class Bundle:
         for file in files:
             self.path(file)
 
+    def derived(self, name: str, make: Callable[[], bytes]) -> bytes:
+        """Something that is slow to make from the bundle, which a device keeps for its next start."""
+        return make()
+
     def trust(self, file: str) -> None:
         """Record that the caller has just checked or written `file`. That holds until the file changes."""
         self._verified[file] = _identity((self.folder / file).stat())

@@ -28,7 +28,8 @@ from dag.capture.probes import Axis, Leaves
 from dag.capture.stock import restore_stock_layers
 from dag.capture.verify import Case, Verifier, mismatch
 from dag.devices import usable_threads
-from dag.engines.onnx import OnnxGraph, OnnxPart
+from dag.engines.onnx import OnnxGraph
+from dag.engines.runtime import OnnxPart
 from dag.engines.select import OnRuntime
 from dag.graph.sizes import holds
 from dag.graph.structure import flatten
@@ -221,7 +222,8 @@ def _add_onnx(
             write_onnx(bundle, traced, lowered)
         later_guards = traced.symbols.guards() + nonempty
         sealed = seal(bundle.folder, lowered.graph, bundle.manifest, programs)
-        whole = OnRuntime(OnnxPart(OnnxGraph(sealed), bundle.inputs, bundle.graph.outputs, usable_threads()))
+        program = OnnxGraph(sealed).program(bundle.inputs, bundle.graph.outputs)
+        whole = OnRuntime(OnnxPart(sealed, program, usable_threads()))
     except (
         Exception
     ) as error:  # the exporter and the runtime fail in many ways, and the walker always remains

@@ -1,4 +1,4 @@
-"""The tuned CPU engine: a slice of the bundle's one ONNX graph, on ONNX Runtime.
+"""Cutting the part that one side of a cut runs out of the bundle's one ONNX graph.
 
 The graph's weights are byte ranges of the `.pkl` files, so nothing is stored twice or unpickled.
 """
@@ -6,37 +6,32 @@ The graph's weights are byte ranges of the `.pkl` files, so nothing is stored tw
 from __future__ import annotations
 
 import json
-import math
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 
 from dag.bundle.manifest import ONNX
 from dag.bundle.reader import Bundle
-from dag.engines.onnx_checks import UNUSUAL, add_checks
+from dag.engines.onnx_checks import add_checks
 from dag.engines.onnx_int8 import Ranges, mixes_rows, to_int8, uses_int8
 from dag.engines.onnx_tokens import drop_unread_tokens, inputs_of
+from dag.engines.runtime import PROBE_SIZE, OnnxPart, Place, Program, weight_reader
 from dag.graph.nodes import Value
-from dag.graph.sizes import Shapes, evaluate
-from shared.errors import LayerFailed, Unusual, one_line
+from shared.errors import Unusual
 
 _TAG = re.compile(r"L(\d+)_\d+")  # every ONNX value carries the position of its layer
 _HEAVY = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
-@cache
-def _int8_saturates() -> bool:
-    """On an x86 without VNNI the quick kernels overflow. The option that avoids them would slow a newer one too."""
-    helper, kinds, size = onnx.helper, onnx.TensorProto, 64
+def _int8_probe() -> bytes:
+    helper, kinds, size = onnx.helper, onnx.TensorProto, PROBE_SIZE
     graph = helper.make_graph(
         [helper.make_node("MatMulInteger", ["a", "b"], ["c"])],
         "probe",
@@ -45,10 +40,13 @@ def _int8_saturates() -> bool:
         [onnx.numpy_helper.from_array(np.full((size, size), 127, np.int8), "b")],
     )
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)])
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    return bool((session.run(None, {"a": np.full((size, size), 255, np.uint8)})[0] != 255 * 127 * size).any())
+    return model.SerializeToString()
+
+
+def _place(weight: onnx.TensorProto) -> Place:
+    entries = {entry.key: entry.value for entry in weight.external_data}
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(weight.data_type).name
+    return entries["location"], int(entries["offset"]), dtype, list(weight.dims)
 
 
 class OnnxGraph:
@@ -128,48 +126,35 @@ class OnnxGraph:
         return placed
 
     def reader(self) -> Callable[[onnx.TensorProto], np.ndarray]:
-        """Gives the values of a slice's weights, and reads each layer file once."""
-        contents = cache(self.bundle.read)
+        """Gives the values of a slice's weights."""
+        read = weight_reader(self.bundle)
+        return lambda weight: (
+            read(_place(weight)) if weight.external_data else onnx.numpy_helper.to_array(weight)
+        )
 
-        def read(weight: onnx.TensorProto) -> np.ndarray:
-            if weight.data_location != onnx.TensorProto.EXTERNAL:
-                return onnx.numpy_helper.to_array(weight)
-            place = {entry.key: entry.value for entry in weight.external_data}
-            dtype, count = onnx.helper.tensor_dtype_to_np_dtype(weight.data_type), math.prod(weight.dims)
-            return np.frombuffer(contents(place["location"]), dtype, count, int(place["offset"])).reshape(
-                weight.dims
-            )
+    def program(self, given: Sequence[Value], wanted: Sequence[Value], int8: Ranges | None = None) -> Program:
+        part = self.slice(given, wanted)
+        if int8 is not None:
+            to_int8(part, int8, self.reader())
+        if part.graph.output:
+            add_checks(part.graph, self.sizes)
+        return self.program_of(part, given, wanted)
 
-        return read
-
-    def session(
-        self, part: onnx.ModelProto, threads: int, trace_to: Path | None = None
-    ) -> ort.InferenceSession:
-        options = ort.SessionOptions()
-        options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
-        options.log_severity_level = 4
-        settings = {
-            "force_spinning_stop": "1",  # idle cores belong to the application
-            "x64quantprecision": str(int(uses_int8(part) and _int8_saturates())),
-        }
-        for name, value in settings.items():
-            options.add_session_config_entry(f"session.{name}", value)
-        # ONNX Runtime copies these. Left to itself it would map the files, and see whatever is later written to them.
-        stored, read = [w for w in part.graph.initializer if w.data_location == w.EXTERNAL], self.reader()
-        values = [ort.OrtValue.ortvalue_from_numpy(read(weight)) for weight in stored]
-        options.add_external_initializers([weight.name for weight in stored], values)
-        if trace_to:
-            options.enable_profiling, options.profile_file_prefix = True, str(trace_to)
-        return ort.InferenceSession(part.SerializeToString(), options, providers=["CPUExecutionProvider"])
-
-    def feed(self, names: Collection[str], values: Mapping[str, Any], shapes: Shapes) -> dict[str, Any]:
-        """The inputs `names` of a slice: some of `values`, and the sizes that it asks for."""
-        return {
-            name: values[name]
-            if name in values
-            else np.array([evaluate(size, shapes) for size in self.sizes[name]], np.int64)
-            for name in names
-        }
+    def program_of(self, part: onnx.ModelProto, given: Sequence[Value], wanted: Sequence[Value]) -> Program:
+        nodes = self.bundle.graph.between(given, wanted) or ["input"]
+        return Program(
+            model=part.SerializeToString(),
+            weights={
+                weight.name: _place(weight) for weight in part.graph.initializer if weight.external_data
+            },
+            given=list(map(self.name, given)),
+            wanted=list(map(self.name, wanted)),
+            feeds={value.name: self.sizes.get(value.name) for value in part.graph.input},
+            outputs=[value.name for value in part.graph.output],
+            span=f"{nodes[0]!r} to {nodes[-1]!r}",
+            int8_probe=_int8_probe() if uses_int8(part) else None,
+            mixes_rows=mixes_rows(part),
+        )
 
     def layer_of(self, kernel: str, op_type: str) -> int | None:
         """The position of the layer that a kernel is charged to: a fused one goes to its convolution or product."""
@@ -187,47 +172,6 @@ class OnnxGraph:
         return int(tag[1])
 
 
-class OnnxPart:
-    """Computes `wanted` from `given`, as the walker does, but from arrays to arrays."""
-
-    def __init__(
-        self,
-        graph: OnnxGraph,
-        given: Sequence[Value],
-        wanted: Sequence[Value],
-        threads: int,
-        int8: Ranges | None = None,
-        trace_to: Path | None = None,
-    ) -> None:
-        self._graph = graph
-        self._given, self._wanted = [graph.name(v) for v in given], [graph.name(v) for v in wanted]
-        nodes = graph.bundle.graph.between(given, wanted) or ["input"]
-        self._span = f"{nodes[0]!r} to {nodes[-1]!r}"
-        part = graph.slice(given, wanted)
-        if int8 is not None:
-            to_int8(part, int8, graph.reader())
-        self.engine = "onnx-int8" if int8 is not None and uses_int8(part) else "onnx"
-        self.mixes_rows = mixes_rows(part)
-        self._feeds = {value.name for value in part.graph.input}
-        self._outputs = [value.name for value in part.graph.output]
-        self._outputs += [UNUSUAL] * (bool(self._outputs) and add_checks(part.graph, graph.sizes))
-        if self._outputs:
-            self.session = graph.session(part, threads, trace_to)
-
-    def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
-        values = dict(zip(self._given, inputs, strict=True))
-        if self._outputs:
-            feed = self._graph.feed(self._feeds, values, shapes)
-            try:
-                results = self.session.run(self._outputs, feed)
-            except Exception as error:  # ONNX Runtime's errors share no base class
-                raise LayerFailed(f"One of the layers {self._span} failed: {one_line(error)}") from error
-            values.update(zip(self._outputs, results, strict=True))
-            if values.get(UNUSUAL):
-                raise Unusual(Unusual.why)
-        return [values[name] for name in self._wanted]
-
-
 def kernel_times(
     graph: OnnxGraph, wanted: Sequence[Value], threads: int, runs: int, int8: Ranges | None = None
 ) -> list[dict[str, float]]:
@@ -238,8 +182,10 @@ def kernel_times(
     inputs = graph.bundle.example_inputs()
     try:
         with tempfile.TemporaryDirectory() as folder:
-            part = OnnxPart(graph, graph.bundle.inputs, wanted, threads, int8, Path(folder, "trace"))
-            if not hasattr(part, "session"):
+            part = OnnxPart(
+                graph.bundle, graph.program(graph.bundle.inputs, wanted, int8), threads, Path(folder, "trace")
+            )
+            if not part.session:
                 return [{}] * runs
             for _ in range(runs):
                 with suppress(Unusual):

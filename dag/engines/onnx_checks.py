@@ -13,8 +13,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from dag.engines.onnx_tokens import inputs_of
-
-UNUSUAL = "unusual"
+from dag.engines.runtime import UNUSUAL
 
 _MAY_LEAVE_FINITE = (
     "Acos Acosh Asin Atanh Cosh Div Exp Log Mod Pow Reciprocal ReduceLogSum ReduceProd Sinh Sqrt"

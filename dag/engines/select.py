@@ -6,7 +6,8 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
@@ -20,13 +21,15 @@ from dag.graph.sizes import Expression, Shapes, evaluate, holds
 from dag.values import is_tensor, to_numpy, to_tensor
 from shared.calibration import Int8
 from shared.errors import BadOption, CutlineError, LayerFailed, MissingExtra, Unusual, one_line, require
+from shared.wire import checksum
 
 if (
     TYPE_CHECKING
 ):  # each engine's library is imported when it is first used; ONNX Runtime's can abort a Jetson
     from torch import nn
 
-    from dag.engines.onnx import OnnxGraph, OnnxPart
+    from dag.engines.onnx import OnnxGraph
+    from dag.engines.runtime import OnnxPart
     from dag.engines.walker import Walker
 
 log = logging.getLogger("cutline")
@@ -48,6 +51,12 @@ def choose_engine(bundle: Bundle, engine: str, device: str) -> str:
     if engine == "onnx" and obstacle:
         raise BadOption(f"{bundle.name} cannot run on ONNX Runtime: {obstacle}. Use the engine walker.")
     return "walker" if engine == "walker" or obstacle else "onnx"
+
+
+@cache
+def _slicing_code() -> str:
+    """A kept slice must not outlive the code that made it, and a checkout changes without a new version number."""
+    return checksum(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py*"))))
 
 
 def need_walker(why: str) -> None:
@@ -160,10 +169,14 @@ class Engine:
 
     def _onnx_part(self, given: Sequence[Value], wanted: Sequence[Value], int8: Int8 | None) -> Part:
         """A session loads as a whole, so its load time is shared out by weight."""
-        from dag.engines.onnx import OnnxPart
+        from dag.engines.runtime import OnnxPart, Program
+
+        def make() -> bytes:
+            return self.onnx_graph.program(given, wanted, int8.ranges if int8 else None).packed()
 
         started = time.perf_counter()
-        part = OnnxPart(self.onnx_graph, given, wanted, self.threads, int8.ranges if int8 else None)
+        name = repr((_slicing_code(), tuple(given), tuple(wanted), int8 and int8.digest))
+        part = OnnxPart(self.bundle, Program.unpacked(self.bundle.derived(name, make)), self.threads)
         elapsed_ms = (time.perf_counter() - started) * 1000
         sizes = {
             node: self.bundle.manifest.nodes[node].weight_bytes

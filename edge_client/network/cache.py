@@ -112,6 +112,11 @@ class CachedBundle(Bundle):
             f"{file} of {self.name} keeps changing under {home()}. Set CUTLINE_HOME to another folder."
         )
 
+    def derived(self, name: str, make: Callable[[], bytes]) -> bytes:
+        if (data := self._store.derived(self._key, name)) is None:
+            self._store.keep_derived(self._key, name, data := make())
+        return data
+
     def _missing(self, files: Iterable[str]) -> list[_Span]:
         spans = {span.digest: span for file in files for span in self._spans(file)}
         return [span for span in spans.values() if not self._store.find(span.digest)]

@@ -23,8 +23,10 @@ from pydantic import BaseModel
 from dag.bundle.manifest import MANIFEST
 from shared.errors import BadOption
 from shared.machine import home, write_atomically
+from shared.wire import checksum
 
 _DEFAULT_LIMIT_MB = "2000"
+_MAX_DERIVED = 8  # for each version
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
 
@@ -119,6 +121,24 @@ class Store:
         with suppress(OSError):
             os.utime(path) if path.exists() else write_atomically(path, record.model_dump_json().encode())
 
+    def _derived_path(self, key: str, name: str) -> Path:
+        return self._versions / f"{key}.{checksum(name.encode())}.derived"
+
+    def derived(self, key: str, name: str) -> bytes | None:
+        with suppress(OSError), self._derived_path(key, name).open("rb") as file:
+            stored, data = file.readline(), file.read()
+            if stored.strip() == checksum(data).encode():
+                return data
+        return None
+
+    def keep_derived(self, key: str, name: str, data: bytes) -> None:
+        with suppress(OSError):
+            newest = sorted(self._versions.glob(f"{key}.*.derived"), key=lambda path: -path.stat().st_mtime)
+            for path in newest[_MAX_DERIVED - 1 :]:
+                path.unlink()
+            self.make_room(len(data))
+            write_atomically(self._derived_path(key, name), f"{checksum(data)}\n".encode() + data)
+
     def _held(self) -> set[str]:
         held = set()
         for path in self._holds.glob("*"):
@@ -157,12 +177,13 @@ class Store:
 
     def size_bytes(self, version: Version | None = None) -> int:
         if version:
-            return _size_of(filter(None, map(self.find, version.record.digests)))
-        return _size_of([*self.files.glob("*"), *self.home.glob("bundles/**/*")])
+            fetched = filter(None, map(self.find, version.record.digests))
+            return _size_of([*fetched, *self._versions.glob(f"{version.key}.*")])
+        return _size_of([*self.home.glob("cache/*/*"), *self.home.glob("bundles/**/*")])
 
     def make_room(self, more_bytes: int) -> None:
         """Versions that are in use stay, even past the limit."""
-        free_bytes, used_bytes = shutil.disk_usage(self.files).free, self.size_bytes()
+        free_bytes, used_bytes = shutil.disk_usage(self.home).free, self.size_bytes()
         allowed_bytes = min(self.limit_bytes, used_bytes + free_bytes) - more_bytes
         if used_bytes > allowed_bytes:
             for keys in ([], *([version.key] for version in self.versions())):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cloud_server.memory import EngineCache
-from dag.engines.onnx import OnnxPart
+from dag.engines.runtime import OnnxPart
 from tests import zoo
 from tests.cloud_server.live import assert_answers, fields, infer, refusal
 

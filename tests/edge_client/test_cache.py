@@ -113,3 +113,16 @@ def test_the_first_releases_cache_is_used_listed_and_cleared(link, cli, fresh_ho
     assert downloads(link, "tiny") == set() and not held(Bundle(GOLDEN), "layers/fc.pkl").exists()
     assert [row["model"] for row in listed(cli)["versions"]] == ["tiny"]
     assert listed(cli, "--clear")["size_bytes"] == 0 and not old.exists()
+
+
+def test_a_warm_start_slices_nothing_and_a_damaged_slice_is_made_again(link, fresh_home, monkeypatch):
+    downloads(link, "tiny")
+    (kept,) = fresh_home.rglob("*.derived")
+    with monkeypatch.context() as patch:
+        patch.delattr("dag.engines.onnx.OnnxGraph")
+        patch.delattr("dag.engines.select.Engine.walker")
+        downloads(link, "tiny")
+    whole = kept.read_bytes()
+    kept.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    downloads(link, "tiny")
+    assert kept.read_bytes() == whole

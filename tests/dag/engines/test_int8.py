@@ -6,7 +6,6 @@ from torch import nn
 
 import cutline
 from cutline.calibration.int8 import make_int8
-from dag.engines import onnx
 from dag.engines.select import Engine
 from tests import zoo
 
@@ -19,7 +18,7 @@ def relative_error(actual, expected):
 @torch.no_grad()
 def test_every_cut_of_a_convolutional_model_is_near_float32(tiny, monkeypatch, saturates):
     if saturates:
-        monkeypatch.setattr(onnx, "_int8_saturates", lambda: True)
+        monkeypatch.setattr("dag.engines.runtime._int8_saturates", lambda probe: True)
     engine, x = Engine(tiny, "onnx"), zoo.image(99, batch=2, width=40)
     int8, expected = make_int8(engine, [[x], *([zoo.image(seed)] for seed in range(8))]), zoo.tiny_model()(x)
     for cut in map(tiny.cut, tiny.cuts[:-1]):

@@ -40,12 +40,14 @@ import sys, pathlib, numpy
 sys.modules["torch"] = None
 import dag.planning.report, dag.tables.costs, edge_client.server, edge_client.routing.router
 from dag.bundle.reader import Bundle
-from dag.engines.onnx import OnnxGraph, OnnxPart
+from dag.engines.onnx import OnnxGraph
+from dag.engines.runtime import OnnxPart
 from shared import codecs
 bundle = Bundle(pathlib.Path(sys.argv[1]))
 graph, cut, (x,) = OnnxGraph(bundle), bundle.cut("block"), bundle.example_inputs()
-sent = [codecs.encode(v, codecs.ZSTD) for v in OnnxPart(graph, bundle.inputs, cut.crossing, 1)([x], [x.shape])]
-answer = OnnxPart(graph, cut.crossing, cut.returned, 1)(codecs.decode(sent), [x.shape])
+head = OnnxPart(bundle, graph.program(bundle.inputs, cut.crossing), 1)
+sent = [codecs.encode(v, codecs.ZSTD) for v in head([x], [x.shape])]
+answer = OnnxPart(bundle, graph.program(cut.crossing, cut.returned), 1)(codecs.decode(sent), [x.shape])
 numpy.testing.assert_allclose(answer, bundle.example_outputs(), atol=1e-5)
 """
     subprocess.run([sys.executable, "-c", code, tiny.folder], check=True)

@@ -1,0 +1,31 @@
+"""Making glibc give freed memory back. With any other C library these do nothing."""
+
+from __future__ import annotations
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_FIRST_BYTES, _LAST_BYTES = 2**17, 2**25  # where glibc's own threshold starts, and the most that it grows to
+
+
+def trim() -> None:
+    if _libc:
+        _libc.malloc_trim(0)
+
+
+@contextmanager
+def returning_large_blocks() -> Iterator[None]:
+    """Making an engine copies its weights several times, and the holes would add a fifth to the peak and then stay."""
+    if _libc:
+        _libc.mallopt(_MMAP_THRESHOLD, _FIRST_BYTES)
+    try:
+        yield
+    finally:
+        if _libc:
+            _libc.mallopt(_MMAP_THRESHOLD, _LAST_BYTES)
+            _libc.mallopt(_TRIM_THRESHOLD, 2 * _LAST_BYTES)
+        trim()
