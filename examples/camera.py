@@ -8,22 +8,18 @@ import sys
 from collections.abc import Iterator
 
 import cv2
-import torch
+from PIL import Image
 
 import cutline
 
-MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
-STD = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
 
-
-def frames(source: int | str) -> Iterator[torch.Tensor]:
+def frames(source: int | str) -> Iterator[Image.Image]:
     capture = cv2.VideoCapture(source)
     if not capture.isOpened():
         raise SystemExit(f"Cannot open {source}.")
     try:
         while (frame := capture.read()[1]) is not None:
-            pixels = cv2.cvtColor(cv2.resize(frame, (224, 224)), cv2.COLOR_BGR2RGB)
-            yield ((torch.from_numpy(pixels).permute(2, 0, 1) / 255 - MEAN) / STD)[None]
+            yield Image.fromarray(cv2.cvtColor(frame, cv2.COLOR_BGR2RGB))
     finally:
         capture.release()
 
@@ -32,5 +28,6 @@ url, name, source = sys.argv[1:]
 is_camera = source.isdigit()
 with cutline.connect(url, name) as split:
     # A live camera skips the frames that it cannot keep up with; a file keeps every one.
-    for scores in split.stream(frames(int(source) if is_camera else source), latest=is_camera):
-        print(f"class {scores.argmax().item()}: {scores.softmax(1).max().item():.0%}", flush=True)
+    inputs = map(split.preprocess, frames(int(source) if is_camera else source))
+    for scores in split.stream(inputs, latest=is_camera):
+        print(f"class {scores.argmax().item()}", flush=True)

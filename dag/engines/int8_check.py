@@ -11,7 +11,7 @@ from dag.bundle.reader import Bundle
 from dag.engines.select import Engine, Part
 from dag.graph.cuts import Cut
 from shared.calibration import Int8
-from shared.errors import LayerFailed
+from shared.errors import LayerFailed, MissingExtra
 
 _VALUES = 128
 _MASKED = 1e4  # an attention mask's values would drown all others
@@ -36,8 +36,8 @@ def checked_head(engine: Engine, int8: Int8, cut: Cut) -> Part | None:
     """The cut's int8 head, or None if it cannot be trusted here."""
     if (stored := int8.answers.get(cut.key)) is None:
         return None
-    head = engine.part(engine.bundle.inputs, cut.head_values, int8)
-    with suppress(LayerFailed):
+    with suppress(LayerFailed, MissingExtra):  # an older ONNX Runtime may refuse it, with no walker to step in
+        head = engine.part(engine.bundle.inputs, cut.head_values, int8)
         own, wanted = sampled_answer(engine.bundle, head), np.array(stored.values)
         slack = _TOLERANCE * stored.noise + 1e-3 * np.abs(wanted).mean()
         if own.shape == wanted.shape and distance(own, wanted) <= slack:

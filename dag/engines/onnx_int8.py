@@ -75,6 +75,7 @@ def _rounded(weight: np.ndarray, least_step: Any = 0) -> tuple[np.ndarray, np.nd
     """Signed levels, and a step for each index of the first axis."""
     rows = weight.reshape(len(weight), -1)
     step = np.maximum(np.maximum(rows.max(1), -rows.min(1)) / 127, least_step + 1e-20)
+    step = step.astype(np.float32)  # NumPy 1 would widen it
     exact = np.divide(rows, step[:, None], order="C")
     levels = np.rint(exact)
     if (taps := math.prod(weight.shape[2:])) > 1:

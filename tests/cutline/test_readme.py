@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 from cutline.server_process import ServerProcess
@@ -10,8 +11,12 @@ ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
+def blocks(language, text=README):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def section(page, title):
+    return (ROOT / "docs" / page).read_text(encoding="utf-8").split(f"## {title}\n")[1].split("\n## ")[0]
 
 
 def test_the_examples_run(cli, tmp_path, monkeypatch):
@@ -30,7 +35,12 @@ def test_the_examples_run(cli, tmp_path, monkeypatch):
         (example,) = blocks("python")
         scope = {}
         exec(example.replace("http://127.0.0.1:8000", server.url), scope)
-    assert scope["scores"].shape == (1, 1000)
+        assert scope["scores"].shape == (1, 1000)
+        shutil.copy(ROOT / "cutline/assets/chelsea.png", "cat.jpg")
+        scope["url"] = server.url
+        for title in ("Without torch", "With asyncio"):
+            exec(*blocks("python", section("client.md", title)), scope)
+    assert scope["classes"] == [scope["scores"].argmax()] * 2 == [285] * 2
 
 
 def test_the_demo_finds_the_cat_at_both_cuts(cli, fresh_home):
