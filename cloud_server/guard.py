@@ -27,7 +27,7 @@ log = logging.getLogger("cutline")
 
 MAX_JSON_BYTES = 8 * 2**20
 _STALLED_BODY_S = 30
-_OPEN_PATHS = ("/health/live", "/health/ready")
+_OPEN_PATHS = ("/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready")
 _CHECKSUM = wire.CHECKSUM.encode()
 _CALLER_ID = re.compile(rb"[\w.-]{1,64}")
 
@@ -43,7 +43,9 @@ def error_response(
         level, "%s %s %r: %d %s: %r", request_id, scope["method"], scope["path"][:200], status, code, message
     )
     reply = ErrorReply(code=code, message=message.encode(errors="replace").decode(), request_id=request_id)
-    return JSONResponse(reply.model_dump(), status, headers)
+    # The Open Inference Protocol has its own name for the message.
+    extra = {"error": reply.message} if scope.get("cutline.path", "").startswith("/v2") else {}
+    return JSONResponse(reply.model_dump() | extra, status, headers)
 
 
 def cutline_error_response(state: State, scope: Scope, error: CutlineError) -> Response:
@@ -81,8 +83,8 @@ class Guard:
         scope["cutline.id"] = request_id = (
             given_id.decode() if _CALLER_ID.fullmatch(given_id) else next(self._ids)
         )
-        path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
-        binary = scope["method"] == "POST" and path.endswith(("/infer", "/probe"))
+        scope["cutline.path"] = path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
+        binary = scope["method"] == "POST" and path.endswith(("/infer", "/predict", "/probe"))
         limit = int(self._state.settings.max_body_mb * 1e6) if binary else MAX_JSON_BYTES
         received, digest, replying = 0, xxhash.xxh3_64(), False
         head: Message | None = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import threading
 from collections import OrderedDict
+from collections.abc import Collection
 from typing import Any
 
 import psutil
@@ -82,10 +83,14 @@ class EngineCache:
     def _engine_bytes(self) -> int:
         return sum(size_bytes for _, size_bytes in self._tails.values())
 
-    def release(self, served: Served | None = None) -> None:
-        """Forget one model's tails, or all. A request that is running keeps its own until it ends."""
+    def holders(self) -> set[Served]:
         with self._lock:
-            for key in [key for key in self._tails if served in (None, key[0])]:
+            return {key[0] for key in self._tails}
+
+    def release(self, versions: Collection[Served]) -> None:
+        """Forget their tails. A request that is running keeps its own until it ends."""
+        with self._lock:
+            for key in [key for key in self._tails if key[0] in versions]:
                 del self._tails[key]
         _collect()
         trim()

@@ -3,32 +3,39 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 from fastapi import Depends, Request
 
+from cloud_server.fleet import Fleet
 from cloud_server.gpu import use_device
 from cloud_server.jobs import DeviceBroken, classify
 from cloud_server.memory import EngineCache
 from cloud_server.metrics import Metrics
 from cloud_server.models.captured import CapturedModel
+from cloud_server.models.folders import Folders, KeptBundle
 from cloud_server.models.replayed import ReplayedModel
 from cloud_server.models.served import Served
+from cloud_server.models.versions import Versions
 from cloud_server.scheduler import Scheduler
-from dag.bundle.reader import Bundle
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT
 from dag.profiling.store import ProfileStore
 from dag.pytorch.devices import torch_device
-from shared.errors import BadOption, UnknownModel, suggest
+from shared.errors import BadOption, CutlineError
 from shared.machine import home
 from shared.options import Serving
 
 log = logging.getLogger("cutline")
+
+_EXPIRY_STEP_S = 0.5
 
 
 class State:
@@ -47,45 +54,40 @@ class State:
         self.engines = EngineCache(int(settings.engine_cache_mb * 1e6), self.device)
         # Making an engine must not hold up other cuts.
         self.loader = ThreadPoolExecutor(1, "cutline-loader", use_device, (self.device,))
-        self.models: dict[str, Served] = {}
-        self._folders: dict[str, Path] = {}
-        for folder in folders:
-            served = self._open(folder)
-            name = served.bundle.name
-            if name in self.models:
-                raise BadOption(
-                    f"{self._folders[name]} and {folder} would both be served as {name!r}. Rename one."
-                )
-            self.models[name], self._folders[name] = served, folder.absolute()
+        self.versions, self.fleet, self._folders = Versions(), Fleet(), Folders(folders)
+        self._reloading, self._closed = threading.Lock(), threading.Event()
+        opened = list(map(self._open, self._folders.bundles().values()))
         self.scheduler = Scheduler(settings, self.device, self.metrics.batch_size.observe)
         self.metrics.queue_length.set_function(lambda: self.scheduler.waiting)
         self.metrics.queue_bytes.set_function(lambda: self.scheduler.held_bytes)
-        for served in self.models.values():
-            self._warm_up(served)
+        for served in opened:
+            self._add(served)
+        if not opened:
+            log.warning("There are no bundles yet. Add one, and then POST /models/NAME/reload.")
+        threading.Thread(target=self._expire, name="cutline-versions", daemon=True).start()
 
     def _open(self, folder: Path) -> Served:
-        bundle = Bundle(folder)
+        bundle = KeptBundle(folder)
         if replay := bundle.manifest.replay:
             return ReplayedModel(bundle, replay, self.settings, self.device)
         return CapturedModel(bundle, self.settings, self.device)
 
-    def _warm_up(self, served: Served, previous: Served | None = None) -> None:
+    def _warm_up(self, served: Served) -> None:
         bundle = served.bundle
         whole = self.engines.load(served, bundle.cut(INPUT), served.precision)
-        with self.scheduler.running, torch.no_grad():
-            if previous and previous.bundle.fingerprint == bundle.fingerprint:
-                served.profile, served.precision_agreement = previous.profile, previous.precision_agreement
-            else:
+        if not any(served.take_profile(one) for one in self.versions.every if one.bundle.name == bundle.name):
+            with self.scheduler.running, torch.no_grad():
                 served.measure(whole)
-        served.try_int8(served.calibration, self.scheduler.running)
+        served.read_calibration(self.scheduler.running)
         why = f" (not ONNX Runtime: {bundle.manifest.no_onnx})" if bundle.manifest.no_onnx else ""
         log.info(
-            "%s: %s on %s%s, %.1f ms for the whole model",
+            "%s: %s on %s%s, %.1f ms for the whole model, version %s",
             bundle.name,
             served.engine_name,
             self.device,
             why,
             served.profile.total_ms,
+            bundle.fingerprint,
         )
         if served.precision != "float32":
             log.info(
@@ -95,50 +97,105 @@ class State:
                 served.precision_agreement,
             )
 
-    def model(self, name: str) -> Served:
-        if name not in self.models:
-            raise UnknownModel(f"The server has no model {name[:200]!r}. {suggest(name, self.models)}")
-        return self.models[name]
+    def model(self, name: str, version: str | None = None) -> Served:
+        return self.versions.use(name, version)
 
-    def calibrated(self, name: str) -> Served:
+    def calibrated(self, name: str, version: str | None = None) -> Served:
         """The model, once it has taken up any new calibration. That may take seconds."""
-        served = self.model(name)
-        if served.calibration_changed():
-            self.loader.submit(self._read_calibration, served).result()
+        served = self.model(name, version)
+        if reading := self.notice_calibration(served):
+            reading.result()
         return served
+
+    def notice_calibration(self, served: Served) -> Future[None] | None:
+        return self.loader.submit(self._read_calibration, served) if served.calibration_changed() else None
 
     def _read_calibration(self, served: Served) -> None:
         if served.calibration_changed():
             served.read_calibration(self.scheduler.running)
 
     def profiles(self, served: Served) -> ProfileStore:
-        return ProfileStore(self._home / "registered" / served.bundle.name / served.bundle.fingerprint)
+        bundle = served.bundle
+        return ProfileStore(bundle, self._home / "registered" / bundle.name / bundle.fingerprint)
 
     def load(self, served: Served, cut: Cut, precision: str) -> Any:
-        """On the loader's thread. None if a reload replaced `served` while this waited for its turn."""
-        if self.models[served.bundle.name] is not served:
+        """On the loader's thread. None if `served` was let go while this waited for its turn."""
+        if served not in self.versions.every:
             return None
         try:
-            return self.engines.load(served, cut, precision)
+            with self._making_room():
+                return self.engines.load(served, cut, precision)
         except Exception as error:
             failure = classify(error, self.device)
             if isinstance(failure, DeviceBroken):
                 self.scheduler.broken = failure
             raise failure from None
 
-    def release(self, served: Served | None = None) -> None:
-        with self.scheduler.running:  # CUDA's cache must not be emptied during a graph capture
-            self.engines.release(served)
+    @contextmanager
+    def _making_room(self) -> Iterator[None]:
+        """An old version whose last engine is evicted is let go, or it and the new one would evict each other."""
+        before = self.engines.holders()
+        yield
+        evicted = before - self.engines.holders()
+        self._let_go(self.versions.drop_old(evicted.__contains__), "its memory is needed")
 
-    def reload(self, name: str) -> None:
-        """The old bundle serves until the new one is ready, and stays if the new one is damaged."""
-        previous = self.model(name)
-        served = self._open(self._folders[name])
-        self._warm_up(served, previous)
-        self.models[name] = served
-        self.release(previous)
+    def release(self, versions: Sequence[Served]) -> None:
+        with self.scheduler.running:  # CUDA's cache must not be emptied during a graph capture
+            self.engines.release(versions)
+
+    def _let_go(self, versions: list[Served], why: str) -> None:
+        for served in versions:
+            log.info("%s: let go of version %s, as %s", served.bundle.name, served.bundle.fingerprint, why)
+        if versions:
+            self.release(versions)
+
+    def unload(self, name: str) -> None:
+        current, *old = self.versions.of(name)
+        self._let_go(self.versions.drop_old(old.__contains__), "the model was unloaded")
+        self.release([current])
+
+    def _expire(self) -> None:
+        def is_idle(served: Served) -> bool:
+            return time.monotonic() - served.used_at > self.settings.keep_old_s
+
+        while not self._closed.wait(_EXPIRY_STEP_S):
+            self._let_go(self.versions.drop_old(is_idle), "it is idle")
+
+    def _add(self, served: Served) -> None:
+        with self._making_room():
+            try:
+                self._warm_up(served)
+            except BaseException:
+                self.release([served])
+                raise
+            replaced = self.versions.add(served)
+        if replaced:
+            self.release(replaced)
+
+    def reload(self, name: str) -> Served | None:
+        """Read this model's folder again, and take up the bundles that have come or gone. None if it has gone.
+
+        The old version serves until the new one is ready, and stays if the new one is damaged.
+        """
+        with self._reloading:
+            known = self.versions.current.keys()
+            found = self._folders.bundles(known)
+            for gone in known - found.keys():
+                self._let_go(self.versions.remove(gone), "its folder is gone")
+            for other in found.keys() - known - {name}:
+                try:
+                    self._serve(found[other])
+                except CutlineError as error:
+                    log.warning("%s is not served. %s", other, error)
+            if name in found:
+                self._serve(found[name])
+            return None if name in known - found.keys() else self.model(name)
+
+    def _serve(self, folder: Path) -> None:
+        self.loader.submit(self._add, self._open(folder)).result()
 
     def close(self) -> None:
+        self._closed.set()
         self.scheduler.close()
         self.loader.shutdown(wait=False)
 

@@ -60,7 +60,7 @@ def _start_ray(least_cpus: float) -> None:
 
 @flags.with_options(Serving)
 def run(
-    bundles: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Folders made by cutline prepare.")],
+    bundles: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Bundles, or folders of bundles.")],
     options: dict[str, Any],
     replicas: Annotated[int, typer.Option(min=1)] = 2,
     cpus: Annotated[float, typer.Option(min=0, help="Cores for each replica.")] = 1,
@@ -78,7 +78,7 @@ def run(
 
     settings = build(Serving, **options)
     require("cloud_server.listen", "server").check_exposure(host, settings, insecure)
-    for folder in bundles:
+    for folder in require("cloud_server.models.folders", "server").Folders(bundles).bundles().values():
         Bundle(folder)  # a wrong path is one line here, and a retry loop in a replica
     _start_ray(replicas * cpus)
     serve = require("ray.serve", "ray")

@@ -131,7 +131,7 @@ class Device(LocalDevice):
         super().__init__(bundle, model, options)
         self.remote, self.info = bundle.remote, bundle.served
         self._profiles = ProfileStore(
-            home() / "profiles" / hashlib.sha256(self.info.fingerprint.encode()).hexdigest()[:32]
+            bundle, home() / "profiles" / hashlib.sha256(self.info.fingerprint.encode()).hexdigest()[:32]
         )
         self._unshared: Profile | None = None
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from shared.calibration import Calibration
 from shared.options import EdgeName, Link, NonNegative, Objective
 
 MAX_LAYERS = 50_000
 _BUSY_SHARE = 0.25
+_MAX_PLAN_CHARACTERS = 2000
 
 
 class LayerCost(BaseModel):
@@ -129,9 +130,15 @@ class PlanReport(Choice):
     runners_up: list[Choice]
 
 
-class ModelSummary(BaseModel):
-    name: str
+class ModelVersions(BaseModel):
     fingerprint: str
+    manifest_sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
+    calibration_id: str | None = Field(default=None, description="It changes when the calibration does.")
+    old_versions: list[str] = Field(default=[], description="Earlier fingerprints that are still answered.")
+
+
+class ModelSummary(ModelVersions):
+    name: str
     engine: str
     device: str
     layers: int
@@ -142,7 +149,6 @@ class ModelInfo(ModelSummary):
     cuts: list[str]
     inputs: list[str]
     files: list[str]
-    manifest_sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
     profile: Profile = Field(description="The server's own costs.")
     calibration: Calibration | None
     queue_ms: float
@@ -150,6 +156,38 @@ class ModelInfo(ModelSummary):
     precision_agreement: float = Field(
         1.0, description="1 - relative L2 error against float32, on the example."
     )
+
+
+class _DeviceState(BaseModel):
+    name: EdgeName
+    model: str = Field(max_length=255)
+    version: str = Field(max_length=64)
+    plan: Pass | None = Field(default=None, description="The first pass of the plan that it follows.")
+    link: Link | None = Field(default=None, description="Null for a device that has not measured it.")
+
+
+class DeviceReport(_DeviceState):
+    """Its counts are those since its last report."""
+
+    calls: int = Field(default=0, ge=0, le=10**12)
+    fallbacks: int = Field(default=0, ge=0)
+    redos: int = Field(default=0, ge=0)
+
+    @model_validator(mode="after")
+    def _check(self) -> DeviceReport:
+        if max(self.fallbacks, self.redos) > self.calls:
+            raise ValueError("fallbacks and redos cannot outnumber the calls")
+        if self.plan and len(self.plan.model_dump_json()) > _MAX_PLAN_CHARACTERS:
+            raise ValueError(f"the plan is over {_MAX_PLAN_CHARACTERS} characters")
+        return self
+
+
+class DeviceStatus(_DeviceState):
+    current: bool = Field(description="Whether it runs the model's current version.")
+    seen_s_ago: float
+    calls: int
+    fallback_share: float = Field(description="Of about its last thousand calls, as is redo_share.")
+    redo_share: float
 
 
 class DeviceMemory(BaseModel):

@@ -19,6 +19,7 @@ Precision = Literal["float32", "tf32", "float16", "bfloat16"]
 Token = Annotated[str, Field(pattern=r"^[ -~]*$")]
 EdgeName = Annotated[str, Field(pattern=r"^\w[\w .@:+()'-]*$", max_length=64)]
 Slowdown = Annotated[float, Field(ge=0.001, le=1e6, allow_inf_nan=False)]
+Version = Annotated[str, Field(pattern=r"^[0-9a-f]{8,32}$")]
 Objective = Literal["latency", "throughput", "energy"]
 
 
@@ -150,6 +151,9 @@ class Serving(Options):
     max_body_mb: Positive = Field(default=128, description="A request's size, as sent and once decoded.")
     engine_cache_mb: Positive = Field(
         default=2048, description="Memory for the engines of recently used cuts."
+    )
+    keep_old_s: NonNegative = Field(
+        default=600, description="After a reload, how long an old version may go unused before it is let go."
     )
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from cloud_server.gpu import GpuTail, precision_agreement
+from cloud_server.models.folders import KeptBundle
 from cloud_server.models.served import Served
 from dag.bundle.calls import check_shapes, has_shape
-from dag.bundle.reader import Bundle
 from dag.engines.int8_check import checked_head
 from dag.engines.pickles import bundle_layer
 from dag.engines.select import Engine, Part
@@ -36,7 +36,7 @@ FrozenShapes = tuple[tuple[int, ...], ...]
 
 
 class CapturedModel(Served):
-    def __init__(self, bundle: Bundle, settings: Serving, device: torch.device) -> None:
+    def __init__(self, bundle: KeptBundle, settings: Serving, device: torch.device) -> None:
         super().__init__(bundle, settings, device)
         for file in bundle.layer_files(bundle.graph.args):
             bundle_layer(bundle, file)  # so that a hostile layer is refused now, whichever engine runs

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from cloud_server.models.folders import KeptBundle
 from cloud_server.models.served import Served
 from dag.bundle.manifest import MODEL, Replay
-from dag.bundle.reader import Bundle
 from dag.engines.hooks import Hooked
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT
@@ -25,7 +25,7 @@ from shared.options import Serving
 class ReplayedModel(Served):
     engine_name = "replay"
 
-    def __init__(self, bundle: Bundle, replay: Replay, settings: Serving, device: torch.device) -> None:
+    def __init__(self, bundle: KeptBundle, replay: Replay, settings: Serving, device: torch.device) -> None:
         if not settings.trust_code:
             raise BadOption(
                 f"{bundle.name} is split by replay, which runs the model's own code on the server. "

@@ -5,14 +5,13 @@ from __future__ import annotations
 import hashlib
 import logging
 import threading
+import time
 from abc import ABC, abstractmethod
-from contextlib import suppress
 from typing import Any
 
 import torch
 
-from dag.bundle.manifest import CALIBRATION
-from dag.bundle.reader import Bundle
+from cloud_server.models.folders import KeptBundle
 from dag.graph.cuts import Cut
 from dag.graph.sizes import Shapes
 from dag.graph.structure import Structure
@@ -20,7 +19,7 @@ from shared import wire
 from shared.calibration import FLOAT32, INT8, Calibration, Int8
 from shared.codecs import codec_named
 from shared.codecs.records import declared_bytes
-from shared.errors import BadBundle, BadOption, TooLarge, UnknownCut, WeightsMismatch
+from shared.errors import BadBundle, BadOption, TooLarge, UnknownCut
 from shared.messages import Profile
 from shared.options import Serving
 
@@ -35,12 +34,24 @@ class Served(ABC):
     precision, precision_agreement = FLOAT32, 1.0
     int8: Int8 | None = None  # once it has passed its check here
 
-    def __init__(self, bundle: Bundle, settings: Serving, device: torch.device) -> None:
+    def __init__(self, bundle: KeptBundle, settings: Serving, device: torch.device) -> None:
         self.bundle, self.settings, self.device = bundle, settings, device
         self.manifest_sha256 = hashlib.sha256(bundle.manifest_bytes).hexdigest()
-        for file in bundle.manifest.files:
-            bundle.path(file)
-        self._calibrated_at, self.calibration = self._calibration_stamp(), bundle.calibration()
+        self.used_at = time.monotonic()
+        self.calibration: Calibration | None = None
+        self.calibration_id: str | None = None
+        self._calibrated_at: int | None = None
+
+    def take_profile(self, other: Served) -> bool:
+        """From another version, if it holds for this one. Measuring would hold up that version's requests."""
+        same_weights = other.bundle.fingerprint == self.bundle.fingerprint
+        if (other.bundle.architecture, other.engine_name) != (self.bundle.architecture, self.engine_name) or (
+            self.precision != FLOAT32 and not same_weights
+        ):
+            return False
+        self.profile = other.profile.model_copy(update={"fingerprint": self.bundle.fingerprint})
+        self.precision_agreement = other.precision_agreement
+        return True
 
     @abstractmethod
     def measure(self, whole: Any) -> None:
@@ -76,23 +87,20 @@ class Served(ABC):
         """The input shapes of `count` such requests run together, or None if the bundle forbids them."""
         return None
 
-    def _calibration_stamp(self) -> int:
-        with suppress(OSError):
-            return (self.bundle.folder / CALIBRATION).stat().st_mtime_ns
-        return 0
-
     def calibration_changed(self) -> bool:
-        return self._calibration_stamp() != self._calibrated_at
+        """Once the folder holds another version, this one keeps the calibration that it had."""
+        return self.bundle.calibration_stamp() != self._calibrated_at and self.bundle.is_in_folder()
 
     def read_calibration(self, quiet: threading.Lock) -> None:
-        """So that calibrating needs no restart."""
-        stamp, calibration = self._calibration_stamp(), None
+        """So that calibrating needs no restart. One that is damaged, or is of other weights, is left out."""
+        stamp, calibration = self.bundle.calibration_stamp(), None
         try:
             calibration = self.bundle.calibration()
         except BadBundle as error:
             log.warning("%s", error)
         self.try_int8(calibration, quiet)
         self._calibrated_at, self.calibration = stamp, calibration
+        self.calibration_id = wire.checksum(calibration.model_dump_json().encode()) if calibration else None
 
     def try_int8(self, calibration: Calibration | None, quiet: threading.Lock) -> None:
         """Check and profile the calibration's int8 engine, if this model can have one. Holding `quiet` pauses requests."""
@@ -111,11 +119,6 @@ class Served(ABC):
     def check(self, request: wire.Request) -> Cut:
         """The request's cut, once its records are known to be what that cut sends. Allocates nothing."""
         bundle = self.bundle
-        if request.fingerprint != bundle.fingerprint:
-            raise WeightsMismatch(
-                f"The server's {bundle.name} has other weights or another graph than the client's. "
-                "Connect again."
-            )
         cut = bundle.cut(request.cut)
         if codec_named(request.codec) is None:
             raise BadOption("A request names the codec that it used, not 'auto'.")

@@ -96,7 +96,7 @@ async def _tail(state: State, served: Served, cut: Cut, precision: str) -> Any:
 async def _run(state: State, name: str, request: wire.Request, arrived: float, http: Request) -> wire.Reply:
     tail = exact_tail = None
     while tail is None or exact_tail is None:  # again only if the model was reloaded meanwhile
-        served = state.model(name)
+        served = state.model(name, request.fingerprint)
         cut = served.check(request)
         tail = await _tail(state, served, cut, served.precision_for(request))
         exact_tail = await _tail(state, served, cut, FLOAT32) if request.check else tail

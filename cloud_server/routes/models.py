@@ -14,7 +14,7 @@ from cloud_server.state import Server, State
 from dag.bundle.calls import describe_input
 from dag.bundle.manifest import MANIFEST, MODEL
 from shared.errors import NotFound
-from shared.messages import ModelInfo, ModelSummary
+from shared.messages import ModelInfo, ModelSummary, ModelVersions
 
 router = APIRouter(tags=["models"])
 
@@ -22,11 +22,21 @@ _OCTETS = "application/octet-stream"
 _ZSTD = {"Content-Encoding": "zstd", "Vary": "Accept-Encoding"}
 
 
+def describe_versions(state: State, served: Served) -> ModelVersions:
+    state.notice_calibration(served)
+    return ModelVersions(
+        fingerprint=served.bundle.fingerprint,
+        manifest_sha256=served.manifest_sha256,
+        calibration_id=served.calibration_id,
+        old_versions=[one.bundle.fingerprint for one in state.versions.of(served.bundle.name)[1:]],
+    )
+
+
 def summarise(state: State, served: Served) -> ModelSummary:
     bundle = served.bundle
     return ModelSummary(
+        **dict(describe_versions(state, served)),
         name=bundle.name,
-        fingerprint=bundle.fingerprint,
         engine=served.engine_name,
         device=str(served.device),
         layers=len(bundle.graph.layers),
@@ -41,7 +51,7 @@ def _public_files(served: Served) -> list[str]:
 
 @router.get("/models")
 def list_models(state: Server) -> list[ModelSummary]:
-    return [summarise(state, served) for served in state.models.values()]
+    return [summarise(state, served) for served in state.versions.current.values()]
 
 
 def _accepts_zstd(http: Request) -> bool:
@@ -49,9 +59,11 @@ def _accepts_zstd(http: Request) -> bool:
 
 
 @router.get("/models/{name}", response_model=ModelInfo)
-def describe_model(name: str, http: Request, state: Server) -> ModelInfo | Response:
+def describe_model(
+    name: str, http: Request, state: Server, version: str | None = None
+) -> ModelInfo | Response:
     """Compressed for a client that accepts zstd, since a calibration can be most of a slow link's first second."""
-    info = _describe(state, state.calibrated(name))
+    info = _describe(state, state.calibrated(name, version))
     if not _accepts_zstd(http):
         return info
     packed = zstandard.ZstdCompressor(write_checksum=True).compress(info.model_dump_json().encode())
@@ -68,7 +80,6 @@ def _describe(state: State, served: Served) -> ModelInfo:
             for index, label in enumerate(manifest.signature.names)
         ],
         files=_public_files(served),
-        manifest_sha256=served.manifest_sha256,
         profile=served.profile,
         calibration=served.calibration,
         queue_ms=state.scheduler.queue_ms,
@@ -85,9 +96,9 @@ def _describe(state: State, served: Served) -> ModelInfo:
         206: {"description": "The rest of the file.", "content": {_OCTETS: {}}},
     },
 )
-def download(name: str, file: str, http: Request, state: Server) -> Response:
+def download(name: str, file: str, http: Request, state: Server, version: str | None = None) -> Response:
     """A file that the manifest lists: compressed for a client that accepts zstd, or in part for a Range."""
-    served = state.model(name)
+    served = state.model(name, version)
     if file == MANIFEST:
         path = None
     elif file in served.bundle.manifest.files and file != MODEL:

@@ -35,7 +35,7 @@ async def device(state: Server) -> DeviceMemory:
 @router.post("/device/release")
 def release(state: Server) -> DeviceMemory:
     """Drop every cached engine and return free memory to the system."""
-    state.release()
+    state.release(state.versions.every)
     return state.engines.report()
 
 
@@ -47,13 +47,20 @@ def reset_peak(state: Server) -> DeviceMemory:
 
 @router.post("/models/{name}/unload")
 def unload(name: str, state: Server) -> DeviceMemory:
-    """Free one model's memory. It stays served: the next request loads what it needs."""
-    state.release(state.model(name))
+    """Free one model's memory, and let its old versions go. It stays served: the next request loads what it needs."""
+    state.unload(name)
     return state.engines.report()
 
 
-@router.post("/models/{name}/reload")
-def reload(name: str, state: Server) -> ModelSummary:
-    """Read the model's folder again, and switch to it once it is checked and warm."""
-    state.loader.submit(state.reload, name).result()
-    return summarise(state, state.model(name))
+@router.post(
+    "/models/{name}/reload",
+    response_model=ModelSummary,
+    responses={204: {"description": "The model's folder is gone, and it is no longer served."}},
+)
+def reload(name: str, state: Server) -> ModelSummary | Response:
+    """Read the model's folder again, and switch to it once it is checked and warm.
+
+    In a folder of bundles, this also adds those that are new and removes those that are gone.
+    """
+    served = state.reload(name)
+    return summarise(state, served) if served else Response(status_code=204)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 from fastapi import APIRouter, Query
@@ -67,23 +69,43 @@ def best_partition_for(question: Annotated[Question, Query()], profile: Profile,
 
 @router.get("/models/{name}/profiles/{edge}")
 def get_profile(
-    name: str, edge: str, state: Server, engine: str | None = None, device: str | None = None
+    name: str,
+    edge: str,
+    state: Server,
+    engine: str | None = None,
+    device: str | None = None,
+    version: str | None = None,
 ) -> Profile:
-    store = state.profiles(state.model(name))
-    profile = store.newest(edge, engine, device)
+    profile = state.profiles(state.model(name, version)).newest(edge, engine, device)
     if profile is None:
         raise NotFound(f"The device {edge[:64]!r} has no such profile of {name}. Run cutline profile there.")
     return profile
 
 
-@router.put("/models/{name}/profiles/{edge}", status_code=204)
-def put_profile(name: str, edge: str, profile: Profile, state: Server) -> None:
-    """Store a profile under `edge`, whatever name it was measured under."""
-    served = state.model(name)
-    check_profile(served.bundle, profile)
+@contextmanager
+def _storing() -> Iterator[None]:
     try:
-        state.profiles(served).put(build(Profile, **(dict(profile) | {"edge": edge})))
+        yield
     except OSError as error:
         raise Unavailable(
             f"The server cannot store profiles under CUTLINE_HOME: {error.strerror}.", 60
         ) from error
+
+
+@router.put("/models/{name}/profiles/{edge}", status_code=204)
+def put_profile(name: str, edge: str, profile: Profile, state: Server) -> None:
+    """Store a profile under `edge`, whatever name it was measured under."""
+    versions = state.versions.of(name)
+    served = next((one for one in versions if one.bundle.fingerprint == profile.fingerprint), versions[0])
+    check_profile(served.bundle, profile)
+    with _storing():
+        state.profiles(served).put(build(Profile, **(dict(profile) | {"edge": edge})))
+
+
+@router.delete("/models/{name}/profiles/{edge}", status_code=204)
+def delete_profile(name: str, edge: str, state: Server) -> None:
+    """Forget all of this device's profiles of the model."""
+    with _storing():
+        deleted = [state.profiles(served).delete(edge) for served in state.versions.of(name)]
+    if not any(deleted):
+        raise NotFound(f"The device {edge[:64]!r} has no profile of {name}.")

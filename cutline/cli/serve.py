@@ -12,7 +12,7 @@ from shared.options import Serving, build
 
 @flags.with_options(Serving)
 def serve(
-    bundles: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Folders made by cutline prepare.")],
+    bundles: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Bundles, or folders of bundles.")],
     options: dict[str, Any],
     host: Annotated[
         str, typer.Option(help="0.0.0.0 listens to other machines, and needs a token.")

@@ -61,7 +61,7 @@ class Bundle:
     """A prepared model in a folder."""
 
     def __init__(self, folder: Path, name: str | None = None) -> None:
-        self.folder = folder.resolve()
+        self.folder = self._files = folder.resolve()
         self.name = name or Path(os.path.normpath(folder.absolute())).name
         self._verified: dict[str, tuple[int, ...]] = {}
         self.manifest_bytes = self._read_manifest()
@@ -88,6 +88,16 @@ class Bundle:
     def fingerprint(self) -> str:
         return self.manifest.fingerprint
 
+    @cached_property
+    def architecture(self) -> str:
+        """Equal for bundles that differ only in their weights' values, and so take the same time to run."""
+        example_bytes = [self.info(value).size_bytes for value in self.inputs]
+        nodes = {
+            name: (node.weight_bytes, [(one.dtype, one.shape) for one in node.outputs])
+            for name, node in self.manifest.nodes.items()
+        }
+        return hashlib.sha256(json.dumps([self.graph.args, nodes, example_bytes]).encode()).hexdigest()[:32]
+
     @property
     def cuts(self) -> list[str]:
         """Cut names in order, `input` first and `output` last."""
@@ -113,7 +123,7 @@ class Bundle:
     def read(self, file: str) -> bytes:
         """The checked bytes of a file that the manifest lists. A mapping of it would show later writes."""
         try:
-            with (self.folder / file).open("rb") as source:
+            with (self._files / file).open("rb") as source:
                 data, identity = source.read(), _identity(os.fstat(source.fileno()))
         except OSError as error:
             raise _damaged(self.folder, f"{file} is missing or cannot be read") from error
@@ -122,7 +132,7 @@ class Bundle:
 
     def path(self, file: str) -> Path:
         """The path of such a file, which matched its checksum just now."""
-        path = self.folder / file
+        path = self._files / file
         try:
             self._verify(file, _identity(path.stat()), partial(file_sha256, path))
         except OSError as error:
@@ -148,7 +158,7 @@ class Bundle:
 
     def trust(self, file: str) -> None:
         """Record that the caller has just checked or written `file`. That holds until the file changes."""
-        self._verified[file] = _identity((self.folder / file).stat())
+        self._verified[file] = _identity((self._files / file).stat())
 
     def example_inputs(self) -> list[Any]:
         """The example's inputs, as arrays."""

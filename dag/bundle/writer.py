@@ -5,9 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -21,6 +20,7 @@ from dag.graph.dagfile import format_dag
 from dag.graph.nodes import Graph
 from shared import codecs
 from shared.errors import BadOption, one_line
+from shared.scratch import scratch_folder
 
 _WINDOWS_DEVICE = r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)"  # reserved, whatever follows the dot
 _MAX_RESULT_BYTES = 4 * 2**20  # every device with its own model downloads the example's result
@@ -32,17 +32,16 @@ def staged(out: Path) -> Iterator[Path]:
     if out.exists() and not (out.is_dir() and (_is_bundle(out) or not any(out.iterdir()))):
         raise BadOption(f"{out} exists and is not a bundle, so it is left alone. Choose another folder.")
     out = out.resolve()
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.")
-    except OSError as error:
-        raise BadOption(f"Cannot write {out}: {one_line(error)}.") from error
-    with scratch:
-        draft = Path(scratch.name, "new")
+    with ExitStack() as stack:
+        try:
+            scratch = stack.enter_context(scratch_folder(out.parent, out.name))
+        except OSError as error:
+            raise BadOption(f"Cannot write {out}: {one_line(error)}.") from error
+        draft = scratch / "new"
         draft.mkdir()
         yield draft
         if out.exists():
-            out.rename(Path(scratch.name, "old"))
+            out.rename(scratch / "old")
         draft.rename(out)
 
 

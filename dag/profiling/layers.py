@@ -36,7 +36,7 @@ class _Stopwatch:
     def __init__(self, device: Any) -> None:
         self._device = device
         self._cuda: Any = sys.modules["torch"].cuda if device_kind(device) == "cuda" else None
-        self._stream = self._cuda and self._cuda.current_stream(device)
+        self._stream: Any = self._cuda and self._cuda.current_stream(device)
         self._laps = [("", self._now())]
 
     def _now(self) -> Any:

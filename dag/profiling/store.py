@@ -1,4 +1,4 @@
-"""Profiles on disk: one file per edge, engine and torch device, in a folder per model."""
+"""Profiles on disk: one file per edge, engine and torch device, in a folder per architecture."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from urllib.parse import quote, unquote
 
 from pydantic import ValidationError
 
+from dag.bundle.reader import Bundle
 from shared.errors import BadOption, TooLarge, one_line
 from shared.machine import write_atomically
 from shared.messages import Profile
@@ -25,10 +26,18 @@ _writing = threading.Lock()  # or writers that count together would pass the lim
 
 
 class ProfileStore:
-    """Every read goes to the disk, so several servers can share one folder."""
+    """Bundles that differ only in their weights share one. Every read goes to the disk, so servers can share it too."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, bundle: Bundle, first_release: Path) -> None:
+        """The first release had a folder for each fingerprint. Its files move to the one beside it, if they can."""
+        self._fingerprint, self._folder = bundle.fingerprint, first_release.with_name(bundle.architecture)
+        try:
+            for path in list(first_release.glob("*.json")):
+                self._folder.mkdir(exist_ok=True)
+                with suppress(FileNotFoundError):
+                    path.replace(self._folder / path.name)
+        except OSError:
+            self._folder = first_release
 
     def _stats(self, *wanted: str | None) -> Iterator[tuple[Path, os.stat_result]]:
         """The files with this edge, engine and device. An operator may delete one at any moment."""
@@ -50,10 +59,18 @@ class ProfileStore:
     ) -> Profile | None:
         for path in self._files(edge, engine, device):
             try:
-                return Profile.model_validate_json(path.read_bytes())
+                profile = Profile.model_validate_json(path.read_bytes())
+                return profile.model_copy(update={"fingerprint": self._fingerprint})
             except (ValidationError, OSError) as error:
                 log.warning("Ignoring the damaged profile %s: %s", path, one_line(error))
         return None
+
+    def delete(self, edge: str) -> bool:
+        """Whether it had any."""
+        paths = self._files(edge)
+        for path in paths:
+            path.unlink(missing_ok=True)
+        return bool(paths)
 
     def put(self, profile: Profile) -> None:
         path = self._folder / f"{quote(profile.edge, safe='')}={profile.engine}={profile.device}.json"

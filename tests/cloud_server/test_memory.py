@@ -66,6 +66,8 @@ def test_reload_takes_new_weights_but_not_a_damaged_bundle(live, tiny, odd):
     assert reload_from(words, damaged=True).json()["code"] == "bad_bundle"
     assert_answers(infer(live.http, fields(tiny), "spare"))
     assert reload_from(words).json()["fingerprint"] == words.fingerprint
+    assert_answers(infer(live.http, fields(tiny), "spare"))
+    live.http.post("/models/spare/unload")
     assert refusal(infer(live.http, fields(tiny), "spare")) == (409, "weights_mismatch")
     assert reload_from(tiny).status_code == 200
 
@@ -118,7 +120,7 @@ def test_a_broken_device_turns_health_red(live, tiny, monkeypatch, during):
     if during == "run":
         monkeypatch.setattr("cloud_server.jobs.decode_tensors", sticky)
     else:
-        live.state.release(served)
+        live.state.release([served])
         monkeypatch.setattr(served, "make_tail", sticky)
     for owner in (served, live.state):
         monkeypatch.setattr(owner, "device", torch.device("cuda"))
