@@ -12,7 +12,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from cloud_server.guard import BodyRefused, Guard, cutline_error_response, error_response
-from cloud_server.routes import devices, inference, models, operations, page, planning
+from cloud_server.routes import devices, inference, models, operations, page, planning, predict, protocol
 from cloud_server.state import State
 from shared.errors import BadOption
 from shared.messages import ErrorReply
@@ -41,7 +41,7 @@ def create_app(folders: Sequence[Path], settings: Serving) -> FastAPI:
         responses=errors,
     )
     app.state.cutline = state
-    for routes in (inference, planning, models, devices, operations, page):
+    for routes in (inference, predict, protocol, planning, models, devices, operations, page):
         app.include_router(routes.router)
     app.add_middleware(inference.Shortcut)
     app.add_middleware(Guard, state=state)

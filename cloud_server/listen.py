@@ -16,6 +16,7 @@ import torch
 import uvicorn
 
 from cloud_server.app import create_app
+from cloud_server.connections import TimedProtocol
 from dag.devices import usable_threads
 from shared.errors import BadOption, one_line
 from shared.options import Serving
@@ -80,6 +81,7 @@ def serve(
         gc.freeze()  # a full collection over torch's objects would pause every request
         config = uvicorn.Config(
             app,
+            http=TimedProtocol.within_limits(),
             log_level="warning",
             access_log=False,
             server_header=False,
@@ -93,5 +95,7 @@ def serve(
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         listener.listen()
         address = f"[{host}]" if ":" in host else host
-        log.info("Serving at %s://%s:%d", "https" if tls_cert else "http", address, listener.getsockname()[1])
+        url = f"{'https' if tls_cert else 'http'}://{address}:{listener.getsockname()[1]}"
+        log.info("Serving at %s", url)
+        log.info("Open %s in a browser to see the plans and the devices.", url)
         uvicorn.Server(config).run([listener])

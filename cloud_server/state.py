@@ -54,6 +54,8 @@ class State:
         self.engines = EngineCache(int(settings.engine_cache_mb * 1e6), self.device)
         # Making an engine must not hold up other cuts.
         self.loader = ThreadPoolExecutor(1, "cutline-loader", use_device, (self.device,))
+        # For photos and JSON. A large photo takes hundreds of megabytes, so only two are decoded at once.
+        self.converters = ThreadPoolExecutor(2, "cutline-converter")
         self.versions, self.fleet, self._folders = Versions(), Fleet(), Folders(folders)
         self._reloading, self._closed = threading.Lock(), threading.Event()
         opened = list(map(self._open, self._folders.bundles().values()))
@@ -198,6 +200,7 @@ class State:
         self._closed.set()
         self.scheduler.close()
         self.loader.shutdown(wait=False)
+        self.converters.shutdown(wait=False)
 
 
 async def state_of(request: Request) -> State:

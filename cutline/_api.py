@@ -82,6 +82,7 @@ def connect(
     ca_file: StrPath | None = None,
     deadline_ms: float | None = None,
     fallback: bool = True,
+    version: str | None = None,
 ) -> Split:
     """The model that the server at `url` serves as `name`, split and ready to run at full speed.
 
@@ -94,7 +95,9 @@ def connect(
 
     if model is not None:
         _check_model(model)
-    return Split(open_client(url, name, model, ClientOptions.of(**options | {"device": str(device)})))
+    return Split(
+        open_client(url, name, model, ClientOptions.of(**options | {"device": str(device)}), follow=True)
+    )
 
 
 def create_app(*bundles: StrPath | Iterable[StrPath], **options: Any) -> FastAPI:

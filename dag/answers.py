@@ -47,3 +47,9 @@ def top_classes(row: Any, labels: Sequence[str] | None, count: int) -> list[dict
         }
         for index in ranked(row, count)
     ]
+
+
+def describe_answer(output: Any, labels: Sequence[str] | None, count: int) -> dict[str, Any]:
+    """The answer for one photo or sample, as JSON."""
+    scores = class_scores(output)
+    return {"top": top_classes(scores[0], labels, count) if scores is not None and len(scores) == 1 else []}

@@ -31,10 +31,14 @@ def open_store() -> Store:
     return Store()
 
 
-def open_client(url: str, name: str, model: nn.Module | None, options: ClientOptions) -> Client:
+def open_client(
+    url: str, name: str, model: nn.Module | None, options: ClientOptions, follow: bool = False
+) -> Client:
+    """With `follow`, it switches to each new version of the model, if it can."""
     from edge_client.client import Client
+    from edge_client.versions import Versions
 
-    return Client(Remote(url, name, options.connection), model, options)
+    return Client(Versions(Remote(url, name, options.connection), model, options, follow))
 
 
 def open_folder(folder: Path, model: nn.Module | None, options: ClientOptions) -> LocalDevice:
@@ -47,11 +51,14 @@ def open_folder(folder: Path, model: nn.Module | None, options: ClientOptions) -
 @contextmanager
 def open_device(url: str, name: str, model: nn.Module | None, options: ClientOptions) -> Iterator[Device]:
     """For measuring this machine, and for several clients that share their layers."""
-    from edge_client.client import find_bundle
     from edge_client.device import Device
+    from edge_client.network.cache import remember
+    from edge_client.versions import find_bundle
 
     with closing(Remote(url, name, options.connection)) as remote:
-        yield Device(find_bundle(remote), model, options)
+        device = Device(find_bundle(remote), model, options)
+        yield device
+        remember(remote, device.info)
 
 
 def client_on(
@@ -59,8 +66,11 @@ def client_on(
 ) -> Client:
     """Its calls go by way of the address `tunnel`, and its downloads directly. With a `plan`, it follows that alone."""
     from edge_client.client import Client
+    from edge_client.session import open_session
+    from edge_client.versions import OneVersion
 
-    return Client(device.remote.again(tunnel), None, options, device, plan)
+    remote = device.remote.again(tunnel)
+    return Client(OneVersion(remote, lambda: open_session(device, remote, options, fixed=plan)))
 
 
 def patient_options(**values: Any) -> ClientOptions:

@@ -12,6 +12,7 @@ from edge_client.routing.plan import Attempt, Decision, Record
 if TYPE_CHECKING:
     from dag.bundle.calls import Arguments
     from edge_client.heads.base import Call
+    from edge_client.reporter import Reporter
     from edge_client.session import Session
     from edge_client.stream import Slot
 
@@ -29,6 +30,9 @@ class Result:
     timings: dict[str, float]  # milliseconds by stage, with the keys of a plan's `predicted_ms`
     fallback: str | None = None  # why the device finished a call that was meant for the server
     redone: bool = False  # a draft was too close to call, and a surer pass answered
+    version: str | None = (
+        None  # the bundle's fingerprint; None until a client with its own model has found it
+    )
 
 
 class _Pass(NamedTuple):
@@ -39,21 +43,27 @@ class _Pass(NamedTuple):
     attempt: Attempt
 
 
-def run_call(session: Session, arguments: Arguments, slot: Slot) -> Result:
+def run_call(session: Session, arguments: Arguments, slot: Slot, reporter: Reporter | None) -> Result:
     """The caller holds `slot`. It is given up while the server works, so that a stream's frames overlap."""
     runner, router, started = session.runner, session.router, time.perf_counter()
     call = runner.bind(arguments)
     session.inputs.notice(call)
     first = _run_pass(session, call, router.choose(call.size, slot.use, call.change), slot, started)
-    if not first.close_rows:
-        return _result(call.deliver(first.output), [first], started)
-    slot.acquire()
-    again, merge = runner.rows_of(call, first.close_rows)
-    decision = router.choose_redo(
-        first.decision, again.size, (session.server.deadline_ms or math.inf) - _ms_since(started)
+    passes, output = [first], first.output
+    if first.close_rows:
+        slot.acquire()
+        again, merge = runner.rows_of(call, first.close_rows)
+        decision = router.choose_redo(
+            first.decision, again.size, (session.server.deadline_ms or math.inf) - _ms_since(started)
+        )
+        passes.append(_run_pass(session, again, decision, slot, started))
+        output = merge(output, passes[-1].output)
+    result = _result(
+        call.deliver(output), passes, started, session.bundle.fingerprint if session.bundle else None
     )
-    redo = _run_pass(session, again, decision, slot, started)
-    return _result(call.deliver(merge(first.output, redo.output)), [first, redo], started)
+    if reporter:
+        reporter.count(first.decision.plan, result.fallback is not None, result.redone)
+    return result
 
 
 def _run_pass(session: Session, call: Call, decision: Decision, slot: Slot, started: float) -> _Pass:
@@ -84,7 +94,7 @@ def _ms_since(moment: float) -> float:
     return (time.perf_counter() - moment) * 1000
 
 
-def _result(output: Any, passes: list[_Pass], started: float) -> Result:
+def _result(output: Any, passes: list[_Pass], started: float, version: str | None) -> Result:
     first, attempts = passes[0], [one.attempt for one in passes]
     plan, reasons = first.decision.plan, (one.attempt.error or one.decision.reason for one in passes)
     return Result(
@@ -100,6 +110,7 @@ def _result(output: Any, passes: list[_Pass], started: float) -> Result:
         timings=_stages(attempts, _ms_since(started)),
         fallback=next(map(str, filter(None, reasons)), None),
         redone=len(passes) > 1 or first.attempt.redone_rows > 0,
+        version=version,
     )
 
 

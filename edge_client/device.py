@@ -127,6 +127,8 @@ class LocalDevice:
 class Device(LocalDevice):
     """Its profile is kept under CUTLINE_HOME, and on the server."""
 
+    bundle: CachedBundle
+
     def __init__(self, bundle: CachedBundle, model: nn.Module | None, options: ClientOptions) -> None:
         super().__init__(bundle, model, options)
         self.remote, self.info = bundle.remote, bundle.served
@@ -152,7 +154,7 @@ class Device(LocalDevice):
         """An earlier profile that still describes this process: the server's copy, or else the device's own."""
         key, found, own = (self.edge, self.runner.engine, self.runner.device_kind), None, None
         with suppress(CutlineError):
-            found = self.remote.profile(*key, within(_PROFILE_S)) if online else None
+            found = self.remote.profile(*key, self.info.fingerprint, within(_PROFILE_S)) if online else None
         with suppress(OSError):
             own = self._profiles.newest(*key)
         for profile in filter(None, (found, own)):

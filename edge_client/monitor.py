@@ -45,10 +45,10 @@ class Background:
                 log.exception("Cutline's background work failed, and will be tried again.")
                 self._stopped.wait(_AFTER_FAULT_S)
 
-    def stop(self) -> None:
+    def stop(self, wait: bool = True) -> None:
         """Close the remote first, or this waits for whatever is under way."""
         self._stopped.set()
-        if self._thread is not threading.current_thread():
+        if wait and self._thread is not threading.current_thread():
             self._thread.join()
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from dag.graph.nodes import Value
 from dag.graph.structure import Structure
-from edge_client.network.remote import MAX_REPLY_BYTES, Remote, Trip
+from edge_client.network.remote import MAX_REPLY_BYTES, Outdated, Remote, Trip
 from edge_client.network.transport import Deadline
 from edge_client.routing.deadlines import NO_FALLBACK, PINNED, PLANNED, Allowance, Traffic
 from edge_client.routing.plan import OWN_FAULTS, Attempt, Decision, Plan
@@ -182,6 +182,8 @@ class Server:
                 break
             try:
                 return self._infer(body, deadline)
+            except Outdated:
+                raise
             except Unavailable as error:
                 failure, pause_s = error, max(next_pause_s, error.retry_after_s or 0)
         raise failure

@@ -6,7 +6,6 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from dag.bundle.reader import Bundle
 from dag.graph.cuts import resolve_cut
 from dag.graph.nodes import INPUT, OUTPUT, Graph
 from dag.planning.candidates import Candidate
@@ -18,6 +17,7 @@ from edge_client.device import Device
 from edge_client.heads.base import Runner
 from edge_client.inputs import InputSampler
 from edge_client.monitor import Background, Monitor
+from edge_client.network.cache import CachedBundle
 from edge_client.network.remote import Remote
 from edge_client.routing.plan import REFUSALS, Plan
 from edge_client.routing.router import Router
@@ -36,8 +36,13 @@ class Session(NamedTuple):
     router: Router
     server: Server
     inputs: InputSampler
-    bundle: Bundle | None = None
+    bundle: CachedBundle | None = None
     background: Background | None = None
+
+    def close(self, wait: bool = True) -> None:
+        """Calls that are under way may still finish."""
+        if self.background:
+            self.background.stop(wait)
 
 
 def session_without_bundle(model: nn.Module, remote: Remote, outage: CutlineError) -> Session:

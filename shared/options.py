@@ -125,6 +125,10 @@ class Connection(Options):
         description="How long a call may wait for the server. By default it follows the prediction.",
     )
     fallback: bool = Field(default=True, description="Finish on the device when the server gives no answer.")
+    version: Version | None = Field(
+        default=None,
+        description="Use only this version of the model: its fingerprint, or the first 8 digits or more.",
+    )
 
 
 class Serving(Options):

@@ -25,7 +25,9 @@ def _name_of(photo: Photo) -> str:
     return os.fspath(photo) if isinstance(photo, str | os.PathLike) else "The photo"
 
 
-def read_photo(photo: Photo, max_pixels: int | None = None) -> Image.Image:
+def read_photo(
+    photo: Photo, max_pixels: int | None = None, formats: tuple[str, ...] | None = None
+) -> Image.Image:
     """The photo as a viewer shows it: upright, 8-bit RGB, and white where it is transparent."""
     if not isinstance(photo, str | os.PathLike | bytes | bytearray | Image.Image):
         raise BadInput(f"A photo is a path, a file's bytes or a PIL image, not a {type(photo).__name__}.")
@@ -36,12 +38,17 @@ def read_photo(photo: Photo, max_pixels: int | None = None) -> Image.Image:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            with nullcontext(source) if isinstance(source, Image.Image) else Image.open(source) as image:
+            opened = (
+                nullcontext(source)
+                if isinstance(source, Image.Image)
+                else Image.open(source, formats=formats)
+            )
+            with opened as image:
                 if image.width * image.height > max_pixels:
                     raise Image.DecompressionBombError
                 return _to_rgb(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError as error:
-        raise BadInput(f"{name} has more than {max_pixels // 10**6} megapixels. Scale it down.") from error
+        raise BadInput(f"{name} has more than {max_pixels / 1e6:g} megapixels. Scale it down.") from error
     except UnidentifiedImageError as error:
         if Path(name).suffix.lower() in HEIC:
             raise BadInput(

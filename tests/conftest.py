@@ -76,6 +76,13 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def retrained(tiny, tmp_path_factory):
+    """The same bundle with the weights of `zoo.tiny_model(1)`."""
+    out, preprocess = tmp_path_factory.mktemp("bundles") / "tiny", tiny.manifest.preprocess.model_dump()
+    return cutline.prepare(zoo.tiny_model(1), (zoo.image(),), out, preprocess=preprocess, labels=zoo.LABELS)
+
+
+@pytest.fixture(scope="session")
 def server(tiny):
     """A real server process with the bundle `tiny`. Tests must leave it running."""
     with ServerProcess(tiny.folder) as process:

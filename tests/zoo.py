@@ -43,9 +43,9 @@ class Tiny(nn.Module):
         return self.fc(self.drop(self.pool(x).flatten(1)))
 
 
-def tiny_model():
+def tiny_model(seed=0):
     with torch.random.fork_rng():
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         return Tiny().eval()
 
 

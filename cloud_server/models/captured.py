@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -12,7 +12,9 @@ import torch
 from cloud_server.gpu import GpuTail, precision_agreement
 from cloud_server.models.folders import KeptBundle
 from cloud_server.models.served import Served
-from dag.bundle.calls import check_shapes, has_shape
+from dag.bundle.calls import Arguments, check_shapes, has_shape
+from dag.bundle.manifest import ValueInfo
+from dag.bundle.reader import Bundle
 from dag.engines.int8_check import checked_head
 from dag.engines.pickles import bundle_layer
 from dag.engines.select import Engine, Part
@@ -23,7 +25,7 @@ from dag.graph.structure import Structure
 from dag.profiling.layers import int8_times, profile_layers
 from dag.profiling.load import watching_load
 from dag.pytorch.tensors import DTYPES, to_tensors
-from shared import wire
+from shared import codecs, wire
 from shared.calibration import FLOAT32, INT8, Calibration
 from shared.errors import BadInput, TooLarge
 from shared.messages import Profile
@@ -43,7 +45,7 @@ class CapturedModel(Served):
         self._engine = Engine(bundle, settings.engine, device)
         self.engine_name, self.precision = self._engine.name, settings.precision
         self._example_shapes = [leaf.shape for leaf in bundle.example_inputs()]
-        self._check_sizes = lru_cache(1024)(self._check_sizes_once)
+        self._check_sizes = lru_cache(1024)(partial(_check_sizes, bundle, settings.max_body_mb))
 
     def measure(self, whole: Any) -> None:
         bundle, sent = self.bundle, self.bundle.cut(INPUT).crossing
@@ -105,6 +107,20 @@ class CapturedModel(Served):
             leaf.to(DTYPES[dtype]) if dtype else leaf for leaf, dtype in zip(outputs, promised, strict=True)
         ], None
 
+    def whole_request(self, arguments: Arguments) -> tuple[list[Any], wire.Request]:
+        inputs = self.bundle.kind.leaves_of(arguments)
+        sent = [inputs[index] for _, index in self.bundle.cut(INPUT).crossing]
+        return inputs, self._request_for(sent, shapes=[list(leaf.shape) for leaf in inputs])
+
+    def whole_result(self, inputs: list[Any], reply: wire.Reply) -> tuple[list[Any], Structure]:
+        bundle = self.bundle
+        values = dict(zip(bundle.inputs, inputs, strict=True))
+        values.update(zip(bundle.cut(INPUT).returned, codecs.decode(reply.tensors), strict=True))
+        return [values[value] for value in bundle.graph.outputs], bundle.manifest.signature.result
+
+    def output_infos(self) -> list[ValueInfo]:
+        return list(map(self.bundle.info, self.bundle.graph.outputs))
+
     def batchable(self, cut: Cut) -> bool:
         return self.bundle.by_row([*cut.crossing, *cut.returned])
 
@@ -144,24 +160,18 @@ class CapturedModel(Served):
             if "sparse" in record and (self.engine_name == "onnx" or self.device.type == "cuda"):
                 raise BadInput(f"The tensor from {value[0]!r} is sparse; it must be dense.")
 
-    def _check_sizes_once(self, cut_key: str, shapes: FrozenShapes) -> None:
-        """Small tensors can ask for huge ones further on, and on a CPU that would kill the process."""
-        bundle = self.bundle
-        check_shapes(bundle.manifest, shapes)
-        cut = bundle.cut(cut_key)
-        for node in bundle.graph.between(cut.crossing, cut.returned):
-            for info in bundle.manifest.nodes[node].outputs:
-                try:
-                    count = math.prod(evaluate(size, shapes) or 0 for size in info.shape)
-                except (ArithmeticError, ValueError) as error:
-                    raise BadInput(
-                        f"The layer {node!r} cannot take inputs of the shapes {shapes}."
-                    ) from error
-                if (
-                    info.dtype
-                    and count * DTYPES[info.dtype].itemsize > _GROWTH * self.settings.max_body_mb * 1e6
-                ):
-                    raise TooLarge(
-                        f"For these shapes the layer {node!r} would make {count:,} values. "
-                        "Send a smaller batch."
-                    )
+
+def _check_sizes(bundle: Bundle, max_body_mb: float, cut_key: str, shapes: FrozenShapes) -> None:
+    """Small tensors can ask for huge ones further on, and on a CPU that would kill the process."""
+    check_shapes(bundle.manifest, shapes)
+    cut = bundle.cut(cut_key)
+    for node in bundle.graph.between(cut.crossing, cut.returned):
+        for info in bundle.manifest.nodes[node].outputs:
+            try:
+                count = math.prod(evaluate(size, shapes) or 0 for size in info.shape)
+            except (ArithmeticError, ValueError) as error:
+                raise BadInput(f"The layer {node!r} cannot take inputs of the shapes {shapes}.") from error
+            if info.dtype and count * DTYPES[info.dtype].itemsize > _GROWTH * max_body_mb * 1e6:
+                raise TooLarge(
+                    f"For these shapes the layer {node!r} would make {count:,} values. Send a smaller batch."
+                )

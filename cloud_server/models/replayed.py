@@ -8,16 +8,19 @@ import torch
 
 from cloud_server.models.folders import KeptBundle
 from cloud_server.models.served import Served
-from dag.bundle.manifest import MODEL, Replay
+from dag.bundle.calls import Arguments
+from dag.bundle.manifest import MODEL, Replay, ValueInfo
 from dag.engines.hooks import Hooked
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT
-from dag.graph.structure import Structure
+from dag.graph.structure import Structure, flatten
 from dag.profiling.layers import profile_model
 from dag.profiling.load import watching_load
 from dag.pytorch.devices import at_precision
 from dag.replay.trace import Replayer
-from shared import wire
+from dag.values import is_array
+from shared import codecs, wire
+from shared.arrays import dtype_name
 from shared.errors import BadInput, BadOption, one_line
 from shared.options import Serving
 
@@ -60,6 +63,22 @@ class ReplayedModel(Served):
     ) -> tuple[list[Any], Structure]:
         with at_precision(self.precision, self.device):
             return tail(request.trace or [], inputs)
+
+    def whole_request(self, arguments: Arguments) -> tuple[list[Any], wire.Request]:
+        inputs, structure = flatten(arguments, arrays=True)
+        return inputs, self._request_for(inputs, trace=[["", structure, len(inputs)]])
+
+    def whole_result(self, inputs: list[Any], reply: wire.Reply) -> tuple[list[Any], Structure]:
+        return codecs.decode(reply.tensors), reply.structure
+
+    def output_infos(self) -> list[ValueInfo]:
+        """As for the example, if its result was kept. The model's code may give any size."""
+        return [
+            ValueInfo(dtype=dtype_name(leaf.dtype), shape=[None] * len(leaf.shape))
+            if is_array(leaf)
+            else ValueInfo()
+            for leaf in self.bundle.example_outputs() or ()
+        ]
 
     def _check_tensors(self, cut: Cut, request: wire.Request) -> None:
         if request.check:

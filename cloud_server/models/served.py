@@ -12,10 +12,13 @@ from typing import Any
 import torch
 
 from cloud_server.models.folders import KeptBundle
+from dag.bundle.calls import Arguments
+from dag.bundle.manifest import ValueInfo
 from dag.graph.cuts import Cut
+from dag.graph.nodes import INPUT
 from dag.graph.sizes import Shapes
 from dag.graph.structure import Structure
-from shared import wire
+from shared import codecs, wire
 from shared.calibration import FLOAT32, INT8, Calibration, Int8
 from shared.codecs import codec_named
 from shared.codecs.records import declared_bytes
@@ -76,6 +79,22 @@ class Served(ABC):
 
     @abstractmethod
     def _check_tensors(self, cut: Cut, request: wire.Request) -> None: ...
+
+    @abstractmethod
+    def whole_request(self, arguments: Arguments) -> tuple[list[Any], wire.Request]:
+        """A call's arrays, and what a device that runs no layer would send for it."""
+
+    @abstractmethod
+    def whole_result(self, inputs: list[Any], reply: wire.Reply) -> tuple[list[Any], Structure]:
+        """The arrays of the model's result, and how they nest."""
+
+    @abstractmethod
+    def output_infos(self) -> list[ValueInfo]:
+        """What is known of each of those arrays."""
+
+    def _request_for(self, sent: list[Any], **fields: Any) -> wire.Request:
+        tensors = [codecs.encode(array, codecs.RAW) for array in sent]
+        return wire.Request(fingerprint=self.bundle.fingerprint, cut=INPUT, tensors=tensors, **fields)
 
     def engine_of(self, tail: Any, shapes: Shapes) -> str:
         return self.engine_name

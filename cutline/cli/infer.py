@@ -130,28 +130,27 @@ def _targets(paths: list[Path], out: Path | None) -> dict[Path, Path]:
 def _report(
     path: Path, result: Result, labels: list[str] | None, count: int, saved: Path | None, as_json: bool
 ) -> None:
-    from dag.answers import class_scores, top_classes
+    from dag.answers import describe_answer
     from dag.graph.structure import tensors_in
 
-    scores = class_scores(result.output)
-    best = top_classes(scores[0], labels, count) if scores is not None and len(scores) == 1 else []
+    described = describe_answer(result.output, labels, count)
     if as_json:
         line = {
             "file": str(path),
-            "top": best,
+            **described,
             "cut": result.cut,
             "codec": result.codec,
             "bytes_sent": result.bytes_sent,
         }
         line |= {"ran_locally": result.ran_locally, "latency_ms": round(result.timings["total"], 3)}
-        line["redone"] = result.redone
+        line |= {"redone": result.redone, "version": result.version}
         show.print_json(
             line
             | ({"out": str(saved)} if saved else {})
             | ({"fallback": result.fallback} if result.fallback else {})
         )
         return
-    if best:
+    if best := described["top"]:
         answer = f"{best[0]['label']} ({best[0]['score']:.1%})"
     else:
         shapes = ", ".join(

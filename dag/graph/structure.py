@@ -175,6 +175,20 @@ def _stand_in(name: str, base: type, fields: tuple[str, ...]) -> type:
     return namedtuple(short, fields) if fields else type(short, (base,), {})
 
 
+def leaf_names(node: Structure, place: tuple[str, ...] = ()) -> dict[int, str]:
+    """Each leaf's keys, fields and indices, joined by dots. A lone tensor is `output`."""
+    if not isinstance(node, dict):
+        return {}
+    if "leaf" in node:
+        return {node["leaf"]: ".".join(place) or "output"}
+    items = node.get("items", ())
+    keys = node.get("keys") or node.get("fields") or range(len(items))
+    names: dict[int, str] = {}
+    for key, item in [*zip(keys, items, strict=True), *node.get("attributes", ())]:
+        names = leaf_names(item, (*place, str(key))) | names
+    return dict(sorted(names.items()))
+
+
 def type_names(node: Any) -> set[str]:
     """Every class that a description, or a list of them, would instantiate."""
     if isinstance(node, list):

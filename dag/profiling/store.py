@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -29,13 +30,13 @@ class ProfileStore:
     """Bundles that differ only in their weights share one. Every read goes to the disk, so servers can share it too."""
 
     def __init__(self, bundle: Bundle, first_release: Path) -> None:
-        """The first release had a folder for each fingerprint. Its files move to the one beside it, if they can."""
+        """The first release had a folder for each fingerprint. It is copied once into this one's, beside it."""
         self._fingerprint, self._folder = bundle.fingerprint, first_release.with_name(bundle.architecture)
+        copied = self._folder / f"{first_release.name}.copied"
         try:
-            for path in list(first_release.glob("*.json")):
-                self._folder.mkdir(exist_ok=True)
-                with suppress(FileNotFoundError):
-                    path.replace(self._folder / path.name)
+            if first_release.is_dir() and not copied.exists():
+                shutil.copytree(first_release, self._folder, dirs_exist_ok=True)
+                copied.touch()
         except OSError:
             self._folder = first_release
 

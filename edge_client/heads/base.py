@@ -76,6 +76,9 @@ class Runner(ABC):
         """A call that answers these rows, and how its output replaces them in the draft's."""
         return call, lambda drafted, redone: redone
 
+    def make_room(self) -> None:  # noqa: B027 (most have none to drop)
+        """Under a memory limit, drop the engines, since another version's are about to be made."""
+
     def settled(self, result: Any) -> Any:
         """The result, once the GPU has made it."""
         settle(self.device)

@@ -69,6 +69,11 @@ class LayerRunner(BundleRunner):
             if head := checked_head(self._engine, int8, cut):
                 self._int8, self.int8_head, self._int8_heads = int8, cut, {cut.key: head}
 
+    def make_room(self) -> None:
+        if self.frugal:
+            with self._loading:
+                self._loaded, self._int8_heads = {}, {}
+
     def _find(self, cut: str) -> _Loaded | None:
         loaded = self._loaded
         if cut == OUTPUT:

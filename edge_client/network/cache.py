@@ -29,24 +29,29 @@ _QUIET_BYTES = 2**20
 _MAX_MANIFEST_BYTES = 2**28
 
 
-def _note_path(remote: Remote) -> Path:
-    return home() / "servers" / f"{remote.key}.json"
+def _note_path(remote: Remote, pinned: str | None) -> Path:
+    return home() / "servers" / f"{remote.key}{'.' + pinned if pinned else ''}.json"
+
+
+def _read_note(path: Path) -> ModelInfo | None:
+    try:
+        return ModelInfo.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError):
+        return None
 
 
 def remember(remote: Remote, info: ModelInfo) -> None:
     """Written only when it has changed, which spares a start the wait for the disk."""
-    info = info.model_copy(update={"queue_ms": 0, "edges": []})
-    if recall(remote) != info:
+    info = info.model_copy(update={"queue_ms": 0, "edges": [], "old_versions": []})
+    if _read_note(path := _note_path(remote, remote.version)) != info:
         with if_possible("the server's description"):
-            write_atomically(_note_path(remote), info.model_dump_json().encode())
+            write_atomically(path, info.model_dump_json().encode())
 
 
 def recall(remote: Remote) -> ModelInfo | None:
-    """What this server last said of this model, for starting without it."""
-    try:
-        return ModelInfo.model_validate_json(_note_path(remote).read_bytes())
-    except (OSError, ValidationError):
-        return None
+    """What this server last said of this model, or of its pinned version, for starting without it."""
+    notes = filter(None, (_read_note(_note_path(remote, pinned)) for pinned in (remote.version, None)))
+    return next((info for info in notes if info.fingerprint.startswith(remote.version or "")), None)
 
 
 class _Span(NamedTuple):
@@ -120,6 +125,9 @@ class CachedBundle(Bundle):
     def _missing(self, files: Iterable[str]) -> list[_Span]:
         spans = {span.digest: span for file in files for span in self._spans(file)}
         return [span for span in spans.values() if not self._store.find(span.digest)]
+
+    def has(self, file: str) -> bool:
+        return file in self.manifest.files and not self._missing([file])
 
     def fetch(self, files: Iterable[str]) -> None:
         if not self._missing(files := list(files)):

@@ -32,18 +32,31 @@ from shared.errors import (
     TooLarge,
     Unauthorized,
     Unavailable,
+    WeightsMismatch,
     error_class,
     one_line,
 )
-from shared.messages import ErrorReply, ModelInfo, PlanReport, ProbeReply, Profile
+from shared.messages import (
+    DeviceReport,
+    ErrorReply,
+    ModelInfo,
+    ModelVersions,
+    PlanReport,
+    ProbeReply,
+    Profile,
+)
 from shared.options import Connection
 
 _SILENCE_S = 15.0  # how long the server may stay silent in anything but inference
 _MAX_JSON_BYTES, MAX_REPLY_BYTES = 2**26, 2**32
-_COMPRESSED = {"accept-encoding": "zstd"}
+_COMPRESSED, _JSON = {"accept-encoding": "zstd"}, {"content-type": "application/json"}
 NO_DEADLINE = within(math.inf)
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
+
+
+class Outdated(Unavailable):
+    """The server no longer has the version of a client that will follow it to the new one."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +82,9 @@ class Remote:
         context = tls_context(connection.ca_file) if address.scheme == "https" else None
         peer = Address.of(tunnel) if tunnel else address
         self._transport = Transport(peer.host, peer.port, context, address.host)
-        self.closed = threading.Event()
+        self.closed, self.version = threading.Event(), connection.version
+        self.follows = False  # whether its client moves on to new versions
+        self.outdated = threading.Event()  # there is one, which has not been fetched
 
     def again(self, tunnel: str | None = None) -> Remote:
         """The same model on connections of its own."""
@@ -131,6 +146,9 @@ class Remote:
             )
         if status >= 500 or status in (408, 429):
             return (kind if issubclass(kind, Unavailable) else Unavailable)(message, _retry_after_s(response))
+        if kind is WeightsMismatch and self.follows:
+            self.outdated.set()
+            return Outdated(f"The server has a new version of {self.name}, which this device is fetching.")
         return kind(message)
 
     def _foreign(self, why: str) -> Unavailable:
@@ -164,24 +182,37 @@ class Remote:
         except ValidationError as error:
             raise self._foreign(one_line(error)) from None
 
-    def info(self, deadline: Deadline = NO_DEADLINE) -> ModelInfo:
-        return self._ask(ModelInfo, "GET", self._model, deadline, headers=_COMPRESSED)
+    def info(self, deadline: Deadline = NO_DEADLINE, version: str | None = None) -> ModelInfo:
+        version = version or self.version
+        path = self._model + (f"?version={quote(version)}" if version else "")
+        info = self._ask(ModelInfo, "GET", path, deadline, headers=_COMPRESSED)
+        if not info.fingerprint.startswith(version or ""):  # the first release ignores the question
+            raise WeightsMismatch(
+                f"The server has the version {info.fingerprint} of {self.name}, not {version}."
+            )
+        return info
+
+    def report(self, report: DeviceReport, deadline: Deadline) -> ModelVersions:
+        return self._ask(
+            ModelVersions, "POST", "/devices", deadline, report.model_dump_json().encode(), _JSON
+        )
 
     def plan(self, query: Mapping[str, Any]) -> PlanReport:
         params = {"model": self.name, **{key: value for key, value in query.items() if value is not None}}
         return self._ask(PlanReport, "GET", f"/partition/best?{urlencode(params)}", NO_DEADLINE)
 
-    def profile(self, edge: str, engine: str, device: str, deadline: Deadline) -> Profile | None:
+    def profile(
+        self, edge: str, engine: str, device: str, version: str, deadline: Deadline
+    ) -> Profile | None:
+        query = urlencode({"engine": engine, "device": device, "version": version})
         try:
-            return self._ask(
-                Profile, "GET", f"{self._profile_path(edge)}?engine={engine}&device={device}", deadline
-            )
+            return self._ask(Profile, "GET", f"{self._profile_path(edge)}?{query}", deadline)
         except NotFound:
             return None
 
     def register(self, profile: Profile, deadline: Deadline = NO_DEADLINE) -> None:
-        headers, body = {"content-type": "application/json"}, profile.model_dump_json().encode()
-        with self._open("PUT", self._profile_path(profile.edge), deadline, headers, body) as response:
+        body = profile.model_dump_json().encode()
+        with self._open("PUT", self._profile_path(profile.edge), deadline, _JSON, body) as response:
             self._read(response)
 
     def _profile_path(self, edge: str) -> str:

@@ -34,7 +34,7 @@ from shared.options import Link
 _PAYBACK, _EARLY_MARGIN = 20, 0.7
 _POSTPONE_S = 30  # for a plan whose engines could not be made
 _SERVER_IS_WELL = (*REFUSALS, *OWN_FAULTS, ReplayDiverged)
-_ACTIVE_S = 60  # with no call for this long, nothing is sent
+ACTIVE_S = 60  # with no call for this long, nothing is sent
 
 
 def _engine(one: Candidate | Plan) -> tuple[str, str]:
@@ -209,7 +209,7 @@ class Router:
 
     def look_is_due(self) -> bool:
         with self._lock:
-            return self._clock() - self._called_at < _ACTIVE_S and self._health.look_is_due(self._clock())
+            return self._clock() - self._called_at < ACTIVE_S and self._health.look_is_due(self._clock())
 
     def server_found(self) -> None:
         with self._lock:
@@ -240,7 +240,7 @@ class Router:
             if not self.server_is_up:
                 return [PING, PROBE] if budget.is_paid(now) else [PING]
             if not (
-                adaptive and budget.is_paid(now) and self._called_at > max(budget.spent_at, now - _ACTIVE_S)
+                adaptive and budget.is_paid(now) and self._called_at > max(budget.spent_at, now - ACTIVE_S)
             ):
                 return []
             rested = now - budget.spent_at > PROBE_EVERY_S
@@ -267,6 +267,9 @@ class Router:
     def link(self) -> Link:
         with self._lock:
             return self._conditions().link
+
+    def timed_link(self) -> Link | None:
+        return self.link() if self._estimates.link_timed_at > -math.inf else None
 
     def first_plan(self) -> Plan:
         with self._lock:

@@ -6,6 +6,7 @@ import socket
 import ssl
 import subprocess
 import sys
+from contextlib import ExitStack, suppress
 
 import httpx
 import msgpack
@@ -52,7 +53,7 @@ def test_every_route_but_health_needs_the_token(secured):
                     response = http.request(
                         method, re.sub(r"{\w+}", "tiny", path), headers={"authorization": given}
                     )
-                    if path.startswith("/health/"):
+                    if "/health/" in path:
                         assert response.status_code == 200
                     else:
                         assert refusal(response) == (401, "unauthorized"), path
@@ -123,3 +124,32 @@ def test_profiles_survive_kill_9_and_sigterm_drains(tiny, fresh_home):
             link.sendall(body[100:])
             assert link.recv(12) == b"HTTP/1.1 200"
         assert second.process.wait(30) == 0
+
+
+def _few_files_and_little_patience():
+    import resource
+
+    from cloud_server import connections
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    connections.HEAD_TIMEOUT_S = 2
+
+
+def test_silent_connections_time_out_and_crowd_out_no_one(tiny):
+    with (
+        ServerProcess(tiny.folder, preexec_fn=_few_files_and_little_patience) as server,
+        httpx.Client(base_url=server.url, trust_env=False) as device,
+        ExitStack() as stack,
+    ):
+        kept = device.get("/health/live").extensions["network_stream"].get_extra_info("client_addr")
+        silent = [
+            stack.enter_context(socket.create_connection(("127.0.0.1", server.port), 30)) for _ in range(260)
+        ]
+        silent[-1].sendall(b"GET /health/live HTTP/1.1\r\nhost")
+        assert httpx.get(f"{server.url}/health/ready", trust_env=False).status_code == 200
+        for connection in silent:
+            with suppress(ConnectionResetError):
+                assert connection.recv(1) == b""
+        assert device.get("/health/live").extensions["network_stream"].get_extra_info("client_addr") == kept
+        assert any("Closing an idle connection" in line for line in server.log)
+        assert any(f"Open {server.url} in a browser" in line for line in server.log)

@@ -20,8 +20,8 @@ COMMANDS = {
     "cache": "clear model json",
     "prepare": f"out {MODEL} input-shape example size mean std labels depth layers dag trust-code",
     "serve": "host port tls-cert tls-key insecure device engine token trust-code precision max-batch max-queue "
-    "max-queue-mb max-body-mb engine-cache-mb",
-    "infer": f"{ACCESS} {GOAL} source {MODEL} cut codec engine device deadline-ms fallback top out json",
+    "max-queue-mb max-body-mb engine-cache-mb keep-old-s",
+    "infer": f"{ACCESS} {GOAL} source {MODEL} cut codec engine device deadline-ms fallback version top out json",
     "profile": f"{ACCESS} source {MODEL} engine device max-memory-mb repeats csv json",
     "plan": f"{ACCESS} {GOAL} {LINK} slowdown cut codec engine dag costs device-costs server-costs json",
     "bench": f"{ACCESS} {GOAL} {LINK} slowdown source {MODEL} codec engine device trace cuts inputs repeats csv plot json",
@@ -35,6 +35,11 @@ ROUTES = """
     GET /models/{name} | GET /models/{name}/files/{file} | GET /models/{name}/profiles/{edge}
     PUT /models/{name}/profiles/{edge} | POST /models/{name}/unload | POST /models/{name}/reload | GET /device
     POST /device/release | POST /device/reset-peak | GET /metrics | GET /health/live | GET /health/ready
+    DELETE /models/{name}/profiles/{edge} | GET /devices | POST /devices | POST /models/{name}/predict
+    GET /v2 | GET /v2/health/live | GET /v2/health/ready
+    GET /v2/models/{name} | GET /v2/models/{name}/ready | POST /v2/models/{name}/infer
+    GET /v2/models/{name}/versions/{version} | GET /v2/models/{name}/versions/{version}/ready
+    POST /v2/models/{name}/versions/{version}/infer
 """
 
 
@@ -56,7 +61,7 @@ def test_python_names():
         "preprocess",
         "labels",
     ]
-    unset = "url name model min_agreement earliest_cut max_memory_mb power_w edge token ca_file deadline_ms"
+    unset = "url name model min_agreement earliest_cut max_memory_mb power_w edge token ca_file deadline_ms version"
     assert parameters(cutline.connect) == {
         **dict.fromkeys(unset.split()),
         **dict.fromkeys(["cut", "codec", "engine", "device"], "auto"),
@@ -70,7 +75,7 @@ def test_python_names():
         "stream",
     ]
     fields = " ".join(field.name for field in dataclasses.fields(Result))
-    assert fields == "output cut codec engines bytes_sent ran_locally timings fallback redone"
+    assert fields == "output cut codec engines bytes_sent ran_locally timings fallback redone version"
 
 
 def test_commands_and_flags():

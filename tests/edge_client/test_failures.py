@@ -142,14 +142,14 @@ def test_a_request_that_is_too_large_is_answered_and_not_sent_again(server, link
 
 
 @pytest.mark.parametrize("code", ["unknown_model", "weights_mismatch"])
-def test_a_refusal_does_not_outlive_its_server(link, code):
+def test_a_refusal_does_not_outlive_its_server(link, tiny, code):
     def outcome():
         try:
             return answered(split).fallback
         except cutline.CutlineError as error:
             return error.code
 
-    with cutline.connect(link.url, "tiny", **FIXED) as split:
+    with cutline.connect(link.url, "tiny", version=tiny.fingerprint, **FIXED) as split:
         link.canned = canned(503)
         answered(split)
         link.canned = canned(404 if code == "unknown_model" else 409, code).replace(b"Canned.", b"Restart")
@@ -219,13 +219,13 @@ def test_a_change_of_network_costs_one_dead_connection_and_not_all(link, fallbac
         ThreadPoolExecutor(8) as pool,
     ):
         together = threading.Barrier(8)
-        link.only = lambda head: together.wait(30) < 0
+        link.only = lambda head: b"/infer" in head and together.wait(30) < 0
         list(pool.map(answered, [split] * 8))
         link.only = lambda head: True
         link.change_network()
         link.requests.clear()
         eventually(lambda: not answered(split).ran_locally, seconds=60)
-    assert len(link.requests) <= (6 if fallback else 2)
+    assert sum(b"POST /devices" not in data for _, data in link.requests) <= (6 if fallback else 2)
 
 
 def test_a_name_lookup_that_hangs_is_inside_the_deadline(link, monkeypatch):

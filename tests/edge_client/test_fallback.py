@@ -75,7 +75,7 @@ def test_retries_are_bounded_and_honour_retry_after(link):
         link.canned = canned(429, "overloaded", "Retry-After: 1\r\n")
         with pytest.raises(Unavailable) as raised:
             split(X)
-    times = [when for when, _ in link.requests]
+    times = [when for when, data in link.requests if b"/infer" in data]
     assert raised.value.code == "overloaded" and len(times) == 3
     assert times[1] - times[0] >= 1 and times[2] - times[1] >= 1
 
@@ -84,8 +84,8 @@ def test_retries_are_bounded_and_honour_retry_after(link):
     ("reply", "error"),
     [(canned(401, "unauthorized"), Unauthorized), (canned(409, "weights_mismatch"), WeightsMismatch)],
 )
-def test_a_wrong_token_or_other_weights_are_never_a_fallback(link, reply, error):
-    with cutline.connect(link.url, "tiny", **FIXED) as split:
+def test_a_wrong_token_or_other_weights_are_never_a_fallback(link, tiny, reply, error):
+    with cutline.connect(link.url, "tiny", version=tiny.fingerprint, **FIXED) as split:
         link.canned = reply
         with pytest.raises(error):
             split(X)

@@ -80,9 +80,8 @@ def test_its_client_works_against_todays_server_and_its_cache_is_taken_over(old,
         link.mode, link.cut_after_bytes = "cut_request", 0
         with cutline.connect(link.url, "tiny", edge="old", device="cpu") as split:
             zoo.assert_same(split(X), zoo.tiny_model()(X).detach())
-        assert stored and stored == {
-            path: path.read_bytes() for path in (fresh_home / "profiles").rglob("*.json")
-        }
+        assert stored and all(path.read_bytes() == data for path, data in stored.items())
+        assert {path.read_bytes() for path in (fresh_home / "profiles").rglob("*.json")} == {*stored.values()}
 
 
 @torch.no_grad()

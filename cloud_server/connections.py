@@ -1,0 +1,90 @@
+"""Keeping silent connections from using up the server's file descriptors."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import sys
+import time
+from typing import Any, ClassVar
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+log = logging.getLogger("cutline")
+
+HEAD_TIMEOUT_S = 10
+_OTHER_FILES = 64  # for bundles, profiles and downloads
+_LOG_EVERY_S = 10
+
+
+def _most_connections() -> float:
+    """It first raises the process's limit on open files as far as it may."""
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 10_240 if hard == resource.RLIM_INFINITY else hard  # macOS refuses more
+    if soft == resource.RLIM_INFINITY:
+        return math.inf
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit := max(soft, wanted), hard))
+    return limit - min(_OTHER_FILES, limit // 2)
+
+
+class TimedProtocol(HttpToolsProtocol):
+    """uvicorn times a connection only between its requests, so one that never completes a head would stay for good."""
+
+    most: ClassVar[float] = math.inf
+    _logged_at: ClassVar[float] = -math.inf
+    _timer: asyncio.TimerHandle | None = None
+    _heard_at = 0.0
+
+    @classmethod
+    def within_limits(cls) -> type[TimedProtocol]:
+        cls.most = _most_connections()
+        return cls
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._await_head()
+        if len(self.connections) > self.most:
+            idle = (one for one in self.connections if isinstance(one, TimedProtocol) and one._is_idle())
+            # Devices keep their connections between calls, so those that never sent a request go first.
+            oldest = min(
+                idle, key=lambda one: (one is self, one.cycle is not None, one._heard_at), default=self
+            )
+            oldest._drop(f"the limit of {self.most:,} connections is reached (see ulimit -n)")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timer()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        between_requests = self._is_idle()
+        super().data_received(data)
+        self._heard_at = time.monotonic()
+        if not self._is_idle():
+            self._stop_timer()
+        elif between_requests and self._timer is None:
+            self._await_head()
+
+    def _is_idle(self) -> bool:
+        return (self.cycle is None or self.cycle.response_complete) and not self.transport.is_closing()
+
+    def _await_head(self) -> None:
+        self._heard_at = time.monotonic()
+        self._timer = self.loop.call_later(
+            HEAD_TIMEOUT_S, self._drop, f"it sent no request for {HEAD_TIMEOUT_S} s"
+        )
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _drop(self, why: str) -> None:
+        if time.monotonic() - TimedProtocol._logged_at > _LOG_EVERY_S:
+            TimedProtocol._logged_at = time.monotonic()
+            log.warning("Closing an idle connection, as %s. More may follow unlogged.", why)
+        self.transport.abort()

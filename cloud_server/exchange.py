@@ -1,0 +1,130 @@
+"""One request's way through the limits, the queue and the metrics, whichever route it came by."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+
+from cloud_server.jobs import Job
+from cloud_server.models.served import Served
+from cloud_server.state import State
+from dag.bundle.calls import Arguments
+from dag.graph.cuts import Cut
+from dag.graph.structure import Structure
+from shared import wire
+from shared.calibration import FLOAT32
+from shared.codecs.records import declared_bytes
+from shared.errors import WeightsMismatch
+
+Value = TypeVar("Value")
+
+
+class Exchange:
+    """Its body's bytes, and then its place in the queue, are held until the `with` block ends."""
+
+    def __init__(self, name: str, http: Request) -> None:
+        self._opened = self._arrived = time.perf_counter()
+        self._state: State = http.app.state.cutline
+        self._name, self._http, self._admitted = name, http, False
+        self._reply: wire.Reply | None = None
+        self.received_bytes = 0
+        self._state.versions.of(name)  # an unknown one is refused before its body is read
+
+    def __enter__(self) -> Exchange:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._state.scheduler.held_bytes -= self.received_bytes
+        self._state.scheduler.admitted -= self._admitted
+
+    async def receive(self) -> bytes:
+        scheduler, chunks = self._state.scheduler, []
+        scheduler.check_room()
+        async for chunk in self._http.stream():
+            scheduler.check_room(len(chunk))
+            scheduler.held_bytes += len(chunk)
+            self.received_bytes += len(chunk)
+            chunks.append(chunk)
+        self._arrived = time.perf_counter()
+        scheduler.check_room()
+        scheduler.admitted += 1
+        self._admitted = True
+        return b"".join(chunks)
+
+    async def _tail(self, served: Served, cut: Cut, precision: str) -> Any:
+        state = self._state
+        return state.engines.find(served, cut, precision) or await asyncio.wrap_future(
+            state.loader.submit(state.load, served, cut, precision)
+        )
+
+    async def run(self, request: wire.Request) -> wire.Reply:
+        tail = exact_tail = None
+        while tail is None or exact_tail is None:  # again only if the model was reloaded meanwhile
+            served = self._state.model(self._name, request.fingerprint)
+            cut = served.check(request)
+            tail = await self._tail(served, cut, served.precision_for(request))
+            exact_tail = await self._tail(served, cut, FLOAT32) if request.check else tail
+        if request.warm:
+            reply = wire.Reply(engine=served.engine_of(tail, ()), queue_ms=self._state.scheduler.queue_ms)
+        else:
+            size_bytes = sum(map(declared_bytes, request.tensors))
+            reply = self._reply = await self._queued(
+                Job(served, cut, request, tail, exact_tail, self._arrived, size_bytes)
+            )
+        reply.receive_ms, reply.server_ms = (self._arrived - self._opened) * 1000, self.server_ms
+        return reply
+
+    async def _queued(self, job: Job) -> wire.Reply:
+        scheduler, done = self._state.scheduler, asyncio.wrap_future(job.done)
+        scheduler.submit(job)
+        if scheduler.admitted == 1:
+            return await done
+        # It may have to wait, and should not run if its device hangs up meanwhile.
+        hung_up = asyncio.ensure_future(self._http.receive())
+        try:
+            await asyncio.wait([done, hung_up], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        finally:
+            hung_up.cancel()
+        if not done.done() and scheduler.withdraw(job):
+            raise ClientDisconnect
+        return await done
+
+    async def run_whole(
+        self,
+        version: str | None,
+        read: Callable[[Served], Arguments],
+        write: Callable[[Served, list[Any], Structure], Value],
+    ) -> Value:
+        """For a client that runs no layer. `read` and `write` may be slow, so they run off the event loop."""
+        served, aside = self._state.model(self._name, version), asyncio.get_running_loop().run_in_executor
+        pool = self._state.converters
+
+        def request() -> tuple[list[Any], wire.Request]:
+            return served.whole_request(read(served))
+
+        inputs, message = await aside(pool, request)
+        try:
+            reply = await self.run(message)
+        except WeightsMismatch:  # a rollout let this version go meanwhile
+            return await self.run_whole(version, read, write)
+        return await aside(pool, lambda: write(served, *served.whole_result(inputs, reply)))
+
+    @property
+    def server_ms(self) -> float:
+        return (time.perf_counter() - self._arrived) * 1000
+
+    def respond(self, body: bytes, media_type: str, headers: Mapping[str, str] | None = None) -> Response:
+        if self._reply:  # counted after it has left
+            counted = self._name, self._reply, self.received_bytes, len(body)
+            asyncio.get_running_loop().call_soon(self._state.metrics.answered, *counted)
+        return Response(body, headers=headers, media_type=media_type)
+
+
+def binary_schema(media_type: str) -> dict[str, Any]:
+    """For the OpenAPI document of a route that reads or writes its body itself."""
+    return {"content": {media_type: {"schema": {"type": "string", "format": "binary"}}}}

@@ -1,0 +1,82 @@
+"""A photo in and its answer out, for a client with nothing but HTTP."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel, Field
+
+from cloud_server.exchange import Exchange, binary_schema
+from cloud_server.models.served import Served
+from dag.answers import describe_answer
+from dag.bundle.calls import Arguments, as_example_takes
+from dag.graph.nodes import INPUT
+from dag.graph.structure import Structure, unflatten
+from dag.values import like
+from shared.errors import BadInput
+from shared.photos import preprocessed, read_photo
+
+router = APIRouter(tags=["any client"])
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # Pillow hands some others to other programs
+_PIXELS_PER_MB = 500_000  # of the body's limit
+
+
+class ClassScore(BaseModel):
+    index: int
+    label: str
+    score: float
+
+
+class Prediction(BaseModel):
+    """The fields of `cutline infer --json`."""
+
+    top: list[ClassScore] = Field(
+        description="The best classes. It is empty unless the model is a classifier."
+    )
+    cut: str = INPUT
+    codec: str = "photo"
+    bytes_sent: int
+    ran_locally: bool = False
+    latency_ms: float = Field(description="At the server, from the photo's last byte.")
+    redone: bool = False
+    version: str
+
+
+@router.post(
+    "/models/{name}/predict",
+    response_model=Prediction,
+    openapi_extra={"requestBody": {"required": True, **binary_schema("application/octet-stream")}},
+)
+async def predict(
+    name: str, http: Request, top: Annotated[int, Query(ge=1)] = 5, version: str | None = None
+) -> Response:
+    """Run the whole model on the photo whose file is the body, with the bundle's preprocessing and labels."""
+
+    def read(served: Served) -> Arguments:
+        manifest = served.bundle.manifest
+        if manifest.preprocess is None:
+            raise BadInput(
+                f"{name} has no preprocessing for photos. Send tensors to /v2/models/{name}/infer."
+            )
+        if not body or http.headers.get("content-type", "").startswith("multipart/"):
+            raise BadInput(
+                "The body must be the photo's file itself, as curl --data-binary @cat.jpg sends it."
+            )
+        image = read_photo(body, int(served.settings.max_body_mb * _PIXELS_PER_MB), _FORMATS)
+        return as_example_takes(manifest, (preprocessed(manifest.preprocess, image),), {})
+
+    def write(served: Served, leaves: list[Any], structure: Structure) -> Prediction:
+        output, bundle = unflatten(structure, like(leaves, ())), served.bundle
+        return Prediction(
+            **describe_answer(output, bundle.manifest.labels, top),
+            bytes_sent=len(body),
+            latency_ms=round(exchange.server_ms, 3),
+            version=bundle.fingerprint,
+        )
+
+    with Exchange(name, http) as exchange:
+        body = await exchange.receive()
+        prediction = await exchange.run_whole(version, read, write)
+    return exchange.respond(prediction.model_dump_json(exclude_none=True).encode(), "application/json")

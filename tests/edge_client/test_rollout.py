@@ -1,0 +1,190 @@
+import gc
+import logging
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+import torch
+
+import cutline
+from benchmarks.faults import FaultyLink
+from shared.errors import BadOption, WeightsMismatch
+from tests import zoo
+from tests.edge_client.links import canned
+from tests.fleet import operating
+from tests.zoo import eventually
+
+X = zoo.image()
+FOLLOWERS = {
+    "planned": {},
+    "local": {"cut": "output"},
+    "remote": {"cut": "input", "codec": "raw", "fallback": False},
+    "inner": {"cut": "block", "codec": "zstd", "engine": "walker"},
+    "small": {"cut": "stem", "codec": "raw", "max_memory_mb": 50},
+}
+
+
+@pytest.fixture(autouse=True)
+def _quick_reports(monkeypatch):
+    monkeypatch.setattr("edge_client.reporter.REPORT_EVERY_S", 0.2)
+
+
+@pytest.fixture
+def operator(tiny, tmp_path, fresh_home):
+    with operating(tmp_path / "bundles", tiny) as running:
+        yield running
+
+
+@pytest.fixture
+def version_of(tiny, retrained):
+    """Makes a call, checks its answer against the version that it names, and gives that."""
+    expected = {
+        one.fingerprint: zoo.tiny_model(seed)(X).detach() for seed, one in enumerate((tiny, retrained))
+    }
+
+    def call(split):
+        result = split.run(X)
+        zoo.assert_same(result.output.detach(), expected[result.version])
+        return result.version
+
+    return call
+
+
+@pytest.fixture
+def warnings():
+    said, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: said.append(record.getMessage())
+    logging.getLogger("cutline").addHandler(handler)
+    yield said
+    logging.getLogger("cutline").removeHandler(handler)
+
+
+def test_a_rollout_and_a_rollback_lose_no_call_and_mix_no_answer(
+    operator, tiny, retrained, version_of, warnings
+):
+    first, latest, stop = tiny.fingerprint, {}, threading.Event()
+    stayers = {
+        "pinned": {"cut": "block", "version": first[:8]},
+        "own": {"cut": "block", "model": zoo.tiny_model()},
+    }
+
+    def load(name, split):
+        while not stop.wait(0.02):
+            latest[name] = version_of(split)
+
+    def reach(version):
+        wanted = dict.fromkeys(FOLLOWERS, version) | dict.fromkeys(stayers, first)
+        eventually(lambda: latest == wanted or any(caller.done() for caller in callers), seconds=60)
+        eventually(lambda: {name: row["version"] for name, row in operator.devices().items()} == wanted)
+
+    with ExitStack() as stack, ThreadPoolExecutor(8) as pool:
+        splits = {
+            name: stack.enter_context(cutline.connect(operator.url, "tiny", edge=name, **options))
+            for name, options in (FOLLOWERS | stayers).items()
+        }
+        callers = [pool.submit(load, *item) for item in splits.items()]
+        try:
+            reach(first)
+            old_runner = weakref.ref(splits["local"]._client._session.runner)
+            operator.roll_out(retrained)
+            reach(retrained.fingerprint)
+            assert {name for name, row in operator.devices().items() if not row["current"]} == set(stayers)
+            gc.collect()
+            assert old_runner() is None
+            operator.roll_out(tiny)
+            reach(first)
+        finally:
+            stop.set()
+            for caller in callers:
+                caller.result()
+    assert sum("cannot follow" in message for message in warnings) == 1
+
+
+def test_followers_outlive_their_version_and_others_are_refused(operator, tiny, retrained, version_of):
+    with ExitStack() as stack:
+
+        def connect(**options):
+            return stack.enter_context(cutline.connect(operator.url, "tiny", **options))
+
+        stayers = [
+            connect(cut=cut, **how)
+            for cut in ("block", "output")
+            for how in ({"model": zoo.tiny_model()}, {"version": tiny.fingerprint})
+        ]
+        operator.roll_out(retrained)
+        stayers.append(connect(cut="block", model=zoo.tiny_model()))
+        assert {version_of(split) for split in stayers} == {tiny.fingerprint}
+        operator.http.post("/models/tiny/unload")
+
+        def is_refused(split):
+            try:
+                return not version_of(split)
+            except WeightsMismatch:
+                return True
+
+        eventually(lambda: all(map(is_refused, stayers)))
+        with pytest.raises(WeightsMismatch, match=retrained.fingerprint):
+            connect(version=tiny.fingerprint)
+        with pytest.raises(BadOption, match="version"):
+            connect(version="v2")
+
+
+@pytest.mark.parametrize("name", ["remote", "inner", "small"])
+def test_a_follower_that_heard_nothing_loses_no_call(operator, retrained, version_of, name):
+    with FaultyLink(operator.server.port) as link:
+        link.canned, link.only = canned(404, "not_found"), lambda head: b"/devices" in head
+        with cutline.connect(link.url, "tiny", **FOLLOWERS[name]) as split:
+            operator.roll_out(retrained)
+            operator.http.post("/models/tiny/unload")
+            eventually(lambda: version_of(split) == retrained.fingerprint)
+            assert not split.run(X).ran_locally
+
+
+def test_a_stream_and_a_start_without_the_server_take_up_the_new_version(
+    operator, tiny, retrained, version_of
+):
+    new = zoo.tiny_model(1)(X)
+    with cutline.connect(operator.url, "tiny", version=tiny.fingerprint, cut="output"):
+        pass
+    with cutline.connect(operator.url, "tiny", edge="camera") as split:
+        profile = operator.http.get("/models/tiny/profiles/camera").json()
+        answers = split.stream(iter(lambda: X, None))
+        next(answers)
+        operator.roll_out(retrained)
+        eventually(lambda: any(torch.allclose(next(answers), new, atol=1e-4) for _ in range(20)))
+    kept = operator.http.get("/models/tiny/profiles/camera").json()
+    assert kept == profile | {"fingerprint": retrained.fingerprint}
+    operator.server.close()
+    for pinned, expected in ((None, retrained), (tiny.fingerprint, tiny)):
+        with cutline.connect(operator.url, "tiny", edge="camera", version=pinned) as split:
+            assert version_of(split) == expected.fingerprint
+
+
+def test_a_version_that_takes_other_inputs_is_declined_once(operator, tiny, tmp_path, version_of, warnings):
+    other = cutline.prepare(torch.nn.Linear(4, 2).eval(), (torch.ones(1, 4),), tmp_path / "other")
+    with cutline.connect(operator.url, "tiny", cut="input", codec="raw") as split:
+        operator.roll_out(other)
+        eventually(lambda: version_of(split) == tiny.fingerprint and warnings)
+        operator.http.post("/models/tiny/unload")
+        with pytest.raises(WeightsMismatch):
+            split(X)
+    assert len(warnings) == 1 and "stays on its version" in warnings[0]
+
+
+def test_the_server_hears_of_plans_links_and_fallbacks(operator, tiny):
+    with FaultyLink(operator.server.port) as link:
+        with cutline.connect(link.url, "tiny", edge="door 1", cut="block") as split:
+            for _ in range(3):
+                split(X)
+            link.canned, link.only = canned(503), lambda head: b"/infer" in head
+            assert split.run(X).fallback
+            eventually(lambda: operator.devices().get("door 1", {}).get("calls") == 4)
+        row = operator.devices()["door 1"]
+    assert (row["model"], row["version"], row["current"]) == ("tiny", tiny.fingerprint, True)
+    assert (row["fallback_share"], row["redo_share"], row["plan"]["cut"]) == (0.25, 0, "block")
+    assert row["link"]["bandwidth_mbps"] > 0
+    with cutline.connect(operator.url, "tiny", edge="brief", cut="output") as split:
+        split(X)
+    assert operator.devices()["brief"]["calls"] == 1
