@@ -35,6 +35,7 @@ TIMED = {
     "adaptation": [photos, traces],
     "streams": [photos],
     "server_load": [],
+    "rollout": [photos],
     "fuzz": [],
     "replicas": [],
     "gpu": [photos],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import io
 import json
 import os
 import random
@@ -22,6 +23,7 @@ import httpx
 import msgpack
 import torch
 import zstandard
+from PIL import Image
 from torch import nn
 
 import cutline
@@ -62,11 +64,16 @@ _KEYS = "value sparse scale channels_last trace warm timeout_ms type kind attrib
 
 @dataclass(frozen=True)
 class Seed:
-    """A request that the server accepts. `fields` is msgpack for a POST to `infer`, and otherwise JSON."""
+    """A request that the server accepts. `fields` is a photo's bytes, msgpack for Cutline's `infer`, or else JSON."""
 
     method: str
     path: str
     fields: Any
+    raw: bytes = b""  # tensors behind the JSON, in the Open Inference Protocol
+
+    @property
+    def is_msgpack(self) -> bool:
+        return self.path.startswith("/models") and self.path.endswith("/infer")
 
 
 def infer_fields(bundle: Bundle, cut: str, codec: str, inputs: Sequence[torch.Tensor]) -> dict[str, Any]:
@@ -93,6 +100,27 @@ def captured_seeds(bundle: Bundle, profile: Any) -> list[Seed]:
         ),
         *[Seed("PUT", f"{base}/profiles/fuzz", profile)] * 2,
         *[Seed("POST", f"/partition/best?model={bundle.name}&link=4g", profile)] * 4,
+        *any_client_seeds(bundle) * 4,
+    ]
+
+
+def any_client_seeds(bundle: Bundle) -> list[Seed]:
+    (array,), name, seeds = bundle.example_inputs(), bundle.name, []
+    for kind in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"):
+        Image.linear_gradient("L").resize((40, 30)).convert("RGB").save(file := io.BytesIO(), kind)
+        seeds.append(Seed("POST", f"/models/{name}/predict", file.getvalue()))
+    tensor = {"name": bundle.manifest.signature.names[0], "shape": list(array.shape), "datatype": "FP32"}
+    rest = {"id": "1", "outputs": [{"name": "output", "parameters": {"binary_data": True}}]}
+    small = {"shape": [1, 3, 2, 2], "data": [0.5] * 12}
+    binary = {"parameters": {"binary_data_size": array.nbytes}}
+    report = {"name": "fuzz", "model": name, "version": bundle.fingerprint, "calls": 2, "redos": 1}
+    report |= {"plan": {"cut": "input", "codec": "raw"}, "link": {"bandwidth_mbps": 1, "rtt_ms": 1}}
+    return [
+        *seeds,
+        *[Seed("POST", f"/v2/models/{name}/infer", {"inputs": [tensor | small]} | rest)] * 3,
+        *[Seed("POST", f"/v2/models/{name}/infer", {"inputs": [tensor | binary]} | rest, array.tobytes())]
+        * 3,
+        Seed("POST", "/devices", report),
     ]
 
 
@@ -169,7 +197,9 @@ def _plant_bomb(fields: Any, rng: random.Random) -> None:
 
 
 def mutate(seed: Seed, rng: random.Random) -> bytes:
-    fields, binary, dice = copy.deepcopy(seed.fields), seed.path.endswith("/infer"), rng.random()
+    if isinstance(seed.fields, bytes):
+        return _scramble(seed.fields, rng)
+    fields, binary, dice = copy.deepcopy(seed.fields), seed.is_msgpack, rng.random()
     if binary and dice < 0.16:
         (_lie if dice < 0.06 else _plant_bomb)(fields, rng)
     elif dice < 0.8:
@@ -185,11 +215,13 @@ def fuzz(http: httpx.Client, seeds: list[Seed], count: int, first: int = 0) -> t
     for number in range(first, first + count):
         rng = random.Random(number)
         seed = rng.choice(seeds)
-        kind = wire.MEDIA_TYPE if seed.path.endswith("/infer") else "application/json"
+        kind = wire.MEDIA_TYPE if seed.is_msgpack else "application/json"
         headers = {"content-type": kind, "x-request-id": f"fuzz-{number}"}
+        body = mutate(seed, rng)
+        headers |= {"inference-header-content-length": str(len(body))} if seed.raw else {}
         try:
             reply = http.request(
-                seed.method, seed.path, content=mutate(seed, rng), headers=headers, timeout=_HANG_S
+                seed.method, seed.path, content=body + seed.raw, headers=headers, timeout=_HANG_S
             )
         except httpx.TransportError as error:
             return codes, [*faults, f"request {number} hung or crashed the server: {error!r}"]
@@ -214,7 +246,7 @@ class Gated(nn.Module):
 
 def _schemathesis(url: str, bundle: Bundle, folder: Path, examples: int) -> bool:
     """The model and link are pinned, or nearly every request would end at their names."""
-    pinned = f'[parameters]\nname = "{bundle.name}"\nmodel = "{bundle.name}"\nlink = "4g"\n'
+    pinned = f'[parameters]\nname = "{bundle.name}"\nmodel = "{bundle.name}"\nlink = "4g"\nversion = "{bundle.fingerprint}"\n'
     (folder / "schemathesis.toml").write_text(pinned)
     alias = f"schemathesis.serializer.alias({wire.MEDIA_TYPE!r}, 'application/octet-stream')"
     (folder / "hooks.py").write_text(f"import schemathesis\n{alias}\n")
@@ -236,7 +268,7 @@ def main() -> None:
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as name:
         folder, model = Path(name), Gated().eval()
-        tiny = cutline.prepare(zoo.tiny_model(), (zoo.image(),), folder / "tiny")
+        tiny = cutline.prepare(zoo.tiny_model(), (zoo.image(),), folder / "tiny", preprocess={"size": 32})
         gated = cutline.prepare(model, (zoo.image(),), folder / "gated")
         env = {**os.environ, "CUTLINE_HOME": name, "CUTLINE_TOKEN": ""}
         with (

@@ -39,6 +39,7 @@ class Job:
     arrived: float  # perf_counter, at the body's last byte
     decoded_bytes: int
     done: Future[wire.Reply] = field(default_factory=Future)
+    grown_bytes: int = 0  # see Served.grown_bytes
 
     @property
     def expired(self) -> bool:
@@ -91,6 +92,7 @@ def _run_together(decoded: dict[Job, list[Any]], started: float) -> bool:
 
 def _run(job: Job, tail: Any, request: wire.Request, inputs: list[Any]) -> tuple[list[Any], Structure]:
     """A GPU's results come back through pinned memory."""
+    job.grown_bytes = max(job.grown_bytes, job.served.grown_bytes(job.cut, request.shapes))
     outputs, structure = job.served.run(tail, job.cut, request, inputs)
     if (device := job.served.device).type == "cuda":
         # A failed kernel must show before there is pinned memory: freeing that in a broken context aborts the process.

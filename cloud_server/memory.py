@@ -6,6 +6,7 @@ import gc
 import threading
 from collections import OrderedDict
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -18,6 +19,14 @@ from shared.heap import trim
 from shared.messages import DeviceMemory
 
 Key = tuple[Served, str, str]
+_SLIGHT_BYTES = 32_000_000
+
+
+@dataclass
+class _Entry:
+    tail: Any
+    size_bytes: int
+    grown_bytes: int = 0
 
 
 def _collect() -> None:
@@ -42,7 +51,7 @@ class EngineCache:
 
     def __init__(self, budget_bytes: int, device: torch.device) -> None:
         self._budget_bytes, self._device = budget_bytes, device
-        self._tails: OrderedDict[Key, tuple[Any, int]] = OrderedDict()
+        self._tails: OrderedDict[Key, _Entry] = OrderedDict()
         self._lock = threading.Lock()
         self._process = psutil.Process()
         self._peak_bytes = 0
@@ -53,7 +62,7 @@ class EngineCache:
             if key not in self._tails:
                 return None
             self._tails.move_to_end(key)
-            return self._tails[key][0]
+            return self._tails[key].tail
 
     def load(self, served: Served, cut: Cut, precision: str) -> Any:
         """Slow unless the tail is cached. One thread at a time may call it."""
@@ -64,7 +73,7 @@ class EngineCache:
         tail = served.make_tail(cut, precision)
         self.note_peak()
         with self._lock:
-            self._tails[key] = tail, size_bytes
+            self._tails[key] = _Entry(tail, size_bytes)
         trim()
         return tail
 
@@ -80,8 +89,23 @@ class EngineCache:
             _collect()
         trim()
 
+    def grew(self, tails: Collection[Any], grown_bytes: int) -> None:
+        """Count what a large run left in these. They go last, and only if their growth is worth making them anew."""
+        with self._lock:
+            grown = [key for key, entry in self._tails.items() if entry.tail in tails]
+            for key in grown:
+                self._tails[key].grown_bytes = max(self._tails[key].grown_bytes, grown_bytes)
+            if self._engine_bytes() <= self._budget_bytes:
+                return
+            cuts = {key[:2] for key in grown}
+            others = [key for key in self._tails if key[:2] not in cuts]
+            large = [key for key in grown if grown_bytes > max(self._tails[key].size_bytes, _SLIGHT_BYTES)]
+            for key in others + large:
+                if self._engine_bytes() > self._budget_bytes:
+                    del self._tails[key]
+
     def _engine_bytes(self) -> int:
-        return sum(size_bytes for _, size_bytes in self._tails.values())
+        return sum(entry.size_bytes + entry.grown_bytes for entry in self._tails.values())
 
     def holders(self) -> set[Served]:
         with self._lock:

@@ -23,7 +23,9 @@ _QUEUE_HALF_LIFE_S = 1.0
 class Scheduler:
     """A batch is whatever compatible requests are already waiting, so a lone request never waits."""
 
-    def __init__(self, settings: Serving, device: torch.device, on_batch: Callable[[int], None]) -> None:
+    def __init__(
+        self, settings: Serving, device: torch.device, on_batch: Callable[[list[Job]], None]
+    ) -> None:
         self._settings, self._on_batch = settings, on_batch
         self.broken: DeviceBroken | None = None
         self.running = threading.Lock()  # held while a model runs; a measurement takes it to be undisturbed
@@ -98,7 +100,7 @@ class Scheduler:
                     if not job.done.done():
                         job.done.set_exception(error)
         self._job_ms += 0.3 * ((time.perf_counter() - started) * 1000 / len(batch) - self._job_ms)
-        self._on_batch(len(batch))
+        self._on_batch(batch)
         for job in batch:
             if isinstance(failure := job.done.exception(), DeviceBroken):
                 self.broken = failure

@@ -16,7 +16,7 @@ from fastapi import Depends, Request
 
 from cloud_server.fleet import Fleet
 from cloud_server.gpu import use_device
-from cloud_server.jobs import DeviceBroken, classify
+from cloud_server.jobs import DeviceBroken, Job, classify
 from cloud_server.memory import EngineCache
 from cloud_server.metrics import Metrics
 from cloud_server.models.captured import CapturedModel
@@ -59,7 +59,7 @@ class State:
         self.versions, self.fleet, self._folders = Versions(), Fleet(), Folders(folders)
         self._reloading, self._closed = threading.Lock(), threading.Event()
         opened = list(map(self._open, self._folders.bundles().values()))
-        self.scheduler = Scheduler(settings, self.device, self.metrics.batch_size.observe)
+        self.scheduler = Scheduler(settings, self.device, self._after_batch)
         self.metrics.queue_length.set_function(lambda: self.scheduler.waiting)
         self.metrics.queue_bytes.set_function(lambda: self.scheduler.held_bytes)
         for served in opened:
@@ -67,6 +67,11 @@ class State:
         if not opened:
             log.warning("There are no bundles yet. Add one, and then POST /models/NAME/reload.")
         threading.Thread(target=self._expire, name="cutline-versions", daemon=True).start()
+
+    def _after_batch(self, jobs: list[Job]) -> None:
+        self.metrics.batch_size.observe(len(jobs))
+        if grown_bytes := max(job.grown_bytes for job in jobs):
+            self.engines.grew([tail for job in jobs for tail in (job.tail, job.exact_tail)], grown_bytes)
 
     def _open(self, folder: Path) -> Served:
         bundle = KeptBundle(folder)

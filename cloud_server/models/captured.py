@@ -32,6 +32,7 @@ from shared.messages import Profile
 from shared.options import Serving
 
 _GROWTH = 32  # how many times the body limit one tensor inside the model may take
+_TENSORS_HELD = 4  # of the size of an engine's largest
 _ENGINE_BYTES = 4_000_000  # a session's graph and kernels, whatever its weights
 
 FrozenShapes = tuple[tuple[int, ...], ...]
@@ -44,7 +45,7 @@ class CapturedModel(Served):
             bundle_layer(bundle, file)  # so that a hostile layer is refused now, whichever engine runs
         self._engine = Engine(bundle, settings.engine, device)
         self.engine_name, self.precision = self._engine.name, settings.precision
-        self._example_shapes = [leaf.shape for leaf in bundle.example_inputs()]
+        self._example_shapes = [list(leaf.shape) for leaf in bundle.example_inputs()]
         self._check_sizes = lru_cache(1024)(partial(_check_sizes, bundle, settings.max_body_mb))
 
     def measure(self, whole: Any) -> None:
@@ -84,7 +85,13 @@ class CapturedModel(Served):
         bundle = self.bundle
         nodes = [bundle.manifest.nodes[node] for node in bundle.graph.between(cut.crossing, cut.returned)]
         largest = max((info.size_bytes for node in nodes for info in node.outputs), default=0)
-        return sum(node.weight_bytes for node in nodes) + 4 * largest + _ENGINE_BYTES
+        return sum(node.weight_bytes for node in nodes) + _TENSORS_HELD * largest + _ENGINE_BYTES
+
+    def grown_bytes(self, cut: Cut, shapes: Shapes) -> int:
+        """ONNX Runtime keeps the memory of its largest run."""
+        if self.engine_name != "onnx" or shapes == self._example_shapes:
+            return 0
+        return _TENSORS_HELD * self._check_sizes(cut.key, tuple(map(tuple, shapes)))
 
     def make_tail(self, cut: Cut, precision: str) -> Part:
         if self.device.type == "cuda":
@@ -161,17 +168,19 @@ class CapturedModel(Served):
                 raise BadInput(f"The tensor from {value[0]!r} is sparse; it must be dense.")
 
 
-def _check_sizes(bundle: Bundle, max_body_mb: float, cut_key: str, shapes: FrozenShapes) -> None:
-    """Small tensors can ask for huge ones further on, and on a CPU that would kill the process."""
+def _check_sizes(bundle: Bundle, max_body_mb: float, cut_key: str, shapes: FrozenShapes) -> int:
+    """The tail's largest tensor, in bytes. Small ones can ask for huge ones further on, which would kill the process."""
     check_shapes(bundle.manifest, shapes)
-    cut = bundle.cut(cut_key)
+    cut, largest = bundle.cut(cut_key), 0
     for node in bundle.graph.between(cut.crossing, cut.returned):
         for info in bundle.manifest.nodes[node].outputs:
             try:
                 count = math.prod(evaluate(size, shapes) or 0 for size in info.shape)
             except (ArithmeticError, ValueError) as error:
                 raise BadInput(f"The layer {node!r} cannot take inputs of the shapes {shapes}.") from error
-            if info.dtype and count * DTYPES[info.dtype].itemsize > _GROWTH * max_body_mb * 1e6:
+            largest = max(largest, count * DTYPES[info.dtype].itemsize if info.dtype else 0)
+            if largest > _GROWTH * max_body_mb * 1e6:
                 raise TooLarge(
                     f"For these shapes the layer {node!r} would make {count:,} values. Send a smaller batch."
                 )
+    return largest

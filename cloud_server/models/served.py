@@ -96,6 +96,10 @@ class Served(ABC):
         tensors = [codecs.encode(array, codecs.RAW) for array in sent]
         return wire.Request(fingerprint=self.bundle.fingerprint, cut=INPUT, tensors=tensors, **fields)
 
+    def grown_bytes(self, cut: Cut, shapes: Shapes) -> int:
+        """What a tail goes on holding, besides `tail_bytes`, once it has run inputs of these shapes."""
+        return 0
+
     def engine_of(self, tail: Any, shapes: Shapes) -> str:
         return self.engine_name
 

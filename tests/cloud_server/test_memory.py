@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from benchmarks.fuzz import infer_fields
 from cloud_server.memory import EngineCache
 from dag.engines.runtime import OnnxPart
 from tests import zoo
-from tests.cloud_server.live import assert_answers, fields, infer, refusal
+from tests.cloud_server.live import assert_answers, fields, infer, refusal, running
 
 
 def test_device_release_and_reset_peak(live, tiny):
@@ -127,3 +128,23 @@ def test_a_broken_device_turns_health_red(live, tiny, monkeypatch, during):
     assert refusal(infer(live.http, fields(tiny))) == (503, "device_broken")
     zoo.eventually(lambda: live.http.get("/health/live").status_code == 503)
     assert refusal(live.http.get("/health/ready")) == (503, "device_broken")
+
+
+def test_what_a_large_batch_leaves_in_an_engine_is_counted_and_kept_within_the_budget(tiny, fresh_home):
+    def run(rows):
+        request = infer_fields(tiny, "stem", "raw", [zoo.image(batch=rows)])
+        assert infer(live.http, request).status_code == 200
+        return weakref.ref(
+            live.state.engines.find(live.state.model("tiny"), tiny.cut("stem"), "float32") or set()
+        )
+
+    def counted():
+        return live.http.get("/device").json()["engine_bytes"]
+
+    with running(tiny, device="cpu", engine_cache_mb=30) as live:
+        engine, before = run(1), counted()
+        run(100)
+        zoo.eventually(lambda: counted() >= before + 100 * tiny.info(("stem.0", 0)).size_bytes)
+        assert engine() is not None
+        run(1000)
+        zoo.eventually(lambda: engine() is None and counted() < 30e6)

@@ -24,7 +24,7 @@ def batches(live, monkeypatch):
     infer(live.http, fields(live.state.model("tiny").bundle))
     with live.state.scheduler.running:
         monkeypatch.setattr("cloud_server.scheduler._MAX_BATCH_MS", 1e9)
-        monkeypatch.setattr(live.state.scheduler, "_on_batch", sizes.append)
+        monkeypatch.setattr(live.state.scheduler, "_on_batch", lambda jobs: sizes.append(len(jobs)))
     return sizes
 
 

@@ -1,9 +1,16 @@
 """The README's examples, run as they are written, with pretrained ResNet-18."""
 
+import json
+import os
 import re
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
+
+import pytest
+import timm
+import torch
 
 from cutline.server_process import ServerProcess
 
@@ -41,6 +48,30 @@ def test_the_examples_run(cli, tmp_path, monkeypatch):
         for title in ("Without torch", "With asyncio"):
             exec(*blocks("python", section("client.md", title)), scope)
     assert scope["classes"] == [scope["scores"].argmax()] * 2 == [285] * 2
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="the example uses curl")
+def test_the_worked_rollout_runs(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "cutline/assets/chelsea.png", "cat.jpg")
+    weights = timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict()
+    torch.save(weights | {"fc.bias": weights["fc.bias"] + 1}, "retrained.pt")
+    page = (ROOT / "docs/fleet.md").read_text(encoding="utf-8")
+    prepare, serve, *others = "".join(blocks("sh", page)).splitlines()
+    assert cli(*shlex.split(prepare)[1:]).returncode == 0
+    with ServerProcess(*shlex.split(serve)[2:]) as server:
+        replies = []
+        for words in (shlex.split(line.replace("http://127.0.0.1:8000", server.url)) for line in others):
+            if words[0] == "cutline":
+                assert cli(*words[1:]).returncode == 0
+            elif printed := subprocess.run(
+                words, check=True, capture_output=True, env={"PATH": os.environ["PATH"]}
+            ).stdout:
+                replies.append(json.loads(printed))
+        exec(blocks("python", page)[0].replace(":8000", f":{server.port}"), scope := {})
+    rolled_out, devices, rolled_back, prediction = replies
+    assert rolled_out["old_versions"] == [rolled_back["fingerprint"]] == [prediction["version"]]
+    assert (devices, prediction["top"][0]["index"], scope["scores"].shape) == ([], 285, (1, 1000))
 
 
 def test_the_demo_finds_the_cat_at_both_cuts(cli, fresh_home):
