@@ -246,7 +246,8 @@ class Gated(nn.Module):
 
 def _schemathesis(url: str, bundle: Bundle, folder: Path, examples: int) -> bool:
     """The model and link are pinned, or nearly every request would end at their names."""
-    pinned = f'[parameters]\nname = "{bundle.name}"\nmodel = "{bundle.name}"\nlink = "4g"\nversion = "{bundle.fingerprint}"\n'
+    values = {"name": bundle.name, "model": bundle.name, "link": "4g", "version": bundle.fingerprint}
+    pinned = "[parameters]\n" + "".join(f'{key} = "{value}"\n' for key, value in values.items())
     (folder / "schemathesis.toml").write_text(pinned)
     alias = f"schemathesis.serializer.alias({wire.MEDIA_TYPE!r}, 'application/octet-stream')"
     (folder / "hooks.py").write_text(f"import schemathesis\n{alias}\n")
