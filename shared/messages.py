@@ -116,7 +116,19 @@ class Choice(Pass):
     frames_per_s: float = Field(description="A stream's rate, which its slowest stage sets.")
     estimated_energy_j: float | None = None
     agreement: float | None = Field(default=1.0, description="1 when exact; null when not calibrated.")
+    sure_agreement: float | None = Field(
+        default=None, description="The lower bound that is compared with min_agreement."
+    )
     breaks: str | None = Field(default=None, description="The limit that rules this choice out, if any.")
+
+
+class Crossing(BaseModel):
+    """A tensor that the device sends."""
+
+    layer: str
+    output: int = Field(description="Which of the layer's outputs it is.")
+    size_bytes: int = Field(description="For the example, before encoding.")
+    users: list[str] = Field(description="The layers on the server that read it.")
 
 
 class PlanReport(Choice):
@@ -127,6 +139,7 @@ class PlanReport(Choice):
     slowdown: float = 1
     reason: str
     layer_states: dict[str, int] = Field(description="0 on the device, 1 there and shipped, 2 on the server.")
+    crossing: list[Crossing] = Field(default=[], description="What the first pass sends.")
     runners_up: list[Choice]
 
 

@@ -52,6 +52,11 @@ def profile(
             measured = device.measure(repeats)
             device.remote.register(measured)
         show.err.print(f"Registered as the edge {measured.edge}.")
+        if not (own or device.bundle.kind.has_layers):
+            show.err.print(
+                f"{model} is split by replay, so without its code this device can only send its input. "
+                "To measure the other cuts, add --source."
+            )
     if csv:
         show.save(csv, profile_csv(measured, device.bundle))
     if as_json:

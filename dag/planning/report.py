@@ -6,9 +6,10 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from dag.graph.cuts import layer_states, resolve_cut
+from dag.graph.cuts import Cut, layer_states, resolve_cut
 from dag.graph.nodes import INPUT, OUTPUT
 from dag.planning.candidates import Candidate
+from dag.planning.costs import Costs
 from dag.planning.energy import power_on
 from dag.planning.planner import Planner
 from dag.planning.timing import (
@@ -21,7 +22,7 @@ from dag.planning.timing import (
     weighted,
 )
 from shared.calibration import FLOAT32, INT8
-from shared.messages import Choice, Pass, PlanReport, RedoPass
+from shared.messages import Choice, Crossing, Pass, PlanReport, RedoPass
 
 
 def make_plan(planner: Planner, now: Conditions, runners_up: int = 3) -> PlanReport:
@@ -36,6 +37,7 @@ def make_plan(planner: Planner, now: Conditions, runners_up: int = 3) -> PlanRep
     by_cut.pop(best.cut, None)
     rivals = [c for rank, c in enumerate(by_cut.values()) if rank < runners_up or c.cut in (INPUT, OUTPUT)]
     graph = planner.costs.graph
+    cut = resolve_cut(graph, best.cut)
     return PlanReport(
         **dict(_choice(planner, best, now)),
         model=planner.costs.model,
@@ -44,9 +46,24 @@ def make_plan(planner: Planner, now: Conditions, runners_up: int = 3) -> PlanRep
         link=now.link,
         slowdown=now.device_factor,
         reason=_reason(planner, best, [c for c in rivals if c.cut in (INPUT, OUTPUT)], now),
-        layer_states=layer_states(graph, resolve_cut(graph, best.cut)),
+        layer_states=layer_states(graph, cut),
+        crossing=_crossing(planner.costs, cut),
         runners_up=[_choice(planner, candidate, now) for candidate in rivals],
     )
+
+
+def _crossing(costs: Costs, cut: Cut) -> list[Crossing]:
+    return [
+        Crossing(
+            layer=value[0],
+            output=value[1],
+            size_bytes=round(costs.payloads[value].size_bytes),
+            users=[
+                user for user in costs.graph.consumers[value] if user not in cut.device and user != OUTPUT
+            ],
+        )
+        for value in cut.crossing
+    ]
 
 
 def describe(candidate: Candidate) -> Pass:
@@ -76,6 +93,7 @@ def _choice(planner: Planner, candidate: Candidate, now: Conditions) -> Choice:
         frames_per_s=1000 / max(slowest_stage_ms(times), 1e-6),
         estimated_energy_j=weighted(times, power_on(now.link, power_w)) / 1000 if power_w else None,
         agreement=candidate.agreement,
+        sure_agreement=candidate.sure_agreement,
         breaks=planner.breaks(candidate),
     )
 
@@ -114,6 +132,8 @@ def _remarks(planner: Planner, best: Candidate, now: Conditions) -> Iterator[str
         yield f"The plan's agreement is {best.agreement:.2%} ({best.trial.low:.2%} to {best.trial.high:.2%})."
     if now.device_factor != 1:
         yield f"The device is taken to be {now.device_factor:g} times slower than its profile."
+    if costs.offered is not None and OUTPUT not in costs.offered:
+        yield "The device was measured without the model's code; to offer it cuts, add --source to cutline profile."
     if planner.goal.min_agreement is None:
         return
     if costs.calibration is None:
