@@ -39,10 +39,13 @@ def create_app(folders: Sequence[Path], settings: Serving) -> FastAPI:
         version="1",
         lifespan=lifespan,
         responses=errors,
+        docs_url=None,  # FastAPI's own pages need the internet, and cannot ask for the token
+        redoc_url=None,
     )
     app.state.cutline = state
     for routes in (inference, predict, protocol, planning, models, devices, operations, page):
         app.include_router(routes.router)
+    app.mount(page.STATIC, page.Assets())
     app.add_middleware(inference.Shortcut)
     app.add_middleware(Guard, state=state)
 

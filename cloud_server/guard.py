@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from cloud_server.routes.page import locked_page
+from cloud_server.routes.page import STATIC, locked_page
 from cloud_server.state import State
 from shared import wire
 from shared.errors import BadMessage, CutlineError, Damaged, TooLarge, Unauthorized, Unavailable
@@ -30,6 +30,11 @@ _STALLED_BODY_S = 30
 _OPEN_PATHS = ("/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready")
 _CHECKSUM = wire.CHECKSUM.encode()
 _CALLER_ID = re.compile(rb"[\w.-]{1,64}")
+
+
+def _is_open(path: str) -> bool:
+    """The scripts that ask for the token must load without it."""
+    return path in _OPEN_PATHS or path.startswith(f"{STATIC}/")
 
 
 def error_response(
@@ -131,9 +136,9 @@ class Guard:
             await send(message)
 
         try:
-            if self._token and path not in _OPEN_PATHS and not self._authorised(headers):
-                if (scope["method"], path) == ("GET", "/"):
-                    return await locked_page()(scope, receive, send_with_headers)
+            if self._token and not self._authorised(headers) and not _is_open(path):
+                if scope["method"] == "GET" and (page := locked_page(path, headers.get(b"accept", b""))):
+                    return await page(scope, receive, send_with_headers)
                 raise Unauthorized(
                     "The server needs a token, and this one is missing or wrong. Set CUTLINE_TOKEN."
                 )

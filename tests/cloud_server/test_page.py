@@ -1,40 +1,83 @@
+"""The page and the reference, in Chromium. They share one file so that they share a browser and a server."""
+
 import itertools
 import os
+import re
+import shlex
 import shutil
-from urllib.parse import quote
+import signal
+import socket
+import threading
+from contextlib import contextmanager
+from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 import httpx
 import pytest
+import torch
+import uvicorn
 from playwright.sync_api import expect, sync_playwright
+from starlette.applications import Starlette
+from starlette.routing import Mount
+from torch import nn
 
+import cutline
+from benchmarks.fuzz import Gated
 from cutline.server_process import ServerProcess
-from shared.calibration import Calibration, Trial
+from shared.calibration import Calibration, Check, Precisions, Trial
+from tests import zoo
 
 TOKEN = "open-sesame"
 MARKUP = "<img src=x>"
+PHONE = {"width": 360, "height": 740}
+BRANCHES = [f"inception_branch{index}.0" for index in range(4)]
 
 expect.set_options(timeout=30_000)  # it only bounds a failure
 
 
-@pytest.fixture(scope="module")
-def api(tiny, tmp_path_factory):
-    """A server with a token. `tiny` is calibrated and `lonely` has no device."""
-    root = tmp_path_factory.mktemp("page")
-    for name in ("tiny", "lonely"):
-        shutil.copytree(tiny.folder, root / name)
-    shares = dict.fromkeys(("observed", "agreement", "low", "high"), 0.96)
-    trial = Trial(cut="stem.1", codec="q4", sent_bytes=9, reply_bytes=9, **shares)
-    calibration = Calibration(fingerprint=tiny.fingerprint, metric="top1", samples=50, trials=[trial])
-    (root / "tiny" / "calibration.json").write_text(calibration.model_dump_json())
-    env = os.environ | {"CUTLINE_TOKEN": TOKEN, "CUTLINE_HOME": str(root / "home")}
-    with (
-        ServerProcess(root / "tiny", root / "lonely", "--engine", "walker", env=env) as server,
-        httpx.Client(base_url=server.url, headers={"Authorization": f"Bearer {TOKEN}"}) as client,
-    ):
-        profile = client.get("/models/tiny").json()["profile"]
-        profile["layers"] = [layer | {"time_ms": 20} for layer in profile["layers"]]
-        client.put("/models/tiny/profiles/slow", json=profile).raise_for_status()
-        yield client
+class Wide(nn.Module):
+    """Four branches that each begin by shrinking the input, and then a layer with two outputs."""
+
+    def __init__(self):
+        super().__init__()
+        for name in BRANCHES:
+            rest = (layer for _ in range(3) for layer in (nn.Conv2d(2, 2, 1), nn.Tanh()))
+            self.add_module(name.removesuffix(".0"), nn.Sequential(nn.Conv2d(3, 2, 8, 8), *rest))
+
+    def forward(self, x):
+        first, second = torch.cat([branch(x) for branch in self.children()], 1).chunk(2, 1)
+        return first * second
+
+
+def gated():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return Gated().eval()
+
+
+def calibrate(folder, fingerprint, samples=500):
+    """q4 is expected above 99% and not sure of it, but reaches it as a draft."""
+
+    def trial(codec, sent_bytes, low, agreement, **more):
+        shares = {"low": low, "agreement": agreement, "observed": agreement, "high": 1}
+        return Trial(cut="stem.1", codec=codec, sent_bytes=sent_bytes, reply_bytes=9, **shares, **more)
+
+    checks = [Check(0, 0, 4, 0.008, 0.013), Check(0.5, 0.02, 0, 0.001, 0.004)]
+    calibration = Calibration(
+        fingerprint=fingerprint,
+        metric="top1",
+        samples=samples,
+        rows=samples,
+        trials=[trial("q4", 9, 0.987, 0.992, checks=checks), trial("q8", 900, 0.995, 0.999)],
+        precision_trials=[trial("q6", 90, 0.95, 0.96, precisions=Precisions("int8"))],
+    )
+    (folder / "next.json").write_text(calibration.model_dump_json())
+    (folder / "next.json").replace(folder / "calibration.json")
+
+
+def register(api, model, edge, time_ms=lambda layer: 20):
+    profile = api.get(f"/models/{model}").json()["profile"]
+    profile["layers"] = [layer | {"time_ms": time_ms(layer["name"])} for layer in profile["layers"]]
+    api.put(f"/models/{model}/profiles/{edge}", json=profile).raise_for_status()
 
 
 @pytest.fixture(scope="module")
@@ -45,26 +88,98 @@ def browser():
         yield playwright.chromium.launch(executable_path=chromium)
 
 
+@pytest.fixture(scope="module")
+def bundles(browser, tiny, tmp_path_factory):
+    """`classifier` is calibrated, `gated` is split by replay, and `lonely` never has a device."""
+    folder = tmp_path_factory.mktemp("page")
+    for name in ("classifier", "lonely"):
+        shutil.copytree(tiny.folder, folder / name)
+    calibrate(folder / "classifier", tiny.fingerprint)
+    cutline.prepare(Wide().eval(), (zoo.image(),), folder / "wide")
+    cutline.prepare(gated(), (zoo.image(),), folder / "gated")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def env(tmp_path_factory):
+    return os.environ | {"CUTLINE_TOKEN": TOKEN, "CUTLINE_HOME": str(tmp_path_factory.mktemp("page-home"))}
+
+
+@pytest.fixture(scope="module")
+def served(bundles, env):
+    with ServerProcess(bundles, "--engine", "walker", "--trust-code", env=env) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def api(served):
+    with httpx.Client(
+        base_url=served.url, headers={"Authorization": f"Bearer {TOKEN}"}, timeout=60
+    ) as client:
+        for edge in ("older", "slow"):
+            register(client, "classifier", edge, lambda layer: 10 if layer.startswith("stem") else 20)
+            register(client, "wide", edge, lambda layer: 0.1 if layer in BRANCHES else 100)
+        yield client
+
+
 @pytest.fixture
-def locked(browser, api):
-    """The page before it has the token. It may neither throw, break its policy, nor ask another host."""
+def tab(browser):
+    """It may neither throw, break its policy, ask another host, nor put the token in an address."""
     page, faults, asked = browser.new_page(), [], []
+    # ReDoc shows a logo from its makers' site, which the policy refuses.
+    expected = re.compile(r"Failed to load|redoc/logo-mini\.svg")
     page.on("pageerror", faults.append)
-    page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
-    page.on("request", lambda request: asked.append(request.url))
-    page.goto(str(api.base_url))
+    page.on(
+        "console", lambda line: line.type != "error" or expected.search(line.text) or faults.append(line.text)
+    )
+    page.on("requestfinished", lambda request: asked.append(request.url))
+    page.on("framenavigated", lambda frame: asked.append(frame.url))
+    page.route(
+        re.compile(r"^https?://(?!127\.0\.0\.1:)"),
+        lambda route: (faults.append(route.request), route.abort()),
+    )
+    page.clock.install()
     yield page
     page.close()
     assert faults == []
-    assert all(url.startswith(str(api.base_url)) for url in asked)
+    assert not [url for url in asked if TOKEN in url]
+
+
+def sign_in(page, token=TOKEN):
+    page.fill("#token", token)
+    page.press("#token", "Enter")
+
+
+def settled(page):
+    expect(page.locator("#answers")).to_have_attribute("aria-busy", "false")
+    return page
 
 
 @pytest.fixture
-def page(locked):
-    locked.fill("#token", TOKEN)
-    locked.press("#token", "Enter")
-    expect(locked.locator("#result")).to_be_visible()
-    return locked
+def visit(tab, served, api):
+    def visit(url=served.url, **view):
+        tab.goto(f"{url}/?{urlencode(view)}")
+        sign_in(tab)
+        expect(tab.locator("#controls")).to_be_visible()
+        return settled(tab)
+
+    return visit
+
+
+def poll(page):
+    page.clock.fast_forward(2000)
+
+
+def address(page):
+    return dict(parse_qsl(urlsplit(page.url).query))
+
+
+def boxes(page, selector):
+    """The text and the place of each match."""
+    script = (
+        "nodes => nodes.map(node => ({text: node.textContent, ...node.getBoundingClientRect().toJSON()}))"
+    )
+    return page.locator(selector).evaluate_all(script)
 
 
 def test_without_the_token_the_root_is_a_401_that_carries_only_the_static_page(api):
@@ -76,56 +191,389 @@ def test_without_the_token_the_root_is_a_401_that_carries_only_the_static_page(a
     assert httpx.post(api.base_url).json()["code"] == "unauthorized"
 
 
-def test_a_wrong_token_is_named_and_shows_nothing(locked):
-    locked.fill("#token", "guess")
-    locked.press("#token", "Enter")
-    expect(locked.locator("#error")).to_contain_text("token is wrong")
-    expect(locked.locator("#controls")).to_be_hidden()
+def test_only_the_static_files_are_open(served):
+    def status(path):
+        return httpx.get(served.url + path, headers={"Accept": "text/html"}).status_code
+
+    assert status("/static/main.js") == 200
+    assert status("/static/%2E%2E/index.html") == status("/static/%2E%2E/models") == 404
+    assert status("/openapi.json") == status("/models") == 401
 
 
-def test_the_plan_follows_the_link(page):
+def test_a_wrong_token_is_named_and_shows_nothing_and_signing_out_forgets_the_right_one(tab, served):
+    tab.goto(served.url)
+    sign_in(tab, "guess")
+    expect(tab.locator("#refused")).to_contain_text("token is wrong")
+    expect(tab.locator("#controls")).to_be_hidden()
+    sign_in(tab)
+    tab.click("#logout")
+    expect(tab.locator("#login")).to_be_visible()
+    expect(tab.locator("#refused")).to_be_hidden()
+
+
+def test_the_plan_follows_the_link_and_the_slower_device(visit):
+    page = visit(model="classifier")
     page.click("#links >> text=lan")
     expect(page.locator("#headline")).to_contain_text("Send the input")
-    expect(page.locator("#bandwidth-text")).to_have_text("1,000 Mbit/s")
-    page.fill("#rtt", "300")
+    expect(page.locator("#bandwidth_mbps")).to_have_value("1000")
+    page.fill("#rtt_ms-slider", "300")
     expect(page.locator("#headline")).to_contain_text("Run everything on the device")
+    page.fill("#slowdown-slider", "1")
+    expect(page.locator("#headline")).to_contain_text("Send the input")
+    expect(page.locator("#reason")).to_contain_text("10 times slower")
 
 
-def test_limits_and_calibration_change_the_plan(page):
-    page.fill("#bandwidth", "-1")
-    page.check("#keep")
-    expect(page.locator("#ranking")).to_contain_text("ruled out by keep_input")
-    expect(page.locator("#trials .quantised")).to_have_text("stem.1: q4, 9 B, 96%")
-    page.select_option("#agreement", "0.95")
-    expect(page.locator("#headline")).to_contain_text("Cut after stem.1")
+def test_a_reload_and_back_give_the_same_view(visit, served):
+    page = visit()
+    selects = {"model": "wide", "edge": "older", "objective": "throughput", "min_agreement": "0.95"}
+    numbers = {"bandwidth_mbps": "0.25", "rtt_ms": "700", "slowdown": "3"}
+    for key, value in selects.items():
+        page.select_option(f"#{key}", value)
+    for key, value in numbers.items():
+        page.fill(f"#{key}", value)
+    page.check("#keep_input")
+    settled(page).select_option("#cut", BRANCHES[3])
+    values, shown = selects | numbers | {"cut": BRANCHES[3]}, settled(page).inner_text("#result")
+    assert address(page) == values | {"keep_input": "true"}
+
+    for leave, come_back in (
+        (lambda: None, page.reload),
+        (lambda: page.goto(f"{served.url}/health/live"), page.go_back),
+        (lambda: (page.click("#links >> text=lan"), settled(page)), page.go_back),
+    ):
+        leave()
+        come_back()
+        for key, value in values.items():
+            expect(page.locator(f"#{key}")).to_have_value(value)
+        expect(page.locator("#keep_input")).to_be_checked()
+        expect(page.locator("#links [aria-pressed=true]")).to_have_count(0)
+        assert settled(page).inner_text("#result") == shown
 
 
-def test_an_inspected_cut_shows_every_tensor_that_crosses(page):
-    page.select_option("#cut", "block.conv1")
-    expect(page.locator("#graph .strong")).to_contain_text(["stem.1 (sent)", "block.conv1 (sent)"])
+def test_a_typed_number_is_one_step_back_and_a_bad_one_is_not_used(visit):
+    page = visit(bandwidth_mbps=2)
+    field = page.locator("#bandwidth_mbps")
+    field.clear()
+    field.press_sequentially("12.5")
+    field.fill("-1")
+    assert address(page)["bandwidth_mbps"] == "12.5"
+    page.go_back()
+    expect(field).to_have_value("2")
 
 
-def test_a_model_with_no_device_says_what_to_run(page, api):
+@pytest.mark.parametrize(
+    ("view", "place", "message"),
+    [
+        ({"model": MARKUP}, "#refusal", f"no model {MARKUP}"),
+        ({"slowdown": "much"}, "#refusal", "slowdown"),
+        ({"cut": "nowhere"}, "#cut-refusal", "Unknown cut 'nowhere'"),
+    ],
+)
+def test_an_address_that_cannot_be_shown_says_why(visit, view, place, message):
+    expect(visit(**view).locator(place)).to_contain_text(message)
+
+
+def test_a_frozen_server_shows_as_waiting_and_then_as_silent_until_it_thaws(visit, served):
+    page = visit(model="classifier", rtt_ms=300)
+    served.process.send_signal(signal.SIGSTOP)
+    try:
+        page.click("#links >> text=lan")
+        expect(page.locator("#waiting")).to_be_visible()
+        expect(page.locator("#answers")).to_have_attribute("aria-busy", "true")
+        page.clock.fast_forward(5000)
+        expect(page.locator("#error")).to_contain_text("does not answer")
+        with page.expect_event("requestfailed"):
+            page.clock.fast_forward(30_000)
+    finally:
+        served.process.send_signal(signal.SIGCONT)
+    poll(page)
+    expect(page.locator("#headline")).to_contain_text("Send the input")
+    expect(settled(page).locator("#error")).to_be_hidden()
+
+
+def test_the_page_notices_a_stopped_server_and_its_return(visit, bundles, env):
+    arguments = bundles / "classifier", "--engine", "walker"
+    with ServerProcess(*arguments, env=env) as first:
+        page = visit(first.url)
+    poll(page)
+    expect(page.locator("#error")).to_contain_text("does not answer")
+    expect(page.locator("#answers")).to_have_attribute("aria-busy", "true")
+    with ServerProcess(*arguments, port=first.port, env=env):
+        poll(page)
+        expect(page.locator("#error")).to_be_hidden()
+        expect(settled(page).locator("#headline")).to_be_visible()
+
+
+def test_a_cut_across_four_branches_shows_four_tensors_and_each_layer_on_its_side(visit, api):
+    page = visit(model="wide", bandwidth_mbps=0.5)
+    expect(page.locator("#headline")).to_contain_text("Cut across branches")
+    (frame,), (band,) = boxes(page, ".scroll:has(#graph)"), boxes(page, "#graph .band")
+    device, sent, server = (boxes(page, f"#nodes .{kind}") for kind in ("device", "upload", "server"))
+    assert [row["text"] for row in device] == ["input", *BRANCHES]
+    assert [row["text"] for row in sent] == [f"{name}: 128 B" for name in BRANCHES]
+    assert len(device) + len(server) == api.get("/models/wide").json()["layers"] + 1
+    assert all(row["bottom"] < band["top"] for row in device)
+    assert all(row["top"] > band["bottom"] for row in server)
+    assert frame["top"] <= band["top"] and band["bottom"] <= frame["bottom"]
+    expect(page.locator("#graph path.upload")).to_have_count(8)  # into each tensor, and out of it
+
+
+def test_the_graph_opens_at_the_cut_scrolls_to_every_layer_and_stays_there(visit, api):
+    cuts = api.get("/models/wide").json()["cuts"]
+    page = visit(model="wide", cut=cuts[-2])
+    frame, first = page.locator(".scroll:has(#graph)"), page.locator("#nodes g").first
+    frame.scroll_into_view_if_needed()
+    tensors = page.locator("#nodes .upload")
+    expect(tensors).to_have_text([f"{cuts[-2]}[{index}]: 256 B" for index in (0, 1)])
+    expect(tensors.last).to_be_in_viewport()
+    expect(first).not_to_be_in_viewport()
+    frame.hover()
+    page.mouse.wheel(0, -5000)
+    expect(first).to_be_in_viewport()
+    page.wait_for_function("frame => frame.scrollTop === 0", arg=frame.element_handle())
+    page.fill("#rtt_ms", "7")
+    assert settled(page).evaluate("frame => frame.scrollTop", frame.element_handle()) == 0
+
+
+def test_a_click_on_a_column_inspects_its_cut(visit):
+    page = visit(model="classifier")
+    page.click("#times [data-cut='block.conv1']")
+    expect(page.locator("#nodes .upload")).to_contain_text(["stem.1", "block.conv1"])
+
+
+def test_the_device_stays_chosen_under_another_model(visit, served):
+    page = visit(model="classifier")
+    expect(page.locator("#edge")).to_have_value("slow")
+    page.select_option("#edge", "older")
     page.select_option("#model", "lonely")
-    url = str(api.base_url).rstrip("/")
-    expect(page.locator("#command")).to_contain_text(f"cutline profile --server {url} --model lonely")
+    expect(page.locator("#missing")).to_contain_text("The device older has no profile of lonely")
+    expect(page.locator("#command")).to_contain_text(f"--server {served.url} --model lonely --edge older")
     expect(page.locator("#result")).to_be_hidden()
+    page.select_option("#model", "wide")
+    expect(settled(page).locator("#edge")).to_have_value("older")
 
 
-def test_300_layers_fit_a_phone_in_order_and_names_stay_text(page, api):
+def test_the_page_follows_a_new_model_its_devices_its_calibration_and_a_reload(visit, api, bundles, tiny):
+    page, folder = visit(model="young"), bundles / "young"
+
+    def reload(source):
+        shutil.rmtree(folder, ignore_errors=True)
+        if source:
+            shutil.copytree(source, folder)
+        api.post("/models/young/reload").raise_for_status()
+
+    def sees(place, text):
+        poll(page)
+        expect(page.locator(place)).to_contain_text(text)
+        expect(page.locator(place)).to_be_visible()
+
+    reload(tiny.folder)
+    sees("#missing", "No device has a profile of young")
+    register(api, "young", "first")
+    sees("#calibration", "Only exact plans")
+    register(api, "young", "second")
+    sees("#edge", "second")
+    expect(page.locator("#edge")).to_have_value("first")
+    register(api, "young", "first", lambda layer: 0)
+    page.clock.fast_forward(15_000)
+    sees("#headline", "Run everything on the device: 0 ms")
+    calibrate(folder, tiny.fingerprint, samples=77)
+    sees("#calibration", "77 samples")
+    reload(bundles / "wide")
+    register(api, "young", "first")
+    sees("#graph", BRANCHES[0])
+    expect(page.locator("#calibration")).to_contain_text("Only exact plans")
+    reload(None)
+    sees("#refusal", "no model young")
+
+
+def test_the_agreement_chart_names_its_dots_and_places_them_as_the_planner_judges_them(visit):
+    page = visit(model="classifier", min_agreement=0.99, bandwidth_mbps=0.1, rtt_ms=1)
+    expect(page.locator("#trials .chosen")).to_have_text("99%")
+    for name, figures, meets in (
+        ("stem.1, q4", "sure of 98.7%, expects 99.2%", False),
+        ("stem.1, q8", "sure of 99.5%", True),
+        ("stem.1, q6, int8 device", "sure of 95%", False),
+        ("This plan: stem.1, q4, with its redos", "sure of 99.6%", True),
+    ):
+        row = page.locator("#trials > div").filter(has=page.get_by_text(name, exact=True))
+        expect(row).to_contain_text(figures)
+        expect(row).to_have_class(re.compile("meets" if meets else "misses"))
+        dot, level = (row.locator(part).bounding_box() for part in (".dot", ".level"))
+        assert (dot["x"] + dot["width"] / 2 > level["x"]) == meets
+    expect(page.locator("#headline")).to_contain_text("Cut after stem.1, as a draft")
+    expect(page.locator("#inspected")).to_contain_text("2% of calls are redone by cutting at")
+
+
+def test_a_limit_names_what_it_rules_out(visit):
+    expect(visit(model="classifier", keep_input="true").locator("#ranking")).to_contain_text(
+        "input (all on the server): ruled out by keep_input"
+    )
+
+
+def test_the_command_for_a_replayed_model_asks_for_its_source(visit, cli, monkeypatch):
+    page = visit(model="gated", edge="board")
+    _, _, *command, flag, _ = shlex.split(page.inner_text("#command"))
+    assert flag == "--source"
+    monkeypatch.setenv("CUTLINE_TOKEN", TOKEN)
+
+    bare = cli(*command)
+    assert bare.returncode == 0 and "--source" in bare.stderr
+    poll(page)
+    expect(page.locator("#reason")).to_contain_text("add --source")
+
+    whole = cli(*command, flag, f"{__file__}:gated", "--repeats", 1)
+    assert whole.returncode == 0 and "--source" not in whole.stderr
+    page.reload()
+    expect(page.locator("#cut")).to_contain_text("second")
+    expect(page.locator("#reason")).not_to_contain_text("--source")
+
+
+def test_under_throughput_the_charts_measure_frames_per_second(visit, api):
+    view = {"model": "classifier", "objective": "throughput", "bandwidth_mbps": 5, "rtt_ms": 300}
+    page, plan = visit(**view), api.get("/partition/best", params=view).json()
+    expect(page.locator("#times-title")).to_contain_text("frames per second")
+    assert " ms" not in page.text_content("#times") + page.text_content("#ranking")
+    local = next(choice for choice in plan["runners_up"] if choice["cut"] == "output")
+    (best,), (alone,) = (
+        boxes(page, f"#times [data-cut='{one['cut']}'] rect[class]") for one in (plan, local)
+    )
+    assert best["height"] / alone["height"] == pytest.approx(
+        plan["frames_per_s"] / local["frames_per_s"], 0.05
+    )
+    bars = [bar["width"] for bar in boxes(page, "#ranking .bar i")]
+    assert bars[0] == pytest.approx(max(bars), abs=1) and bars[0] > 2 * bars[-1]
+
+
+def test_a_phone_has_a_short_headline_whole_words_and_controls_that_can_be_tapped(tab, visit):
+    tab.set_viewport_size(PHONE)
+    page = visit(model="wide", bandwidth_mbps=0.5)
+    assert page.locator("#headline").bounding_box()["height"] < 60
+    assert page.locator("#keep_input").bounding_box()["width"] >= 20
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+    broken_words = """nodes => nodes.flatMap(node => [...node.childNodes]).filter(text => {
+        const range = new Range();
+        range.selectNode(text);
+        return text.length && !/[ -]/.test(text.data) && range.getClientRects().length > 1;
+    }).map(text => text.data)"""
+    expect(page.locator("#ranking .name").first).to_have_text("+".join(BRANCHES))
+    assert page.locator("#result :is(p, span)").evaluate_all(broken_words) == []
+
+
+def test_300_layers_fit_a_phone_in_order_and_names_stay_text(tab, visit, api):
     """The answers are a real plan's, stretched, since preparing such a model would take most of a minute."""
     names = ["input", MARKUP, *map(str, range(299))]
-    plan = api.get("/partition/best", params={"model": "tiny", "link": "lan", "cut": "input"}).json()
-    plan["runners_up"] = [plan | {"cut": name} for name in [*names[1:-1], "output"]]
+    info = api.get("/models/classifier").json() | {"cuts": [*names[:-1], "output"]}
+    plan = api.get("/partition/best", params={"model": "classifier", "link": "lan", "cut": "input"}).json()
+    plan["runners_up"] = [plan | {"cut": name} for name in info["cuts"][1:]]
     plan["layer_states"] = dict.fromkeys(names, 2) | {"input": 1}
     dag = "".join(f"{quote(a)} {quote(b)}\n" for a, b in itertools.pairwise([*names, "output"]))
-    page.select_option("#model", "lonely")
-    expect(page.locator("#empty")).to_be_visible()
-    page.route("**/partition/best?*", lambda route: route.fulfill(json=plan))
-    page.route("**/files/dag", lambda route: route.fulfill(body=dag))
-    page.set_viewport_size({"width": 360, "height": 740})
-    page.select_option("#model", "tiny")
+    tab.route("**/models/classifier", lambda route: route.fulfill(json=info))
+    tab.route("**/partition/best?*", lambda route: route.fulfill(json=plan))
+    tab.route("**/files/dag", lambda route: route.fulfill(body=dag))
+    tab.set_viewport_size(PHONE)
+    page = visit(model="classifier")
     expect(page.locator("#times g")).to_have_count(301)
-    expect(page.locator("#graph title")).to_contain_text(["input", MARKUP, "0", "1"])
+    assert page.locator("#nodes .server").all_text_contents() == names[1:]
     assert page.locator("img").count() == 0
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+
+
+def test_the_table_follows_the_devices_reports_and_marks_an_old_version(visit, api, tiny):
+    page = visit()
+    plan = {"cut": MARKUP, "codec": "q4", "device_precision": "int8"}
+    current = {"name": "gate (north)", "version": tiny.fingerprint, "calls": 200, "fallbacks": 5, "redos": 20}
+    for report in (
+        {"name": "attic", "version": "f" * 32},
+        current | {"plan": plan, "link": {"bandwidth_mbps": 4.2, "rtt_ms": 61}},
+    ):
+        api.post("/devices", json=report | {"model": "classifier"}).raise_for_status()
+    poll(page)
+    newest, oldest = (page.locator("#devices tbody tr").nth(index).locator("th, td") for index in (0, 1))
+    recently = re.compile(r"\d+ seconds? ago")
+    cells = [
+        tiny.fingerprint[:8],
+        f"{MARKUP}, q4, int8 device",
+        "4.2 Mbit/s, 61 ms",
+        "200",
+        "2.5%",
+        "10%",
+        "",
+    ]
+    expect(newest).to_have_text(["gate (north)", recently, "classifier", *cells])
+    expect(oldest.locator("mark")).to_have_text("old")
+    assert page.locator("img").count() == 0
+
+
+@pytest.mark.parametrize("button", ["#forget", "#devices button[data-edge=spare]"])
+def test_a_profile_is_deleted_only_once_that_is_confirmed(visit, api, button):
+    register(api, "wide", "spare")
+    api.post("/devices", json={"name": "spare", "model": "wide", "version": ""}).raise_for_status()
+    page = visit(model="wide", edge="spare")
+    page.once("dialog", lambda dialog: dialog.dismiss())
+    page.click(button)
+    assert "spare" in api.get("/models/wide").json()["edges"]
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.click(button)
+    expect(page.locator("#edge option")).to_have_text(["slow", "older"])
+    assert api.get("/models/wide").json()["edges"] == ["slow", "older"]
+
+
+@contextmanager
+def listening(app):
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join(30)
+
+
+@pytest.fixture(scope="module")
+def prefixes(bundles, env, api):
+    """One app, under /mounted as Starlette mounts it and under /proxied with the prefix stripped."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUTLINE_HOME", env["CUTLINE_HOME"])
+        app = cutline.create_app(bundles / "classifier", engine="walker", token=TOKEN)
+    mounting = Starlette(routes=[Mount("/mounted", app)])
+
+    async def front(scope, receive, send):
+        if not scope["path"].startswith("/proxied"):
+            return await mounting(scope, receive, send)
+        return await app(scope | {"path": scope["path"].removeprefix("/proxied") or "/"}, receive, send)
+
+    with listening(front) as url:
+        yield url
+    app.state.cutline.close()
+
+
+@pytest.mark.parametrize("prefix", ["", "/mounted", "/proxied"])
+def test_docs_ask_for_the_token_and_send_it_with_no_internet(tab, served, prefixes, prefix):
+    root = prefixes + prefix if prefix else served.url
+    tab.goto(f"{root}/docs")
+    sign_in(tab)
+    route = tab.locator(".opblock").filter(has=tab.locator("[data-path='/models']"))
+    route.locator(".opblock-summary-control").click()
+    route.get_by_role("button", name="Try it out").click()
+    route.get_by_role("button", name="Execute").click()
+    expect(route.locator(".live-responses-table")).to_contain_text('"name": "classifier"')
+    expect(route.locator(".request-url")).to_contain_text(f"{root}/models")
+    assert TOKEN not in tab.content()
+
+
+@pytest.mark.parametrize("prefix", ["/mounted", "/proxied"])
+def test_the_page_works_under_a_prefix_that_is_typed_without_its_slash(tab, prefixes, prefix):
+    tab.goto(f"{prefixes}{prefix}?edge=absent")
+    sign_in(tab)
+    expect(tab.locator("#command")).to_contain_text(f"--server {prefixes}{prefix} --model classifier")
+    tab.select_option("#edge", "slow")
+    expect(tab.locator("#headline")).to_be_visible()
+
+
+def test_redoc_opens_with_the_token_that_the_page_was_given(visit, served):
+    page = visit()
+    page.goto(f"{served.url}/redoc")
+    expect(page.get_by_role("heading", name="Best Partition").first).to_be_visible()

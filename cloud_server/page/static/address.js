@@ -1,0 +1,18 @@
+// The view: all that the user has chosen. It is kept in the address, under the names that /partition/best uses.
+
+const DEFAULTS = {
+  model: "", edge: "", objective: "latency", min_agreement: "", keep_input: "false",
+  bandwidth_mbps: "5.85", rtt_ms: "50", slowdown: "1", cut: "",
+};
+
+export function readView() {
+  const query = new URLSearchParams(location.search);
+  return Object.fromEntries(Object.entries(DEFAULTS).map(([key, value]) => [key, query.get(key) || value]));
+}
+
+// Back returns to the view before this one, unless this one `amends` it.
+export function writeView(view, amends) {
+  const address = new URL(location);
+  address.search = new URLSearchParams(Object.entries(view).filter(([key, value]) => value !== DEFAULTS[key]));
+  if (address.href !== location.href) history[amends ? "replaceState" : "pushState"](null, "", address);
+}
