@@ -29,6 +29,7 @@ from tests import zoo
 TOKEN = "open-sesame"
 MARKUP = "<img src=x>"
 PHONE = {"width": 360, "height": 740}
+REDOC_LOGO = "redoc/logo-mini.svg"  # on its makers' site, so the policy refuses it
 BRANCHES = [f"inception_branch{index}.0" for index in range(4)]
 
 expect.set_options(timeout=30_000)  # it only bounds a failure
@@ -82,10 +83,14 @@ def register(api, model, edge, time_ms=lambda layer: 20):
 
 @pytest.fixture(scope="module")
 def browser():
+    """One that can reach nothing but loopback, and whose clock a test can move."""
     if not (chromium := shutil.which("chromium")):
         pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        context = playwright.chromium.launch(executable_path=chromium, args=[offline]).new_context()
+        context.clock.install()
+        yield context
 
 
 @pytest.fixture(scope="module")
@@ -126,23 +131,15 @@ def api(served):
 def tab(browser):
     """It may neither throw, break its policy, ask another host, nor put the token in an address."""
     page, faults, asked = browser.new_page(), [], []
-    # ReDoc shows a logo from its makers' site, which the policy refuses.
-    expected = re.compile(r"Failed to load|redoc/logo-mini\.svg")
     page.on("pageerror", faults.append)
-    page.on(
-        "console", lambda line: line.type != "error" or expected.search(line.text) or faults.append(line.text)
-    )
-    page.on("requestfinished", lambda request: asked.append(request.url))
+    page.on("console", lambda line: line.type == "error" and faults.append(line.text))
+    page.on("request", lambda request: asked.append(request.url))
     page.on("framenavigated", lambda frame: asked.append(frame.url))
-    page.route(
-        re.compile(r"^https?://(?!127\.0\.0\.1:)"),
-        lambda route: (faults.append(route.request), route.abort()),
-    )
-    page.clock.install()
     yield page
     page.close()
-    assert faults == []
-    assert not [url for url in asked if TOKEN in url]
+    assert [fault for fault in faults if not re.search(f"Failed to load|{REDOC_LOGO}", str(fault))] == []
+    assert [url for url in asked if not re.match(rf"(blob:)?http://127\.0\.0\.1:|.*{REDOC_LOGO}", url)] == []
+    assert [url for url in asked if TOKEN in url] == []
 
 
 def sign_in(page, token=TOKEN):
@@ -211,7 +208,7 @@ def test_a_wrong_token_is_named_and_shows_nothing_and_signing_out_forgets_the_ri
     expect(tab.locator("#refused")).to_be_hidden()
 
 
-def test_the_plan_follows_the_link_and_the_slower_device(visit):
+def test_the_plan_follows_the_link_the_slower_device_and_a_limit(visit):
     page = visit(model="classifier")
     page.click("#links >> text=lan")
     expect(page.locator("#headline")).to_contain_text("Send the input")
@@ -221,6 +218,8 @@ def test_the_plan_follows_the_link_and_the_slower_device(visit):
     page.fill("#slowdown-slider", "1")
     expect(page.locator("#headline")).to_contain_text("Send the input")
     expect(page.locator("#reason")).to_contain_text("10 times slower")
+    page.check("#keep_input")
+    expect(page.locator("#ranking")).to_contain_text("input (all on the server): ruled out by keep_input")
 
 
 def test_a_reload_and_back_give_the_same_view(visit, served):
@@ -261,16 +260,12 @@ def test_a_typed_number_is_one_step_back_and_a_bad_one_is_not_used(visit):
     expect(field).to_have_value("2")
 
 
-@pytest.mark.parametrize(
-    ("view", "place", "message"),
-    [
-        ({"model": MARKUP}, "#refusal", f"no model {MARKUP}"),
-        ({"slowdown": "much"}, "#refusal", "slowdown"),
-        ({"cut": "nowhere"}, "#cut-refusal", "Unknown cut 'nowhere'"),
-    ],
-)
-def test_an_address_that_cannot_be_shown_says_why(visit, view, place, message):
-    expect(visit(**view).locator(place)).to_contain_text(message)
+def test_an_address_that_cannot_be_shown_says_why(visit, served):
+    page = visit(cut="nowhere")
+    expect(page.locator("#cut-refusal")).to_contain_text("Unknown cut 'nowhere'")
+    for query, message in ((f"model={MARKUP}", f"no model {MARKUP}"), ("slowdown=much", "slowdown")):
+        page.goto(f"{served.url}/?{query}")
+        expect(page.locator("#refusal")).to_contain_text(message)
 
 
 def test_a_frozen_server_shows_as_waiting_and_then_as_silent_until_it_thaws(visit, served):
@@ -403,12 +398,6 @@ def test_the_agreement_chart_names_its_dots_and_places_them_as_the_planner_judge
         assert (dot["x"] + dot["width"] / 2 > level["x"]) == meets
     expect(page.locator("#headline")).to_contain_text("Cut after stem.1, as a draft")
     expect(page.locator("#inspected")).to_contain_text("2% of calls are redone by cutting at")
-
-
-def test_a_limit_names_what_it_rules_out(visit):
-    expect(visit(model="classifier", keep_input="true").locator("#ranking")).to_contain_text(
-        "input (all on the server): ruled out by keep_input"
-    )
 
 
 def test_the_command_for_a_replayed_model_asks_for_its_source(visit, cli, monkeypatch):
@@ -550,30 +539,27 @@ def prefixes(bundles, env, api):
     app.state.cutline.close()
 
 
-@pytest.mark.parametrize("prefix", ["", "/mounted", "/proxied"])
-def test_docs_ask_for_the_token_and_send_it_with_no_internet(tab, served, prefixes, prefix):
-    root = prefixes + prefix if prefix else served.url
-    tab.goto(f"{root}/docs")
-    sign_in(tab)
-    route = tab.locator(".opblock").filter(has=tab.locator("[data-path='/models']"))
-    route.locator(".opblock-summary-control").click()
-    route.get_by_role("button", name="Try it out").click()
-    route.get_by_role("button", name="Execute").click()
+def assert_try_it_out_works(page, root):
+    route = page.locator(".opblock").filter(has=page.locator("[data-path='/models']"))
+    for button in (".opblock-summary-control", ".try-out__btn", ".execute"):
+        route.locator(button).click()
     expect(route.locator(".live-responses-table")).to_contain_text('"name": "classifier"')
     expect(route.locator(".request-url")).to_contain_text(f"{root}/models")
-    assert TOKEN not in tab.content()
+    assert TOKEN not in page.content()
+
+
+def test_docs_ask_for_the_token_and_send_it_with_no_internet_and_redoc_shares_it(tab, served):
+    tab.goto(f"{served.url}/docs")
+    sign_in(tab)
+    assert_try_it_out_works(tab, served.url)
+    tab.goto(f"{served.url}/redoc")
+    expect(tab.locator("h2", has_text="Best Partition").first).to_be_visible()
 
 
 @pytest.mark.parametrize("prefix", ["/mounted", "/proxied"])
-def test_the_page_works_under_a_prefix_that_is_typed_without_its_slash(tab, prefixes, prefix):
+def test_the_page_and_docs_work_under_a_prefix_that_is_typed_without_its_slash(tab, prefixes, prefix):
     tab.goto(f"{prefixes}{prefix}?edge=absent")
     sign_in(tab)
     expect(tab.locator("#command")).to_contain_text(f"--server {prefixes}{prefix} --model classifier")
-    tab.select_option("#edge", "slow")
-    expect(tab.locator("#headline")).to_be_visible()
-
-
-def test_redoc_opens_with_the_token_that_the_page_was_given(visit, served):
-    page = visit()
-    page.goto(f"{served.url}/redoc")
-    expect(page.get_by_role("heading", name="Best Partition").first).to_be_visible()
+    tab.click("nav a")
+    assert_try_it_out_works(tab, prefixes + prefix)
