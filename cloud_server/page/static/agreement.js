@@ -1,7 +1,7 @@
 // The inspected plan and the calibrated passes: a named dot for each, against the chosen level.
 
 import { $, element, say, show, wrapping } from "./dom.js";
-import { agreement, bytes, passName } from "./words.js";
+import { agreement, bytes, passName, percent } from "./words.js";
 
 const LOWEST = 0.8, HIGHEST = 0.999, TICKS = [0.9, 0.99];
 const MAX_ROWS = 200;
@@ -19,7 +19,7 @@ function row({ name, size, sure, expected, inspected }, level) {
   const reach = at(sure, "reach");
   reach.style.width = `${Math.max(position(expected) - position(sure), 0)}%`;
   const verdict = sure >= (level ?? 1) ? "meets" : "misses";
-  const figures = `${bytes(size)}; sure of ${agreement(sure)}, expects ${agreement(expected)}`;
+  const figures = `${bytes(size)}; sure of ${agreement(sure)}, expects ${percent(expected, 2)}`;
   return element(
     "div", { class: `${verdict}${inspected ? " inspected" : ""}` },
     element("span", {}, wrapping(name), element("small", {}, figures)),

@@ -3,7 +3,7 @@
 export const rounded = (value) => (value >= 100 ? Math.round(value) : +value.toPrecision(3)).toLocaleString("en");
 export const ms = (value) => `${rounded(value)} ms`;
 export const bytes = (n) => (n >= 1e6 ? `${rounded(n / 1e6)} MB` : n >= 1e3 ? `${rounded(n / 1e3)} kB` : `${n} B`);
-export const percent = (share) => `${+(share * 100).toFixed(1)}%`;
+export const percent = (share, decimals = 1) => `${+(share * 100).toFixed(decimals)}%`;
 export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
 // Rounded down, so that a figure just under a level never reads as the level.
