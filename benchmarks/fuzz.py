@@ -130,7 +130,9 @@ def replay_seeds(bundle: Bundle, model: nn.Module) -> list[Seed]:
     seeds = []
     for name in bundle.cuts[:-1]:
         with ForwardPass(
-            partial(Recorder(model, replay.units, None, replay.cuts[name]).run, (args, {}))
+            partial(
+                Recorder(model, replay.units, bundle.manifest.signature, replay.cuts[name]).run, (args, {})
+            )
         ) as forward:
             trace, tensors = forward.value
         for codec in ("raw", "zstd", "pixels", "float16", "q4", "jpeg90"):

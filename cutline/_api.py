@@ -40,19 +40,28 @@ def prepare(
     depth: int = -1,
     preprocess: Any = None,
     labels: Sequence[str] | None = None,
+    outputs: Sequence[str | int] | None = None,
 ) -> Prepared:
     """Write `model` as a bundle in the folder `out`, checked against the original, which is left as it was.
 
     `args` and `kwargs` are one example call; devices can download its tensors. `depth` limits how many
     levels of modules are opened into layers. `preprocess` says how photos become inputs: a torchvision,
     timm or Hugging Face transform, or a dict with `size`, `resize`, `mean`, `std` and `interpolation`.
+    `outputs` names the only fields of the result that are wanted; the others are not computed or sent.
     """
     from cutline.models.transforms import describe
 
     _check_model(model)
     capture = require("dag.capture.build", "prepare")
     recipe = capture.Recipe(
-        depth=depth, preprocess=None if preprocess is None else describe(preprocess), labels=labels
+        depth=depth,
+        preprocess=None if preprocess is None else describe(preprocess),
+        labels=labels,
+        outputs=None
+        if outputs is None
+        else [outputs]
+        if isinstance(outputs, str)
+        else list(map(str, outputs)),
     )
     bundle = capture.build_bundle(
         model, args if isinstance(args, tuple | list) else (args,), kwargs or {}, Path(out), recipe
@@ -83,6 +92,7 @@ def connect(
     deadline_ms: float | None = None,
     fallback: bool = True,
     version: str | None = None,
+    may_send: Sequence[str] | None = None,
 ) -> Split:
     """The model that the server at `url` serves as `name`, split and ready to run at full speed.
 

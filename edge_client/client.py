@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from dag.bundle.calls import Arguments
+from dag.bundle.manifest import Outline
 from dag.bundle.reader import Bundle
 from edge_client.call import Result, run_call
 from edge_client.network.remote import Outdated
@@ -39,6 +40,16 @@ class Client:
     @property
     def bundle(self) -> Bundle | None:
         return self._session.bundle
+
+    @property
+    def outline(self) -> Outline:
+        """From the user's own model, for as long as the bundle is unknown."""
+        if self.bundle:
+            return self.bundle.manifest.outline
+        from dag.pytorch.outline import outline_of
+
+        assert self._versions.model is not None
+        return outline_of(self._versions.model)
 
     @property
     def cuts(self) -> list[str]:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Generator, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dag.values import copied, map_leaves
 from edge_client.call import Result
 from edge_client.client import Client
 from edge_client.stream import as_arguments
-from shared.errors import Unavailable
+from shared.errors import Unavailable, require
 from shared.photos import Photo, photo_array
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 class Split:
@@ -49,6 +52,10 @@ class Split:
             )
         args, kwargs = self._client.as_taken(((photo_array(bundle.manifest.preprocess, photo),), {}))
         return args[0] if args else next(iter(kwargs.values()))
+
+    def module(self) -> nn.Module:
+        """A module to put where the model was, such as in a pipeline or inside another model. It holds no weights."""
+        return require("edge_client.stand_in", "torch").stand_in(self, self._client.outline)
 
     @property
     def cuts(self) -> list[str]:

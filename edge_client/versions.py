@@ -52,6 +52,7 @@ class OneVersion:
     """For measuring: one session on a device that others share, which reports to no one. It takes `remote` over."""
 
     reporter: Reporter | None = None
+    model: nn.Module | None = None
 
     def __init__(self, remote: Remote, open_first: Callable[[], Session]) -> None:
         self.remote = remote
@@ -79,7 +80,7 @@ class Versions(OneVersion):
 
     def __init__(self, remote: Remote, model: nn.Module | None, options: ClientOptions, follow: bool) -> None:
         """It finds the bundle on the server or in the cache, or else starts with `model` alone."""
-        self._model, self._options = model, options
+        self.model, self._options = model, options
         self._follows = remote.follows = follow and model is None and options.connection.version is None
         self._lock = threading.Lock()  # held to replace the session
         self._found: CachedBundle | None = None  # ready for a call to adopt
@@ -93,7 +94,7 @@ class Versions(OneVersion):
             self._threads.append(Background(self._follow if self._follows else self._find))
 
     def _start(self) -> Session:
-        remote, model, options = self.remote, self._model, self._options
+        remote, model, options = self.remote, self.model, self._options
         remembered = recall(remote) if options.connection.fallback else None
         # Without a bundle, the whole model's need for memory is unknown, so a limit rules that out.
         alone = model if options.connection.fallback and options.goal.max_memory_mb is None else None
@@ -123,12 +124,12 @@ class Versions(OneVersion):
     def _matching_device(self, cache: CachedBundle) -> Device:
         """During a rollout, the user's own model may be a version that is old and still served."""
         try:
-            return Device(cache, self._model, self._options)
+            return Device(cache, self.model, self._options)
         except WeightsMismatch:
             for version in [] if self._options.connection.version else cache.served.old_versions:
                 with suppress(WeightsMismatch):
                     info = self.remote.info(version=version)
-                    return Device(CachedBundle(self.remote, info), self._model, self._options)
+                    return Device(CachedBundle(self.remote, info), self.model, self._options)
             raise
 
     def for_call(self) -> Session:
@@ -184,7 +185,7 @@ class Versions(OneVersion):
         elif version not in (served.fingerprint, *served.old_versions):
             gone = f"The server no longer has the version {version} of {name}, but {served.fingerprint}."
             session.router.server_failed(WeightsMismatch(f"{gone} Connect again with that one."))
-        elif version != served.fingerprint and self._model is not None and not self._told:
+        elif version != served.fingerprint and self.model is not None and not self._told:
             self._told = True
             log.warning(
                 "The server has a new version of %s, %s, which a client with its own model cannot follow. "

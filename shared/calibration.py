@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_serializer, model_validator
 
 FLOAT32, INT8 = "float32", "int8"
 
@@ -65,7 +65,7 @@ class Int8(BaseModel):
 class Calibration(BaseModel):
     format_version: Literal[1] = 1
     fingerprint: str
-    metric: Literal["top1", "pixels", "l2", "none"]
+    metric: Literal["top1", "pixels", "boxes", "l2", "none"]
     samples: int
     trials: list[Trial] = Field(description="Lossy codecs, with float32 at both ends.")
     # Apart from `trials`, where a reader that knows no precisions would take them for a plain codec's.
@@ -75,6 +75,18 @@ class Calibration(BaseModel):
         default=None, description="Which of the model's outputs holds the class scores."
     )
     rows: int = Field(default=0, description="Of class scores, over all samples.")
+    boxes: bool = Field(default=False, description="The metric is boxes, whatever `metric` says.")
+
+    @model_validator(mode="after")
+    def _read_metric(self) -> Calibration:
+        self.boxes |= self.metric == "boxes"
+        self.metric = "boxes" if self.boxes else self.metric
+        return self
+
+    @field_serializer("metric", when_used="json")
+    def _stored_metric(self, metric: str) -> str:
+        """The first release refuses a calibration whose metric it does not know."""
+        return "none" if self.boxes else metric
 
 
 def sure_agreement(checks: Iterable[Check], rows: int) -> float:

@@ -56,6 +56,9 @@ class Goal(Options):
         description="Allow int8 and lossy codecs, if calibrated to agree this often, such as 0.99.",
     )
     keep_input: bool = Field(default=False, description="Never send the input, or a mere reshaping of it.")
+    may_send: list[str] | None = Field(
+        default=None, description="Inputs that keep_input lets go, such as attention_mask."
+    )
     earliest_cut: str | None = Field(default=None, description="Run at least this much on the device.")
     max_memory_mb: Positive | None = Field(
         default=None, description="The device's memory for weights and tensors."
@@ -63,6 +66,15 @@ class Goal(Options):
     power_w: Annotated[Positive, Field(le=1e6)] | None = Field(
         default=None, description="The device's power while it computes, for the energy estimate."
     )
+
+    @field_validator("may_send", mode="before")
+    @classmethod
+    def _names(cls, given: Any) -> Any:
+        """A flag or a query may have commas between them."""
+        parts = [given] if isinstance(given, str) else given
+        if not isinstance(parts, list | tuple) or not all(isinstance(part, str) for part in parts):
+            return given
+        return [name for part in parts for name in part.replace(",", " ").split()] or None
 
     @model_validator(mode="after")
     def _energy_needs_power(self) -> Goal:

@@ -82,7 +82,7 @@ def photo_array(preprocess: Preprocess | None, photo: Photo) -> np.ndarray:
 
 def preprocessed(preprocess: Preprocess, image: Image.Image, name: str = "The photo") -> np.ndarray:
     """A contiguous float32 array of shape (1, channels, *size)."""
-    height, width = preprocess.resized(image.height, image.width)
+    (height, width), (top, left), size = preprocess.window(image.height, image.width)
     if height * width > 2 * MAX_SIDE**2:
         raise BadInput(f"{name} is too narrow to resize, at {image.width}x{image.height}. Crop it first.")
     grey = preprocess.grey or ("before_resize" if preprocess.channels == 1 else None)
@@ -92,9 +92,7 @@ def preprocessed(preprocess: Preprocess, image: Image.Image, name: str = "The ph
     if grey == "after_resize":
         image = image.convert("L")
 
-    to_int = round if preprocess.crop_rounding == "even" else int
-    top, left = to_int((height - preprocess.size[0]) / 2), to_int((width - preprocess.size[1]) / 2)
-    rows, columns = slice(top, top + preprocess.size[0]), slice(left, left + preprocess.size[1])
+    rows, columns = slice(top, top + size[0]), slice(left, left + size[1])
     pixels = np.atleast_3d(np.asarray(image))
     how = preprocess.interpolation, preprocess.resampler != "torch_float"
     pixels = resampled(pixels.transpose(1, 2, 0), width, columns, *how)

@@ -38,7 +38,7 @@ class ReplayedModel(Served):
         self._replay = replay
 
     def measure(self, whole: Replayer) -> None:
-        hooked = Hooked(whole.model, self.bundle.manifest.signature.autocast)
+        hooked = Hooked(whole.model, self.bundle.manifest.signature)
         try:
             self.profile = watching_load(
                 lambda: profile_model(self.bundle, hooked, "server", self.engine_name)

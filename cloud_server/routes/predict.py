@@ -9,8 +9,9 @@ from pydantic import BaseModel, Field
 
 from cloud_server.exchange import Exchange, binary_schema
 from cloud_server.models.served import Served
-from dag.answers import describe_answer
+from dag.answers import Legend, View, describe_answer
 from dag.bundle.calls import Arguments, as_example_takes
+from dag.detections import MIN_SCORE
 from dag.graph.nodes import INPUT
 from dag.graph.structure import Structure, unflatten
 from dag.values import like
@@ -29,12 +30,25 @@ class ClassScore(BaseModel):
     score: float
 
 
+class Box(BaseModel):
+    label: str
+    score: float
+    box: list[float] = Field(description="x0, y0, x1, y1 in the upright photo's pixels.")
+
+
+class Segment(BaseModel):
+    label: str
+    share: float = Field(description="Of the pixels.")
+
+
 class Prediction(BaseModel):
     """The fields of `cutline infer --json`."""
 
     top: list[ClassScore] = Field(
         description="The best classes. It is empty unless the model is a classifier."
     )
+    boxes: list[Box] | None = Field(default=None, description="A detector's, the surest first.")
+    segments: list[Segment] | None = Field(default=None, description="A segmenter's, the largest first.")
     cut: str = INPUT
     codec: str = "photo"
     bytes_sent: int
@@ -50,11 +64,18 @@ class Prediction(BaseModel):
     openapi_extra={"requestBody": {"required": True, **binary_schema("application/octet-stream")}},
 )
 async def predict(
-    name: str, http: Request, top: Annotated[int, Query(ge=1)] = 5, version: str | None = None
+    name: str,
+    http: Request,
+    top: Annotated[int, Query(ge=1)] = 5,
+    min_score: Annotated[float, Query(ge=0, le=1)] = MIN_SCORE,
+    version: str | None = None,
 ) -> Response:
     """Run the whole model on the photo whose file is the body, with the bundle's preprocessing and labels."""
 
+    view: View
+
     def read(served: Served) -> Arguments:
+        nonlocal view
         manifest = served.bundle.manifest
         if manifest.preprocess is None:
             raise BadInput(
@@ -65,12 +86,14 @@ async def predict(
                 "The body must be the photo's file itself, as curl --data-binary @cat.jpg sends it."
             )
         image = read_photo(body, int(served.settings.max_body_mb * _PIXELS_PER_MB), _FORMATS)
+        view = View.of(image.height, image.width, manifest.preprocess)
         return as_example_takes(manifest, (preprocessed(manifest.preprocess, image),), {})
 
     def write(served: Served, leaves: list[Any], structure: Structure) -> Prediction:
         output, bundle = unflatten(structure, like(leaves, ())), served.bundle
+        legend = Legend.of(bundle.manifest.labels, bundle.manifest.outline)
         return Prediction(
-            **describe_answer(output, bundle.manifest.labels, top),
+            **describe_answer(output, legend, lambda: view, top, min_score),
             bytes_sent=len(body),
             latency_ms=round(exchange.server_ms, 3),
             version=bundle.fingerprint,

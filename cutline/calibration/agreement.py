@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from dag.answers import class_scores, main_tensor
+from dag.detections import detections_in
 from dag.graph.structure import flatten
 from shared.calibration import Check
 
-Metric = Literal["top1", "pixels", "l2", "none"]
+Metric = Literal["top1", "pixels", "boxes", "l2", "none"]
 
-_USELESS_BELOW = 0.9  # a pass that agrees less is dropped
+USELESS_BELOW = 0.9  # a pass that agrees less is dropped
 _RESAMPLES = 500
 _INTERVAL = (0.025, 0.975)
 
@@ -35,6 +36,8 @@ def most_certifiable(samples: int) -> float:
 
 def guess_metric(output: Any, inputs: Sequence[torch.Tensor], classifies: bool) -> Metric:
     """Class scores look like an embedding or a regression, so `classifies` must say that they are."""
+    if detections_in(output, None):
+        return "boxes"
     if "box" in str(flatten(output)[1]):
         return "none"
     if class_scores(output) is not None:
@@ -77,15 +80,20 @@ class MeanTally(Tally):
         self._scores.append(self._score(reference, output))
 
     def useless(self) -> bool:
-        return len(self._scores) >= 4 and np.mean(self._scores) < _USELESS_BELOW  # type: ignore[return-value]
+        return len(self._scores) >= 4 and np.mean(self._scores) < USELESS_BELOW  # type: ignore[return-value]
 
     def estimate(self) -> Estimate:
         scores = np.array(self._scores)
-        means = np.random.default_rng(0).choice(scores, (_RESAMPLES, len(scores))).mean(axis=1)
-        low, high = np.quantile(means, _INTERVAL)
         # As if one more sample had been ten times as bad as the worst.
-        doubt = min(10 * (1 - scores.min()), 1) / (len(scores) + 1)
-        return Estimate(scores.mean(), scores.mean(), max(low - doubt, 0), high)
+        return weighted_estimate(scores, np.ones(len(scores)), min(10 * (1 - scores.min()), 1))
+
+
+def weighted_estimate(scores: np.ndarray, weights: np.ndarray, unseen_loss: float) -> Estimate:
+    """A bootstrap over the samples, lowered by what one more that is unlike them might lose."""
+    picks = np.random.default_rng(0).choice(len(scores), (_RESAMPLES, len(scores)))
+    low, high = np.quantile(np.average(scores[picks], 1, weights[picks]), _INTERVAL)
+    mean = float(np.average(scores, weights=weights))
+    return Estimate(mean, mean, max(low - unseen_loss / (len(scores) + 1), 0), high)
 
 
 def _pixel_agreement(reference: Any, output: Any) -> float:

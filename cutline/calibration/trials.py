@@ -14,9 +14,11 @@ import numpy as np
 import torch
 
 from cutline.calibration.agreement import MeanTally, Metric, Tally, guess_metric
+from cutline.calibration.boxes import BoxTally
 from cutline.calibration.flips import FlipTally, margins_of
 from cutline.calibration.int8 import make_int8, store_answer
-from dag.answers import class_scores, main_tensor
+from dag.answers import Legend, class_scores, main_tensor
+from dag.detections import detections_in
 from dag.engines.select import Engine, Part
 from dag.graph.cuts import Cut
 from dag.graph.nodes import OUTPUT
@@ -103,6 +105,10 @@ class Calibrator:
             raise BadOption(
                 f"The output of {bundle.name} has no class scores for the metric {self.metric}. Use l2."
             )
+        if self.metric == "boxes" and not detections_in(first, None):
+            raise BadOption(
+                f"The output of {bundle.name} has no boxes that Cutline can read. Use the metric l2."
+            )
         self._margins, self._scores = np.zeros((0, 1)), None
         if self.metric == "top1" and len(outputs := flatten(first)[0]) == len(bundle.graph.outputs):
             self._scores = next(index for index, leaf in enumerate(outputs) if leaf is main)
@@ -176,13 +182,15 @@ class Calibrator:
             yield from [(RAW, precisions)] * (precisions != Precisions())
             yield from ((c, precisions) for c in lossy if INT8 not in precisions or c.name in _COARSE_CODECS)
 
+    def _tally(self) -> Tally:
+        if self.metric == "boxes":
+            return BoxTally(Legend.of(self._bundle.manifest.labels, self._bundle.manifest.outline).classes)
+        return FlipTally(self._margins) if self.metric == "top1" else MeanTally(self.metric)
+
     def _try(self, cut: Cut) -> Iterator[Trial]:
         bundle, (heads, tails) = self._bundle, self._parts(cut)
         example_bytes = sum(bundle.info(value).size_bytes for value in bundle.inputs)
-        tallies: dict[Mix, Tally] = {
-            mix: FlipTally(self._margins) if self.metric == "top1" else MeanTally(self.metric)
-            for mix in self._mixes(cut, heads, tails)
-        }
+        tallies: dict[Mix, Tally] = {mix: self._tally() for mix in self._mixes(cut, heads, tails)}
         sizes: dict[Mix, list[tuple[float, float]]] = {mix: [] for mix in tallies}
 
         def undecided(margin: float) -> list[Mix]:

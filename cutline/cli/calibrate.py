@@ -25,7 +25,8 @@ def calibrate(
     options: dict[str, Any],
     cuts: flags.Cuts = None,
     metric: Annotated[
-        Literal["top1", "pixels", "l2"] | None, typer.Option(help="By default, from the output's shape.")
+        Literal["top1", "pixels", "boxes", "l2"] | None,
+        typer.Option(help="By default, from the output's shape."),
     ] = None,
     max_samples: Annotated[int, typer.Option(min=1, help="They are held in memory.")] = 1000,
     precision: Annotated[
@@ -49,9 +50,7 @@ def calibrate(
     placement, bundle = build(Placement, **options), Bundle(folder)
     manifest = bundle.manifest
     if not bundle.kind.has_layers:
-        return show.out.print(
-            f"{bundle.name} is split by replay, as detectors are, so it stays lossless. Nothing was stored."
-        )
+        return show.out.print(f"{bundle.name} is split by replay, so it stays lossless. Nothing was stored.")
     names = flags.cut_names(cuts, bundle.cuts[:-1]) or promising_cuts(bundle)
     chosen = list({cut.key: cut for cut in map(bundle.cut, names) if not cut.local}.values())
     engine = Engine(bundle, placement.engine, torch_device(placement.device))
@@ -75,7 +74,9 @@ def calibrate(
 
 def _print_trials(bundle: Bundle, calibration: Calibration) -> None:
     if calibration.metric == "none":
-        return show.out.print(f"{bundle.name} is a detector, so it stays lossless.")
+        return show.out.print(
+            f"{bundle.name} gives boxes in a form that Cutline cannot read, so it stays lossless."
+        )
     blocks = {
         layer: name for name, layer in sorted(bundle.graph.aliases.items(), key=lambda pair: -len(pair[0]))
     }

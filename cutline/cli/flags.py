@@ -74,9 +74,13 @@ def numbers(text: str | None, flag: str, kind: type = int) -> tuple[Any, ...] | 
     return values
 
 
+def names(given: list[str] | None) -> list[str]:
+    """From a flag that may be repeated, or have commas between them."""
+    return [name.strip() for entry in given or () for name in entry.split(",") if name.strip()]
+
+
 def cut_names(given: list[str] | None, every: list[str]) -> list[str]:
-    names = [name.strip() for entry in given or () for name in entry.split(",") if name.strip()]
-    return every if names == ["all"] else names
+    return every if names(given) == ["all"] else names(given)
 
 
 def model_path(spec: str | None) -> Path | None:
@@ -86,10 +90,10 @@ def model_path(spec: str | None) -> Path | None:
     return path if path and path.exists() else None
 
 
-def _plain_type(annotation: Any) -> type:
+def _plain_type(annotation: Any) -> Any:
     """The type that the command line parses. The option's group validates the rest."""
-    for kind in (bool, int, float, Path):
-        if annotation is kind:
+    for kind in (bool, int, float, Path, list[str]):
+        if annotation == kind:
             return kind
     arguments = get_args(annotation)
     return _plain_type(arguments[0]) if arguments else str

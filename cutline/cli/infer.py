@@ -49,16 +49,27 @@ def infer(
     out: Annotated[
         Path | None, typer.Option(help="Save the output: a .npy, .npz or .pt file, or a folder.")
     ] = None,
+    min_score: Annotated[
+        float, typer.Option(min=0, max=1, help="Leave out a detector's boxes below this.")
+    ] = 0.5,
+    draw: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Save each photo here, with its boxes or masks.")
+    ] = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Run files through a served model. Several files overlap on the device, the link and the server."""
+    from cutline.cli.answers import Answers
     from cutline.files.inputs import expand, read_input
     from cutline.files.outputs import save_output
+    from dag.answers import Legend
     from dag.values import map_leaves, to_tensor
     from edge_client.api import open_client
 
     paths = expand(files)
     targets = _targets(paths, out)
+    if draw and any(path.resolve().parent == draw.resolve() for path in paths):
+        raise BadOption(f"{draw} holds the photos themselves. Choose another folder for --draw.")
+    pictures = _files_in(draw, paths, ".jpg", "--draw") if draw else {}
     show.refuse_overwrite(out, weights)
     if saves_tensors := bool(out and out.suffix.lower() == ".pt"):
         require("torch", "torch")
@@ -69,6 +80,8 @@ def infer(
     ) as client:
         described = client.bundle.manifest if client.bundle else own
         assert described is not None
+        legend = Legend.of(described.labels, client.outline)
+        answers = Answers(described.preprocess, legend, top, min_score, as_json)
 
         def frames() -> Iterator[Arguments | CutlineError]:
             for path in paths:
@@ -86,18 +99,19 @@ def infer(
 
         results = client.stream(frames(), run) if len(paths) > 1 else map(run, frames())
         for path, result in zip(paths, results, strict=True):
-            if isinstance(result, CutlineError):
+            try:
+                if isinstance(result, CutlineError):
+                    raise result
+                saved = {key: files[path] for key, files in (("out", targets), ("drawn", pictures)) if files}
+                if targets:
+                    save_output(result.output, targets[path])
+                if pictures:
+                    answers.draw(path, result.output, pictures[path])
+                answers.print(path, result, saved)
+            except _OWN_FAULTS as error:
                 failures += 1
-                show.err.print(
-                    show.plain(
-                        f"error: {result}" if str(path) in str(result) else f"error: {path}: {result}"
-                    ),
-                    style="red",
-                )
-                continue
-            if targets:
-                save_output(result.output, targets[path])
-            _report(path, result, described.labels, top, targets.get(path), as_json)
+                message = f"error: {error}" if str(path) in str(error) else f"error: {path}: {error}"
+                show.err.print(show.plain(message), style="red")
     if failures:
         raise typer.Exit(1)
 
@@ -116,52 +130,16 @@ def _targets(paths: list[Path], out: Path | None) -> dict[Path, Path]:
         raise BadOption(
             f"--out takes a folder, or a file that ends in {', '.join(SUFFIXES)}; {out} is neither."
         )
+    return _files_in(out, paths, ".npz", "--out")
+
+
+def _files_in(folder: Path, paths: list[Path], suffix: str, flag: str) -> dict[Path, Path]:
     targets: dict[Path, Path] = {}
     inputs, taken = {path.resolve() for path in paths}, set()
     for number, path in enumerate(paths):
         stem = path.stem if path.stem.lower() not in taken else f"{path.stem}-{number}"
         taken.add(stem.lower())
-        targets[path] = out / f"{stem}.npz"
+        targets[path] = folder / f"{stem}{suffix}"
         if targets[path].resolve() in inputs:
-            raise BadOption(f"{targets[path]} is an input, so it is not overwritten. Choose another --out.")
+            raise BadOption(f"{targets[path]} is an input, so it is not overwritten. Choose another {flag}.")
     return targets
-
-
-def _report(
-    path: Path, result: Result, labels: list[str] | None, count: int, saved: Path | None, as_json: bool
-) -> None:
-    from dag.answers import describe_answer
-    from dag.graph.structure import tensors_in
-
-    described = describe_answer(result.output, labels, count)
-    if as_json:
-        line = {
-            "file": str(path),
-            **described,
-            "cut": result.cut,
-            "codec": result.codec,
-            "bytes_sent": result.bytes_sent,
-        }
-        line |= {"ran_locally": result.ran_locally, "latency_ms": round(result.timings["total"], 3)}
-        line |= {"redone": result.redone, "version": result.version}
-        show.print_json(
-            line
-            | ({"out": str(saved)} if saved else {})
-            | ({"fallback": result.fallback} if result.fallback else {})
-        )
-        return
-    if best := described["top"]:
-        answer = f"{best[0]['label']} ({best[0]['score']:.1%})"
-    else:
-        shapes = ", ".join(
-            str(tuple(tensor.shape)) for tensor in list(tensors_in(result.output, arrays=True))[:4]
-        )
-        answer = f"output {shapes}, " + (f"saved as {saved}" if saved else "not saved (use --out)")
-    route = (
-        "on the device"
-        if result.ran_locally
-        else f"cut {result.cut}, {result.codec}, {result.bytes_sent / 1000:.1f} kB"
-    )
-    why = " as the server gave no answer" if result.fallback else ""
-    why += ", redone" * result.redone
-    show.out.print(show.plain(f"{path}: {answer}  [{route}{why}, {result.timings['total']:.0f} ms]"))

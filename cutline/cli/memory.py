@@ -56,8 +56,8 @@ def memory(
         )
         # The example gives only the rank and dtype where the flags give the sizes.
         tiny = [1] * len(shape) if shape else (1, 3, 1, 1) if sides and not source.input_shape else None
-        example, _ = example_for(source, None if shape else source.preprocess, None, tiny)
-        needs = model_memory(source.model, example, workload)
+        args, kwargs = example_for(source, None if shape else source.preprocess, None, tiny)
+        needs = model_memory(source.model, args or tuple(kwargs.values())[:1], workload)
     fits = {
         place: {
             "free_bytes": room,

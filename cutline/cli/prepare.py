@@ -27,6 +27,9 @@ def prepare(
     mean: flags.Mean = None,
     std: flags.Std = None,
     labels: flags.Labels = None,
+    outputs: Annotated[
+        list[str] | None, typer.Option(help="The only fields of the result to keep, with commas between.")
+    ] = None,
     depth: Annotated[int, typer.Option(help="How many levels of modules to open; -1 for all.")] = -1,
     layers: Annotated[
         Path | None, typer.Option(help="In place of MODEL: a folder of pytorchtool .pkl files.")
@@ -74,6 +77,7 @@ def prepare(
         source.code,
         source.notes,
         lambda step: show.err.print(f"{step} ..."),
+        flags.names(outputs) or source.outputs,
     )
     bundle = capture.build_bundle(source.model, args, kwargs, out, recipe)
 
@@ -84,6 +88,14 @@ def prepare(
         show.out.print(notice)
     elif manifest.no_onnx:
         show.out.print(f"The walker will run it, not ONNX Runtime: {manifest.no_onnx}.")
+    if preprocess and preprocess.aspect and manifest.preprocess and not manifest.aspect:
+        show.out.print(
+            "The model takes only some sizes, so photos are stretched to {}x{}.".format(
+                *manifest.preprocess.size[::-1]
+            )
+        )
+    if manifest.signature.outputs:
+        show.out.print(f"Of the model's result, it keeps {', '.join(manifest.signature.outputs)}.")
     inputs = ", ".join(describe_input(manifest, index) for index in range(len(bundle.inputs)))
     show.out.print(
         f"Wrote {out}: {len(bundle.graph.layers)} layers, {len(bundle.cuts)} cuts; it takes {inputs}."

@@ -52,9 +52,13 @@ def expand(paths: Iterable[Path]) -> list[Path]:
     return files
 
 
+def is_arrays(path: Path) -> bool:
+    return path.suffix.lower() in _ARRAYS
+
+
 def read_input(path: Path, preprocess: Preprocess | None) -> Arguments:
     """The (args, kwargs) in a file. Arrays are passed as they are: only photos are preprocessed."""
-    if path.suffix.lower() in _ARRAYS:
+    if is_arrays(path):
         named = _read_arrays(path)
         args: list[np.ndarray] = []
         while f"arr_{len(args)}" in named:

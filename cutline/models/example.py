@@ -32,6 +32,8 @@ def example_for(
             shape[0] if shape else 1, 1, 1, 1
         )
         return (images,), {}
+    if source.example and not shape:
+        return (), source.example
     shape = shape or source.input_shape
     if not shape:
         raise BadOption(

@@ -13,13 +13,14 @@ from cutline.models import checkpoints
 from cutline.models.request import Request, Source
 from cutline.models.transforms import describe
 from shared.errors import UnknownModel, require, suggest
-from shared.preprocess import Preprocess
+from shared.preprocess import Aspect, Preprocess
 
 _AUX_HEADS = ("AuxLogits", "aux1", "aux2", "aux_classifier")
 _TRAINED_WITHOUT_EPS = {
     f"{name}_resnet50_fpn" for name in ("fasterrcnn", "maskrcnn", "keypointrcnn", "retinanet")
 }
 _VIDEO_FRAMES = 16
+_MOST_OBLONG = 4  # a longer panorama is made smaller
 
 
 def load(name: str, request: Request) -> Source:
@@ -62,11 +63,12 @@ def load(name: str, request: Request) -> Source:
         return Source(model, describe(preset), request.labels(labels), notes=notes)
     if task == "segmentation":
         side = preset.resize_size[0]
-        preprocess = Preprocess(size=(side, side), mean=preset.mean, std=preset.std)
-    else:  # a detector normalises inside its own forward
-        side = model.transform.min_size[-1]
-        preprocess = Preprocess(size=(side, side))
-    notes.append(f"Photos are stretched to {side}x{side} (or --size), and results are in those coordinates.")
+        aspect = Aspect(longest=_MOST_OBLONG * side)
+        preprocess = Preprocess(size=(side, side), mean=preset.mean, std=preset.std, aspect=aspect)
+    else:  # a detector resizes and normalises inside its own forward
+        side, stretches = model.transform.min_size[-1], model.transform.fixed_size
+        aspect = Aspect(longest=_MOST_OBLONG * side if stretches else model.transform.max_size, enlarge=False)
+        preprocess = Preprocess(size=(side, side), aspect=aspect)
     return Source(model, preprocess, request.labels(labels), notes=notes)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from torch import nn
 
@@ -20,6 +21,8 @@ class Source:
     input_shape: tuple[int, ...] | None = None  # with batch 1; only where `preprocess` is None
     code: ModuleType | None = None  # the user's file, which the model's classes may live in
     notes: list[str] = field(default_factory=list)
+    example: dict[str, Any] | None = None  # keywords, for text and speech
+    outputs: list[str] | None = None  # the fields that are kept unless --outputs says otherwise
 
 
 @dataclass(frozen=True)

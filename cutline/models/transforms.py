@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from shared.errors import BadOption, one_line, suggest
 from shared.photos import preprocessed
-from shared.preprocess import Preprocess
+from shared.preprocess import MAX_SIDE, Preprocess
 
 _INSTEAD = "Give preprocess a dict of size, resize, mean and std, or leave it out and send tensors."
 _TO_UINT8 = {"ToImage", "PILToTensor", "MaybePILToTensor"}
@@ -69,7 +69,10 @@ def override(
     fields = base.model_dump() if base else {}
     if size:
         fields["size"] = height, width = _pair(size)
-        if base and isinstance(base.resize, int):
+        if base and base.aspect:  # one number is the shorter side, and two are a shape to stretch to
+            longest = min(round(base.aspect.longest * height / base.size[0]), MAX_SIDE)
+            fields["aspect"] = None if len(size) > 1 else base.aspect.model_copy(update={"longest": longest})
+        elif base and isinstance(base.resize, int):
             fields["resize"] = round(base.resize * max(height, width) / max(base.size))
         elif base and isinstance(base.resize, tuple):
             scaled = zip(base.resize, (height, width), base.size, strict=True)
@@ -166,6 +169,8 @@ def _processor_fields(processor: Any) -> dict[str, Any]:
     size = config.get("size") or {}
     resize = size.get("shortest_edge") or (size.get("height"), size.get("width"))
     fields = {"size": resize}
+    if size.get("longest_edge") and isinstance(resize, int):
+        fields["aspect"] = {"longest": size["longest_edge"]}
     if config.get("do_center_crop"):
         crop = config["crop_size"]
         fields = {"size": (crop.get("height"), crop.get("width")), "resize": resize}
@@ -192,7 +197,7 @@ def _proven(fields: dict[str, Any], original: Any, run: Callable[[Image.Image], 
         raise BadOption(f"{name}: {error} {_INSTEAD}") from error
     noise = np.random.default_rng(0)
     # Odd sizes in both orientations, so that another rounding of the resize or the crop shows.
-    for shape in ((301, 403, 3), (517, 333, 3)):
+    for shape in ((301, 403, 3), (517, 333, 3), *[(151, 423, 3)] * bool(described.aspect)):
         image = Image.fromarray(noise.integers(0, 256, shape, dtype=np.uint8))
         if described.channels == 1 and not described.grey:
             image = image.convert("L")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from dag.bundle.keywords import as_prepared
 from dag.bundle.manifest import Manifest, Signature, ValueInfo
 from dag.graph.nodes import INPUT
 from dag.graph.sizes import Shapes, describe, evaluate, holds
@@ -51,13 +53,10 @@ def _ordered_like(value: Any, node: Structure) -> Any:
 def bind(manifest: Manifest, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """The tensors of a call that the captured graph answers exactly as the model would."""
     signature = manifest.signature
-    named = by_parameter(signature, args, kwargs)
-    expected = signature.arguments["keys"]
-    if named.keys() != set(expected):
-        raise BadInput(
-            f"The model was prepared with the arguments ({', '.join(expected)}) and was called with "
-            f"({', '.join(named)}). Pass the same ones, or prepare it again with these."
-        )
+    named, expected = (
+        as_prepared(manifest, by_parameter(signature, args, kwargs)),
+        signature.arguments["keys"],
+    )
     leaves, structure = flatten(_ordered_like(named, signature.arguments), arrays=True)
     for name, given, wanted in zip(expected, structure["items"], signature.arguments["items"], strict=True):
         if given != wanted:
@@ -120,10 +119,28 @@ def check_shapes(manifest: Manifest, shapes: Shapes) -> None:
             )
     for guard in manifest.signature.guards:
         if not holds(guard, shapes):
+            _check_length(manifest, shapes)
             raise BadInput(
                 f"The layer 'input' got the shapes {[tuple(shape) for shape in shapes]}, but the captured graph "
                 f"holds only where {describe(guard, names)}. Prepare the model again with an example of this size."
             )
+
+
+def _check_length(manifest: Manifest, shapes: Shapes) -> None:
+    """Says so if the first input is a row of tokens, and only its length is at fault."""
+    if manifest.nodes[INPUT].outputs[0].dtype not in ("int64", "int32") or len(shapes[0]) != 2:
+        return
+
+    def is_too_long(length: int) -> bool:
+        shortened = [[shape[0], length] if shape == shapes[0] else shape for shape in shapes]
+        return not all(holds(guard, shortened) for guard in manifest.signature.guards)
+
+    most = bisect_left(range(shapes[0][1]), True, 2, key=is_too_long) - 1
+    if most >= 2 and not is_too_long(most) and not is_too_long(most - 1):
+        raise BadInput(
+            f"The input {manifest.signature.names[0]!r} has {shapes[0][1]:,} tokens, and the model takes at most "
+            f"{most:,}. Truncate the text, as tokenizer(text, truncation=True, max_length={most}) does."
+        )
 
 
 def has_shape(info: ValueInfo, shape: Sequence[int], shapes: Shapes) -> bool:

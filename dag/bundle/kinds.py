@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dag.bundle.calls import Arguments, bind
+from dag.bundle.calls import Arguments, bind, by_parameter, unbind
 from dag.bundle.manifest import Manifest, ModuleCall, Replay, When
 from dag.graph.cuts import cut_names
 from dag.graph.nodes import INPUT, OUTPUT, Graph
@@ -24,6 +24,15 @@ class Captured:
     def leaves_of(self, arguments: Arguments) -> list[Any]:
         """The tensors of a call, if the model can be split on it."""
         return bind(self._manifest, *arguments)
+
+    def arguments_of(self, given: Arguments, leaves: list[Any]) -> Arguments:
+        """The call that the user's own model gets."""
+        signature = self._manifest.signature
+        named = by_parameter(signature, *given)
+        is_same = named.keys() == set(signature.arguments["keys"]) and all(
+            named.get(name, 0) is not None for name in signature.neutrals
+        )
+        return given if is_same else unbind(signature, leaves)
 
     def notice(self, name: str) -> str | None:
         """What whoever prepared the model must know."""
@@ -67,6 +76,9 @@ class Replayed:
         if leaves := flatten(arguments, arrays=True)[0]:
             return leaves
         raise BadInput("The call holds no tensor.")
+
+    def arguments_of(self, given: Arguments, leaves: list[Any]) -> Arguments:
+        return given
 
     def notice(self, name: str) -> str | None:
         return (

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_serializer, model_validator
 
-from shared.preprocess import Preprocess
+from shared.preprocess import Aspect, Preprocess
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -38,6 +38,13 @@ class NodeInfo(BaseModel):
     weight_bytes: int = 0
 
 
+class Neutral(BaseModel):
+    """The tensor that is as good as leaving an argument out, such as a mask of ones."""
+
+    value: int | None  # None if the model ignores the argument
+    axes: list[int]  # those of the first input that give its shape
+
+
 class Signature(BaseModel):
     names: list[str]  # of the input tensors
     positional: list[str]  # the forward method's parameters, so that either way of passing one works
@@ -46,6 +53,23 @@ class Signature(BaseModel):
     guards: list[Any] = []
     result: Any = None  # the structure of the result
     autocast: str | None = None
+    outputs: list[str] | None = None  # the only fields of the result that are kept
+    defaults: dict[str, list[Any]] = {}  # for each keyword, the constants that are as good as leaving it out
+    neutrals: dict[str, Neutral] = {}
+
+    def identity(self) -> dict[str, Any]:
+        """Without what only describes the model further, so that its fingerprint is the same in every release."""
+        return self.model_dump(exclude={"outputs", "defaults", "neutrals"})
+
+
+class Outline(BaseModel):
+    """What code around the model may read from it, for a module that stands in for it."""
+
+    class_name: str = "Model"
+    main_input: str = "input"
+    dtype: str = "float32"
+    config: dict[str, Any] | None = None  # a Hugging Face model's
+    attributes: dict[str, dict[str, Any]] = {}  # plain ones, of the model ("") and of its children
 
 
 class ReplayCut(BaseModel):
@@ -87,3 +111,16 @@ class Manifest(BaseModel):
     preprocess: Preprocess | None = None
     labels: list[str] | None = None
     notes: list[str] = []
+    outline: Outline = Outline()
+    aspect: Aspect | None = None  # part of `preprocess`, where the first release would refuse it
+
+    @model_validator(mode="after")
+    def _join_aspect(self) -> Manifest:
+        if self.preprocess:
+            self.aspect = self.aspect or self.preprocess.aspect
+            self.preprocess = self.preprocess.model_copy(update={"aspect": self.aspect})
+        return self
+
+    @field_serializer("preprocess")
+    def _without_aspect(self, preprocess: Preprocess | None) -> dict[str, Any] | None:
+        return preprocess.model_dump(exclude={"aspect"}) if preprocess else None

@@ -92,7 +92,7 @@ def seal(folder: Path, graph: Graph, manifest: Manifest, programs: Mapping[str, 
     }
     for file, pieces in shared_pieces({file: paths[file] for file in new_layers if file}).items():
         manifest.files[file].pieces = pieces
-    identity = [manifest.weights_digest, graph.args, programs, manifest.signature.model_dump()]
+    identity = [manifest.weights_digest, graph.args, programs, manifest.signature.identity()]
     identity += [f"{name} {norm:.6g} {product:.6g}" for name, (norm, product) in manifest.other_state.items()]
     manifest.fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
     (folder / MANIFEST).write_bytes(manifest.model_dump_json(indent=1).encode())

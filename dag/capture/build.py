@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dag.answers import class_scores
 from dag.bundle.manifest import ONNX, Manifest
 from dag.bundle.reader import Bundle
 from dag.bundle.writer import layer_file, seal, staged
@@ -21,6 +23,7 @@ from dag.capture import probes
 from dag.capture.export import Intricate, Stateful, Traced, ValueBranch, trace
 from dag.capture.grouping import Grouping
 from dag.capture.history import check_history
+from dag.capture.keywords import find_harmless_keywords, length_guards
 from dag.capture.lowering import Lowered, lower
 from dag.capture.onnx_export import write_onnx
 from dag.capture.onnx_operators import resize_guards, rounds_sizes
@@ -31,16 +34,20 @@ from dag.devices import usable_threads
 from dag.engines.onnx import OnnxGraph
 from dag.engines.runtime import OnnxPart
 from dag.engines.select import OnRuntime
+from dag.graph.fields import check_fields
+from dag.graph.nodes import INPUT
 from dag.graph.sizes import holds
-from dag.graph.structure import flatten
 from dag.pytorch import private
 from dag.pytorch.calls import autocast, sign
 from dag.pytorch.modules import device_of, evaluating, weights_digest, weights_of
+from dag.pytorch.outline import outline_of
 from dag.pytorch.state import TensorsRead, other_state, preserved
 from dag.pytorch.tensors import to_tensors
 from dag.replay.build import write_replay_bundle
 from shared.errors import BadInput, BadOption, CaptureError, CutlineError, LayerFailed, Unusual, one_line
 from shared.preprocess import Preprocess
+
+_PHOTO_SHAPES = ((480, 640), (1001, 333))  # a model that cannot take both gets its photos stretched
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,7 @@ class Recipe:
     code: ModuleType | None = None  # a module that the server cannot import, to be stored by value for replay
     notes: Sequence[str] = ()
     on_step: Callable[[str], None] = lambda step: None
+    outputs: Sequence[str] | None = None
 
 
 class Prepared(Bundle):
@@ -99,8 +107,9 @@ def build_bundle(
             preprocess=recipe.preprocess,
             labels=None if recipe.labels is None else [str(label) for label in recipe.labels],
             notes=list(recipe.notes),
+            outline=outline_of(model),
         )
-        case = _run_example(model, base, example)
+        case = _run_example(model, base, example, recipe.outputs)
         try:
             _write_captured(folder, model, base, case, recipe)
         except Stateful:
@@ -112,12 +121,18 @@ def build_bundle(
     return Prepared(out)
 
 
-def _run_example(model: nn.Module, manifest: Manifest, example: Leaves) -> Case:
+def _run_example(
+    model: nn.Module, manifest: Manifest, example: Leaves, outputs: Sequence[str] | None
+) -> Case:
     """The model's answer, once it is known to be the same on every call. The manifest gets what identifies its state."""
     before = other_state(model)
     try:
         with preserved(model, parameters=False):
-            first = probes.call_model(model, manifest.signature, example)
+            whole = probes.whole_result(model, manifest.signature, example)
+            if outputs is not None:
+                check_fields(whole, outputs)
+                manifest.signature.outputs = list(outputs)
+            first = probes.kept_result(whole, manifest.signature)
     except CutlineError:
         raise
     except Exception as error:
@@ -132,8 +147,7 @@ def _run_example(model: nn.Module, manifest: Manifest, example: Leaves) -> Case:
     manifest.other_state = {
         name: now for name, now in other_state(model, read).items() if before.get(name) == now
     }
-    leaves = flatten(first)[0]
-    classes = leaves[0].shape[1] if leaves and leaves[0].ndim == 2 else None
+    classes = None if (scores := class_scores(first)) is None else scores.shape[1]
     if manifest.labels is not None and classes not in (None, len(manifest.labels)):
         raise BadOption(f"There are {len(manifest.labels)} labels, but the model scores {classes} classes.")
     return Case(example, first)
@@ -203,12 +217,31 @@ def _write_attempt(
     recipe.on_step("Checking against the model")
     verifier = Verifier(bundle, model)
     verifier.check(case.leaves, traced.branches, lowered.keeps_batch)
+    _complete(bundle.manifest, model, case)
 
     recipe.on_step("Exporting to ONNX")
     bundle.manifest.no_onnx = _add_onnx(bundle, traced, lowered, verifier.cases, programs)
     if bundle.manifest.no_onnx:
         (folder / ONNX).unlink(missing_ok=True)
     seal(folder, lowered.graph, bundle.manifest, programs)
+
+
+def _complete(manifest: Manifest, model: nn.Module, case: Case) -> None:
+    """With what a trace does not show: the keywords and the lengths that a call may have, and the photos' shapes."""
+    signature, shapes = manifest.signature, probes.shapes_of(case.leaves)
+    find_harmless_keywords(model, signature, case.leaves, case.expected)
+    for guard in length_guards(model, signature, case.leaves):
+        if probes.shapes_with(manifest, shapes, {(0, 1): guard[-1] + 1}) and (0, 1) in probes.free_axes(
+            manifest
+        ):
+            signature.guards.append(guard)
+    if (preprocess := manifest.preprocess) and preprocess.aspect:
+        rank = len(manifest.nodes[INPUT].outputs[0].shape)
+        for height, width in starmap(preprocess.resized, _PHOTO_SHAPES):
+            taken = probes.shapes_with(manifest, shapes, {(0, rank - 2): height, (0, rank - 1): width})
+            if not taken or taken[0][-2:] != [height, width]:
+                stretched = {"aspect": None, "size": tuple(shapes[0][-2:])}
+                manifest.preprocess, manifest.aspect = preprocess.model_copy(update=stretched), None
 
 
 def _add_onnx(

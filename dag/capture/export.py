@@ -23,6 +23,7 @@ from dag.bundle.manifest import ModuleCall, Signature, When
 from dag.capture.functional import functionalised
 from dag.capture.recurrent import WholeRecurrence
 from dag.capture.symbols import Symbols, questions_asked
+from dag.graph.fields import only_fields
 from dag.graph.sizes import Expression
 from dag.graph.structure import Structure, flatten, tensors_in
 from dag.pytorch import private
@@ -84,7 +85,7 @@ class _Flat(nn.Module):
             questions_asked() as asked,
         ):
             result = model(*args, **kwargs)
-        outputs, found["result"] = flatten(result)
+        outputs, found["result"] = flatten(only_fields(result, signature.outputs))
         found["marks"], found["asked"] = list(marks), asked
         return (*outputs, *marks.values())
 

@@ -29,8 +29,24 @@ def functionalised(program: ExportedProgram) -> ExportedProgram:
             node.target = torch.ops.aten.dropout.default
         elif (found := _IN_PLACE.fullmatch(str(node.target))) and _overwrites_unseen(node):
             node.target = getattr(getattr(torch.ops.aten, found[1]), found[2])
+    _fill_from_tensors(program.graph)
     program.graph_module.recompile()
     return program if all(map(_is_functional, program.graph.nodes)) else program.run_decompositions({})
+
+
+def _fill_from_tensors(graph: fx.Graph) -> None:
+    """`torch.full(size, tensor)` is traced through a Python number, which no ONNX slice can hold. Expand it instead."""
+    aten = torch.ops.aten
+    for node in list(graph.nodes):
+        if node.target not in (aten.full.default, aten.new_full.default):
+            continue
+        size, number = node.args[-2:]
+        if getattr(number, "target", None) in (aten.item.default, aten._local_scalar_dense.default):
+            source, filled = number.args[0], node.meta["val"]
+            if source.meta["val"].ndim == 0 and source.meta["val"].dtype == filled.dtype:
+                node.target, node.args, node.kwargs = aten.expand.default, (source, size), {}
+                if not number.users:
+                    graph.erase_node(number)
 
 
 def _overwrites_unseen(node: fx.Node) -> bool:

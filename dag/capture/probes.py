@@ -11,6 +11,7 @@ from torch import nn
 
 from dag.bundle.calls import check_shapes, unbind
 from dag.bundle.manifest import Manifest, Signature
+from dag.graph.fields import only_fields
 from dag.graph.nodes import INPUT
 from dag.graph.sizes import Expression, Shapes, evaluate, holds
 from dag.graph.structure import flatten, unflatten
@@ -25,13 +26,21 @@ def shapes_of(leaves: Leaves) -> list[list[int]]:
     return [list(leaf.shape) for leaf in leaves]
 
 
-def call_model(model: nn.Module, signature: Signature, leaves: Leaves) -> Any:
+def whole_result(model: nn.Module, signature: Signature, leaves: Leaves) -> Any:
     args, kwargs = unbind(signature, [leaf.clone() for leaf in leaves])
     with evaluating(model, signature.autocast), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        leaves, structure = flatten(result := model(*args, **kwargs))
-    # A result may be the model's own scratch space, which its next call overwrites.
+        return model(*args, **kwargs)
+
+
+def kept_result(whole: Any, signature: Signature) -> Any:
+    """A copy, since a result may be the model's own scratch space, which its next call overwrites."""
+    leaves, structure = flatten(result := only_fields(whole, signature.outputs))
     return unflatten(structure, [leaf.clone() for leaf in leaves]) if leaves else result
+
+
+def call_model(model: nn.Module, signature: Signature, leaves: Leaves) -> Any:
+    return kept_result(whole_result(model, signature, leaves), signature)
 
 
 def try_model(model: nn.Module, signature: Signature, leaves: Leaves) -> tuple[Any] | None:

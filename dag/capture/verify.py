@@ -68,6 +68,20 @@ class Verifier:
             relaxed = probes.admitting_ones(signature.guards, shapes)
             signature.guards = relaxed + [branch for branch in branches if branch not in relaxed]
 
+        def try_ones(axes: list[probes.Axis]) -> bool | None:
+            """Admit these at size 1 if the answer is right. False if it is wrong, and None if it cannot be tried."""
+            single = probes.following(manifest, base, dict.fromkeys(axes, 1))
+            if single == base:
+                return None
+            before, verified, problem = signature.guards, len(self.cases), None
+            admit(single)
+            if probes.shapes_with(manifest, single, {}):
+                problem = self._run(probes.varied(probes.resized(example, single), seed=5))
+            if len(self.cases) > verified:
+                return True
+            signature.guards = before
+            return False if problem else None
+
         admit(base)
         if probes.shapes_with(manifest, base, {}) != base:
             raise CaptureError("the graph that was traced at another size does not hold for the example")
@@ -78,19 +92,14 @@ class Verifier:
         for shapes in probes.other_shapes(manifest, base):
             self._require(probes.varied(probes.resized(example, shapes), seed=2))
         # Size 1 is where broadcasting and squeezing change their meaning, so it is checked apart.
-        for index, axis in probes.free_axes(manifest):
-            single, before, verified = (
-                probes.following(manifest, base, {(index, axis): 1}),
-                signature.guards,
-                len(self.cases),
-            )
-            admit(single)
-            if single != base and probes.shapes_with(manifest, single, {}):
-                problem = self._run(probes.varied(probes.resized(example, single), seed=5))
-                if len(self.cases) == verified:
-                    signature.guards = before + [["!=", ["dim", index, axis], 1]] * bool(problem)
-            elif single != base:
-                signature.guards = before
+        free = probes.free_axes(manifest)
+        for index, axis in free:
+            # A trace may leave a mask's batch free of its input's, though the model takes only both at 1.
+            peers = [(i, a) for i, a in free if a == axis and base[i][a] == base[index][axis]]
+            together = len(peers) > 1 and try_ones(peers)
+            if try_ones([(index, axis)]) is False:
+                guard, all_ones = ["!=", ["dim", index, axis], 1], [["==", ["dim", *peer], 1] for peer in peers]
+                signature.guards = [*signature.guards, ["or", guard, ["and", *all_ones]] if together else guard]
         if keeps_batch:
             self._find_independent_rows(example)
 

@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 from dag.bundle.calls import Arguments
-from dag.bundle.manifest import ModuleCall, When
+from dag.bundle.manifest import ModuleCall, Signature, When
 from dag.bundle.reader import Bundle
 from dag.graph.cuts import Cut
+from dag.graph.fields import only_fields
 from dag.graph.nodes import INPUT, Value
 from dag.graph.structure import tensors_in
 from dag.pytorch.modules import device_of, evaluating, submodules, watching
@@ -25,15 +26,15 @@ def hidden_values(bundle: Bundle, cut: Cut) -> list[Value]:
 class Hooked:
     """The user's model. Hooks exist only during a call, and answer only to the thread that made it."""
 
-    def __init__(self, model: nn.Module, autocast: str | None) -> None:
-        self.model, self._autocast = model, autocast
+    def __init__(self, model: nn.Module, signature: Signature) -> None:
+        self.model, self._signature = model, signature
         self.device = device_of(model)
         self._by_path = submodules(model)
 
     def forward(self, arguments: Arguments, paths: Iterable[str] = (), watcher: Any = None) -> Any:
         watched = [(path, self._by_path[path]) for path in paths]
-        with evaluating(self.model, self._autocast, self.device.type), watching(watched, watcher):
-            return self.model(*arguments[0], **arguments[1])
+        with evaluating(self.model, self._signature.autocast, self.device.type), watching(watched, watcher):
+            return only_fields(self.model(*arguments[0], **arguments[1]), self._signature.outputs)
 
     def moments(self, arguments: Arguments) -> tuple[Any, dict[tuple[str, int, When], int]]:
         """The model's answer, and the order in which its modules began and ended, from 1."""

@@ -8,11 +8,11 @@ from typing import Any
 
 from dag.bundle.manifest import ValueInfo
 from dag.bundle.reader import Bundle
-from dag.graph.nodes import Graph, Value
+from dag.graph.nodes import INPUT, Graph, Value
 from dag.profiling.codecs import measure
 from shared.calibration import FLOAT32, Calibration, Precisions
 from shared.codecs import PIXELS
-from shared.errors import BadInput, WeightsMismatch
+from shared.errors import BadInput, BadOption, WeightsMismatch, suggest
 from shared.messages import CodecSpeed, Profile
 
 
@@ -47,6 +47,7 @@ class Costs:
     by_row: bool = False  # whether some rows of a batch can be run without the others
     warnings: Sequence[str] = ()
     call_ms: tuple[float, float] = (0, 0)  # on the device and on the server, for each request
+    input_names: Sequence[str] = ()
 
     def at(self, precisions: Precisions) -> Costs | None:
         """These costs at other precisions, if both machines can run them."""
@@ -61,6 +62,22 @@ class Costs:
             server_ms_at=server,
             server_precision=precisions.server,
         )
+
+    def letting_go(self, names: Collection[str]) -> Costs:
+        """These inputs may be sent, and so may what exposes no other input than them."""
+        for name in (name for name in names if name not in self.input_names):
+            raise BadOption(
+                f"may_send names {name[:80]!r}, which is not an input. {suggest(name, self.input_names)}"
+            )
+        private = {(INPUT, index) for index, name in enumerate(self.input_names) if name not in names}
+        freed = {}
+        for value in self.graph.values:
+            if self.payloads[value].exposes_input:
+                if value in private or not private.isdisjoint(self.graph.args[value[0]]):
+                    private.add(value)
+                else:
+                    freed[value] = replace(self.payloads[value], exposes_input=False)
+        return self.with_payloads(freed)
 
     def with_payloads(self, payloads: Mapping[Value, Payload]) -> Costs:
         return replace(self, payloads={**self.payloads, **payloads})
@@ -97,6 +114,7 @@ def bundle_costs(
         bundle.by_row(graph.outputs),
         [profile.warning for profile in (device, server) if profile and profile.warning],
         (device.call_ms if device else 0, server.call_ms if server else 0),
+        bundle.manifest.signature.names,
     )
 
 

@@ -40,6 +40,7 @@ class Planner:
     def __init__(self, costs: Costs, goal: Goal, cut: Cut | None = None, codec: Codec | None = None) -> None:
         # With a level to keep, a server's lower precision is used only where it was measured.
         costs = (goal.min_agreement and costs.at(Precisions())) or costs
+        costs = costs.letting_go(goal.may_send) if goal.may_send else costs
         self.costs, self.goal = costs, goal
         self._graph, self._pinned_cut = costs.graph, cut
         self._earliest = resolve_cut(self._graph, goal.earliest_cut or INPUT).device
@@ -187,4 +188,10 @@ class Planner:
             f"{nearest.precisions.server}",
         }.get(limit or "", "has layers that the device did not measure; run cutline profile there")
         setting = f"{limit}={getattr(goal, limit)}" if limit in Goal.model_fields else limit
-        return NoPlan(f"No plan fits within {setting}. The nearest, the cut {nearest.cut!r}, {detail}.")
+        masks = [
+            name for name in self.costs.input_names if "mask" in name and name not in (goal.may_send or ())
+        ]
+        hint = (
+            f" If the mask may leave the device, add may_send={masks}." if goal.keep_input and masks else ""
+        )
+        return NoPlan(f"No plan fits within {setting}. The nearest, the cut {nearest.cut!r}, {detail}.{hint}")

@@ -53,9 +53,7 @@ def write_replay_bundle(
     units = _choose_units(model, depth)
     # Inputs that take other branches may call other modules; the chain is the example's path.
     calls = _unit_calls(model, manifest, example, units)
-    checker = _Checker(
-        model, Replayer(pickle.loads(stored), units, (), signature.autocast), units, manifest, cases
-    )
+    checker = _Checker(model, Replayer(pickle.loads(stored), units, (), signature), units, manifest, cases)
 
     whole = ReplayCut(call=ARGUMENTS, blank=[])
     if checker.verify(whole) is None:
@@ -237,7 +235,7 @@ class _Checker:
     def _replay(self, cut: ReplayCut, case: Case) -> tuple[list[Any], Any] | None:
         """None if this input's path does not pass the cut."""
         arguments = unbind(self._signature, [leaf.clone() for leaf in case.leaves])
-        recorder = Recorder(self._model, self._units, self._signature.autocast, cut)
+        recorder = Recorder(self._model, self._units, self._signature, cut)
         with ForwardPass(partial(recorder.run, arguments)) as forward:
             if not forward.paused:
                 return None

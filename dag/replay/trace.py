@@ -17,8 +17,9 @@ import torch
 from torch import nn
 
 from dag.bundle.calls import Arguments
-from dag.bundle.manifest import MODEL, ModuleCall, Replay, ReplayCut, When
+from dag.bundle.manifest import MODEL, ModuleCall, Replay, ReplayCut, Signature, When
 from dag.bundle.reader import Bundle
+from dag.graph.fields import only_fields
 from dag.graph.structure import Structure, flatten, type_names, unflatten
 from dag.pytorch import private
 from dag.pytorch.modules import device_of, evaluating, watching
@@ -37,9 +38,9 @@ class Recorder:
     """Builds the trace of one call."""
 
     def __init__(
-        self, model: nn.Module, units: Collection[str], autocast: str | None, cut: ReplayCut
+        self, model: nn.Module, units: Collection[str], signature: Signature, cut: ReplayCut
     ) -> None:
-        self._model, self._units, self._autocast, self._cut = model, units, autocast, cut
+        self._model, self._units, self._signature, self._cut = model, units, signature, cut
         self._trace: Trace = []
         self._tensors: list[Any] = []
         self._calls = Counter[str]()
@@ -51,8 +52,11 @@ class Recorder:
         model, self._pause = self._model, pause
         watched = [(path, model.get_submodule(path)) for path in self._units]
         self._record("", arguments)
-        with evaluating(model, self._autocast, device_of(model).type), watching(watched, self._watch):
-            return model(*arguments[0], **arguments[1])
+        with (
+            evaluating(model, self._signature.autocast, device_of(model).type),
+            watching(watched, self._watch),
+        ):
+            return only_fields(model(*arguments[0], **arguments[1]), self._signature.outputs)
 
     def _watch(self, call: ModuleCall, when: When, value: Any) -> None:
         self._depth += 1 if when == "in" else -1
@@ -79,9 +83,9 @@ class Replayer:
     """Finishes traces on a private copy of the model, one at a time."""
 
     def __init__(
-        self, model: nn.Module, units: Collection[str], types: Collection[str], autocast: str | None
+        self, model: nn.Module, units: Collection[str], types: Collection[str], signature: Signature
     ) -> None:
-        self.model, self.types, self._autocast = model, set(types), autocast
+        self.model, self.types, self._signature = model, set(types), signature
         self._device = device_of(model)
         self._pending: list[tuple[str, Any]] = []
         for path in units:
@@ -100,7 +104,7 @@ class Replayer:
                 f"The model in {bundle.folder} cannot be loaded: {one_line(error)}. It needs the Python version "
                 "and the packages that it was prepared with."
             ) from error
-        return cls(model.to(device), replay.units, replay.types, bundle.manifest.signature.autocast)
+        return cls(model.to(device), replay.units, replay.types, bundle.manifest.signature)
 
     def _answer(self, path: str, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._pending:
@@ -117,8 +121,8 @@ class Replayer:
         (_, (args, kwargs)), *steps = self._rebuild(trace, tensors)
         self._pending = steps[::-1]
         try:
-            with evaluating(self.model, self._autocast, self._device.type):
-                leaves, structure = flatten(self.model(*args, **kwargs))
+            with evaluating(self.model, self._signature.autocast, self._device.type):
+                leaves, structure = flatten(only_fields(self.model(*args, **kwargs), self._signature.outputs))
             if self._pending:
                 raise ReplayDiverged(
                     f"The device ran {self._pending[-1][0]!r:.80}, which the server did not reach. Cut earlier."

@@ -104,7 +104,7 @@ class HookRunner(BundleRunner):
     def _check_model(self) -> Any:
         """Its answer to the example. That runs first, as in `prepare`, since a model may tidy its weights as it runs."""
         manifest = self.bundle.manifest
-        self._hooked = Hooked(self._model, manifest.signature.autocast)
+        self._hooked = Hooked(self._model, manifest.signature)
         try:
             answer = self._run_example()
         finally:
@@ -174,7 +174,11 @@ class HookRunner(BundleRunner):
         with self._checking:
             if (weights_changed := self._watch.weights_changed()) or self._watch.settings_changed():
                 self._follow_changes(weights_changed)
-        return _with_tensors(super().bind, arguments, self.device)._replace(change=self._change)
+        call = _with_tensors(super().bind, arguments, self.device)
+        # Without its mask, say, the model might take another path than the one whose hooks are known.
+        return call._replace(
+            arguments=self.bundle.kind.arguments_of(call.arguments, call.leaves), change=self._change
+        )
 
     def example(self) -> Call:
         return self._call_of([leaf.to(self.device) for leaf in to_tensors(self.bundle.example_inputs())])

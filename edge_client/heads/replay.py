@@ -37,8 +37,8 @@ class ReplayRunner(HookRunner):
         """Every cut of a replay bundle was verified."""
 
     def _forward(self, cut: Cut, call: Call, pause: Pause) -> Any:
-        replay, autocast = self._replay, self.bundle.manifest.signature.autocast
-        return Recorder(self._model, replay.units, autocast, replay.cuts[cut.key]).run(call.arguments, pause)
+        replay, signature = self._replay, self.bundle.manifest.signature
+        return Recorder(self._model, replay.units, signature, replay.cuts[cut.key]).run(call.arguments, pause)
 
     def _paused_at(self, cut: Cut, call: Call, seen: Any, finish: Callable[[], Any]) -> Head:
         trace, tensors = seen

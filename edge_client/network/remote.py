@@ -199,7 +199,7 @@ class Remote:
 
     def plan(self, query: Mapping[str, Any]) -> PlanReport:
         params = {"model": self.name, **{key: value for key, value in query.items() if value is not None}}
-        return self._ask(PlanReport, "GET", f"/partition/best?{urlencode(params)}", NO_DEADLINE)
+        return self._ask(PlanReport, "GET", f"/partition/best?{urlencode(params, doseq=True)}", NO_DEADLINE)
 
     def profile(
         self, edge: str, engine: str, device: str, version: str, deadline: Deadline

@@ -47,7 +47,8 @@ def test_the_metric_follows_the_output():
         "top1": {"logits": torch.zeros(1, 5)},
         "pixels": {"out": torch.zeros(1, 21, 8, 8)},
         "l2": torch.zeros(1, 3, 8, 8),
-        "none": {"logits": torch.zeros(1, 9, 5), "pred_boxes": torch.zeros(1, 9, 4)},
+        "boxes": {"logits": torch.zeros(1, 9, 5), "pred_boxes": torch.zeros(1, 9, 4)},
+        "none": {"boxes": torch.zeros(1, 64, 9)},
     }
     assert [guess_metric(output, image, False) for output in outputs.values()] == list(outputs)
     assert [guess_metric(torch.zeros(1, 512), image, classifies) for classifies in (True, False)] == [

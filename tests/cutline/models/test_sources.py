@@ -97,6 +97,9 @@ def test_hugging_face_from_a_folder(tmp_path, capfd):
         load_model(f"hf:{tmp_path}", weights=weights, num_classes=3)
 
     transformers.ViTModel(config).save_pretrained(tmp_path / "headless")
+    assert type(load_model(f"hf:{tmp_path / 'headless'}").model) is transformers.ViTModel
+    config.architectures = ["ViTForImageClassification"]
+    config.save_pretrained(tmp_path / "headless")
     with pytest.raises(BadOption, match="no trained classifier"):
         load_model(f"hf:{tmp_path / 'headless'}")
 

@@ -1,0 +1,71 @@
+"""A model's outline: its class's name, its configuration and its plain attributes, as data."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from dag.bundle.manifest import Outline
+from dag.graph.structure import flatten, type_names
+from shared.arrays import dtype_name
+from shared.errors import BadInput
+
+_MAX_ATTRIBUTE_CHARACTERS = 30_000
+_MAX_CHILDREN = 64
+
+
+def outline_of(model: nn.Module) -> Outline:
+    modules = {"": model} | dict(list(model.named_children())[:_MAX_CHILDREN])
+    attributes = {path: found for path, module in modules.items() if (found := _plain_attributes(module))}
+    dtypes = (dtype_name(weight.dtype) for weight in model.parameters() if weight.is_floating_point())
+    return Outline(
+        class_name=type(model).__name__,
+        main_input=str(getattr(model, "main_input_name", "input")),
+        dtype=next(dtypes, "float32"),
+        config=_config_of(model),
+        attributes=attributes,
+    )
+
+
+def _config_of(model: Any) -> dict[str, Any] | None:
+    with suppress(AttributeError, TypeError, ValueError):
+        config = json.loads(model.config.to_json_string(use_diff=False))
+        _forget_paths(config)
+        return config
+    return None
+
+
+def _forget_paths(config: dict[str, Any]) -> None:
+    """A name on the hub lets a pipeline find its tokenizer. A folder on this machine is nobody else's business."""
+    if (name := config.get("_name_or_path")) and (Path(name).is_absolute() or Path(name).exists()):
+        config["_name_or_path"] = ""
+    for part in config.values():
+        if isinstance(part, dict):
+            _forget_paths(part)
+
+
+def _plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """Numbers and containers of them. Text is left out, since it may be a path or a secret."""
+    found = {}
+    for name, value in vars(module).items():
+        if (
+            not name.startswith("_")
+            and name != "training"
+            and isinstance(value, int | float | tuple | list | dict)
+        ):
+            with suppress(BadInput):
+                leaves, structure = flatten(value)
+                is_plain = not leaves and not type_names(structure) and not _has_text(value)
+                if is_plain and len(json.dumps(structure)) <= _MAX_ATTRIBUTE_CHARACTERS:
+                    found[name] = structure
+    return found
+
+
+def _has_text(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str)

@@ -1,0 +1,64 @@
+"""A module with no weights that goes where the model went, and answers through the split."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from dag.bundle.manifest import Outline
+from dag.graph.structure import unflatten
+from dag.pytorch.tensors import DTYPES
+
+
+class StandIn(nn.Module):
+    """It has what code around a model usually reads. Moving or casting it changes only `device` and `dtype`."""
+
+    _marker: torch.Tensor
+
+    def __init__(self, call: Callable[..., Any], outline: Outline) -> None:
+        super().__init__()
+        # In a closure, so that a copy of the module, or of its parent, shares the connection.
+        self._call, self.main_input_name = lambda *args, **kwargs: call(*args, **kwargs), outline.main_input
+        self.register_buffer("_marker", torch.empty(0, dtype=DTYPES[outline.dtype]), persistent=False)
+        values = {
+            path: {name: unflatten(structure, []) for name, structure in attributes.items()}
+            for path, attributes in outline.attributes.items()
+        }
+        known = values.pop("", {}) | {path: SimpleNamespace(**found) for path, found in values.items()}
+        known |= {"config": _config_from(outline.config)} if outline.config else {}
+        vars(self).update({name: value for name, value in known.items() if not hasattr(self, name)})
+        self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self._marker.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._marker.dtype
+
+    def can_generate(self) -> bool:
+        return False
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+
+def stand_in(call: Callable[..., Any], outline: Outline) -> nn.Module:
+    """Its class has the model's name, which is how a pipeline tells whether it suits the task."""
+    return type(outline.class_name, (StandIn,), {})(call, outline)
+
+
+def _config_from(fields: dict[str, Any]) -> Any:
+    """The publisher's own class, where transformers is installed and knows it."""
+    with suppress(ImportError, KeyError):
+        from transformers import CONFIG_MAPPING
+
+        return CONFIG_MAPPING[fields["model_type"]].from_dict(dict(fields))
+    labels = {int(index): label for index, label in (fields.get("id2label") or {}).items()}
+    return SimpleNamespace(**fields | {"id2label": labels})
