@@ -36,6 +36,7 @@ TIMED = {
     "streams": [photos],
     "server_load": [],
     "rollout": [photos],
+    "tasks": [photos],
     "fuzz": [],
     "replicas": [],
     "gpu": [photos],

@@ -84,16 +84,17 @@ class MeanTally(Tally):
 
     def estimate(self) -> Estimate:
         scores = np.array(self._scores)
+        found = bootstrapped(scores, np.ones(len(scores)))
         # As if one more sample had been ten times as bad as the worst.
-        return weighted_estimate(scores, np.ones(len(scores)), min(10 * (1 - scores.min()), 1))
+        doubt = min(10 * (1 - scores.min()), 1) / (len(scores) + 1)
+        return found._replace(low=max(found.low - doubt, 0))
 
 
-def weighted_estimate(scores: np.ndarray, weights: np.ndarray, unseen_loss: float) -> Estimate:
-    """A bootstrap over the samples, lowered by what one more that is unlike them might lose."""
+def bootstrapped(scores: np.ndarray, weights: np.ndarray) -> Estimate:
     picks = np.random.default_rng(0).choice(len(scores), (_RESAMPLES, len(scores)))
     low, high = np.quantile(np.average(scores[picks], 1, weights[picks]), _INTERVAL)
     mean = float(np.average(scores, weights=weights))
-    return Estimate(mean, mean, max(low - unseen_loss / (len(scores) + 1), 0), high)
+    return Estimate(mean, mean, low, high)
 
 
 def _pixel_agreement(reference: Any, output: Any) -> float:

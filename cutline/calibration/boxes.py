@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cutline.calibration.agreement import USELESS_BELOW, Estimate, Tally, weighted_estimate
+from cutline.calibration.agreement import USELESS_BELOW, Estimate, Tally, bootstrapped, most_certifiable
 from dag.detections import Detections, detections_in
 
 _MIN_OVERLAP = 0.75  # intersection over union
@@ -55,4 +55,6 @@ class BoxTally(Tally):
     def estimate(self) -> Estimate:
         if not self._boxes:
             return Estimate(0, 0, 0, 1)
-        return weighted_estimate(np.array(self._scores), np.array(self._boxes), unseen_loss=1)
+        # As for class scores, the count must vouch for it too, with one more photo that is all wrong.
+        found = bootstrapped(np.array(self._scores), np.array(self._boxes))
+        return found._replace(low=min(found.low, found.observed * most_certifiable(len(self._scores))))

@@ -7,6 +7,7 @@ import numpy as np
 from dag.bundle.reader import Bundle
 from dag.graph.cuts import block_cuts
 from dag.graph.nodes import INPUT
+from dag.graph.structure import leaf_names
 from dag.planning.candidates import Candidate, prefix_candidates
 from dag.planning.costs import bundle_costs
 from shared import codecs
@@ -17,6 +18,8 @@ _SMALL_BYTES = 4096  # nothing is gained by rounding less than this
 
 def promising_cuts(bundle: Bundle) -> list[str]:
     """Block boundaries and the first cut after each drop in size, less those that a free step would shrink."""
+    if "pred_boxes" in leaf_names(bundle.manifest.signature.result).values():
+        return _detector_cuts(bundle)
     prefixes = list(prefix_candidates(bundle_costs(bundle), [codecs.RAW], frozenset()))
     blocks = {bundle.cut(name).key for name in block_cuts(bundle.graph)}
     single = [c for c in prefixes if c.cut in blocks or len(bundle.cut(c.cut).crossing) == 1]
@@ -39,3 +42,18 @@ def promising_cuts(bundle: Bundle) -> list[str]:
                 chosen.append(here.cut)
     half = _MAX_CUTS // 2  # early cuts are the ones that limits ask for, so the later ones are thinned
     return chosen[:half] + chosen[half :: -(-len(chosen[half:]) // half) or 1] if prefixes else []
+
+
+def _detector_cuts(bundle: Bundle) -> list[str]:
+    """A trial takes seconds for each photo, so only the ends of modules that send about as little as the photo."""
+
+    def sent_bytes(name: str) -> int:
+        infos = map(bundle.info, bundle.cut(name).crossing)
+        return sum(min([info.size_bytes, *info.packed_bytes.values()]) for info in infos)
+
+    ends = (
+        name
+        for name in block_cuts(bundle.graph)[1:-1]
+        if name in bundle.graph.aliases or bundle.manifest.nodes[name].weight_bytes
+    )
+    return [INPUT, *(name for name in ends if _SMALL_BYTES < sent_bytes(name) <= 2 * sent_bytes(INPUT))]

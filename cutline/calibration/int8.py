@@ -18,6 +18,7 @@ from dag.graph.sizes import holds
 from shared.calibration import Answer, Int8
 
 _SAMPLES = 32  # more only widen the ranges for the rarest values, which coarsens all others
+_FEWEST_SAMPLES, _PASS_BYTES = 8, 800_000_000
 
 
 def make_int8(engine: Engine, samples: Sequence[Sequence[Any]]) -> Int8 | None:
@@ -30,14 +31,21 @@ def make_int8(engine: Engine, samples: Sequence[Sequence[Any]]) -> Int8 | None:
     if not usable:
         return None
     whole = graph.slice(bundle.inputs, bundle.graph.outputs)
-    names, ranges = ranged_values(whole.graph), dict[str, tuple[float, float]]()
-    if names:
+    ranged, ranges = list(ranged_values(whole.graph)), dict[str, tuple[float, float]]()
+    # A large picture's values would take gigabytes at once, so it takes several passes, over fewer samples.
+    passes = (
+        1
+        + sum(one.size_bytes for node in bundle.manifest.nodes.values() for one in node.outputs)
+        // _PASS_BYTES
+    )
+    picked = usable[:: -(-len(usable) // max(_SAMPLES // passes, _FEWEST_SAMPLES))]
+    for names in filter(None, (ranged[start::passes] for start in range(passes))):
         watched = graph.slice(bundle.inputs, bundle.graph.outputs)
         known = {value.name for value in watched.graph.output}
         watched.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in known)
         program = graph.program_of(watched, bundle.inputs, bundle.graph.outputs)._replace(wanted=names)
         part = OnnxPart(bundle, program, engine.threads)
-        for leaves in usable[:: -(-len(usable) // _SAMPLES)]:
+        for leaves in picked:
             made = part([leaf.numpy(force=True) for leaf in leaves], [leaf.shape for leaf in leaves])
             for name, values in zip(names, made, strict=True):
                 finite, (low, high) = np.isfinite(values), ranges.get(name, (math.inf, -math.inf))

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dag.bundle.reader import Bundle
 
 _USUAL_BUDGET = 0.99
+_MOST_SAMPLES, _MOST_SAMPLE_BYTES = 1000, 1.5e9
 
 
 @flags.with_options(Placement, only=("engine", "device"))
@@ -28,7 +29,10 @@ def calibrate(
         Literal["top1", "pixels", "boxes", "l2"] | None,
         typer.Option(help="By default, from the output's shape."),
     ] = None,
-    max_samples: Annotated[int, typer.Option(min=1, help="They are held in memory.")] = 1000,
+    max_samples: Annotated[
+        int | None,
+        typer.Option(min=1, help="They are held in memory. By default 1,000, or as many as take 1.5 GB."),
+    ] = None,
     precision: Annotated[
         Precision,
         typer.Option(help="Also measure the --precision of a CUDA server. Run this on such a machine."),
@@ -57,6 +61,8 @@ def calibrate(
     if precision != "float32" and not engine.device.startswith("cuda"):
         raise BadOption(f"The precision {precision} needs a CUDA device. Calibrate on the server's machine.")
     servers = {str(precision): partial(tail_at, engine, precision)} if precision != "float32" else {}
+    example_bytes = sum(bundle.info(value).size_bytes for value in bundle.inputs)
+    max_samples = max_samples or min(_MOST_SAMPLES, math.ceil(_MOST_SAMPLE_BYTES / max(example_bytes, 1)))
     inputs = [
         list(map(to_tensor, bind(manifest, *as_example_takes(manifest, *sample))))
         for sample in read_samples(samples, manifest.preprocess, max_samples)
@@ -129,7 +135,7 @@ def _warn_of_too_few(calibration: Calibration) -> None:
     if calibration.metric != "none" and ceiling < _USUAL_BUDGET:
         limit = (
             f"show more than {ceiling:.1%} agreement"
-            if calibration.metric == "top1"
+            if calibration.metric in ("top1", "boxes")
             else "be sure of the intervals"
         )
         needed = math.ceil(1 / (1 - _USUAL_BUDGET))

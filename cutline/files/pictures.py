@@ -26,7 +26,7 @@ class _Canvas:
     def __init__(self, photo: Image.Image, view: View) -> None:
         self.image, self._view = photo.copy(), view
         self._draw, self.line = ImageDraw.Draw(self.image), max(round(max(photo.size) / 300), 2)
-        self._font = ImageFont.load_default(6 * self.line + 2)
+        self._font, self.tag_height = ImageFont.load_default(6 * self.line), 8 * self.line
 
     def tint(self, mask: np.ndarray, colour: Colour) -> None:
         """`mask` covers the model's input, at any resolution."""
@@ -41,13 +41,12 @@ class _Canvas:
             (*np.minimum(box[:2], box[2:]), *np.maximum(box[:2], box[2:])), None, colour, self.line
         )
 
-    def tag(self, x: float, y: float, text: str, colour: Colour) -> float:
-        """It is moved inside the picture. Returns its height."""
-        *_, width, height = self._draw.textbbox((self.line, self.line), text + "g", self._font)
+    def tag(self, x: float, y: float, text: str, colour: Colour) -> None:
+        """It is moved inside the picture."""
+        width, height = self._draw.textlength(text, self._font) + 2 * self.line, self.tag_height
         x, y = max(min(x, self.image.width - width), 0), max(min(y, self.image.height - height), 0)
-        self._draw.rectangle((x, y, x + width, y + height + self.line), colour)
-        self._draw.text((x + self.line, y + self.line / 2), text, "black", self._font)
-        return height + self.line
+        self._draw.rectangle((x, y, x + width, y + height), colour)
+        self._draw.text((x + self.line, y), text, "black", self._font)
 
 
 def drawn(
@@ -67,7 +66,7 @@ def drawn(
             canvas.frame(boxes[index], colours[index])
         for index in reversed(range(len(boxes))):  # the surest on top
             text = f"{legend.label(found.classes[index])} {found.scores[index]:.0%}"
-            canvas.tag(boxes[index][0], boxes[index][1], text, colours[index])
+            canvas.tag(boxes[index][0], boxes[index][1] - canvas.tag_height, text, colours[index])
     elif (scores := pixel_scores(output, legend.classes)) is not None:
         best = scores[0].argmax(0)
         classes, counts = np.unique(best, return_counts=True)
@@ -79,7 +78,8 @@ def drawn(
         y = 0.0
         for index in shown:
             if (share := np.mean(best == index)) >= _NAMED_SHARE and y < 0.9 * photo.height:
-                y += canvas.tag(0, y, f"{legend.label(index)} {share:.1%}", _colour(index))
+                canvas.tag(0, y, f"{legend.label(index)} {share:.1%}", _colour(index))
+                y += canvas.tag_height
     else:
         return None
     return canvas.image

@@ -75,7 +75,9 @@ def find_harmless_keywords(model: nn.Module, signature: Signature, example: Leav
     for name in _TENSORS:
         is_taken = name in parameters or (is_text and name != "pixel_mask")
         if is_taken and name != signature.names[0] and named.get(signature.names[0]) is example[0]:
-            _find_neutral(trial, signature, named, name, getattr(getattr(model, "config", None), "pad_token_id", None))
+            _find_neutral(
+                trial, signature, named, name, getattr(getattr(model, "config", None), "pad_token_id", None)
+            )
 
 
 def _find_neutral(

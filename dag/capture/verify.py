@@ -98,8 +98,14 @@ class Verifier:
             peers = [(i, a) for i, a in free if a == axis and base[i][a] == base[index][axis]]
             together = len(peers) > 1 and try_ones(peers)
             if try_ones([(index, axis)]) is False:
-                guard, all_ones = ["!=", ["dim", index, axis], 1], [["==", ["dim", *peer], 1] for peer in peers]
-                signature.guards = [*signature.guards, ["or", guard, ["and", *all_ones]] if together else guard]
+                guard, all_ones = (
+                    ["!=", ["dim", index, axis], 1],
+                    [["==", ["dim", *peer], 1] for peer in peers],
+                )
+                signature.guards = [
+                    *signature.guards,
+                    ["or", guard, ["and", *all_ones]] if together else guard,
+                ]
         if keeps_batch:
             self._find_independent_rows(example)
 

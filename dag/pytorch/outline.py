@@ -32,20 +32,11 @@ def outline_of(model: nn.Module) -> Outline:
 
 
 def _config_of(model: Any) -> dict[str, Any] | None:
+    """Its name on the hub lets a pipeline find its tokenizer. A folder on this machine is nobody else's business."""
     with suppress(AttributeError, TypeError, ValueError):
-        config = json.loads(model.config.to_json_string(use_diff=False))
-        _forget_paths(config)
-        return config
+        config, name = json.loads(model.config.to_json_string(use_diff=False)), model.config.name_or_path
+        return config | {"_name_or_path": "" if Path(name).is_absolute() or Path(name).exists() else name}
     return None
-
-
-def _forget_paths(config: dict[str, Any]) -> None:
-    """A name on the hub lets a pipeline find its tokenizer. A folder on this machine is nobody else's business."""
-    if (name := config.get("_name_or_path")) and (Path(name).is_absolute() or Path(name).exists()):
-        config["_name_or_path"] = ""
-    for part in config.values():
-        if isinstance(part, dict):
-            _forget_paths(part)
 
 
 def _plain_attributes(module: nn.Module) -> dict[str, Any]:
