@@ -231,9 +231,8 @@ def _complete(manifest: Manifest, model: nn.Module, case: Case) -> None:
     signature, shapes = manifest.signature, probes.shapes_of(case.leaves)
     find_harmless_keywords(model, signature, case.leaves, case.expected)
     for guard in length_guards(model, signature, case.leaves):
-        if probes.shapes_with(manifest, shapes, {(0, 1): guard[-1] + 1}) and (0, 1) in probes.free_axes(
-            manifest
-        ):
+        longer = [[shape[0], guard[-1] + 1] if shape == shapes[0] else shape for shape in shapes]
+        if all(holds(known, longer) for known in signature.guards):
             signature.guards.append(guard)
     if (preprocess := manifest.preprocess) and preprocess.aspect:
         rank = len(manifest.nodes[INPUT].outputs[0].shape)

@@ -6,30 +6,23 @@ import re
 import shlex
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 import timm
 import torch
 
 from cutline.server_process import ServerProcess
+from tests.manual import ROOT, blocks, section
 
-ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
-
-
-def blocks(language, text=README):
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
-
-
-def section(page, title):
-    return (ROOT / "docs" / page).read_text(encoding="utf-8").split(f"## {title}\n")[1].split("\n## ")[0]
 
 
 def test_the_examples_run(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "cutline").symlink_to(ROOT / "cutline")
-    lines = (shlex.split(line, comments=True) for block in blocks("sh") for line in block.splitlines())
+    lines = (
+        shlex.split(line, comments=True) for block in blocks("sh", README) for line in block.splitlines()
+    )
     prepare, serve, *others = (words[1:] for words in lines if words[:1] == ["cutline"])
     assert cli(*prepare).returncode == 0
     with ServerProcess(*serve[1:]) as server:
@@ -39,7 +32,7 @@ def test_the_examples_run(cli, tmp_path, monkeypatch):
             assert result.returncode == 0, result.stderr
             printed.append(result.stdout)
         assert " cat (" in printed[0] and "Best cut" in printed[1] and "predicted" in printed[2]
-        (example,) = blocks("python")
+        (example,) = blocks("python", README)
         scope = {}
         exec(example.replace("http://127.0.0.1:8000", server.url), scope)
         assert scope["scores"].shape == (1, 1000)
@@ -80,7 +73,15 @@ def test_the_demo_finds_the_cat_at_both_cuts(cli, fresh_home):
     assert "hooks on the device, walker on the server" in printed
 
 
+def _anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
 def test_links_between_the_docs_resolve():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text(encoding="utf-8")):
+            target = page.parent / (file or page.name)
+            assert target.exists() and (not anchor or anchor in _anchors(target)), (
+                f"{page.name}: {file}#{anchor}"
+            )

@@ -11,17 +11,18 @@ from cutline.cli import app
 from edge_client.call import Result
 from edge_client.split import Split
 
-GOAL = "objective min-agreement keep-input earliest-cut max-memory-mb power-w"
+GOAL = "objective min-agreement keep-input may-send earliest-cut max-memory-mb power-w"
 ACCESS = "server model edge token ca-file"
 MODEL = "weights num-classes random-weights"
 LINK = "link bandwidth-mbps rtt-ms downlink-mbps"
 COMMANDS = {
     "demo": "",
     "cache": "clear model json",
-    "prepare": f"out {MODEL} input-shape example size mean std labels depth layers dag trust-code",
+    "prepare": f"out {MODEL} input-shape example size mean std labels outputs depth layers dag trust-code",
     "serve": "host port tls-cert tls-key insecure device engine token trust-code precision max-batch max-queue "
     "max-queue-mb max-body-mb engine-cache-mb keep-old-s",
-    "infer": f"{ACCESS} {GOAL} source {MODEL} cut codec engine device deadline-ms fallback version top out json",
+    "infer": f"{ACCESS} {GOAL} source {MODEL} cut codec engine device deadline-ms fallback version "
+    "top out min-score draw json",
     "profile": f"{ACCESS} source {MODEL} engine device max-memory-mb repeats csv json",
     "plan": f"{ACCESS} {GOAL} {LINK} slowdown cut codec engine dag costs device-costs server-costs json",
     "bench": f"{ACCESS} {GOAL} {LINK} slowdown source {MODEL} codec engine device trace cuts inputs repeats csv plot json",
@@ -60,8 +61,9 @@ def test_python_names():
         "depth",
         "preprocess",
         "labels",
+        "outputs",
     ]
-    unset = "url name model min_agreement earliest_cut max_memory_mb power_w edge token ca_file deadline_ms version"
+    unset = "url name model min_agreement earliest_cut max_memory_mb power_w edge token ca_file deadline_ms version may_send"
     assert parameters(cutline.connect) == {
         **dict.fromkeys(unset.split()),
         **dict.fromkeys(["cut", "codec", "engine", "device"], "auto"),
@@ -70,6 +72,7 @@ def test_python_names():
     assert [name for name in dir(Split) if not name.startswith("_")] == [
         "close",
         "cuts",
+        "module",
         "preprocess",
         "run",
         "stream",

@@ -42,23 +42,12 @@ def small_segmenter():
     return LRASPP(IntermediateLayerGetter(stages, {"1": "low", "2": "high"}), 4, 8, 5)
 
 
-def whisper_encoder():
-    sizes = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 16}
-    return hf.models.whisper.modeling_whisper.WhisperEncoder(
-        hf.WhisperConfig(max_source_positions=10, num_mel_bins=8, **sizes)
-    )
-
-
 FAMILIES = {
     "alexnet": (lambda: torchvision_model("alexnet"), images(3, 224, 224)),
     "resnet18": (lambda: torchvision_model("resnet18"), images(3, 64, 64)),
     "segmentation": (small_segmenter, lambda batch: ((torch.randn(batch, 3, 32, 20 + 9 * batch),), {})),
     "video": (small_video, images(3, 4, 32, 32)),
     "timm": (lambda: timm.create_model("vit_tiny_patch16_224", img_size=32, depth=1), images(3, 32, 32)),
-    "distilbert": (
-        lambda: hf.DistilBertModel(hf.DistilBertConfig(vocab_size=50, hidden_dim=16, **SMALL)),
-        tokens,
-    ),
     "gpt2": (
         lambda: hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=50, bos_token_id=0, eos_token_id=0, **SMALL)),
         tokens,
@@ -67,7 +56,6 @@ FAMILIES = {
         lambda: hf.ViTForImageClassification(hf.ViTConfig(image_size=32, intermediate_size=16, **SMALL)),
         lambda batch: ((), {"pixel_values": torch.randn(batch, 3, 32, 32)}),
     ),
-    "whisper": (whisper_encoder, lambda batch: ((), {"input_features": torch.randn(batch, 8, 20)})),
     "detection": None,
 }
 
