@@ -121,7 +121,9 @@ def text(_: Path) -> bool:
     )
     plain = transformers.pipeline("sentiment-analysis", SENTIMENT, device="cpu")
     with ServerProcess(bundle) as server, cutline.connect(server.url, bundle.name, **limits) as split:
-        ours = transformers.pipeline("sentiment-analysis", split.module(), device="cpu")(SENTENCES)
+        ours = transformers.pipeline("sentiment-analysis", split.module(), tokenizer=SENTIMENT, device="cpu")(
+            SENTENCES
+        )
         cut = Bundle(bundle).cut(
             (result := split.run(**plain.tokenizer(SENTENCES[0], return_tensors="pt"))).cut
         )

@@ -73,7 +73,7 @@ def _from_lists(one: dict[str, np.ndarray], min_score: float) -> Detections:
     kept = _surest(one["scores"], min_score)
     masks = one["masks"][kept, 0] > 0.5 if "masks" in one else None
     return Detections(
-        one["boxes"][kept].astype(float), one["scores"][kept], one["labels"][kept], False, masks
+        one["boxes"][kept].astype(float), one["scores"][kept], one["labels"][kept].astype(int), False, masks
     )
 
 

@@ -6,13 +6,14 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from dag.bundle.calls import Arguments
 from dag.bundle.manifest import Outline
 from dag.bundle.reader import Bundle
 from edge_client.call import Result, run_call
+from edge_client.monitor import THREAD_NAME
 from edge_client.network.remote import Outdated
 from edge_client.routing.plan import Use
 from edge_client.session import Session
@@ -41,6 +42,15 @@ class Client:
     def bundle(self) -> Bundle | None:
         return self._session.bundle
 
+    def bundle_for_photos(self) -> Bundle | None:
+        """That of the next call. From now on, the client follows no version that lacks preprocessing."""
+        self._versions.takes_photos = True
+        with self._turn():
+            return self._versions.for_call().bundle
+
+    def _turn(self) -> AbstractContextManager[Any]:
+        return _ONE_CALLER if self._session.runner.stays_on_caller else nullcontext()
+
     @property
     def outline(self) -> Outline:
         """From the user's own model, for as long as the bundle is unknown."""
@@ -68,7 +78,7 @@ class Client:
                 "This split model was connected before a fork. Call cutline.connect in each process."
             )
         versions, slot = self._versions, slot or Slot()
-        with _ONE_CALLER if self._session.runner.stays_on_caller else nullcontext():
+        with self._turn():
             session = versions.for_call()
             try:
                 return run_call(session, arguments, slot, versions.reporter)
@@ -88,6 +98,11 @@ class Client:
 
     def close(self) -> None:
         if os.getpid() != self._pid:
+            return
+        if (
+            threading.current_thread().name == THREAD_NAME
+        ):  # the collector runs here, maybe under one of our locks
+            threading.Thread(target=self.close, daemon=True).start()
             return
         for stream in list(self._streams):
             stream.close()

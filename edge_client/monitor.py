@@ -26,6 +26,7 @@ log = logging.getLogger("cutline")
 _STEP_S, _AFTER_FAULT_S = 0.1, 5.0
 _FIRST_PROBE_BYTES = (16_000, 64_000, 256_000)  # at connect, each only if the last was too quick to time
 PING_S = 2.0
+THREAD_NAME = "cutline-monitor"
 _ENGINE_S = 120.0
 
 
@@ -34,7 +35,7 @@ class Background:
 
     def __init__(self, step: Callable[[], None]) -> None:
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._work, args=(step,), name="cutline-monitor", daemon=True)
+        self._thread = threading.Thread(target=self._work, args=(step,), name=THREAD_NAME, daemon=True)
         self._thread.start()
 
     def _work(self, step: Callable[[], None]) -> None:

@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
+from dag.bundle.calls import Arguments
+from dag.bundle.manifest import Outline
 from dag.values import copied, map_leaves
 from edge_client.call import Result
 from edge_client.client import Client
@@ -46,7 +48,7 @@ class Split:
 
     def preprocess(self, photo: Photo) -> Any:
         """The model's input for a photo's path, its file's bytes or a PIL image, in NumPy arrays."""
-        if (bundle := self._client.bundle) is None:
+        if (bundle := self._client.bundle_for_photos()) is None:
             raise Unavailable(
                 "The preprocessing comes with the bundle, and the server has not been reached yet."
             )
@@ -55,7 +57,15 @@ class Split:
 
     def module(self) -> nn.Module:
         """A module to put where the model was, such as in a pipeline or inside another model. It holds no weights."""
-        return require("edge_client.stand_in", "torch").stand_in(self, self._client.outline)
+
+        def call(arguments: Arguments) -> tuple[Any, Outline | None]:
+            result, bundle = self._client.run(arguments), self._client.bundle
+            return (
+                result.output,
+                bundle.manifest.outline if bundle and bundle.fingerprint == result.version else None,
+            )
+
+        return require("edge_client.stand_in", "torch").stand_in(call, self._client.outline)
 
     @property
     def cuts(self) -> list[str]:

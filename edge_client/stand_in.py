@@ -10,29 +10,39 @@ from typing import Any
 import torch
 from torch import nn
 
+from dag.bundle.calls import Arguments
 from dag.bundle.manifest import Outline
 from dag.graph.structure import unflatten
 from dag.pytorch.tensors import DTYPES
+
+Call = Callable[
+    [Arguments], tuple[Any, Outline | None]
+]  # the output, and its version's outline if that is known
 
 
 class StandIn(nn.Module):
     """It has what code around a model usually reads. Moving or casting it changes only `device` and `dtype`."""
 
     _marker: torch.Tensor
+    _outline: Outline
 
-    def __init__(self, call: Callable[..., Any], outline: Outline) -> None:
+    def __init__(self, call: Call, outline: Outline) -> None:
         super().__init__()
         # In a closure, so that a copy of the module, or of its parent, shares the connection.
-        self._call, self.main_input_name = lambda *args, **kwargs: call(*args, **kwargs), outline.main_input
+        self._call = lambda arguments: call(arguments)
         self.register_buffer("_marker", torch.empty(0, dtype=DTYPES[outline.dtype]), persistent=False)
+        self._take(outline)
+        self.eval()
+
+    def _take(self, outline: Outline) -> None:
         values = {
             path: {name: unflatten(structure, []) for name, structure in attributes.items()}
             for path, attributes in outline.attributes.items()
         }
         known = values.pop("", {}) | {path: SimpleNamespace(**found) for path, found in values.items()}
         known |= {"config": _config_from(outline.config)} if outline.config else {}
-        vars(self).update({name: value for name, value in known.items() if not hasattr(self, name)})
-        self.eval()
+        known |= {"main_input_name": outline.main_input, "_outline": outline}
+        vars(self).update({name: value for name, value in known.items() if not hasattr(StandIn, name)})
 
     @property
     def device(self) -> torch.device:
@@ -46,10 +56,13 @@ class StandIn(nn.Module):
         return False
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
+        output, outline = self._call((args, kwargs))
+        if outline is not None and outline != self._outline:  # a new version's answer needs its labels
+            self._take(outline)
+        return output
 
 
-def stand_in(call: Callable[..., Any], outline: Outline) -> nn.Module:
+def stand_in(call: Call, outline: Outline) -> nn.Module:
     """Its class has the model's name, which is how a pipeline tells whether it suits the task."""
     return type(outline.class_name, (StandIn,), {})(call, outline)
 

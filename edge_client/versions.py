@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from dag.bundle.calls import unbind
+from dag.bundle.succession import check_successor
 from edge_client.device import Device, default_edge
 from edge_client.monitor import PING_S, Background
 from edge_client.network.cache import CachedBundle, recall, remember
@@ -53,6 +53,7 @@ class OneVersion:
 
     reporter: Reporter | None = None
     model: nn.Module | None = None
+    takes_photos = False
 
     def __init__(self, remote: Remote, open_first: Callable[[], Session]) -> None:
         self.remote = remote
@@ -180,6 +181,7 @@ class Versions(OneVersion):
         if served is None or session.bundle is None:
             return
         version, name = session.bundle.fingerprint, self.remote.name
+        self.remote.follows = self._follows and self._revision(served) != self._declined
         if self._follows and self._is_new(served):
             self.remote.outdated.set()
         elif version not in (served.fingerprint, *served.old_versions):
@@ -239,8 +241,8 @@ class Versions(OneVersion):
         old, remote = self.session, self.remote
         try:
             device = Device(cache, None, self._options)
-            if old.bundle:  # the application's calls must go on working
-                device.runner.bind(unbind(old.bundle.manifest.signature, old.bundle.example_inputs()))
+            if old.bundle:
+                check_successor(old.bundle, cache, old.router.last_size.shapes, self.takes_photos)
             old.runner.make_room()
             self.session = self._open(device)
         except _PASSING as error:

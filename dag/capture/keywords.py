@@ -60,7 +60,9 @@ def find_harmless_keywords(model: nn.Module, signature: Signature, example: Leav
             if parameter.default is not parameter.empty:
                 leaves, structure = flatten(parameter.default)
                 signature.defaults |= {} if leaves else {name: [structure]}
-    takes_any = hasattr(model, "config") and any(one.kind == one.VAR_KEYWORD for one in parameters.values())
+    if not hasattr(model, "config"):
+        return
+    takes_any = any(one.kind == one.VAR_KEYWORD for one in parameters.values())
     flags = {name: value for name, value in _FLAGS.items() if takes_any or name in parameters}
     given = [name for name in flags if name in named]
     usable = [name for name in flags if name not in given or trial.gives((answer,), _without(named, name))]
@@ -75,9 +77,7 @@ def find_harmless_keywords(model: nn.Module, signature: Signature, example: Leav
     for name in _TENSORS:
         is_taken = name in parameters or (is_text and name != "pixel_mask")
         if is_taken and name != signature.names[0] and named.get(signature.names[0]) is example[0]:
-            _find_neutral(
-                trial, signature, named, name, getattr(getattr(model, "config", None), "pad_token_id", None)
-            )
+            _find_neutral(trial, signature, named, name, getattr(model.config, "pad_token_id", None))
 
 
 def _find_neutral(

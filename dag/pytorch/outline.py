@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -32,10 +31,12 @@ def outline_of(model: nn.Module) -> Outline:
 
 
 def _config_of(model: Any) -> dict[str, Any] | None:
-    """Its name on the hub lets a pipeline find its tokenizer. A folder on this machine is nobody else's business."""
+    """Without its name, which may be a folder on this machine."""
     with suppress(AttributeError, TypeError, ValueError):
-        config, name = json.loads(model.config.to_json_string(use_diff=False)), model.config.name_or_path
-        return config | {"_name_or_path": "" if Path(name).is_absolute() or Path(name).exists() else name}
+        text = model.config.to_json_string(use_diff=False)
+        return json.loads(
+            text, object_hook=lambda part: {k: v for k, v in part.items() if k != "_name_or_path"}
+        )
     return None
 
 
@@ -58,5 +59,5 @@ def _plain_attributes(module: nn.Module) -> dict[str, Any]:
 
 def _has_text(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
-        return any(map(_has_text, value.values() if isinstance(value, dict) else value))
+        return any(map(_has_text, value.items() if isinstance(value, dict) else value))
     return isinstance(value, str)

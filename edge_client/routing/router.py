@@ -268,6 +268,10 @@ class Router:
         with self._lock:
             return self._conditions().link
 
+    @property
+    def last_size(self) -> Size:
+        return self._size
+
     def timed_link(self) -> Link | None:
         return self.link() if self._estimates.link_timed_at > -math.inf else None
 

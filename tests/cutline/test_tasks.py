@@ -52,8 +52,6 @@ def example(cli, tmp_path, monkeypatch, fresh_home):
             results = [cli(*(word.replace(ADDRESS, server.url) for word in words)) for words in others]
             assert [result.stderr for result in results if result.returncode] == []
             for code in blocks("python", text):
-                # The folder stands for a name on the hub, which a bundle would have kept.
-                code = code.replace("split.module())", "split.module(), tokenizer='small')")
                 exec(code.replace(ADDRESS, server.url), scope)
             yield server.url, [result.stdout for result in results], scope
 

@@ -22,7 +22,7 @@ PETS = Legend(["background", "cat", "dog"], 3)
 def listed(*rows, **more):
     """A torchvision detector's result, from rows of a class, a score and a box."""
     table = np.array(rows, float).reshape(-1, 6)
-    return [{"labels": table[:, 0].astype(int), "scores": table[:, 1], "boxes": table[:, 2:], **more}]
+    return [{"labels": table[:, 0], "scores": table[:, 1], "boxes": table[:, 2:], **more}]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 import gc
+import json
 import logging
+import shutil
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +12,10 @@ import torch
 
 import cutline
 from benchmarks.faults import FaultyLink
-from shared.errors import BadOption, WeightsMismatch
+from dag.bundle.reader import Bundle
+from dag.bundle.succession import check_successor
+from edge_client.versions import Versions
+from shared.errors import BadInput, BadOption, WeightsMismatch
 from tests import zoo
 from tests.edge_client.links import canned
 from tests.fleet import operating
@@ -162,15 +167,78 @@ def test_a_stream_and_a_start_without_the_server_take_up_the_new_version(
             assert version_of(split) == expected.fingerprint
 
 
-def test_a_version_that_takes_other_inputs_is_declined_once(operator, tiny, tmp_path, version_of, warnings):
-    other = cutline.prepare(torch.nn.Linear(4, 2).eval(), (torch.ones(1, 4),), tmp_path / "other")
+def test_a_version_that_does_not_suit_is_declined_once_and_the_next_is_followed(
+    operator, tiny, retrained, version_of, warnings
+):
+    unsuited = operator.put(retrained, ".edited")
+    edit(unsuited, lambda manifest: manifest["preprocess"].update(mean=[0, 0, 0]))
     with cutline.connect(operator.url, "tiny", cut="input", codec="raw") as split:
-        operator.roll_out(other)
+        operator.roll_out(Bundle(unsuited))
         eventually(lambda: version_of(split) == tiny.fingerprint and warnings)
         operator.http.post("/models/tiny/unload")
         with pytest.raises(WeightsMismatch):
             split(X)
-    assert len(warnings) == 1 and "stays on its version" in warnings[0]
+        operator.roll_out(tiny)
+        eventually(
+            lambda: split._client._versions.remote.follows and split._client._session.router.server_is_up
+        )
+        operator.roll_out(retrained)
+        operator.http.post("/models/tiny/unload")
+        eventually(lambda: version_of(split) == retrained.fingerprint)
+    assert len(warnings) == 1 and "another mean or std" in warnings[0]
+
+
+def edit(folder, change):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    change(manifest)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda m: m["nodes"]["input"]["outputs"][0].update(dtype="float16"), "takes float16"),
+        (lambda m: m["signature"]["guards"].append(["==", ["dim", 0, 2], 32]), "got the shapes"),
+        (
+            lambda m: m["signature"].update(result={"kind": "tuple", "items": [{"leaf": 0}]}),
+            "lacks the output",
+        ),
+        (lambda m: m.update(preprocess=None), "no preprocessing"),
+    ],
+)
+def test_a_successor_must_take_the_applications_calls(tiny, tmp_path, change, cause):
+    edit(folder := shutil.copytree(tiny.folder, tmp_path / "new"), change)
+    check_successor(tiny, tiny, [(1, 3, 24, 24)], takes_photos=True)
+    with pytest.raises(BadInput, match=cause):
+        check_successor(tiny, Bundle(folder), [(1, 3, 24, 24)], takes_photos=True)
+
+
+def test_a_stand_in_names_each_answer_with_its_own_versions_labels(operator, tiny, retrained):
+    def labelled(bundle, label):
+        config = {"model_type": "unknown", "id2label": {"0": label}}
+        edit(operator.put(bundle), lambda manifest: manifest["outline"].update(config=config))
+        operator.reload()
+
+    labelled(tiny, "old")
+    answers = {"old": zoo.tiny_model()(X).detach(), "new": zoo.tiny_model(1)(X).detach()}
+    with cutline.connect(operator.url, "tiny", cut="output") as split:
+        module = split.module()
+        labelled(retrained, "new")
+
+        def label():
+            output = module(X)
+            zoo.assert_same(output, answers[module.config.id2label[0]])
+            return module.config.id2label[0]
+
+        eventually(lambda: label() == "new")
+
+
+def test_a_split_that_is_collected_on_its_own_thread_closes(operator, retrained, monkeypatch):
+    fetch, kept = Versions._fetch_new, [cutline.connect(operator.url, "tiny", cut="input", codec="raw")]
+    threads = [one._thread for one in kept[0]._client._versions._threads]
+    monkeypatch.setattr(Versions, "_fetch_new", lambda self: (kept.clear(), fetch(self))[1])
+    operator.roll_out(retrained)
+    eventually(lambda: not any(thread.is_alive() for thread in threads))
 
 
 def test_the_server_hears_of_plans_links_and_fallbacks(operator, tiny):

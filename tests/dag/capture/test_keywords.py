@@ -8,7 +8,10 @@ from torch import nn
 
 import cutline
 from cutline.server_process import ServerProcess
+from dag.capture.keywords import find_harmless_keywords
 from dag.graph.fields import only_fields
+from dag.pytorch.calls import sign
+from dag.pytorch.outline import outline_of
 from shared.errors import BadInput, BadOption
 from tests import zoo
 
@@ -102,3 +105,18 @@ def test_a_tensor_filled_from_a_tensor_gets_an_onnx_engine(tmp_path):
     bundle = cutline.prepare(model, (zoo.image(),), tmp_path / "strided")
     assert bundle.manifest.no_onnx is None
     zoo.assert_every_cut(bundle, model, zoo.image(1, height=20))
+
+
+def test_a_model_without_a_config_is_not_taken_to_follow_its_conventions(served, monkeypatch):
+    model, _, _ = served
+    monkeypatch.delattr(Tagger, "config")
+    signature, leaves = sign(model, (IDS, torch.ones_like(IDS)), {})
+    find_harmless_keywords(model, signature, leaves, model(*leaves))
+    assert not signature.neutrals and signature.defaults["clip"] == [False]
+
+
+def test_an_outline_has_numbers_and_no_text():
+    model = nn.Sequential(nn.Conv1d(1, 1, 3, 2))
+    model.seen, model.paths, model.count = {"/home/list.csv": 1}, ["/home"], 3
+    attributes = outline_of(model).attributes
+    assert attributes[""] == {"count": 3} and attributes["0"]["stride"]["items"] == [2]

@@ -1,0 +1,28 @@
+"""Whether a new version of a model can take over an application's calls from an old one."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dag.bundle.calls import check_shapes, unbind
+from dag.bundle.reader import Bundle
+from dag.graph.sizes import Shapes
+from dag.graph.structure import leaf_names
+from shared.errors import BadInput
+
+
+def check_successor(old: Bundle, new: Bundle, shapes: Shapes, takes_photos: bool) -> None:
+    """`shapes` are those of a recent call, if there was one."""
+    before, after = old.manifest, new.manifest
+    leaves = new.kind.leaves_of(unbind(before.signature, old.example_inputs()))
+    if len(shapes) == len(leaves) and new.kind.has_layers:
+        check_shapes(after, shapes)
+    kept = leaf_names(after.signature.result).values()
+    for name in (name for name in leaf_names(before.signature.result).values() if name not in kept):
+        raise BadInput(f"It lacks the output {name!r}.")
+    if takes_photos and before.preprocess and not after.preprocess:
+        raise BadInput("It has no preprocessing for photos.")
+    # The application may normalise by itself, or have frames in hand that were normalised already.
+    scales = [np.array([one.mean, one.std]) for one in (before.preprocess, after.preprocess) if one]
+    if scales and not np.allclose(scales[0], scales[-1], atol=1e-4):
+        raise BadInput("Its photos are normalised with another mean or std.")
