@@ -78,7 +78,7 @@ def drawn(
         y = 0.0
         for index in shown:
             if (share := np.mean(best == index)) >= _NAMED_SHARE and y < 0.9 * photo.height:
-                canvas.tag(0, y, f"{legend.label(index)} {share:.1%}", _colour(index))
+                canvas.tag(0, y, f"{legend.label(index)} ({share:.1%})", _colour(index))
                 y += canvas.tag_height
     else:
         return None
