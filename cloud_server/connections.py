@@ -36,9 +36,9 @@ class TimedProtocol(HttpToolsProtocol):
     """uvicorn times a connection only between its requests, so one that never completes a head would stay for good."""
 
     most: ClassVar[float] = math.inf
-    _logged_at: ClassVar[float] = -math.inf
+    logged_at: ClassVar[float] = -math.inf
     _timer: asyncio.TimerHandle | None = None
-    _heard_at = 0.0
+    heard_at = 0.0
 
     @classmethod
     def within_limits(cls) -> type[TimedProtocol]:
@@ -49,33 +49,33 @@ class TimedProtocol(HttpToolsProtocol):
         super().connection_made(transport)
         self._await_head()
         if len(self.connections) > self.most:
-            idle = (one for one in self.connections if isinstance(one, TimedProtocol) and one._is_idle())
+            idle = (one for one in self.connections if isinstance(one, TimedProtocol) and one.is_idle())
             # Devices keep their connections between calls, so those that never sent a request go first.
             oldest = min(
-                idle, key=lambda one: (one is self, one.cycle is not None, one._heard_at), default=self
+                idle, key=lambda one: (one is self, one.cycle is not None, one.heard_at), default=self
             )
-            oldest._drop(f"the limit of {self.most:,} connections is reached (see ulimit -n)")
+            oldest.drop(f"the limit of {self.most:,} connections is reached (see ulimit -n)")
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        between_requests = self._is_idle()
+        between_requests = self.is_idle()
         super().data_received(data)
-        self._heard_at = time.monotonic()
-        if not self._is_idle():
+        self.heard_at = time.monotonic()
+        if not self.is_idle():
             self._stop_timer()
         elif between_requests and self._timer is None:
             self._await_head()
 
-    def _is_idle(self) -> bool:
+    def is_idle(self) -> bool:
         return (self.cycle is None or self.cycle.response_complete) and not self.transport.is_closing()
 
     def _await_head(self) -> None:
-        self._heard_at = time.monotonic()
+        self.heard_at = time.monotonic()
         self._timer = self.loop.call_later(
-            HEAD_TIMEOUT_S, self._drop, f"it sent no request for {HEAD_TIMEOUT_S} s"
+            HEAD_TIMEOUT_S, self.drop, f"it sent no request for {HEAD_TIMEOUT_S} s"
         )
 
     def _stop_timer(self) -> None:
@@ -83,8 +83,8 @@ class TimedProtocol(HttpToolsProtocol):
             self._timer.cancel()
             self._timer = None
 
-    def _drop(self, why: str) -> None:
-        if time.monotonic() - TimedProtocol._logged_at > _LOG_EVERY_S:
-            TimedProtocol._logged_at = time.monotonic()
+    def drop(self, why: str) -> None:
+        if time.monotonic() - TimedProtocol.logged_at > _LOG_EVERY_S:
+            TimedProtocol.logged_at = time.monotonic()
             log.warning("Closing an idle connection, as %s. More may follow unlogged.", why)
         self.transport.abort()

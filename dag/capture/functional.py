@@ -41,7 +41,7 @@ def _fill_from_tensors(graph: fx.Graph) -> None:
         if node.target not in (aten.full.default, aten.new_full.default):
             continue
         size, number = node.args[-2:]
-        if getattr(number, "target", None) in (aten.item.default, aten._local_scalar_dense.default):
+        if getattr(number, "target", None) is aten.item.default:
             source, filled = number.args[0], node.meta["val"]
             if source.meta["val"].ndim == 0 and source.meta["val"].dtype == filled.dtype:
                 node.target, node.args, node.kwargs = aten.expand.default, (source, size), {}

@@ -46,7 +46,7 @@ def only_fields(result: Any, wanted: Collection[str] | None) -> Any:
         items = [
             item if name in wanted else None for name, item in zip(_field_names(result), result, strict=True)
         ]
-        return kind._make(items) if hasattr(kind, "_make") else kind(items)
+        return kind(*items) if hasattr(kind, "_fields") else kind(items)
     kept = kind.__new__(kind)  # a constructor might insist on the others
     if isinstance(result, dict):
         base: Any = OrderedDict if isinstance(result, OrderedDict) else dict

@@ -6,12 +6,13 @@ import re
 import shlex
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
-import timm
 import torch
 
 from cutline.server_process import ServerProcess
+from tests import zoo
 from tests.manual import ROOT, blocks, section
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
@@ -45,11 +46,13 @@ def test_the_examples_run(cli, tmp_path, monkeypatch):
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="the example uses curl")
 def test_the_worked_rollout_runs(cli, tmp_path, monkeypatch):
+    """With a small model in place of ResNet-18."""
     monkeypatch.chdir(tmp_path)
     shutil.copy(ROOT / "cutline/assets/chelsea.png", "cat.jpg")
-    weights = timm.create_model("resnet18.a1_in1k", pretrained=True).state_dict()
-    torch.save(weights | {"fc.bias": weights["fc.bias"] + 1}, "retrained.pt")
+    Path("model.py").write_text("from tests.zoo import tiny_model")
+    torch.save(zoo.tiny_model(1).state_dict(), "retrained.pt")
     page = (ROOT / "docs/fleet.md").read_text(encoding="utf-8")
+    page = page.replace("timm:resnet18.a1_in1k", "model.py:tiny_model --size 32")
     prepare, serve, *others = "".join(blocks("sh", page)).splitlines()
     assert cli(*shlex.split(prepare)[1:]).returncode == 0
     with ServerProcess(*shlex.split(serve)[2:]) as server:
@@ -64,7 +67,7 @@ def test_the_worked_rollout_runs(cli, tmp_path, monkeypatch):
         exec(blocks("python", page)[0].replace(":8000", f":{server.port}"), scope := {})
     rolled_out, devices, rolled_back, prediction = replies
     assert rolled_out["old_versions"] == [rolled_back["fingerprint"]] == [prediction["version"]]
-    assert (devices, prediction["top"][0]["index"], scope["scores"].shape) == ([], 285, (1, 1000))
+    assert (devices, len(prediction["top"]), scope["scores"].shape) == ([], 1, (1, 10))
 
 
 def test_the_demo_finds_the_cat_at_both_cuts(cli, fresh_home):

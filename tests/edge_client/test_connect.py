@@ -138,7 +138,7 @@ def test_bad_input_is_named_and_the_client_carries_on(server, own):
             ((x[0],), "has shape"),
             ((x[:, :2],), "has shape"),
             ((x.double(),), "dtype float64"),
-            ((x, x), "arguments"),
+            ((x, x), r"argument 'args\[1\]'"),
             ((x.tolist(),), "must be a tensor"),
         ):
             with pytest.raises(cutline.CutlineError, match=message):

@@ -54,6 +54,7 @@ def test_one_bad_file_does_not_lose_the_others(cli, tiny, tiny_at, tmp_path):
         "bytes_sent",
         "ran_locally",
         "redone",
+        "version",
         "latency_ms",
     }
     for line, x in (
