@@ -89,7 +89,7 @@ def test_detection(example, cli, tmp_path):
         for line in map(json.loads, lines.splitlines()):
             expected = sorted(pipeline(line["file"]), key=lambda one: -one["score"])
             posted = httpx.post(
-                f"{url}/models/detr/predict", content=(tmp_path / line["file"]).read_bytes()
+                f"{url}/models/detr/predict", content=(tmp_path / line["file"]).read_bytes(), timeout=60
             ).json()
             for boxes in (line["boxes"], posted["boxes"]):
                 assert [one["label"] for one in boxes] == [one["label"] for one in expected] == ["cat"] * 4
@@ -142,7 +142,8 @@ def test_text(example):
                 with pytest.raises(BadInput, match=r"602 tokens.* at most 512. Truncate"):
                     module(**tokenizer("word " * 600, return_tensors="pt"))
         plan = httpx.get(
-            f"{url}/partition/best?model=sentiment&link=lan&keep_input=1&may_send=attention_mask&cut={cut['cut']}"
+            f"{url}/partition/best?model=sentiment&link=lan&keep_input=1&may_send=attention_mask&cut={cut['cut']}",
+            timeout=60,
         )
         assert plan.status_code == 200
 

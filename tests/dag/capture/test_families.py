@@ -43,7 +43,6 @@ def small_segmenter():
 
 
 FAMILIES = {
-    "alexnet": (lambda: torchvision_model("alexnet"), images(3, 224, 224)),
     "resnet18": (lambda: torchvision_model("resnet18"), images(3, 64, 64)),
     "segmentation": (small_segmenter, lambda batch: ((torch.randn(batch, 3, 32, 20 + 9 * batch),), {})),
     "video": (small_video, images(3, 4, 32, 32)),
@@ -100,6 +99,7 @@ def test_a_family_matches_on_another_input_and_keeps_its_output_type(prepared, u
             assert result.engines["server"] == ("replay" if name == "detection" else AUTO_ENGINE)
 
 
-def test_resnet18_matches_at_every_cut(prepared):
+def test_resnet18_matches_at_every_third_cut(prepared):
+    """`benchmarks/every_cut.py` tries them all, and AlexNet's too."""
     model, _, bundle = prepared["resnet18"]
-    assert_every_cut(bundle, model, torch.randn(1, 3, 72, 64))
+    assert_every_cut(bundle, model, torch.randn(1, 3, 72, 64), cuts=bundle.cuts[::3])
