@@ -17,6 +17,7 @@ import pytest
 import torch
 
 import cutline
+from dag.planning.planner import Planner
 from tests import zoo
 from tests.edge_client.links import canned, larger_than
 from tests.zoo import assert_same, eventually
@@ -38,13 +39,23 @@ def promised_ms(link):
     return [msgpack.unpackb(tail[:9]) for _, found, tail in tails if found]
 
 
-def register_slow_profile(server, edge, engine, total_ms):
-    """Made-up times, which make the server worth using for a model as small as this."""
+def register_profile(server, edge):
+    """The server's own, so that the device downloads no layers to measure one."""
     profile = httpx.get(f"{server.url}/models/tiny", trust_env=False).json()["profile"]
-    for layer in profile["layers"]:
-        layer["time_ms"] = total_ms / len(profile["layers"])
-    profile |= {"engine": engine, "device": "cpu", "threads": 1}
+    profile |= {"engine": "onnx", "device": "cpu", "threads": 1}
     httpx.put(f"{server.url}/models/tiny/profiles/{edge}", json=profile, trust_env=False).raise_for_status()
+
+
+def steer(monkeypatch, cut):
+    """The planner prefers the cut in the returned list, however fast this machine and its loopback are."""
+    best, wanted = Planner.best, [cut]
+
+    def steered(planner, now):
+        return next((one for one in planner.allowed if one.cut == wanted[0]), None) or best(planner, now)
+
+    monkeypatch.setattr(Planner, "best", steered)
+    monkeypatch.setattr(Planner, "score", lambda planner, candidate, now: 1 + (candidate.cut != wanted[0]))
+    return wanted
 
 
 @contextmanager
@@ -126,17 +137,13 @@ def test_a_deadline_follows_its_own_input_and_not_another_threads(link):
 
 @pytest.mark.parametrize("refusal", [canned(413), canned(413, "too_large")], ids=["proxy", "server"])
 @pytest.mark.parametrize("cut", ["auto", "input"])
-def test_a_request_that_is_too_large_is_answered_and_not_sent_again(server, link, refusal, cut):
-    register_slow_profile(
-        server, "slow", "hooks", 1.9
-    )  # too short to be timed again, so batches make it slow
+def test_a_request_that_is_too_large_is_answered_and_not_sent_again(link, monkeypatch, refusal, cut):
+    steer(monkeypatch, "input")
     link.canned, link.only = refusal, larger_than(300_000)
     large, small = torch.randn(300, 3, 32, 32), torch.randn(20, 3, 32, 32)
-    with cutline.connect(
-        link.url, "tiny", zoo.tiny_model(), cut=cut, edge="slow", deadline_ms=60_000
-    ) as split:
-        first = eventually(lambda: (result := answered(split, large)).bytes_sent and result)
-        assert first.ran_locally and first.fallback
+    with cutline.connect(link.url, "tiny", zoo.tiny_model(), cut=cut, deadline_ms=60_000) as split:
+        first = answered(split, large)
+        assert first.bytes_sent > 300_000 and first.ran_locally and first.fallback
         assert all(answered(split, large).bytes_sent < 300_000 for _ in range(3))
         assert cut == "auto" or not answered(split, small).ran_locally
 
@@ -160,16 +167,8 @@ def test_a_refusal_does_not_outlive_its_server(link, tiny, code):
 
 
 def test_a_bad_download_for_another_plan_leaves_calls_alone(server, link, fresh_home, monkeypatch):
-    from dag.planning.planner import Planner
-
-    best, wanted = Planner.best, ["input"]
-
-    def steered(planner, now):
-        return next((one for one in planner.allowed if one.cut == wanted[0]), None) or best(planner, now)
-
-    monkeypatch.setattr(Planner, "best", steered)
-    monkeypatch.setattr(Planner, "score", lambda planner, candidate, now: 1 + (candidate.cut != wanted[0]))
-    register_slow_profile(server, "known", "onnx", 1)
+    wanted = steer(monkeypatch, "input")
+    register_profile(server, "known")
     with cutline.connect(link.url, "tiny", edge="known", max_memory_mb=0.08, device="cpu") as split:
         link.canned, link.only = canned(200), lambda head: b"/files/" in head
         link.requests.clear()
