@@ -25,9 +25,8 @@ from cutline.models.sources import load_model
 from cutline.server_process import ServerProcess
 from dag.graph.structure import flatten
 
-Case = tuple[
-    nn.Module, Callable[[int], tuple[tuple[Any, ...], dict[str, Any]]]
-]  # a model, and its inputs by batch
+# A model, and its inputs by batch.
+Case = tuple[nn.Module, Callable[[int], tuple[tuple[Any, ...], dict[str, Any]]]]
 CUTS = 5
 
 CLASSIFIERS = """alexnet convnext_tiny densenet121 efficientnet_b0 googlenet inception_v3 maxvit_t

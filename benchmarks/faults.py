@@ -24,9 +24,8 @@ class FaultyLink:
         self.canned: bytes | None = None
         self.only: Callable[[bytes], bool] = lambda head: True
         self.cut_after_bytes = 200
-        self.flip_at: Callable[[bytes], int] = lambda data: (
-            8 * len(data) - 1
-        )  # one bit, and then the mode ends
+        # One bit, and then the mode ends.
+        self.flip_at: Callable[[bytes], int] = lambda data: 8 * len(data) - 1
         self._dead_below = 0
         self.connections = self.down_bytes = 0
         self.requests: list[tuple[float, bytearray]] = []  # when each began, and its first and last bytes

@@ -57,9 +57,8 @@ def sweep(info: Any) -> list[Finding]:
 
 def main() -> None:
     warnings.simplefilter("ignore")
-    ONNXRegistry.from_torchlib = staticmethod(
-        functools.cache(ONNXRegistry.from_torchlib)
-    )  # most of a small export
+    # Most of a small export.
+    ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
     wanted = set(sys.argv[1:]) or {*(name for name, _ in TRUSTED), *_OTHER_NAMES.split()} - set(_TIED)
     findings = [] if sys.argv[1:] else list(filter(None, compare(list(CASES.values())) + compare(WRITES)))
     for info in op_db:

@@ -116,9 +116,8 @@ class OpLayer(nn.Module):
     def __init__(self, program: str, weights: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.program = program
-        self.register_buffer(
-            "anchor", torch.empty(0)
-        )  # follows .to(), so new tensors land on the right device
+        # Follows .to(), so new tensors land on the right device.
+        self.register_buffer("anchor", torch.empty(0))
         for index, weight in enumerate(weights):
             self.register_buffer(f"weight{index}", weight)
 

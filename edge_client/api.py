@@ -51,9 +51,9 @@ def open_folder(folder: Path, model: nn.Module | None, options: ClientOptions) -
 @contextmanager
 def open_device(url: str, name: str, model: nn.Module | None, options: ClientOptions) -> Iterator[Device]:
     """For measuring this machine, and for several clients that share their layers."""
+    from edge_client.contact import find_bundle
     from edge_client.device import Device
     from edge_client.network.cache import remember
-    from edge_client.versions import find_bundle
 
     with closing(Remote(url, name, options.connection)) as remote:
         device = Device(find_bundle(remote), model, options)

@@ -99,9 +99,8 @@ class Client:
     def close(self) -> None:
         if os.getpid() != self._pid:
             return
-        if (
-            threading.current_thread().name == THREAD_NAME
-        ):  # the collector runs here, maybe under one of our locks
+        # The collector runs here, maybe under one of our locks.
+        if threading.current_thread().name == THREAD_NAME:
             threading.Thread(target=self.close, daemon=True).start()
             return
         for stream in list(self._streams):

@@ -181,9 +181,8 @@ class Device(LocalDevice):
             logging.getLogger("cutline").warning("This device's profile was not registered: %s", error)
 
     def costs(self, profile: Profile | None) -> Costs:
-        server = self.info.profile.model_copy(
-            update={"precision": self.info.precision}
-        )  # an older one leaves it out
+        # An older one leaves it out.
+        server = self.info.profile.model_copy(update={"precision": self.info.precision})
         costs = bundle_costs(self.bundle, profile, server, self.calibration)
         return costs if self.runner.int8_head else replace(costs, device_ms_at={})
 

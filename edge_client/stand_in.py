@@ -15,9 +15,8 @@ from dag.bundle.manifest import Outline
 from dag.graph.structure import unflatten
 from dag.pytorch.tensors import DTYPES
 
-Call = Callable[
-    [Arguments], tuple[Any, Outline | None]
-]  # the output, and its version's outline if that is known
+# The output, and its version's outline if that is known.
+Call = Callable[[Arguments], tuple[Any, Outline | None]]
 
 
 class StandIn(nn.Module):
@@ -57,7 +56,7 @@ class StandIn(nn.Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         output, outline = self._call((args, kwargs))
-        if outline is not None and outline != self._outline:  # a new version's answer needs its labels
+        if outline is not None and outline is not self._outline:  # a new version's answer needs its labels
             self._take(outline)
         return output
 

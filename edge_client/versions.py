@@ -1,4 +1,4 @@
-"""Which version of its model a client runs: finding one at the start, and following the server's rollouts."""
+"""Which version of its model a client runs, and how it follows the server's rollouts."""
 
 from __future__ import annotations
 
@@ -6,18 +6,16 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from dag.bundle.succession import check_successor
+from edge_client.contact import Contact
 from edge_client.device import Device, default_edge
-from edge_client.monitor import PING_S, Background
-from edge_client.network.cache import CachedBundle, recall, remember
-from edge_client.network.remote import NO_DEADLINE, Outdated, Remote
-from edge_client.network.transport import Deadline, within
+from edge_client.monitor import Background
+from edge_client.network.cache import CachedBundle
+from edge_client.network.remote import Outdated, Remote
 from edge_client.reporter import REPORT_EVERY_S, Reporter
-from edge_client.routing.probes import PING
-from edge_client.session import Session, open_session, session_without_bundle
+from edge_client.session import Session
 from shared.errors import CutlineError, NoStorage, NotFound, Unauthorized, Unavailable, WeightsMismatch
 from shared.messages import ModelVersions
 from shared.options import ClientOptions
@@ -27,25 +25,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("cutline")
 
-# For a device that can start alone; any other waits as long as the server keeps talking.
-_FIRST_CONTACT_S, _FIRST_FILES_S = 3.0, 10.0
-_REPEATS_IN_A_CALL = 3
 _LAST_REPORT_S = 0.5
 _RETRY_S, _RETRY_WITHOUT_ROOM_S = 2.0, 60.0
 _PASSING = (Unavailable, NoStorage, NotFound, Unauthorized)  # these say nothing against a new version
-
-
-def find_bundle(
-    remote: Remote, contact: Deadline = NO_DEADLINE, files: Deadline = NO_DEADLINE
-) -> CachedBundle:
-    info = remote.info(contact)
-    if info.precision != "float32":
-        log.warning(
-            "The server computes in %s, which agrees with float32 to %.5f.",
-            info.precision,
-            info.precision_agreement,
-        )
-    return CachedBundle(remote, info, files)
 
 
 class OneVersion:
@@ -80,94 +62,37 @@ class Versions(OneVersion):
     reporter: Reporter
 
     def __init__(self, remote: Remote, model: nn.Module | None, options: ClientOptions, follow: bool) -> None:
-        """It finds the bundle on the server or in the cache, or else starts with `model` alone."""
-        self.model, self._options = model, options
+        self.model, self._options, self._contact = model, options, Contact(remote, model, options)
         self._follows = remote.follows = follow and model is None and options.connection.version is None
         self._lock = threading.Lock()  # held to replace the session
         self._found: CachedBundle | None = None  # ready for a call to adopt
         self._declined: tuple[str, str | None] | None = None
         self._told, self._retry_at = False, 0.0
-        super().__init__(remote, self._start)
+        super().__init__(remote, self._contact.start)
         self.reporter = Reporter(remote, options.connection.edge or default_edge())
         # Two threads, so that a long download does not silence the device.
         self._threads = [Background(self._report)]
         if self._follows or self.session.bundle is None:
             self._threads.append(Background(self._follow if self._follows else self._find))
 
-    def _start(self) -> Session:
-        remote, model, options = self.remote, self.model, self._options
-        remembered = recall(remote) if options.connection.fallback else None
-        # Without a bundle, the whole model's need for memory is unknown, so a limit rules that out.
-        alone = model if options.connection.fallback and options.goal.max_memory_mb is None else None
-        contact = within(_FIRST_CONTACT_S) if remembered or alone is not None else NO_DEADLINE
-        try:
-            cache = find_bundle(remote, contact, NO_DEADLINE if alone is None else within(_FIRST_FILES_S))
-            return self._open(self._matching_device(cache))
-        except (Unavailable, NoStorage) as outage:
-            if alone is not None:
-                session = session_without_bundle(alone, remote, outage)
-            elif remembered:
-                device = Device(CachedBundle(remote, remembered), model, options)
-                session = open_session(device, remote, options, outage)
-            else:
-                raise
-            log.warning("%s Running on this device meanwhile.", outage)
-            return session
-
-    def _open(
-        self, device: Device, outage: CutlineError | None = None, repeats: int | None = None
-    ) -> Session:
-        """A version is remembered only once it runs, so that a start without the server finds its layers."""
-        session = open_session(device, self.remote, self._options, outage, repeats)
-        remember(self.remote, device.info)
-        return session
-
-    def _matching_device(self, cache: CachedBundle) -> Device:
-        """During a rollout, the user's own model may be a version that is old and still served."""
-        try:
-            return Device(cache, self.model, self._options)
-        except WeightsMismatch:
-            for version in [] if self._options.connection.version else cache.served.old_versions:
-                with suppress(WeightsMismatch):
-                    info = self.remote.info(version=version)
-                    return Device(CachedBundle(self.remote, info), self.model, self._options)
-            raise
-
     def for_call(self) -> Session:
         """Some sessions can be opened only in a call. Other calls carry on meanwhile, if there is memory for both."""
         if self._found and self._lock.acquire(blocking=self._options.goal.max_memory_mb is not None):
             try:
-                if (cache := self._found) and not self.remote.closed.is_set():
-                    (self._try_switch if self._follows else self._adopt)(cache)
+                cache = None if self.remote.closed.is_set() else self._found
+                if cache and self._follows:
+                    self._try_switch(cache)
+                elif cache:
+                    self.session = self._contact.adopt(self.session, cache)
             finally:
                 self._found = None
                 self._lock.release()
         return self.session
 
-    # For a client that started with the user's model alone.
-
     def _find(self) -> None:
-        """In the background, which may download the bundle but must not touch the user's model."""
         session = self.session
-        if session.bundle or self._found or not session.router.look_is_due():
-            return
-        try:
-            self.remote.probe(PING, within(PING_S))
-            cache = find_bundle(self.remote)
-            if not self._options.placement.runs_own_model:
-                cache.fetch(cache.layer_files(cache.graph.args))
-            self._found = cache
-        except CutlineError as error:
-            session.router.server_failed(error)
-
-    def _adopt(self, cache: CachedBundle) -> None:
-        try:
-            device, outage = self._matching_device(cache), Unavailable("The server is not ready yet.")
-            self.session = self._open(device, outage, _REPEATS_IN_A_CALL)
-        except CutlineError as error:
-            self.session.router.server_failed(error, refused=not isinstance(error, Unavailable | NoStorage))
-
-    # For rollouts.
+        if not (session.bundle or self._found) and session.router.look_is_due():
+            self._found = self._contact.look(session)
 
     def _send_report(self, session: Session, seconds: float) -> ModelVersions | None:
         bundle = session.bundle
@@ -244,7 +169,7 @@ class Versions(OneVersion):
             if old.bundle:
                 check_successor(old.bundle, cache, old.router.last_size.shapes, self.takes_photos)
             old.runner.make_room()
-            self.session = self._open(device)
+            self.session = self._contact.open(device)
         except _PASSING as error:
             self._postpone(error)
         except CutlineError as error:

@@ -32,9 +32,8 @@ class Request(BaseModel):
     timeout_ms: NonNegative | None = None  # after this the device no longer wants the answer
     warm: bool = False  # only make the cut's engine
     precision: str | None = Field(default=None, max_length=16)  # by default the server's own
-    ranges: str | None = Field(
-        default=None, max_length=64
-    )  # the digest of those that int8 was calibrated with
+    # The digest of those that int8 was calibrated with.
+    ranges: str | None = Field(default=None, max_length=64)
     check: tuple[Annotated[int, Field(ge=0)], NonNegative] | None = (
         None  # the scores' place in the reply, and a margin
     )

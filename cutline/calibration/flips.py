@@ -80,9 +80,8 @@ class FlipTally(Tally):
         """The chance that a measured error brings a measured margin within the threshold of zero."""
         errors, margins = np.array(self._errors)[:, 0], self._margins[:, 0]
         within = np.searchsorted(margins, errors + threshold) - np.searchsorted(margins, errors - threshold)
-        return max(float(within.mean()), float(threshold > 0)) / len(
-            margins
-        )  # never none, or redos would seem free
+        # Never none, or redos would seem free.
+        return max(float(within.mean()), float(threshold > 0)) / len(margins)
 
     def estimate(self) -> Estimate:
         count, flips = len(self._margins), np.array(self._flips)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from cutline.cli import flags, show
+from dag.detections import MIN_SCORE
 from shared.errors import (
     BadInput,
     BadOption,
@@ -24,13 +25,8 @@ if TYPE_CHECKING:
     from dag.bundle.calls import Arguments
     from edge_client.call import Result
 
-_OWN_FAULTS = (
-    BadInput,
-    LayerFailed,
-    TooLarge,
-    ReplayDiverged,
-    MissingExtra,
-)  # they spoil one file, not the run
+# These spoil one file, not the run.
+_OWN_FAULTS = (BadInput, LayerFailed, TooLarge, ReplayDiverged, MissingExtra)
 
 
 @flags.with_options(Placement, Goal, Connection)
@@ -51,7 +47,7 @@ def infer(
     ] = None,
     min_score: Annotated[
         float, typer.Option(min=0, max=1, help="Leave out a detector's boxes below this.")
-    ] = 0.5,
+    ] = MIN_SCORE,
     draw: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Save each photo here, with its boxes or masks.")
     ] = None,

@@ -21,9 +21,8 @@ from shared.errors import BadOption, UnknownModel, one_line, require
 _CLASSIFIER, _DETECTOR, _SPEECH = "ForImageClassification", "ForObjectDetection", "ForSpeechSeq2Seq"
 _OTHER_HEADS = """ForSemanticSegmentation ForSequenceClassification ForTokenClassification ForQuestionAnswering
     ForCTC ForAudioClassification"""
-_NOT_NEEDED = re.compile(
-    r"(^|\.)masked_spec_embed$|^pooler\."
-)  # one is for training, and the other's output is left out
+# One is for training, and the other's output is left out.
+_NOT_NEEDED = re.compile(r"(^|\.)masked_spec_embed$|^pooler\.")
 # Of unequal length, so that the example has padding and its mask is checked.
 _SENTENCES = [
     "The camera at the gate saw a grey cat asleep on the warm bonnet of a delivery van.",

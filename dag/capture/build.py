@@ -94,9 +94,8 @@ def build_bundle(
         ExitStack() as borrowed,
     ):
         example = [leaf.detach().cpu().clone(memory_format=torch.contiguous_format) for leaf in leaves]
-        if any(
-            map(nn.parameter.is_lazy, weights_of(model).values())
-        ):  # it has no weights before its first call
+        # It has no weights before its first call.
+        if any(map(nn.parameter.is_lazy, weights_of(model).values())):
             probes.try_model(model, signature, example)
         borrowed.enter_context(preserved(model))
         borrowed.enter_context(evaluating(model))

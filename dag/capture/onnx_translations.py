@@ -74,9 +74,8 @@ def _nearest(offset: float) -> Callable[..., Any]:
         input: Any, output_size: Sequence[Any] | None, scale_factors: Sequence[float] | None
     ) -> Any:
         rank = len(input.shape)
-        if scale_factors and all(
-            factor in (1, 2, 4, 8, 16, 32) for factor in scale_factors
-        ):  # exact, and quicker
+        # Exact, and quicker.
+        if scale_factors and all(factor in (1, 2, 4, 8, 16, 32) for factor in scale_factors):
             scales = op.Constant(value_floats=[1.0, 1.0, *map(float, scale_factors)])
             return op.Resize(
                 input, None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor"

@@ -45,10 +45,8 @@ class Hooked:
 
         try:
             return self.forward(arguments, self._by_path, note), order
-        except (
-            RuntimeError,
-            AssertionError,
-        ):  # it may be the hooks, which turn some of torch's fused paths off
+        # It may be the hooks, which turn some of torch's fused paths off.
+        except (RuntimeError, AssertionError):
             return self.forward(arguments), {}
 
     def run(self, bundle: Bundle, cut: Cut, arguments: Arguments, leaves: Sequence[Any], pause: Pause) -> Any:

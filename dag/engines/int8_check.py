@@ -36,9 +36,8 @@ def checked_head(engine: Engine, int8: Int8, cut: Cut) -> Part | None:
     """The cut's int8 head, or None if it cannot be trusted here."""
     if (stored := int8.answers.get(cut.key)) is None:
         return None
-    with suppress(
-        LayerFailed, MissingExtra
-    ):  # an older ONNX Runtime may refuse it, with no walker to step in
+    # An older ONNX Runtime may refuse it, with no walker to step in.
+    with suppress(LayerFailed, MissingExtra):
         head = engine.part(engine.bundle.inputs, cut.head_values, int8)
         own, wanted = sampled_answer(engine.bundle, head), np.array(stored.values)
         slack = _TOLERANCE * stored.noise + 1e-3 * np.abs(wanted).mean()

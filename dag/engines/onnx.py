@@ -56,13 +56,11 @@ class OnnxGraph:
         self.bundle = bundle
         self.model = onnx.load_model_from_string(bundle.read(ONNX))
         index = json.loads(self.model.doc_string)
-        self.names: dict[str, list[str]] = index[
-            "values"
-        ]  # per node; a layer that does nothing repeats a name
+        # Per node; a layer that does nothing repeats a name.
+        self.names: dict[str, list[str]] = index["values"]
         self.sizes: dict[str, list[Any]] = index["sizes"]  # graph inputs that stand for a tensor's shape
-        self._homes: dict[str, dict[str, int]] = index[
-            "homes"
-        ]  # per weight: its offset in each layer that holds it
+        # Per weight: its offset in each layer that holds it.
+        self._homes: dict[str, dict[str, int]] = index["homes"]
         self._nodes = list(self.model.graph.node)
         self._producer = {name: i for i, node in enumerate(self._nodes) for name in node.output if name}
         self._weights = {weight.name: weight for weight in self.model.graph.initializer}

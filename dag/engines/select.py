@@ -23,9 +23,8 @@ from shared.calibration import Int8
 from shared.errors import BadOption, CutlineError, LayerFailed, MissingExtra, Unusual, one_line, require
 from shared.wire import checksum
 
-if (
-    TYPE_CHECKING
-):  # each engine's library is imported when it is first used; ONNX Runtime's can abort a Jetson
+# Each engine's library is imported when it is first used; ONNX Runtime's can abort a Jetson.
+if TYPE_CHECKING:
     from torch import nn
 
     from dag.engines.onnx import OnnxGraph

@@ -127,9 +127,8 @@ def head_memory(costs: Costs, layers: Iterable[str]) -> Iterator[float]:
         peak = max(peak, live)
         for value in set(graph.args[layer]):
             waiting[value] -= 1
-            if (
-                not waiting[value] and value[0] != INPUT and value[0] not in graph.constant
-            ):  # the caller holds the input
+            # The caller holds the input.
+            if not waiting[value] and value[0] != INPUT and value[0] not in graph.constant:
                 live -= costs.payloads[value].size_bytes
         yield weights + peak
 

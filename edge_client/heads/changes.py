@@ -172,9 +172,8 @@ class _Tensors:
             list(filter(is_dense, tensors)),
             [one for one in tensors if not one.is_inference()],
         )
-        self._storages = [
-            tensor.untyped_storage() for tensor in self._dense
-        ]  # so that no address is used again
+        # So that no address is used again.
+        self._storages = [tensor.untyped_storage() for tensor in self._dense]
         self._samples = [_sample(value) for value in values if isinstance(value, torch.Tensor | np.ndarray)]
         self._places, self._bytes = self._read_places(), self._read_bytes()
 

@@ -124,9 +124,8 @@ class HookRunner(BundleRunner):
             names = differing(self._settings, settings_now(self._model))
             return [name for name in names if not is_within(name, self._self_written)]
 
-        watch = Watch(
-            self._model, self._self_written
-        )  # first, so that the next call sees whatever changes meanwhile
+        # First, so that the next call sees whatever changes meanwhile.
+        watch = Watch(self._model, self._self_written)
         with evaluating(self._model):
             if weights_changed:
                 self._check_model()

@@ -22,9 +22,8 @@ _CONNECT_S = 10.0
 _KEEP_ALIVE_S, _MAX_IDLE = 300, 32
 _CHUNK_BYTES = 2**18
 
-Deadline = Callable[
-    [], float
-]  # the seconds that are left. It is asked often, so it may move or be cancelled.
+# The seconds that are left. It is asked often, so it may move or be cancelled.
+Deadline = Callable[[], float]
 
 
 def within(seconds: float) -> Deadline:

@@ -19,10 +19,8 @@ _PAUSE_MS = 15.0  # a busy core at either end can hold an upload up for this lon
 _SLOWEST_MBPS = 1e-3
 _MEMORY = 0.98  # per call
 _TIMED_MS = 2.0  # a shorter run says nothing about a machine's speed
-_SLOWED, _STALE_S = (
-    1.3,
-    30.0,
-)  # a device that was this much slower than its profile, this long ago, may have cooled
+# A device that was this much slower than its profile, this long ago, may have cooled.
+_SLOWED, _STALE_S = (1.3, 30.0)
 
 
 class Tracker:

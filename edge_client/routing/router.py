@@ -51,9 +51,8 @@ class Router:
         self._estimates, self._health = Estimates(), Health()
         self._requests, self._budget = RequestLimit(), ProbeBudget()
         self._cut_named = lru_cache(256)(partial(resolve_cut, costs.graph))
-        self._warm: set[tuple[str, str]] = (
-            set()
-        )  # the cut and precision of each engine that the server has made
+        # The cut and precision of each engine that the server has made.
+        self._warm: set[tuple[str, str]] = set()
         self._postponed: dict[str, float] = {}
         self._in_flight, self._size = 0, Size()
         self._called_at, self._paid_back_at = clock(), -math.inf

@@ -190,9 +190,8 @@ def pack_jpeg(pixels: Pixels, quality: int) -> list[bytes] | None:
     for planes in pixels.levels * gain[:, None, None] if gain.max() > 1 else pixels.levels:
         file = io.BytesIO()
         image = Image.merge("RGB" if len(planes) == 3 else "L", [Image.fromarray(plane) for plane in planes])
-        image.save(
-            file, "JPEG", quality=quality, subsampling=0
-        )  # tuned tables save 3%, and take twice as long
+        # Tuned tables save 3%, and take twice as long.
+        image.save(file, "JPEG", quality=quality, subsampling=0)
         parts.append(file.getvalue())
     return parts
 
