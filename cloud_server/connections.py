@@ -38,6 +38,7 @@ class TimedProtocol(HttpToolsProtocol):
     most: ClassVar[float] = math.inf
     logged_at: ClassVar[float] = -math.inf
     _timer: asyncio.TimerHandle | None = None
+    _in_body = False
     heard_at = 0.0
 
     @classmethod
@@ -60,13 +61,28 @@ class TimedProtocol(HttpToolsProtocol):
         self._stop_timer()
         super().connection_lost(exc)
 
+    def on_headers_complete(self) -> None:
+        self._in_body = True
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._in_body = False
+        super().on_message_complete()
+
     def data_received(self, data: bytes) -> None:
-        between_requests = self.is_idle()
+        was_in_body = self._in_body
         super().data_received(data)
         self.heard_at = time.monotonic()
-        if not self.is_idle():
+        if was_in_body or not self.is_idle():
             self._stop_timer()
-        elif between_requests and self._timer is None:
+        if not self.is_idle() or self._timer:
+            return
+        if was_in_body and not self._in_body:
+            # The body outlasted its refusal, and made uvicorn forget that the connection is being kept.
+            self.timeout_keep_alive_task = self.loop.call_later(
+                self.timeout_keep_alive, self.timeout_keep_alive_handler
+            )
+        else:
             self._await_head()
 
     def is_idle(self) -> bool:

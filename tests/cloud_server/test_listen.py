@@ -6,7 +6,8 @@ import socket
 import ssl
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection
 
 import httpx
 import msgpack
@@ -135,6 +136,15 @@ def _few_files_and_little_patience():
     connections.HEAD_TIMEOUT_S = 2
 
 
+def _refused_early(port):
+    """A connection whose request was answered before its four bytes of body were sent."""
+    connection = HTTPConnection("127.0.0.1", port, timeout=30)
+    connection.request("POST", "/nowhere", headers={"content-length": "4"})
+    with connection.getresponse() as reply:
+        assert reply.read() and reply.status in (404, 405) and not reply.will_close
+    return connection
+
+
 def test_silent_connections_time_out_and_crowd_out_no_one(tiny):
     with (
         ServerProcess(tiny.folder, preexec_fn=_few_files_and_little_patience) as server,
@@ -142,14 +152,19 @@ def test_silent_connections_time_out_and_crowd_out_no_one(tiny):
         ExitStack() as stack,
     ):
         kept = device.get("/health/live").extensions["network_stream"].get_extra_info("client_addr")
+        refused, stalled = (stack.enter_context(closing(_refused_early(server.port))) for _ in range(2))
+        refused.send(b"body")
+        stalled.send(b"bo")
         silent = [
             stack.enter_context(socket.create_connection(("127.0.0.1", server.port), 30)) for _ in range(260)
         ]
         silent[-1].sendall(b"GET /health/live HTTP/1.1\r\nhost")
         assert httpx.get(f"{server.url}/health/ready", trust_env=False).status_code == 200
-        for connection in silent:
+        for connection in (*silent, stalled.sock):
             with suppress(ConnectionResetError):
                 assert connection.recv(1) == b""
         assert device.get("/health/live").extensions["network_stream"].get_extra_info("client_addr") == kept
+        refused.request("GET", "/health/live")
+        assert refused.getresponse().status == 200
         assert any("Closing an idle connection" in line for line in server.log)
         assert any(f"Open {server.url} in a browser" in line for line in server.log)
