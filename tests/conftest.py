@@ -10,7 +10,7 @@ import torch
 
 import cutline
 from cutline.server_process import ServerProcess
-from tests import forked, zoo
+from tests import forked, quick_profiles, zoo  # noqa: F401
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["cutline.cli", "cloud_server.listen", __name__])
+_CONTEXT.set_forkserver_preload(["cutline.cli", "cloud_server.listen", "tests.quick_profiles", __name__])
 
 
 def _run(arguments, env, folder, stderr, prepare):

@@ -4,10 +4,10 @@ import pytest
 import timm
 import torch
 import transformers as hf
-from torchvision.models import video
+from torchvision.models import detection, video
 
 import cutline
-from benchmarks.coverage import detector, same
+from benchmarks.coverage import same
 from cutline.models.sources import load_model
 from cutline.server_process import ServerProcess
 from tests.zoo import AUTO_ENGINE, assert_every_cut
@@ -31,7 +31,18 @@ def torchvision_model(name):
 
 def small_video():
     parts = video.resnet
-    return video.VideoResNet(parts.BasicBlock, [parts.Conv3DSimple] * 4, [1, 1, 1, 1], parts.BasicStem, 5)
+    model = video.VideoResNet(parts.BasicBlock, [parts.Conv3DSimple] * 4, [1, 1, 1, 1], parts.BasicStem, 5)
+    model.layer3, model.layer4, model.fc = torch.nn.Identity(), torch.nn.Identity(), torch.nn.Linear(128, 5)
+    return model
+
+
+def small_detector():
+    """With no thresholds, or random weights would find no box to compare."""
+    backbone = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3, 2), torch.nn.ReLU(), torch.nn.Conv2d(4, 8, 3, 4))
+    backbone.out_channels = 8
+    anchors = detection.rpn.AnchorGenerator(((16, 32),), ((0.5, 1, 2),))
+    limits = {"min_size": 64, "max_size": 96, "rpn_post_nms_top_n_test": 20, "box_score_thresh": 0}
+    return detection.FasterRCNN(backbone, 3, rpn_anchor_generator=anchors, **limits)
 
 
 def small_segmenter():
@@ -55,24 +66,18 @@ FAMILIES = {
         lambda: hf.ViTForImageClassification(hf.ViTConfig(image_size=32, intermediate_size=16, **SMALL)),
         lambda batch: ((), {"pixel_values": torch.randn(batch, 3, 32, 32)}),
     ),
-    "detection": None,
+    "detection": (small_detector, lambda batch: ((list(torch.rand(batch, 3, 60, 60 + 9 * batch)),), {})),
 }
 
 
 @pytest.fixture(scope="module")
 def prepared(tmp_path_factory):
     folder, made = tmp_path_factory.mktemp("families"), {}
-    for name, recipe in FAMILIES.items():
+    for name, (build, inputs) in FAMILIES.items():
         torch.manual_seed(0)
-        model, inputs = (
-            (recipe[0]().eval(), recipe[1]) if recipe else detector("fasterrcnn_mobilenet_v3_large_320_fpn")
-        )
-        args, kwargs = inputs(1)
-        made[name] = (
-            model,
-            inputs,
-            cutline.prepare(model, args, folder / name, kwargs, depth=-1 if recipe else 1),
-        )
+        model, (args, kwargs) = build().eval(), inputs(1)
+        depth = 1 if name == "detection" else -1
+        made[name] = model, inputs, cutline.prepare(model, args, folder / name, kwargs, depth=depth)
     return made
 
 
@@ -88,6 +93,7 @@ def test_a_family_matches_on_another_input_and_keeps_its_output_type(prepared, u
     model, inputs, _ = prepared[name]
     args, kwargs = inputs(2)
     expected = model(*args, **kwargs)
+    assert name != "detection" or all(len(found["boxes"]) for found in expected)
     for own in [model] if name == "detection" else [model, None]:
         with cutline.connect(url, name, own, cut="input", codec="raw", fallback=False) as split:
             cuts = split.cuts[:-1]
