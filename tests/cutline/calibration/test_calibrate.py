@@ -91,4 +91,11 @@ def test_calibration_reaches_a_running_server_and_loss_stays_opt_in(cli, tiny, t
             for budget in ((), ("--min-agreement", 0.99), ("--min-agreement", 0.9))
         ]
     assert [plan["codec"] for plan in plans[:2]] == ["zstd", "zstd"]
-    assert plans[2]["codec"].startswith("q") and plans[2]["bytes_sent"] == sizes[plans[2]["codec"]]
+    lossy = plans[2]  # whether it uses int8, which changes the size, depends on this machine
+    chosen = ["block.relu@1", lossy["codec"], [lossy["device_precision"], lossy["server_precision"]]]
+    (trial,) = (
+        trial
+        for trial in calibration["trials"] + calibration["precision_trials"]
+        if [trial["cut"], trial["codec"], trial["precisions"]] == chosen
+    )
+    assert lossy["codec"].startswith("q") and lossy["bytes_sent"] == trial["sent_bytes"]
