@@ -92,7 +92,8 @@ def _storing() -> Iterator[None]:
         ) from error
 
 
-@router.put("/models/{name}/profiles/{edge}", status_code=204)
+# Without `response_model`, FastAPI 0.115 takes a postponed `-> None` for a body and does not start.
+@router.put("/models/{name}/profiles/{edge}", status_code=204, response_model=None)
 def put_profile(name: str, edge: str, profile: Profile, state: Server) -> None:
     """Store a profile under `edge`, whatever name it was measured under."""
     versions = state.versions.of(name)
@@ -102,7 +103,7 @@ def put_profile(name: str, edge: str, profile: Profile, state: Server) -> None:
         state.profiles(served).put(build(Profile, **(dict(profile) | {"edge": edge})))
 
 
-@router.delete("/models/{name}/profiles/{edge}", status_code=204)
+@router.delete("/models/{name}/profiles/{edge}", status_code=204, response_model=None)
 def delete_profile(name: str, edge: str, state: Server) -> None:
     """Forget all of this device's profiles of the model."""
     with _storing():
