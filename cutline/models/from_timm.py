@@ -31,13 +31,14 @@ def load(name: str, request: Request) -> Source:
         labels = [info.index_to_description(index) for index in range(info.num_classes())]
     labels, notes = request.labels(labels), request.notes(config["num_classes"])
     settings = data.resolve_model_data_config(model)
+    task = "classification" if model.num_classes else "embedding"
     try:
-        return Source(model, describe(data.create_transform(**settings)), labels, notes=notes)
+        return Source(model, describe(data.create_transform(**settings)), labels, notes=notes, task=task)
     except BadOption:
         notes.append(
             "A bundle cannot hold this model's preprocessing. Send .npy, or give --size, --mean, --std."
         )
-        return Source(model, None, labels, (1, *settings["input_size"]), notes=notes)
+        return Source(model, None, labels, (1, *settings["input_size"]), notes=notes, task=task)
 
 
 def _is_tagged(timm: Any, name: str) -> bool:

@@ -58,9 +58,9 @@ def load(name: str, request: Request) -> Source:
         notes.append("transform_input is on, as published. If you trained without it, use file.py:factory.")
     if task == "video":
         shape = (1, 3, _VIDEO_FRAMES, *preset.crop_size)
-        return Source(model, None, request.labels(labels), shape, notes=notes)
+        return Source(model, None, request.labels(labels), shape, notes=notes, task="classification")
     if task == "classification":
-        return Source(model, describe(preset), request.labels(labels), notes=notes)
+        return Source(model, describe(preset), request.labels(labels), notes=notes, task=task)
     if task == "segmentation":
         side = preset.resize_size[0]
         aspect = Aspect(longest=_MOST_OBLONG * side)
@@ -69,7 +69,7 @@ def load(name: str, request: Request) -> Source:
         side, stretches = model.transform.min_size[-1], model.transform.fixed_size
         aspect = Aspect(longest=_MOST_OBLONG * side if stretches else model.transform.max_size, enlarge=False)
         preprocess = Preprocess(size=(side, side), aspect=aspect)
-    return Source(model, preprocess, request.labels(labels), notes=notes)
+    return Source(model, preprocess, request.labels(labels), notes=notes, task=task)
 
 
 def _download(published: Any, request: Request) -> Any:

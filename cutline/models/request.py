@@ -17,12 +17,14 @@ from shared.preprocess import Preprocess
 class Source:
     model: nn.Module
     preprocess: Preprocess | None = None
-    labels: list[str] | None = None
+    labels: list[str] | dict[int, str] | None = None  # by index; a dict where some indices have no name
     input_shape: tuple[int, ...] | None = None  # with batch 1; only where `preprocess` is None
     code: ModuleType | None = None  # the user's file, which the model's classes may live in
     notes: list[str] = field(default_factory=list)
     example: dict[str, Any] | None = None  # keywords, for text and speech
     outputs: list[str] | None = None  # the fields that are kept unless --outputs says otherwise
+    # classification, multi-label, detection, segmentation, embedding or regression, where the source knows it
+    task: str | None = None
 
 
 @dataclass(frozen=True)
