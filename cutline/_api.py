@@ -39,15 +39,18 @@ def prepare(
     kwargs: Mapping[str, Any] | None = None,
     depth: int = -1,
     preprocess: Any = None,
-    labels: Sequence[str] | None = None,
+    labels: Sequence[str] | Mapping[Any, Any] | None = None,
     outputs: Sequence[str | int] | None = None,
+    task: str | None = None,
 ) -> Prepared:
     """Write `model` as a bundle in the folder `out`, checked against the original, which is left as it was.
 
-    `args` and `kwargs` are one example call; devices can download its tensors. `depth` limits how many
+    `args` and `kwargs` are one example call, whose values are not stored. `depth` limits how many
     levels of modules are opened into layers. `preprocess` says how photos become inputs: a torchvision,
     timm or Hugging Face transform, or a dict with `size`, `resize`, `mean`, `std` and `interpolation`.
     `outputs` names the only fields of the result that are wanted; the others are not computed or sent.
+    `labels` names the classes: a list, `{index: name}` or `{name: index}`. `task` says what the answer
+    means where the model does not: classification, multi-label, detection, segmentation, embedding or regression.
     """
     from cutline.models.transforms import describe
 
@@ -62,6 +65,7 @@ def prepare(
         else [outputs]
         if isinstance(outputs, str)
         else list(map(str, outputs)),
+        task=task,
     )
     bundle = capture.build_bundle(
         model, args if isinstance(args, tuple | list) else (args,), kwargs or {}, Path(out), recipe

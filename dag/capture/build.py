@@ -55,11 +55,12 @@ class Recipe:
     depth: int = -1
     closed: Collection[str] = ()  # modules that stay one layer at any depth
     preprocess: Preprocess | None = None
-    labels: Sequence[str] | None = None
+    labels: Sequence[str] | Mapping[Any, Any] | None = None
     code: ModuleType | None = None  # a module that the server cannot import, to be stored by value for replay
     notes: Sequence[str] = ()
     on_step: Callable[[str], None] = lambda step: None
     outputs: Sequence[str] | None = None
+    task: str | None = None
 
 
 class Prepared(Bundle):

@@ -62,6 +62,7 @@ def test_python_names():
         "preprocess",
         "labels",
         "outputs",
+        "task",
     ]
     unset = "url name model min_agreement earliest_cut max_memory_mb power_w edge token ca_file deadline_ms version may_send"
     assert parameters(cutline.connect) == {
