@@ -101,6 +101,7 @@ class Manifest(BaseModel):
     other_state: dict[
         str, tuple[float, float]
     ] = {}  # tensors that the digest leaves out; see dag/pytorch/state.py
+    hooks: dict[str, list[str]] | None = None  # digests of those that `prepare` saw; None if not recorded
     signature: Signature
     nodes: dict[str, NodeInfo]
     aliases: dict[str, str] = {}

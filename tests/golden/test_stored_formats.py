@@ -1,9 +1,16 @@
 """What earlier releases stored and sent must still work. Never regenerate these files: add a folder.
 
-The model is `zoo.Tiny` with random weights, and `scores.json` is its answer to the bundle's example.
+Every model has random weights. In `v1`, it is `zoo.Tiny`, and `scores.json` is its answer to the bundle's example.
+`v2` is from 6253c8b, and `answers.json` has each model's output for `photo.png`. `pets` gives logits, `finder` is a detector
+of DETR's kind, `tags` is a multi-label Hugging Face model, `shares` ends in a softmax and `odds` in a sigmoid. `device` and
+`server` are the two ends' CUTLINE_HOME. The notes in `device/servers` are named by model, not by address.
 """
 
+import hashlib
 import json
+import os
+import shutil
+import socket
 from pathlib import Path
 
 import httpx
@@ -22,6 +29,8 @@ from tests import zoo
 
 V1 = Path(__file__).parent / "v1"
 SCORES = json.loads((V1 / "scores.json").read_text())
+V2 = Path(__file__).parent / "v2"
+PHOTO, ANSWERS = V2 / "photo.png", json.loads((V2 / "answers.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -86,3 +95,68 @@ def test_a_profile_and_a_calibration_still_plan(url):
     assert costs.device_ms == pytest.approx(
         {layer["name"]: layer["time_ms"] for layer in profile["layers"]}, abs=1e-4
     )
+
+
+@pytest.fixture(scope="module")
+def http(tmp_path_factory):
+    home = shutil.copytree(V2 / "server", tmp_path_factory.mktemp("server") / "home")
+    folders = [V2 / name for name in ("pets", "finder", "tags", "shares", "odds")]
+    with (
+        ServerProcess(*folders, env={**os.environ, "CUTLINE_HOME": str(home)}) as server,
+        httpx.Client(base_url=server.url) as client,
+    ):
+        yield client
+
+
+@pytest.fixture
+def cached_url(fresh_home):
+    """The address of a server that is away, with the stored device's memory of it."""
+    shutil.copytree(V2 / "device", fresh_home)
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unanswered.getsockname()[1]}"
+        for note in list(fresh_home.glob("servers/*.json")):
+            note.rename(note.with_stem(hashlib.sha256(f"{url} {note.stem}".encode()).hexdigest()[:32]))
+        yield url
+
+
+def logits_of(output):
+    return (output["logits"] if isinstance(output, dict) else output)[0]
+
+
+@pytest.mark.parametrize("name", ["pets", "finder", "tags", "shares", "odds"])
+def test_a_bundle_keeps_its_fingerprint_its_preprocessing_and_its_answer(http, fresh_home, name):
+    with cutline.connect(str(http.base_url), name, cut="input", fallback=False) as split:
+        result = split.run(split.preprocess(PHOTO))
+    assert result.version == json.loads((V2 / name / "manifest.json").read_text())["fingerprint"]
+    np.testing.assert_allclose(logits_of(result.output), ANSWERS[name], atol=1e-5)
+
+
+def test_a_detector_keeps_its_aspect_and_its_boxes(http):
+    assert Bundle(V2 / "finder").manifest.preprocess.resized(36, 48) == (24, 32)
+    boxes = http.post("/models/finder/predict", content=PHOTO.read_bytes()).json()["boxes"]
+    for box, stored in zip(boxes, ANSWERS["finder boxes"], strict=True):
+        assert box["label"] == stored["label"]
+        assert [box["score"], *box["box"]] == pytest.approx([stored["score"], *stored["box"]], abs=0.02)
+
+
+@pytest.mark.parametrize(("name", "metric"), [("pets", "top1"), ("finder", "boxes")])
+def test_a_registered_profile_and_a_calibration_plan_a_draft(http, name, metric):
+    calibration = http.get(f"/models/{name}").json()["calibration"]
+    stored = json.loads((V2 / name / "calibration.json").read_text())
+    assert (Bundle(V2 / name).calibration().metric, calibration["samples"]) == (metric, 120)
+    assert calibration["int8"]["ranges"] == stored["int8"]["ranges"]
+    trials = calibration["trials"] + calibration.get("precision_trials", [])
+    assert sorted(t["sent_bytes"] for t in trials) == sorted(
+        t["sent_bytes"] for t in stored["trials"] + stored["precision_trials"]
+    )
+    query = {"model": name, "edge": "golden", "link": "3g", "cut": "input", "min_agreement": 0.9}
+    assert http.get("/partition/best", params=query).json()["codec"].startswith("jpeg")
+
+
+@pytest.mark.parametrize("name", ["pets", "finder"])
+def test_a_device_starts_from_its_cache_without_the_server(cached_url, name):
+    with cutline.connect(cached_url, name, edge="golden", min_agreement=0.9) as split:
+        result = split.run(split.preprocess(PHOTO))
+    assert result.ran_locally
+    np.testing.assert_allclose(logits_of(result.output), ANSWERS[name], atol=0.02)  # it may draft in int8
