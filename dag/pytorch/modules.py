@@ -36,10 +36,14 @@ def weights_digest(model: nn.Module) -> str:
     for name, weight in sorted(weights_of(model).items()):
         if not name.endswith("num_batches_tracked"):  # unused in eval mode, and absent from old checkpoints
             digest.update(f"{name} {weight.dtype} {tuple(weight.shape)}".encode())
-            flat = (weight.dequantize() if weight.is_quantized else weight).detach().cpu()
-            flat = flat.to_dense().resolve_conj().contiguous()
-            digest.update(flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy().data)
+            digest.update(bytes_of(weight.detach().cpu()).numpy().data)
     return digest.hexdigest()
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    flat = (tensor.dequantize() if tensor.is_quantized else tensor).detach()
+    flat = flat.to_dense().resolve_conj().contiguous()
+    return flat.as_strided([flat.numel()], [1]).view(torch.uint8)
 
 
 def settings_of(model: nn.Module) -> dict[str, str]:
@@ -128,10 +132,6 @@ def watching(modules: Iterable[tuple[str, nn.Module]], watcher: Watcher) -> Iter
     finally:
         for handle in handles:
             handle.remove()
-
-
-def is_watcher(hook: Any) -> bool:
-    return getattr(hook, "__module__", None) == __name__
 
 
 def submodules(model: nn.Module) -> dict[str, nn.Module]:

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from argparse import Namespace
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -26,36 +26,44 @@ Sketch = tuple[float, float]  # a tensor's norm, and its product with a fixed pa
 
 class Holder(NamedTuple):
     name: str
-    items: Any  # a dict, list, set or deque
+    items: Any  # a mapping, list, set or deque
     is_object: bool  # it is the attributes of a module or of a configuration
 
     def entries(self) -> list[tuple[Any, Any]]:
-        return list(self.items.items() if isinstance(self.items, dict) else enumerate(self.items))
+        return list(self.items.items() if isinstance(self.items, Mapping) else enumerate(self.items))
 
 
-def _is_configuration(value: Any) -> bool:
+def configuration(value: Any) -> Mapping[str, Any] | None:
+    """Its attributes, if it is one."""
     named = isinstance(value, Namespace | SimpleNamespace) or "Config" in type(value).__name__
-    return (named or dataclasses.is_dataclass(value)) and hasattr(value, "__dict__") and not callable(value)
+    is_one = (named or dataclasses.is_dataclass(value)) and not callable(value)
+    return getattr(value, "__dict__", None) if is_one else None
 
 
-def holders(model: nn.Module) -> Iterator[Holder]:
-    """Each module's attributes and the containers among them, without torch's own tables."""
-    seen: set[int] = set()
+def holders(
+    model: nn.Module,
+    attributes: Callable[[Any], Mapping[str, Any] | None] = configuration,
+    others: Iterable[Holder] = (),
+) -> Iterator[Holder]:
+    """Each module's attributes and the containers and objects among them, without torch's own tables."""
+    seen: dict[int, Any] = {}
 
     def within(holder: Holder, depth: int) -> Iterator[Holder]:
         if id(holder.items) in seen or len(holder.items) > _MAX_ITEMS:
             return
-        seen.add(id(holder.items))
+        seen[id(holder.items)] = holder.items
         yield holder
         for key, value in holder.entries() if depth < _MAX_DEPTH else ():
             name = f"{holder.name}.{key}".lstrip(".")
-            if _is_configuration(value):
-                yield from within(Holder(name, vars(value), True), depth + 1)
+            if (inner := attributes(value)) is not None:
+                yield from within(Holder(name, inner, True), depth + 1)
             elif isinstance(value, dict | list | set | deque) and key not in private.MODULE_TABLES:
                 yield from within(Holder(name, value, False), depth + 1)
 
     for path, module in model.named_modules():
         yield from within(Holder(path, vars(module), True), 0)
+    for other in others:
+        yield from within(other, 0)
 
 
 def is_dense(value: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from itertools import chain
@@ -15,11 +14,17 @@ from torch import nn
 
 from dag.graph.structure import tensors_in
 from dag.pytorch import private
-from dag.pytorch.modules import is_plain, is_watcher
-from dag.pytorch.state import Holder, contents, holders, is_dense
+from dag.pytorch.hooks import hooks_in, tables_of
+from dag.pytorch.modules import is_plain
+from dag.pytorch.state import Holder, contents, is_dense
+from edge_client.heads.checksums import checksum
+from edge_client.heads.reach import within_reach
 
-HOOKS = "the hooks on"
-_WHOLE_BYTES, _SAMPLES = 4096, 64
+_BOOKKEEPING = private.MODULE_TABLES | {
+    "training",
+    "__slotnames__",
+    "__annotations__",
+}  # Python adds the last two
 
 
 class Setting(NamedTuple):
@@ -32,38 +37,16 @@ class Setting(NamedTuple):
 Settings = dict[str, Setting]
 
 
-def _sample(values: Any) -> np.ndarray:
-    """A view of some of the bytes of an array or a CPU tensor, which shows a write through `.data`.
-
-    A tensor's is valid only while its address stays. `numpy()` would be safe, but stops it from ever being resized.
-    """
-    if isinstance(values, np.ndarray):
-        flat = values.ravel("K")
-    elif is_dense(values) and values.is_cpu and values.numel() and values.data_ptr():
-        span = 1 + sum(
-            (size - 1) * stride for size, stride in zip(values.shape, values.stride(), strict=True)
-        )
-        memory = (ctypes.c_char * (span * values.element_size())).from_address(values.data_ptr())
-        flat = np.frombuffer(memory, f"V{values.element_size()}")
-    else:
-        return np.empty(0)
-    return flat if flat.nbytes <= _WHOLE_BYTES else flat[:: len(flat) // _SAMPLES | 1]
-
-
-def _hooks(tables: list[dict[int, Any]]) -> list[Any]:
-    return [hook for table in filter(None, tables) for hook in list(table.values()) if not is_watcher(hook)]
-
-
 def _own_keys(holder: Holder) -> dict[str, Any]:
     """By name. Whether a module is in training mode makes no difference to Cutline."""
-    keys = (key for key in list(holder.items) if key != "training" and key not in private.MODULE_TABLES)
+    keys = (key for key in list(holder.items) if key not in _BOOKKEEPING)
     return {f"{holder.name}.{key}".lstrip("."): key for key in keys}
 
 
 def _setting(values: Iterable[Any]) -> Setting:
     def comparable(value: Any) -> Any:
         if isinstance(value, torch.Tensor | np.ndarray):
-            return [str(value.shape), _sample(value).tobytes().hex()]
+            return checksum([value])
         if isinstance(value, tuple):
             return list(map(comparable, value))
         return type(value) if isinstance(value, nn.Module | dict | list | set) else value
@@ -72,11 +55,10 @@ def _setting(values: Iterable[Any]) -> Setting:
 
 
 def settings_now(model: nn.Module) -> Settings:
-    found = {f"{HOOKS} every module": _setting(_hooks(private.global_hook_tables()))}
+    found = {name: _setting(hooks_in(tables)) for name, tables in tables_of(model).items()}
     for path, module in model.named_modules():
-        found[f"{HOOKS} {path or 'the model'}"] = _setting(_hooks(private.hook_tables(module)))
         found[f"the class of {path or 'the model'}"] = _setting([type(module)])
-    for holder in holders(model):
+    for holder in within_reach(model):
         if holder.is_object:
             found |= {name: _setting([holder.items.get(key)]) for name, key in _own_keys(holder).items()}
         else:
@@ -125,13 +107,12 @@ class Watch:
         modules = list(model.modules())
         owned = private.own_parameters, private.own_buffers, private.own_modules
         self._tables = [table.values() for module in modules for own in owned if (table := own(module))]
-        self._hook_tables = [*private.global_hook_tables(), *chain(*map(private.hook_tables, modules))]
         self._readers: list[Callable[[], Any]] = [
             partial(map, type, modules),
-            partial(_hooks, self._hook_tables),
+            partial(hooks_in, list(chain(*tables_of(model).values()))),
         ]
         self._objects = []
-        for holder in holders(model):
+        for holder in within_reach(model):
             if holder.is_object:
                 self._objects.append(holder.items)
                 if keys := [key for name, key in _own_keys(holder).items() if not is_within(name, ignored)]:
@@ -144,12 +125,13 @@ class Watch:
             list(chain(*self._tables)),
         )
         self._weights, self._others = _Tensors(self._parts), _Tensors(self._held)
+        self._checksum = checksum(self._others.values)
 
     def _read(self) -> list[Any]:
         return list(chain.from_iterable([read() for read in self._readers]))
 
     def weights_changed(self) -> bool:
-        """Or a module was replaced."""
+        """Or a module was replaced. Writes that torch does not count are left to `Weights`."""
         return not _pairwise(is_, list(chain(*self._tables)), self._parts) or self._weights.written()
 
     def settings_changed(self) -> bool:
@@ -157,7 +139,7 @@ class Watch:
             same = list(map(len, self._objects)) == self._sizes and _pairwise(is_, self._read(), self._held)
         except KeyError:
             return True
-        return not same or self._others.written()
+        return not same or self._others.written() or checksum(self._others.values) != self._checksum
 
 
 def _pairwise(same: Callable[[Any, Any], bool], first: list[Any], second: list[Any]) -> bool:
@@ -174,14 +156,11 @@ class _Tensors:
         )
         # So that no address is used again.
         self._storages = [tensor.untyped_storage() for tensor in self._dense]
-        self._samples = [_sample(value) for value in values if isinstance(value, torch.Tensor | np.ndarray)]
-        self._places, self._bytes = self._read_places(), self._read_bytes()
+        self.values = [value for value in values if isinstance(value, torch.Tensor | np.ndarray)]
+        self._places = self._read_places()
 
     def _read_places(self) -> list[int]:
         return [*map(private.write_count, self._counted), *map(torch.Tensor.data_ptr, self._dense)]
 
-    def _read_bytes(self) -> list[bytes]:
-        return list(map(np.ndarray.tobytes, self._samples))
-
     def written(self) -> bool:
-        return self._read_places() != self._places or self._read_bytes() != self._bytes
+        return self._read_places() != self._places

@@ -21,6 +21,7 @@ from dag.graph.cuts import Cut
 from dag.graph.structure import flatten, tensors_in
 from dag.profiling.layers import profile_model
 from dag.pytorch.compare import leaf_difference
+from dag.pytorch.hooks import HOOKS, hook_digests, only_hooks
 from dag.pytorch.modules import device_of, evaluating, weights_digest
 from dag.pytorch.paused import ForwardPass, Pause
 from dag.pytorch.private import tree_map_only
@@ -28,8 +29,10 @@ from dag.pytorch.state import first_difference, other_state
 from dag.pytorch.tensors import to_tensors
 from dag.values import copied, map_leaves, to_numpy, to_tensor
 from edge_client.heads.base import BundleRunner, Call, Head, Runner
-from edge_client.heads.changes import HOOKS, Watch, caches, differing, is_within, settings_now
+from edge_client.heads.changes import Watch, caches, differing, is_within, settings_now
+from edge_client.heads.checksums import Weights
 from edge_client.routing.plan import Change, Plan
+from edge_client.server import Reply
 from shared.arrays import Tagged
 from shared.errors import BadInput, UnknownCut, WeightsMismatch, one_line
 from shared.messages import Profile
@@ -88,11 +91,22 @@ class HookRunner(BundleRunner):
         self._model = model
         self._checking = threading.Lock()
         self._self_written: set[str] = set()
-        self._change: Change | None = None
+        self.change: Change | None = None
+        self._weights_in_doubt = False
         with evaluating(model):
             self._answer = self._check_model()
             self._settings = settings_now(model)
-        self._watch = Watch(model, self._self_written)
+        # A bundle with no record of hooks may hold the effect of these, so taking one away is a change too.
+        self._unprepared = self._other_hooks() if bundle.manifest.hooks is not None else []
+        self._follow_changes(weights_changed=False)
+
+    def _prepared_hooks(self) -> dict[str, list[str]]:
+        """Those whose effect is in the server's answer."""
+        return self.bundle.manifest.hooks or {}
+
+    def _other_hooks(self) -> list[str]:
+        ours, theirs = hook_digests(self._model), self._prepared_hooks()
+        return [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
 
     def _run_example(self) -> Any:
         example, before = self.example(), settings_now(self._model)
@@ -103,40 +117,56 @@ class HookRunner(BundleRunner):
 
     def _check_model(self) -> Any:
         """Its answer to the example. That runs first, as in `prepare`, since a model may tidy its weights as it runs."""
-        manifest = self.bundle.manifest
-        self._hooked = Hooked(self._model, manifest.signature)
+        self._hooked = Hooked(self._model, self.bundle.manifest.signature)
+        try:
+            with only_hooks(self._model, self._prepared_hooks()):
+                return self._checked_example()
+        except (BadInput, WeightsMismatch):
+            if self.bundle.manifest.hooks is not None or not self._other_hooks():
+                raise
+            return self._checked_example()
+
+    def _checked_example(self) -> Any:
         try:
             answer = self._run_example()
         finally:
-            name = first_difference(manifest.other_state, other_state(self._model))
-            if name or weights_digest(self._model) != manifest.weights_digest:
-                raise WeightsMismatch(
-                    f"This model's weights differ from those of the server's {self.bundle.name}"
-                    f"{f' ({name})' if name else ''}. Load the same checkpoint, or prepare this model and serve that."
-                )
+            self._check_weights(first_difference(self.bundle.manifest.other_state, other_state(self._model)))
         self._check_answer(answer)
         return answer
+
+    def _check_weights(self, known_to_differ: str | None = None) -> None:
+        self._weights_in_doubt = True
+        weights = Weights([*self._model.parameters(), *self._model.buffers()])
+        if known_to_differ or weights_digest(self._model) != self.bundle.manifest.weights_digest:
+            raise WeightsMismatch(
+                f"This model's weights differ from those of the server's {self.bundle.name}"
+                f"{f' ({known_to_differ})' if known_to_differ else ''}. "
+                "Load the same checkpoint, or prepare this model and serve that."
+            )
+        self._weights, self._weights_in_doubt = weights, False
 
     def _follow_changes(self, weights_changed: bool) -> None:
         """The example cannot show that a flag or a hook changes no answer, so the device must run whatever has one."""
 
         def changes() -> list[str]:
             names = differing(self._settings, settings_now(self._model))
-            return [name for name in names if not is_within(name, self._self_written)]
+            since = [n for n in names if n not in self._unprepared and not is_within(n, self._self_written)]
+            return self._other_hooks() + since
 
         # First, so that the next call sees whatever changes meanwhile.
         watch = Watch(self._model, self._self_written)
         with evaluating(self._model):
             if weights_changed:
                 self._check_model()
-            if (names := changes()) and not any(name.startswith(HOOKS) for name in names):
-                with suppress(BadInput):
+            names = changes()
+            if not all(name.startswith(HOOKS) for name in names):
+                with suppress(BadInput), only_hooks(self._model, self._prepared_hooks()):
                     same = not leaf_difference(self._answer, self._run_example(), _SAME_HARDWARE)
                     harmless = caches(self._settings, settings_now(self._model)) if same else ()
                     names = [name for name in changes() if not is_within(name, harmless)]
         self._watch = watch
-        reason, before = f"The model has changed since connect ({next(iter(names), '')}).", self._change
-        self._change = Change(reason, partial(self._runs_on_device, names)) if names else None
+        reason, before = f"The model has changed since connect ({next(iter(names), '')}).", self.change
+        self.change = Change(reason, partial(self._runs_on_device, names)) if names else None
         if names and not (before and before.reason == reason):
             log.warning(
                 "%s Calls that the server would get wrong run on this device until that is undone.", reason
@@ -147,7 +177,12 @@ class HookRunner(BundleRunner):
         sites = [self.bundle.info(value).site for value in cut.head_values]
         taken = min((self._moments.get(site[:3], 0) if site else 0 for site in sites), default=0)
         last = {f"{HOOKS} {path}": moment for (path, _, _), moment in self._moments.items()}
-        return cut.local or all(last.get(name, math.inf) <= taken for name in changes)
+        # A module that needs nothing of the input may end early, and still be the server's to run.
+        served = {
+            f"{HOOKS} {name.partition('@')[0]}" for name in self.bundle.graph.layers if name not in cut.device
+        }
+        early = all(last.get(name, math.inf) <= taken for name in changes)
+        return cut.local or (early and not any(is_within(name, changes) for name in served))
 
     def _check_answer(self, answer: Any) -> None:
         """Equal weights do not prove equal code."""
@@ -171,12 +206,13 @@ class HookRunner(BundleRunner):
 
     def bind(self, arguments: Arguments) -> Call:
         with self._checking:
-            if (weights_changed := self._watch.weights_changed()) or self._watch.settings_changed():
+            weights_changed = self._weights_in_doubt or self._watch.weights_changed()
+            if weights_changed or self._watch.settings_changed():
                 self._follow_changes(weights_changed)
         call = _with_tensors(super().bind, arguments, self.device)
         # Without its mask, say, the model might take another path than the one whose hooks are known.
         return call._replace(
-            arguments=self.bundle.kind.arguments_of(call.arguments, call.leaves), change=self._change
+            arguments=self.bundle.kind.arguments_of(call.arguments, call.leaves), change=self.change
         )
 
     def example(self) -> Call:
@@ -195,11 +231,21 @@ class HookRunner(BundleRunner):
                     else self._forward(plan.cut, call, pause)
                 )
 
-        with ForwardPass(forward) as running:
-            if running.paused:
-                yield self._paused_at(plan.cut, call, running.value, running.finish)
-            else:
+        # The weights are read in eval mode throughout, since a model may merge some on entering it.
+        with evaluating(self._model), ForwardPass(forward) as running:
+            if not running.paused:
                 yield self.ended(self.engine, running.value)
+                return
+            head = self._paused_at(plan.cut, call, running.value, running.finish)
+            with self._weights.reading(self.stays_on_caller) as written:
+
+                def assemble(reply: Reply) -> Any:
+                    if written():
+                        with self._checking:
+                            self._check_weights()
+                    return head.assemble(reply)
+
+                yield head._replace(assemble=assemble)
 
     def _forward(self, cut: Cut, call: Call, pause: Pause) -> Any:
         return self._hooked.run(self.bundle, cut, call.arguments, call.leaves, pause)

@@ -10,6 +10,7 @@ from torch import nn
 from dag.bundle.manifest import Replay
 from dag.bundle.reader import Bundle
 from dag.graph.cuts import Cut
+from dag.pytorch.hooks import GLOBAL_HOOKS
 from dag.pytorch.modules import settings_of
 from dag.pytorch.paused import Pause
 from dag.replay.trace import Recorder
@@ -23,6 +24,10 @@ class ReplayRunner(HookRunner):
     def __init__(self, bundle: Bundle, replay: Replay, model: nn.Module) -> None:
         self._replay = replay
         super().__init__(bundle, model)
+
+    def _prepared_hooks(self) -> dict[str, list[str]]:
+        """The server's copy of the model came without the global ones."""
+        return {name: hooks for name, hooks in super()._prepared_hooks().items() if name != GLOBAL_HOOKS}
 
     def _check_answer(self, answer: Any) -> None:
         """A detector's boxes come and go with the last bit, so its settings are compared and not its answer."""

@@ -8,6 +8,7 @@ from torch import nn
 
 import cutline
 from cutline.server_process import ServerProcess
+from dag.engines.hooks import hidden_values
 from tests import awkward
 from tests.zoo import AUTO_ENGINE, assert_every_cut, assert_same
 
@@ -47,7 +48,7 @@ def test_every_cut_matches_over_http(models, url, kind, hooks):
     with cutline.connect(url, bundle.name, cut="output", **options) as split:
         cuts = split.cuts
     assert (cuts[0], cuts[-1]) == ("input", "output")
-    assert cuts == bundle.cuts or hooks
+    assert cuts == [cut for cut in bundle.cuts if not (hooks and hidden_values(bundle, bundle.cut(cut)))]
     for cut in cuts:
         args = kind.inputs(batch=2)
         with cutline.connect(url, bundle.name, cut=cut, **options) as split:

@@ -70,15 +70,15 @@ def test_calls_share_one_connection(server):
     assert link.connections == 1
 
 
-def test_hooks_stop_the_pass_and_leave_the_model_as_it_was(server):
+def test_hooks_stop_the_pass_and_leave_the_model_as_it_was(server, monkeypatch):
     model = zoo.tiny_model().train()
-    ran = []
-    handle = model.fc.register_forward_hook(lambda *_: ran.append("fc"))
+    ran, linear = [], nn.functional.linear
+    monkeypatch.setattr(nn.functional, "linear", lambda *args: ran.append("fc") or linear(*args))
     with cutline.connect(server.url, "tiny", model, cut="block", codec="raw") as split:
         ran.clear()
-        assert_same(split(zoo.image(3)), unsplit(zoo.image(3)))
-        handle.remove()
+        output = split(zoo.image(3))
         assert not ran
+        assert_same(output, unsplit(zoo.image(3)))
         assert all(m.training and not m._forward_hooks and not m._forward_pre_hooks for m in model.modules())
         assert model.block.bn.num_batches_tracked == 0
 
