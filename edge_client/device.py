@@ -30,13 +30,15 @@ from edge_client.network.transport import within
 from edge_client.routing.limits import MemoryLimit
 from edge_client.routing.plan import Size
 from shared.calibration import INT8, Calibration
-from shared.errors import BadOption, CutlineError, MissingExtra
+from shared.errors import BadOption, CutlineError, MissingExtra, WeightsMismatch
 from shared.machine import home, if_possible, write_atomically
 from shared.messages import Profile
 from shared.options import ClientOptions
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from edge_client.heads.hooks import HookRunner
 
 _PROFILE_S = 5.0  # for fetching or registering a profile, which a device can do without
 
@@ -55,7 +57,7 @@ def default_edge() -> str:
     return f"{host}-{digest[:8]}"
 
 
-def _own_runner(bundle: Bundle, model: nn.Module) -> BundleRunner:
+def _own_runner(bundle: Bundle, model: nn.Module) -> HookRunner:
     from edge_client.heads.hooks import HookRunner
     from edge_client.heads.replay import ReplayRunner
 
@@ -73,6 +75,10 @@ def _make_runner(bundle: Bundle, model: nn.Module | None, options: ClientOptions
                     f"The model is on {own.device}, not {placement.device}. Cutline does not move it; use model.to()."
                 )
             return own
+        if own.change:
+            raise WeightsMismatch(
+                f"{own.change.reason} The engine {placement.engine} would not follow that. Use the engine hooks."
+            )
     elif placement.engine == "hooks":
         raise BadOption("The engine hooks needs the model itself: pass model= (or --source).")
     if not bundle.kind.has_layers:

@@ -39,6 +39,7 @@ from dag.graph.nodes import INPUT
 from dag.graph.sizes import holds
 from dag.pytorch import private
 from dag.pytorch.calls import autocast, sign
+from dag.pytorch.hooks import hook_digests
 from dag.pytorch.modules import device_of, evaluating, weights_digest, weights_of
 from dag.pytorch.outline import outline_of
 from dag.pytorch.state import TensorsRead, other_state, preserved
@@ -144,6 +145,7 @@ def _run_example(
     with TensorsRead() as read:
         probes.try_model(model, manifest.signature, probes.varied(example, seed=1))
     manifest.weights_digest = weights_digest(model)
+    manifest.hooks = hook_digests(model)
     manifest.other_state = {
         name: now for name, now in other_state(model, read).items() if before.get(name) == now
     }

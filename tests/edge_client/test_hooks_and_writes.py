@@ -136,6 +136,12 @@ def test_a_new_hook_before_the_cut_keeps_the_split(url):
         assert is_split(split, model)
 
 
+def test_fetched_layers_do_not_stand_in_for_a_model_with_a_new_hook(url):
+    (model := Wide("captured")).last.register_forward_hook(limit)
+    with pytest.raises(cutline.CutlineError, match="the hooks on last"):
+        cutline.connect(url, "captured", model, engine="onnx")
+
+
 def test_a_hook_that_prepare_saw_is_served_and_another_in_its_place_is_not(url):
     with connect(url, "hooked", model := hooked()) as split:
         assert is_split(split, model)
