@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any, cast
 
 import torch
 
 from dag.devices import current_autocast, device_kind, pick_device
 from dag.pytorch.tensors import DTYPES
 from shared.errors import BadOption
+
+precision = ContextVar("precision", default="float32")  # set by `at_precision`
 
 
 def torch_device(name: str) -> torch.device:
@@ -22,17 +26,45 @@ def torch_device(name: str) -> torch.device:
 @contextmanager
 def at_precision(name: str, device: torch.device | str) -> Iterator[None]:
     """torch allows TF32 in convolutions by default, which changes answers, so it is set either way."""
-    before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = name == "tf32"
-    try:
+    with ExitStack() as stack:
+        stack.callback(precision.reset, precision.set(name))
+        stack.enter_context(_tf32(name == "tf32"))
         if name in ("float16", "bfloat16"):
             # Cached casts would be freed behind a captured graph's back.
-            with torch.autocast(device_kind(device), DTYPES[name], cache_enabled=False):
-                yield
-        else:
-            yield
-    finally:
-        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
+            stack.enter_context(torch.autocast(device_kind(device), DTYPES[name], cache_enabled=False))
+        yield
+
+
+@contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    """From torch 2.9 on, kernels obey `fp32_precision`, and reading `allow_tf32` raises if the two disagree.
+
+    So the old flag is set along with the new ones wherever the host program has left it readable.
+    """
+    matmul, cudnn = cast(Any, (torch.backends.cuda.matmul, torch.backends.cudnn))
+    settings = ([matmul], [cudnn.conv, cudnn.rnn]) if hasattr(cudnn, "conv") else ([], [])
+    with ExitStack() as undo:
+        for backend, news in zip((matmul, cudnn), settings, strict=True):
+            if news and all((new.fp32_precision == "tf32") == allowed for new in news):
+                continue
+            for new in news:
+                undo.callback(_restore, new, new.fp32_precision)
+            with suppress(RuntimeError):
+                if backend is matmul and torch.get_float32_matmul_precision() == "medium":
+                    undo.callback(torch.set_float32_matmul_precision, "medium")  # `allow_tf32` means "high"
+            with suppress(RuntimeError):
+                undo.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
+                backend.allow_tf32 = allowed
+            for new in news:
+                new.fp32_precision = "tf32" if allowed else "ieee"
+        yield
+
+
+def _restore(setting: Any, value: str) -> None:
+    """A value that was inherited from the backend's setting goes on following it."""
+    setting.fp32_precision = "none"
+    if setting.fp32_precision != value:
+        setting.fp32_precision = value
 
 
 class _WithoutTf32:
@@ -43,9 +75,9 @@ class _WithoutTf32:
 
     def __enter__(self) -> None:
         with self._lock:
+            if not self._inside:
+                self._restore.enter_context(_tf32(False))
             self._inside += 1
-            if self._inside == 1:
-                self._restore.enter_context(at_precision("float32", "cuda"))
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
