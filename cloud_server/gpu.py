@@ -6,15 +6,17 @@ import logging
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
-from cloud_server.lookups import CheckedLookups
-from dag.engines.walker import Walker
+from cloud_server.lookups import CheckedLookups, refuse_strays
+from dag.engines.walker import Walker, is_dense
 from dag.graph.sizes import Shapes
+from dag.pytorch import private
 from dag.pytorch.compare import leaf_difference
 from dag.pytorch.devices import at_precision
 from shared.errors import LayerFailed, one_line
@@ -53,13 +55,25 @@ def capture_graph(run: Forward, inputs: Sequence[Any]) -> Forward | None:
     offered = (torch.cuda.Stream() for _ in range(_STREAMS))
     if (stream := next((one for one in offered if one.cuda_stream not in taken), None)) is None:
         return None
-    slots, graph = [leaf.clone() for leaf in inputs], torch.cuda.CUDAGraph()
+    slots, graph, pool = (
+        [leaf.clone() for leaf in inputs],
+        torch.cuda.CUDAGraph(),
+        torch.cuda.graph_pool_handle(),
+    )
+    try:
+        with (
+            torch.cuda.stream(
+                torch.cuda.current_stream()
+            ),  # a failed capture does not restore the stream itself
+            torch.cuda.graph(
+                graph, pool, stream, capture_error_mode="thread_local"
+            ),  # others may load layers
+        ):
+            outputs = run(slots)
+    except BaseException:
+        private.abandon_capture(stream, pool)
+        raise
     _streams[graph] = stream
-    with (
-        torch.cuda.stream(torch.cuda.current_stream()),  # a failed capture does not restore the stream itself
-        torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),  # others may load layers
-    ):
-        outputs = run(slots)
     return _Captured(graph, slots, outputs)
 
 
@@ -70,7 +84,7 @@ def use_device(device: torch.device) -> None:
 
 
 class GpuTail:
-    """Only the scheduler's one thread may call this."""
+    """Only the holder of the scheduler's `running` lock may call this."""
 
     def __init__(
         self,
@@ -97,19 +111,24 @@ class GpuTail:
         """The results, and after them whether an index was out of range, if any was looked up."""
         with at_precision(precision, self._device), CheckedLookups() as lookups:
             results = self._walker(inputs, shapes)
-        return results + ([torch.stack(lookups.strays).any()] if lookups.strays else [])
+        return [leaf.contiguous() if is_dense(leaf) else leaf for leaf in results] + lookups.verdict()
 
     def _place(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
-        is_map = leaf.ndim == 4 and leaf.is_floating_point() and leaf.layout == torch.strided
+        is_map = leaf.ndim == 4 and leaf.is_floating_point() and is_dense(leaf)
         return leaf.to(self._device, memory_format=torch.channels_last if is_map else torch.preserve_format)
 
     def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
         results, count = self._run(inputs, shapes), len(self._walker.wanted)
-        if any(results[count:]):
-            raise LayerFailed("A layer failed: an index, such as a token id, is out of range.")
+        refuse_strays(results[count:])
         return results[:count]
+
+    def warm_up(self, inputs: Sequence[Any], shapes: Shapes) -> None:
+        """Loads the kernels, and captures the graph for these shapes."""
+        with suppress(LayerFailed):
+            for _ in range(_CAPTURE_AFTER):
+                self._run(inputs, shapes)
 
     def _run(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
         inputs = [self._place(leaf) for leaf in inputs]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -58,15 +58,31 @@ class State:
         self.converters = ThreadPoolExecutor(2, "cutline-converter")
         self.versions, self.fleet, self._folders = Versions(), Fleet(), Folders(folders)
         self._reloading, self._closed = threading.Lock(), threading.Event()
-        opened = list(map(self._open, self._folders.bundles().values()))
+        found = self._folders.bundles()
         self.scheduler = Scheduler(settings, self.device, self._after_batch)
         self.metrics.queue_length.set_function(lambda: self.scheduler.waiting)
         self.metrics.queue_bytes.set_function(lambda: self.scheduler.held_bytes)
-        for served in opened:
-            self._add(served)
-        if not opened:
+        failures = self._serve_each(found, lambda folder: self._add(self._open(folder)))
+        if found and not self.versions.current:
+            self.close()
+            raise failures[0]
+        if not found:
             log.warning("There are no bundles yet. Add one, and then POST /models/NAME/reload.")
         threading.Thread(target=self._expire, name="cutline-versions", daemon=True).start()
+
+    def _serve_each(self, folders: Mapping[str, Path], serve: Callable[[Path], None]) -> list[Exception]:
+        """One model's failure does not stop the others. Returns the failures."""
+        failures = []
+        for name, folder in folders.items():
+            try:
+                serve(folder)
+            except Exception as error:
+                failures.append(error)
+                if len(folders) > 1 or self.versions.current:
+                    log.error(
+                        "%s is not served. %s", name, error, exc_info=not isinstance(error, CutlineError)
+                    )
+        return failures
 
     def _after_batch(self, jobs: list[Job]) -> None:
         self.metrics.batch_size.observe(len(jobs))
@@ -79,9 +95,17 @@ class State:
             return ReplayedModel(bundle, replay, self.settings, self.device)
         return CapturedModel(bundle, self.settings, self.device)
 
+    def _load_warm(self, served: Served, cut: Cut, precision: str) -> Any:
+        is_new = self.engines.find(served, cut, precision) is None
+        tail = self.engines.load(served, cut, precision)
+        if is_new and self.device.type == "cuda":
+            with self.scheduler.running:
+                served.warm_up(tail, cut)
+        return tail
+
     def _warm_up(self, served: Served) -> None:
         bundle = served.bundle
-        whole = self.engines.load(served, bundle.cut(INPUT), served.precision)
+        whole = self._load_warm(served, bundle.cut(INPUT), served.precision)
         if not any(served.take_profile(one) for one in self.versions.every if one.bundle.name == bundle.name):
             with self.scheduler.running, torch.no_grad():
                 served.measure(whole)
@@ -131,7 +155,7 @@ class State:
             return None
         try:
             with self._making_room():
-                return self.engines.load(served, cut, precision)
+                return self._load_warm(served, cut, precision)
         except Exception as error:
             failure = classify(error, self.device)
             if isinstance(failure, DeviceBroken):
@@ -167,6 +191,7 @@ class State:
 
         while not self._closed.wait(_EXPIRY_STEP_S):
             self._let_go(self.versions.drop_old(is_idle), "it is idle")
+            self._let_go(self.versions.drop_old(lambda old: old.bundle.is_lost()), "its copy was deleted")
 
     def _add(self, served: Served) -> None:
         with self._making_room():
@@ -189,11 +214,7 @@ class State:
             found = self._folders.bundles(known)
             for gone in known - found.keys():
                 self._let_go(self.versions.remove(gone), "its folder is gone")
-            for other in found.keys() - known - {name}:
-                try:
-                    self._serve(found[other])
-                except CutlineError as error:
-                    log.warning("%s is not served. %s", other, error)
+            self._serve_each({new: found[new] for new in found.keys() - known - {name}}, self._serve)
             if name in found:
                 self._serve(found[name])
             return None if name in known - found.keys() else self.model(name)

@@ -31,6 +31,8 @@ PYTHON_OPERATORS: dict[str, Callable[..., Any]] = {
 }
 _NAMESPACES = ("aten", "prims", "torchvision")
 _OUTSIDE_WORLD = ("from_file", "save", "load", "print", "_print", "warn", "manual_seed", "seed", "backward")
+# A view holds only for the strides of the trace. These give the same values for any.
+_ANY_STRIDES = {"aten.view_as.default": "aten.reshape_as.default"}
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 Argument = Callable[[list[Any], Shapes, torch.device], Any]
@@ -94,7 +96,7 @@ def _compile(program: str) -> tuple[list[Any], list[int]]:
             freed.setdefault(index, []).append(slot)
     steps = [
         (
-            find_operator(name),
+            find_operator(_ANY_STRIDES.get(name, name)),
             _argument(args),
             {key: _argument(arg) for key, arg in kwargs.items()},
             freed.get(index, ()),
@@ -102,6 +104,14 @@ def _compile(program: str) -> tuple[list[Any], list[int]]:
         for index, (name, args, kwargs) in enumerate(parsed["steps"])
     ]
     return steps, parsed["results"]
+
+
+def knows_precision(layer: nn.Module) -> bool:
+    """Whether the layer says if it may run at a lower precision. Those of Cutline 0.1 do not.
+
+    It says so in `float32_inputs`: None if it may, and otherwise which of its inputs are float32.
+    """
+    return hasattr(layer, "float32_inputs")
 
 
 class OpLayer(nn.Module):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import threading
 from functools import lru_cache, partial
@@ -18,10 +19,12 @@ from dag.bundle.reader import Bundle
 from dag.engines.int8_check import checked_head
 from dag.engines.pickles import bundle_layer
 from dag.engines.select import Engine, Part
+from dag.engines.walker import UNKNOWN_PRECISION
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT, OUTPUT
 from dag.graph.sizes import Shapes, evaluate
 from dag.graph.structure import Structure
+from dag.layers import knows_precision
 from dag.profiling.layers import int8_times, profile_layers
 from dag.profiling.load import watching_load
 from dag.pytorch.tensors import DTYPES, to_tensors
@@ -30,6 +33,8 @@ from shared.calibration import FLOAT32, INT8, Calibration
 from shared.errors import BadInput, TooLarge
 from shared.messages import Profile
 from shared.options import Serving
+
+log = logging.getLogger("cutline")
 
 _GROWTH = 32  # how many times the body limit one tensor inside the model may take
 _TENSORS_HELD = 4  # of the size of an engine's largest
@@ -41,10 +46,15 @@ FrozenShapes = tuple[tuple[int, ...], ...]
 class CapturedModel(Served):
     def __init__(self, bundle: KeptBundle, settings: Serving, device: torch.device) -> None:
         super().__init__(bundle, settings, device)
-        for file in bundle.layer_files(bundle.graph.args):
-            bundle_layer(bundle, file)  # so that a hostile layer is refused now, whichever engine runs
+        # Every layer is read, so that a hostile one is refused now, whichever engine runs.
+        known = [
+            knows_precision(bundle_layer(bundle, file)) for file in bundle.layer_files(bundle.graph.args)
+        ]
         self._engine = Engine(bundle, settings.engine, device)
         self.engine_name, self.precision = self._engine.name, settings.precision
+        if self.precision != FLOAT32 and not all(known):
+            log.warning("%s: %s", bundle.name, UNKNOWN_PRECISION)
+            self.precision = FLOAT32
         self._example_shapes = [list(leaf.shape) for leaf in bundle.example_inputs()]
         self._check_sizes = lru_cache(1024)(partial(_check_sizes, bundle, settings.max_body_mb))
 
@@ -64,6 +74,16 @@ class CapturedModel(Served):
             exact = profile(self.make_tail(bundle.cut(INPUT), FLOAT32))
             self.profile.precision = self.precision
             self.profile.precisions = {FLOAT32: {layer.name: layer.time_ms for layer in exact.layers}}
+
+    def warm_up(self, tail: GpuTail, cut: Cut) -> None:
+        """On made-up values. They are not zeros, which a graph is captured on and must be checked against."""
+        inputs = []
+        for info in map(self.bundle.info, cut.crossing):
+            shape: list[Any] = [evaluate(size, self._example_shapes) for size in info.shape]
+            if not info.dtype or None in shape:
+                return
+            inputs.append(torch.linspace(1, 1.9, math.prod(shape)).reshape(shape).to(DTYPES[info.dtype]))
+        tail.warm_up(inputs, self._example_shapes)
 
     def try_int8(self, calibration: Calibration | None, quiet: threading.Lock) -> None:
         if self.engine_name != "onnx":

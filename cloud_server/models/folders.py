@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import shutil
+import threading
+import time
 import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
@@ -11,9 +14,15 @@ from pathlib import Path
 
 from dag.bundle.manifest import CALIBRATION, MANIFEST
 from dag.bundle.reader import Bundle
-from shared.errors import BadBundle, BadOption
-from shared.machine import home, if_possible
+from shared.calibration import Calibration
+from shared.errors import BadBundle, BadOption, Unavailable
+from shared.machine import home, if_possible, write_atomically
 from shared.scratch import scratch_folder
+
+log = logging.getLogger("cutline")
+
+_SETTLED_S = 0.5  # a damaged folder that nothing has written to for this long is not being replaced
+_REPLACING_S = 120
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -56,28 +65,120 @@ class Folders:
         return found
 
 
+def _listing(folder: Path) -> list[tuple[str, int, int]]:
+    """It differs once anything in the folder has been written, replaced or removed."""
+    found = []
+    for parent, _, names in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            with suppress(OSError):
+                found.append((str(path), path.stat().st_size, path.stat().st_ctime_ns))
+    return sorted(found)
+
+
 class KeptBundle(Bundle):
-    """Its files are read from a copy, since a rollout replaces the folder while this version is still in use."""
+    """One version with its calibration, read from a copy, since a rollout replaces the folder while it is in use."""
 
     def __init__(self, folder: Path) -> None:
+        """A folder that is being replaced is read again, until it holds one whole version."""
+        self._copying, deadline = threading.RLock(), time.monotonic() + _REPLACING_S
+        self._is_open = False
+        while not self._is_open:
+            before = _listing(folder)
+            try:
+                self._open(folder)
+                self._is_open = _listing(folder) == before or time.monotonic() > deadline
+            except BadBundle:
+                time.sleep(_SETTLED_S)
+                if _listing(folder) == before or time.monotonic() > deadline:
+                    raise
+
+    def _open(self, folder: Path) -> None:
+        self._calibration: Calibration | None = None
+        self.calibrated_at = 0
         super().__init__(folder)
-        with if_possible(f"a copy of {self.name} for rollouts"), ExitStack() as stack:
-            copy = stack.enter_context(scratch_folder(home() / "serving", self.fingerprint))
+        with if_possible(f"a copy of {self.name} for rollouts"):
+            self._copy()
+        self.fetch(self.manifest.files)
+        self.follow_calibration()
+
+    def _copy(self) -> None:
+        with ExitStack() as stack:
+            copy = stack.enter_context(scratch_folder(home() / "serving", self.fingerprint)) / self.name
             for file in self.manifest.files:
                 (copy / file).parent.mkdir(parents=True, exist_ok=True)
-                with suppress(FileNotFoundError):  # reported below
+                with suppress(FileNotFoundError):  # reported when it is read
                     shutil.copyfile(self.folder / file, copy / file)
+            (copy / MANIFEST).write_bytes(self.manifest_bytes)
             self._files = copy
             weakref.finalize(self, stack.pop_all().close)
-        self.fetch(self.manifest.files)
 
-    def calibration_stamp(self) -> int:
-        """It changes when the folder's calibration does."""
-        with suppress(OSError):
-            return (self.folder / CALIBRATION).stat().st_mtime_ns
-        return 0
+    @property
+    def copy(self) -> Path:
+        """A bundle of the same name, which stays this version. It is the folder itself where no copy can be kept."""
+        return self._files
+
+    def read(self, file: str) -> bytes:
+        self.restore([file])
+        return super().read(file)
+
+    def path(self, file: str) -> Path:
+        self.restore([file])
+        return super().path(file)
+
+    def restore(self, files: Iterable[str]) -> None:
+        """Copy the folder again, if any of these has been deleted from the copy."""
+        with self._copying:
+            if not self._is_open or self.copy == self.folder or all((self.copy / f).exists() for f in files):
+                return
+            lost = self.copy
+            with suppress(OSError, BadBundle):
+                if self.is_in_folder():
+                    self._copy()
+                    for file in self.manifest.files:
+                        super().path(file)
+                    log.warning(
+                        "%s: its copy under %s was deleted, and has been made again.", self.name, home()
+                    )
+                    return
+            self._files = lost
+            raise Unavailable(
+                f"The server's copy of {self.name} under CUTLINE_HOME ({home()}) was deleted, and it cannot be "
+                f"made again from {self.folder}. POST /models/{self.name}/reload, or restart the server.",
+                5,
+            )
+
+    def is_lost(self) -> bool:
+        """Whether neither the copy nor the folder holds this version."""
+        return not (self.copy / MANIFEST).exists() and not self.is_in_folder()
 
     def is_in_folder(self) -> bool:
         with suppress(BadBundle):
             return self._read_manifest() == self.manifest_bytes
         return False
+
+    def calibration(self) -> Calibration | None:
+        return self._calibration
+
+    def _calibration_stamp(self) -> int:
+        with suppress(OSError):
+            return (self.folder / CALIBRATION).stat().st_mtime_ns
+        return 0
+
+    def calibration_changed(self) -> bool:
+        """Once the folder holds another version, this one keeps the calibration that it had."""
+        return self._calibration_stamp() != self.calibrated_at and self.is_in_folder()
+
+    def follow_calibration(self) -> None:
+        """Take up the folder's, unless it is damaged or is of other weights."""
+        if not self.calibration_changed():
+            return
+        stamp, found = self._calibration_stamp(), self._calibration
+        try:
+            found = super().calibration()
+        except (BadBundle, OSError) as error:
+            log.warning("%s", error)
+        if self.is_in_folder():
+            self.calibrated_at, self._calibration = stamp, found
+            if found and self.copy != self.folder:
+                with if_possible(f"the calibration of {self.name}"):
+                    write_atomically(self.copy / CALIBRATION, found.model_dump_json().encode())

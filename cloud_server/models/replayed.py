@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 
+from cloud_server.lookups import CheckedLookups, refuse_strays
 from cloud_server.models.folders import KeptBundle
 from cloud_server.models.served import Served
-from dag.bundle.calls import Arguments
+from dag.bundle.calls import Arguments, unbind
 from dag.bundle.manifest import MODEL, Replay, ValueInfo
 from dag.engines.hooks import Hooked
 from dag.graph.cuts import Cut
@@ -17,11 +19,12 @@ from dag.graph.structure import Structure, flatten
 from dag.profiling.layers import profile_model
 from dag.profiling.load import watching_load
 from dag.pytorch.devices import at_precision
+from dag.pytorch.tensors import decode_tensors
 from dag.replay.trace import Replayer
 from dag.values import is_array
 from shared import codecs, wire
 from shared.arrays import dtype_name
-from shared.errors import BadInput, BadOption, one_line
+from shared.errors import BadInput, BadOption, LayerFailed, one_line
 from shared.options import Serving
 
 
@@ -49,6 +52,12 @@ class ReplayedModel(Served):
                 "If it was written for the CPU, serve it with --device cpu."
             ) from error
 
+    def warm_up(self, tail: Replayer, cut: Cut) -> None:
+        arguments = unbind(self.bundle.manifest.signature, self.bundle.example_inputs())
+        _, request = self.whole_request(arguments)
+        with suppress(LayerFailed):  # measuring says why
+            self.run(tail, cut, request, decode_tensors(request.tensors, device=self.device))
+
     def tail_key(self, cut: Cut) -> str:
         return INPUT
 
@@ -61,8 +70,14 @@ class ReplayedModel(Served):
     def run(
         self, tail: Replayer, cut: Cut, request: wire.Request, inputs: list[Any]
     ) -> tuple[list[Any], Structure]:
-        with at_precision(self.precision, self.device):
-            return tail(request.trace or [], inputs)
+        lookups = CheckedLookups()
+        with (
+            at_precision(self.precision, self.device),
+            lookups if self.device.type == "cuda" else nullcontext(),
+        ):
+            result = tail(request.trace or [], inputs)
+        refuse_strays(lookups.verdict())
+        return result
 
     def whole_request(self, arguments: Arguments) -> tuple[list[Any], wire.Request]:
         inputs, structure = flatten(arguments, arrays=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -22,11 +21,9 @@ from shared import codecs, wire
 from shared.calibration import FLOAT32, INT8, Calibration, Int8
 from shared.codecs import codec_named
 from shared.codecs.records import declared_bytes
-from shared.errors import BadBundle, BadOption, TooLarge, UnknownCut
+from shared.errors import BadOption, TooLarge, UnknownCut
 from shared.messages import Profile
 from shared.options import Serving
-
-log = logging.getLogger("cutline")
 
 
 class Served(ABC):
@@ -48,9 +45,8 @@ class Served(ABC):
     def take_profile(self, other: Served) -> bool:
         """From another version, if it holds for this one. Measuring would hold up that version's requests."""
         same_weights = other.bundle.fingerprint == self.bundle.fingerprint
-        if (other.bundle.architecture, other.engine_name) != (self.bundle.architecture, self.engine_name) or (
-            self.precision != FLOAT32 and not same_weights
-        ):
+        theirs, ours = ((one.bundle.architecture, one.engine_name, one.precision) for one in (other, self))
+        if theirs != ours or (self.precision != FLOAT32 and not same_weights):
             return False
         self.profile = other.profile.model_copy(update={"fingerprint": self.bundle.fingerprint})
         self.precision_agreement = other.precision_agreement
@@ -59,6 +55,10 @@ class Served(ABC):
     @abstractmethod
     def measure(self, whole: Any) -> None:
         """Profile this machine with `whole`, the tail of the `input` cut, which warms it up as well."""
+
+    @abstractmethod
+    def warm_up(self, tail: Any, cut: Cut) -> None:
+        """Run a new tail on a GPU, whose first runs load kernels and take many times as long."""
 
     @abstractmethod
     def tail_key(self, cut: Cut) -> str:
@@ -111,16 +111,12 @@ class Served(ABC):
         return None
 
     def calibration_changed(self) -> bool:
-        """Once the folder holds another version, this one keeps the calibration that it had."""
-        return self.bundle.calibration_stamp() != self._calibrated_at and self.bundle.is_in_folder()
+        return self.bundle.calibration_changed() or self._calibrated_at != self.bundle.calibrated_at
 
     def read_calibration(self, quiet: threading.Lock) -> None:
-        """So that calibrating needs no restart. One that is damaged, or is of other weights, is left out."""
-        stamp, calibration = self.bundle.calibration_stamp(), None
-        try:
-            calibration = self.bundle.calibration()
-        except BadBundle as error:
-            log.warning("%s", error)
+        """So that calibrating needs no restart."""
+        self.bundle.follow_calibration()
+        stamp, calibration = self.bundle.calibrated_at, self.bundle.calibration()
         self.try_int8(calibration, quiet)
         self._calibrated_at, self.calibration = stamp, calibration
         self.calibration_id = wire.checksum(calibration.model_dump_json().encode()) if calibration else None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
@@ -16,9 +18,11 @@ router = APIRouter(tags=["operations"])
 @router.get("/health/live")
 @router.get("/health/ready")
 async def health(state: Server) -> Health:
-    """A server listens only once it is warmed up. It turns red when only a restart can mend it."""
+    """A server listens only once it is warmed up. It turns red when only its operator can mend it."""
     if state.scheduler.broken:
         raise DeviceBroken("The server's GPU has failed, and the server must be restarted.", 5)
+    for bundle in (served.bundle for served in state.versions.current.values()):
+        await asyncio.to_thread(bundle.restore, bundle.manifest.files)
     return Health(status="ok")
 
 

@@ -21,6 +21,7 @@ from dag.bundle.reader import Bundle
 from dag.bundle.writer import layer_file, seal, staged
 from dag.capture import probes
 from dag.capture.export import Intricate, Stateful, Traced, ValueBranch, trace
+from dag.capture.float32 import mark_float32
 from dag.capture.grouping import Grouping
 from dag.capture.history import check_history
 from dag.capture.keywords import find_harmless_keywords, length_guards
@@ -197,7 +198,8 @@ def _write_attempt(
         children = private.own_modules(model.get_submodule(path))
         return bool(path) and children.keys() <= {"parametrizations"}
 
-    lowered = lower(Grouping(traced, is_closed))
+    grouping = Grouping(traced, is_closed)
+    lowered = lower(grouping)
     manifest = base.model_copy(update={"nodes": lowered.nodes}, deep=True)
     manifest.signature.guards, manifest.signature.result = traced.symbols.guards(), traced.result
     programs = {name: layer.program for name, layer in lowered.layers.items()}
@@ -205,7 +207,9 @@ def _write_attempt(
     recipe.on_step("Writing layers")
     (folder / "layers").mkdir()
     taken: set[str] = set()
-    for name, layer in restore_stock_layers(model, lowered, leaves, probes.shapes_of(leaves)).items():
+    layers = restore_stock_layers(model, lowered, leaves, probes.shapes_of(leaves))
+    mark_float32(layers, model, base.signature, grouping, lowered, leaves)
+    for name, layer in layers.items():
         node = manifest.nodes[name]
         node.file, node.weight_bytes = (
             layer_file(name, taken),
@@ -213,6 +217,7 @@ def _write_attempt(
         )
         torch.save(layer, folder / node.file)
     lowered.layers.clear()
+    layers.clear()
     case.store(folder)
     bundle = seal(folder, lowered.graph, manifest, programs)
 

@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from dag.devices import device_kind
 from dag.graph.nodes import Graph, Value
 from dag.graph.sizes import Shapes
-from dag.layers import OpLayer
+from dag.layers import OpLayer, knows_precision
+from dag.pytorch.devices import plain_arithmetic, precision
 from dag.values import is_array, to_array, to_tensor
-from shared.errors import LayerFailed, one_line
+from shared.errors import BadOption, LayerFailed, one_line
 
 Observer = Callable[[str, tuple[Any, ...]], None]
+
+UNKNOWN_PRECISION = (
+    "This bundle does not say which layers its model keeps in float32, so it runs in float32 only. "
+    "Run cutline prepare again to use a lower precision."
+)
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def is_dense(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
 
 
 def call_layer(layer: nn.Module, args: Sequence[Any], shapes: Shapes) -> tuple[Any, ...]:
@@ -55,6 +68,25 @@ class Walker:
                 return list(map(to_array, self._walk(list(map(to_tensor, inputs)), shapes, observe)))
             return self._walk(inputs, shapes, observe)
 
+    def _call(self, layer: Any, args: Sequence[Any], shapes: Shapes) -> tuple[Any, ...]:
+        """At the precision that is set, unless the model keeps this layer in float32 or it cannot run otherwise."""
+        rounding = precision.get() != "float32"
+        if rounding and not knows_precision(layer):
+            raise BadOption(UNKNOWN_PRECISION)
+        if not rounding or (wide := layer.float32_inputs) is None:
+            try:
+                return call_layer(layer, args, shapes)
+            except RuntimeError:  # some operators take no mix of dtypes, or only the strides of the trace
+                dense = [arg.contiguous() if is_dense(arg) else arg for arg in args]
+                if not rounding and all(map(operator.is_, args, dense)):
+                    raise
+            args = dense
+            wide = [i for i, arg in enumerate(args) if rounding and getattr(arg, "dtype", None) in _HALVES]
+        with plain_arithmetic(device_kind(self._device)):
+            return call_layer(
+                layer, [arg.float() if i in wide else arg for i, arg in enumerate(args)], shapes
+            )
+
     def _walk(self, inputs: Sequence[Any], shapes: Shapes, observe: Observer | None) -> list[Any]:
         values = {
             value: leaf.to(self._device) if isinstance(leaf, torch.Tensor) else leaf
@@ -62,7 +94,7 @@ class Walker:
         }
         for node, layer, args, spent in self._steps:
             try:
-                results = call_layer(layer, [values[value] for value in args], shapes)
+                results = self._call(layer, [values[value] for value in args], shapes)
             except (RuntimeError, ValueError, IndexError, TypeError, ArithmeticError) as error:
                 raise LayerFailed(f"The layer {node!r} failed: {one_line(error)}") from error
             for value in spent:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -104,3 +104,10 @@ def size_oblivious() -> AbstractContextManager[Any]:
     from torch.fx.experimental import _config  # here, since a device's torch may be older
 
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+def abandon_capture(stream: torch.cuda.Stream, pool: Any) -> None:
+    """After a failed capture of a CUDA graph, the allocator still fills its pool, and frees no memory at all."""
+    with suppress(RuntimeError):  # the capture had ended well, so the graph frees its pool itself
+        torch._C._cuda_endAllocateToPool(stream.device.index, pool)
+        torch._C._cuda_releasePool(stream.device.index, pool)

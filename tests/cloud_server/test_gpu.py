@@ -1,3 +1,10 @@
+import gc
+import itertools
+import shutil
+from contextlib import nullcontext
+from functools import partial
+from types import SimpleNamespace
+
 import httpx
 import pytest
 import torch
@@ -7,45 +14,24 @@ import cutline
 from benchmarks.fuzz import infer_fields
 from cloud_server import gpu
 from cloud_server.lookups import CheckedLookups
+from cloud_server.models.captured import CapturedModel
+from cloud_server.models.folders import KeptBundle
 from cutline.server_process import ServerProcess
 from dag.engines.select import Engine
 from dag.pytorch.tensors import decode_tensors
 from shared import codecs
 from shared.codecs import CODECS
 from shared.errors import LayerFailed
+from shared.options import Serving
 from tests import zoo
 from tests.cloud_server.live import answer, assert_answers, fields, infer, metric, refusal, running
+from tests.cloud_server.tails import CPU, CUDA, DEVICES, META, StandIn, whole
 from tests.zoo import needs_gpu
-
-CPU, META = torch.device("cpu"), torch.device("meta")
-
-
-def whole(bundle, device=CPU, precision="float32", engine=None, **options):
-    walker = (engine or Engine(bundle, "walker", device)).walker(bundle.inputs, bundle.graph.outputs)
-    return gpu.GpuTail(walker, device, precision, **options)
 
 
 def check(tail, seed=0, batch=1):
     image = zoo.image(seed, batch)
     zoo.assert_same(tail([image], [image.shape])[0].cpu(), zoo.tiny_model()(image).detach())
-
-
-class StandIn:
-    """A `capture` that counts. With `bakes`, its graphs ignore their inputs."""
-
-    def __init__(self, bakes=False, fails=False):
-        self.bakes, self.fails, self.captures, self.replays = bakes, fails, 0, 0
-
-    def __call__(self, run, blanks):
-        self.captures += 1
-        if self.fails:
-            raise RuntimeError("operation not permitted when stream is capturing")
-
-        def replay(inputs):
-            self.replays += 1
-            return run(blanks if self.bakes else inputs)
-
-        return replay
 
 
 def test_weights_and_tensors_made_inside_forward_follow_the_device(tiny, odd):
@@ -229,10 +215,114 @@ class Scatters(nn.Module):
 def test_a_broken_context_turns_health_red(tmp_path):
     bundle = cutline.prepare(Scatters(), (torch.tensor([[1], [2]]),), tmp_path / "scatters")
     stray = infer_fields(bundle, "input", "raw", [torch.tensor([[1], [9]])])
+    unguard = partial(
+        exec, "from cloud_server import lookups; lookups.CheckedLookups._clamp = lambda *_: None"
+    )
     with (
-        ServerProcess(bundle.folder, "--device", "cuda") as server,
+        ServerProcess(bundle.folder, "--device", "cuda", preexec_fn=unguard) as server,
         httpx.Client(base_url=server.url, timeout=60, trust_env=False) as http,
     ):
         assert http.get("/health/ready").is_success
         assert refusal(infer(http, stray, "scatters")) == (503, "device_broken")
         zoo.eventually(lambda: http.get("/health/ready").status_code == 503)
+
+
+class Views(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 3, 3, padding=1)
+
+    def forward(self, x):
+        maps = self.conv(x)
+        return maps, maps.view_as(x.flatten(1)), x.transpose(1, 3).contiguous().view_as(x.flatten(1))
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=str)
+def test_channels_last_is_not_seen_from_outside(device, tmp_path):
+    model, image = Views().eval(), zoo.image(batch=2)
+    bundle = cutline.prepare(model, (image,), tmp_path / "views")
+    tail = whole(bundle, device, **({"capture": StandIn()} if device == CPU else {}))
+    for _ in range(5):
+        results = tail([image], [image.shape])
+        assert all(result.is_contiguous() for result in results)
+        zoo.assert_same([result.cpu() for result in results], [leaf.detach() for leaf in model(image)])
+
+
+class Remembers(nn.Module):
+    """cuDNN wants a contiguous state, and a trace drops the copy that makes it so."""
+
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(4, 4, 2, batch_first=True)
+
+    def forward(self, x):
+        return self.gru(x, x[:, :2].transpose(0, 1).contiguous())[0]
+
+
+@needs_gpu
+def test_a_recurrent_layer_takes_a_state_of_any_strides(tmp_path):
+    model, x = Remembers().eval(), torch.randn(3, 5, 4)
+    tail = whole(cutline.prepare(model, (x,), tmp_path / "remembers"), CUDA)
+    for _ in range(5):
+        zoo.assert_same(tail([x], [x.shape])[0].cpu(), model(x).detach())
+
+
+def test_a_failed_capture_gives_its_pool_back(monkeypatch):
+    ended = []
+    stream = SimpleNamespace(cuda_stream=1, device=CUDA)
+    for name, stand_in in {
+        "Stream": lambda: stream,
+        "current_stream": lambda: stream,
+        "stream": lambda _: nullcontext(),
+        "CUDAGraph": nn.Identity,
+        "graph_pool_handle": lambda: "pool",
+        "graph": lambda *_, **__: nullcontext(),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    for name in ("_cuda_endAllocateToPool", "_cuda_releasePool"):
+        monkeypatch.setattr(
+            torch._C, name, lambda *args, name=name: ended.append((name, *args)), raising=False
+        )
+    with pytest.raises(RuntimeError):
+        gpu.capture_graph(lambda slots: slots[0].item(), [torch.ones(2)])
+    assert ended == [("_cuda_endAllocateToPool", 0, "pool"), ("_cuda_releasePool", 0, "pool")]
+    assert stream not in gpu._streams.values()
+
+
+@needs_gpu
+def test_failed_captures_leave_no_memory_behind_and_the_gpu_usable(tiny):
+    def reserved():
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    before, ones = reserved(), torch.ones(2**25, device=CUDA)
+    for _ in range(8):
+        with pytest.raises(RuntimeError):
+            gpu.capture_graph(lambda slots: [(slots[0] * 2).sum().item()], [ones])
+    ones = None
+    assert reserved() - before < 2**25
+    assert torch.rand(2, device=CUDA).min() >= 0
+    test_real_graphs_equal_the_model(tiny)
+
+
+def test_a_warm_up_captures_and_checks_the_graph_at_any_cut(tiny):
+    served = CapturedModel(KeptBundle(tiny.folder), Serving(engine="walker"), CPU)
+    for cut, bakes in itertools.product(map(tiny.cut, ("input", "block")), (False, True)):
+        walker = Engine(tiny, "walker").walker(cut.crossing, cut.returned)
+        served.warm_up(tail := gpu.GpuTail(walker, CPU, "float32", StandIn(bakes)), cut)
+        assert len(tail._graphs) == (not bakes)
+
+
+@needs_gpu
+def test_a_rollout_has_its_graph_before_its_first_call(tiny, retrained, tmp_path):
+    folder = shutil.copytree(tiny.folder, tmp_path / "tiny")
+    with running(folder, device="cuda") as live:
+        shutil.copytree(retrained.folder, folder, dirs_exist_ok=True)
+        assert live.http.post("/models/tiny/reload").json()["fingerprint"] == retrained.fingerprint
+        assert infer(live.http, fields(retrained, cut="block", warm=True, tensors=[])).is_success
+        for cut in ("input", "block"):
+            tail = live.state.engines.find(live.state.model("tiny"), tiny.cut(cut), "float32")
+            (graph,) = tail._graphs.values()
+            got = answer(infer(live.http, fields(retrained, cut=cut)))
+            zoo.assert_same([got, graph.outputs[0].cpu()], [zoo.tiny_model(1)(zoo.image()).detach()] * 2)

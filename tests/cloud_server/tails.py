@@ -1,0 +1,34 @@
+"""The CUDA path's tails, on any device."""
+
+import pytest
+import torch
+
+from cloud_server import gpu
+from dag.engines.select import Engine
+from tests.zoo import needs_gpu
+
+CPU, META, CUDA = torch.device("cpu"), torch.device("meta"), torch.device("cuda", 0)
+DEVICES = [CPU, pytest.param(CUDA, marks=needs_gpu)]
+
+
+def whole(bundle, device=CPU, precision="float32", engine=None, **options):
+    walker = (engine or Engine(bundle, "walker", device)).walker(bundle.inputs, bundle.graph.outputs)
+    return gpu.GpuTail(walker, device, precision, **options)
+
+
+class StandIn:
+    """A `capture` that counts. With `bakes`, its graphs ignore their inputs."""
+
+    def __init__(self, bakes=False, fails=False):
+        self.bakes, self.fails, self.captures, self.replays = bakes, fails, 0, 0
+
+    def __call__(self, run, blanks):
+        self.captures += 1
+        if self.fails:
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+        def replay(inputs):
+            self.replays += 1
+            return run(blanks if self.bakes else inputs)
+
+        return replay
