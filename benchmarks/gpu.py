@@ -1,4 +1,4 @@
-"""A CUDA server on loopback: its time for a whole model at each precision, its agreement, and its throughput.
+"""A CUDA server on loopback: its time for a whole model beside eager and torch.compile, its agreement and throughput.
 
 Only ResNet-18 is pretrained. The others have random weights, which do not change their times.
 """
@@ -29,15 +29,20 @@ MODELS = {
     "ViT-B/16": "torchvision:vit_b_16",
 }
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
+RIVALS = {"Eager": None, "`torch.compile`": "default", "With `reduce-overhead`": "reduce-overhead"}
 PHOTOS, LOAD_S = 64, 4
 
 
-def eager_ms(model: torch.nn.Module, photo: torch.Tensor) -> float:
-    """From a tensor on the host to an answer on the host, in float32."""
+def local_ms(model: Any, photo: torch.Tensor) -> float:
+    """From a tensor on the host to an answer on the host, in float32. The first runs, which may compile, are left out."""
     with at_precision("float32", torch.device("cuda")):
-        return (
-            statistics.median(timeit.repeat(lambda: model(photo.cuda()).cpu(), number=1, repeat=100)) * 1000
-        )
+        times = timeit.repeat(lambda: model(photo.cuda()).cpu(), number=1, repeat=210)
+    return statistics.median(times[10:]) * 1000
+
+
+def rival(model: torch.nn.Module, mode: str | None) -> Any:
+    torch.compiler.reset()
+    return torch.compile(model, mode=mode) if mode else model
 
 
 def served(url: str, name: str, inputs: Sequence[Any], expected: torch.Tensor) -> dict[str, float]:
@@ -57,7 +62,7 @@ def served(url: str, name: str, inputs: Sequence[Any], expected: torch.Tensor) -
 def main() -> None:
     if not torch.cuda.is_available():
         return print("Not run: this machine has no CUDA device.")
-    bundles, inputs, expected, eager = {}, {}, {}, {}
+    bundles, inputs, expected, local = {}, {}, {}, {}
     for title, spec in MODELS.items():
         random_weights = spec.startswith("torchvision")
         bundles[title], model = (
@@ -66,7 +71,7 @@ def main() -> None:
         )
         inputs[title] = photos(Path(sys.argv[1]), bundles[title], PHOTOS)
         expected[title] = model(torch.cat(inputs[title]))  # on the CPU
-        eager[title] = eager_ms(model.cuda(), inputs[title][0])
+        local[title] = [local_ms(rival(model.cuda(), mode), inputs[title][0]) for mode in RIVALS.values()]
     figures = {}
     for precision in PRECISIONS:
         with ServerProcess(*bundles.values(), "--device", "cuda", "--precision", precision) as server:
@@ -74,11 +79,11 @@ def main() -> None:
                 figures[title, precision] = served(server.url, bundle.name, inputs[title], expected[title])
     print(torch.cuda.get_device_name(), "with torch", torch.__version__, end="\n\n")
     print_table(
-        ["Model", "Eager float32", *PRECISIONS, "Whole call, float32"],
+        ["Model", *RIVALS, *(f"Server, {precision}" for precision in PRECISIONS), "Whole call, float32"],
         [
             [
                 title,
-                f"{eager[title]:.2f}",
+                *(f"{ms:.2f}" for ms in local[title]),
                 *(f"{figures[title, precision]['server']:.2f}" for precision in PRECISIONS),
                 f"{figures[title, 'float32']['total']:.2f}",
             ]
