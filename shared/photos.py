@@ -5,11 +5,12 @@ from __future__ import annotations
 import io
 import os
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from shared.errors import BadInput, one_line
 from shared.preprocess import MAX_SIDE, Preprocess
@@ -19,6 +20,35 @@ Photo = str | os.PathLike[str] | bytes | bytearray | Image.Image
 
 MAX_PIXELS = 300_000_000
 HEIC = {".heic", ".heif"}  # found in folders too, so that they fail aloud rather than go missing
+_UNREADABLE = {
+    **dict.fromkeys(HEIC, "is a HEIC photo, which Cutline cannot read. Export it as JPEG."),
+    **dict.fromkeys(
+        (".tif", ".tiff"),
+        "is damaged, or is a TIFF that Cutline cannot read: one with 10 or 14 bits a sample, or with "
+        "colours in 12 bits or in floats. Save it with 8 or 16 bits.",
+    ),
+}
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_TAG = ExifTags.Base
+
+# Pillow lists 12-bit grey only for little-endian files, though both kinds pack it alike.
+TiffImagePlugin.OPEN_INFO.setdefault((b"MM", 1, (1,), 1, (12,), ()), ("I;16", "I;12"))
+
+
+class _Jpeg(JpegImagePlugin.JpegImageFile):
+    def _read_dpi_from_exif(self) -> None:
+        """Pillow takes a JPEG for no picture at all if its resolution has certain wrong types."""
+
+
+class _UnknownWhite(Exception): ...
 
 
 def _name_of(photo: Photo) -> str:
@@ -38,36 +68,93 @@ def read_photo(
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            opened = (
-                nullcontext(source)
-                if isinstance(source, Image.Image)
-                else Image.open(source, formats=formats)
-            )
-            with opened as image:
+            with nullcontext(source) if isinstance(source, Image.Image) else _open(source, formats) as image:
                 if image.width * image.height > max_pixels:
                     raise Image.DecompressionBombError
-                return _to_rgb(ImageOps.exif_transpose(image))
+                rgb, turn = _to_rgb(image), _UPRIGHT.get(_orientation(image))
+                rgb.info = {}  # or it would be turned again, when it is read again
+                return rgb if turn is None else rgb.transpose(turn)
     except Image.DecompressionBombError as error:
         raise BadInput(f"{name} has more than {max_pixels / 1e6:g} megapixels. Scale it down.") from error
     except UnidentifiedImageError as error:
-        if Path(name).suffix.lower() in HEIC:
-            raise BadInput(
-                f"{name} is a HEIC photo, which Cutline cannot read. Export it as JPEG."
-            ) from error
-        raise BadInput(f"{name} is not a readable photo. Give a JPEG, PNG or WebP file.") from error
+        other = "is not a readable photo. Give a JPEG, PNG or WebP file."
+        raise BadInput(f"{name} {_UNREADABLE.get(Path(name).suffix.lower(), other)}") from error
+    except _UnknownWhite as error:
+        raise BadInput(
+            f"{name} {error}, and does not say which value is white. "
+            "Scale it to the full range of 8 or 16 bits, or send the model's input as an array."
+        ) from error
     except Exception as error:  # Pillow's decoders raise many kinds
         raise unreadable(name, error) from error
 
 
+def _open(source: Any, formats: tuple[str, ...] | None) -> Image.Image:
+    try:
+        return Image.open(source, formats=formats)
+    except UnidentifiedImageError:
+        if isinstance(source, io.BytesIO):
+            source.seek(0)
+        with suppress(SyntaxError):
+            return _Jpeg(source)
+        raise
+
+
+def _load(image: Any) -> None:
+    """Given a file's name, Pillow maps it into memory, and scrambles a TIFF that lies on its side."""
+    name, image.filename = getattr(image, "filename", ""), ""
+    try:
+        image.load()
+    finally:
+        image.filename = name
+
+
+def _orientation(image: Image.Image) -> int:
+    """Of a loaded image, whatever the tag's type. Viewers too show a photo as it is if its EXIF is damaged."""
+    with suppress(Exception):
+        value = image.getexif()[_TAG.Orientation]
+        return int(value[0] if isinstance(value, bytes | tuple) else value)
+    return 1
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
+    """A new image, with the given one loaded."""
+    tags = getattr(image, "tag_v2", {})
+    deep = 16 in tags.get(_TAG.BitsPerSample, ()) or any(
+        ";16B" in str(tile[3]) for tile in getattr(image, "tile", ())
+    )
+    _load(image)
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255
-        values, white = np.asarray(image, dtype=np.float32), 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= white:
-            raise ValueError(f"its values lie outside 0 to {white}")
-        image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+        image = _grey_levels(image, tags)
+    elif deep and image.mode in ("RGB", "RGBA") and 0 < np.asarray(image)[..., :3].max() < 16:
+        raise _UnknownWhite("has 16-bit colours that all fit in 12 bits")  # Pillow has kept the high bytes
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    return image.convert("RGB")
+
+
+def _grey_levels(image: Image.Image, tags: Any) -> Image.Image:
+    values = np.asarray(image, dtype=np.float32)
+    low, high = values.min(), values.max()
+    # Some programs put the brightest pixel in MaxSampleValue, and cameras the top of their sensor's range.
+    stated = max(tags.get(_TAG.MaxSampleValue, (0,)))
+    if image.mode == "F":
+        white = 1
+    elif stated in (2**bits - 1 for bits in range(8, 15)) and high <= stated:
+        white = stated
+    elif 12 in tags.get(_TAG.BitsPerSample, ()):
+        white = 4095
+    elif high < 2**14 and (values % 257).any():  # a sensor's 10 to 14 bits, or a very dark picture
+        raise _UnknownWhite(f"has room for 16 bits but no value above {high:g}")
+    else:
+        white = 65535
+    levels = np.rint(values * (255 / white))
+    if not 0 <= levels.min() <= levels.max() <= 255:
+        raise _UnknownWhite(f"has values from {low:g} to {high:g}, outside 0 to {white}")
+    if tags.get(_TAG.PhotometricInterpretation) == 0:  # zero is white
+        levels = 255 - levels
+    if "transparency" in image.info:
+        levels[values == image.info["transparency"]] = 255
+    return Image.fromarray(levels.astype(np.uint8))
 
 
 def photo_array(preprocess: Preprocess | None, photo: Photo) -> np.ndarray:
@@ -75,7 +162,7 @@ def photo_array(preprocess: Preprocess | None, photo: Photo) -> np.ndarray:
     if preprocess is None:
         raise BadInput(
             f"{_name_of(photo)} is a picture, but the model has no preprocessing. "
-            "Send arrays, or prepare the model again with --size, --mean and --std."
+            "Send arrays, or prepare the model again with the --size, --mean and --std that it was trained with."
         )
     return preprocessed(preprocess, image, _name_of(photo))
 
@@ -92,13 +179,19 @@ def preprocessed(preprocess: Preprocess, image: Image.Image, name: str = "The ph
     if grey == "after_resize":
         image = image.convert("L")
 
-    rows, columns = slice(top, top + size[0]), slice(left, left + size[1])
+    rows, columns = slice(max(top, 0), top + size[0]), slice(max(left, 0), left + size[1])
     pixels = np.atleast_3d(np.asarray(image))
-    how = preprocess.interpolation, preprocess.resampler != "torch_float"
+    how = preprocess.interpolation, preprocess.resampler != "torch_float", preprocess.antialias
     pixels = resampled(pixels.transpose(1, 2, 0), width, columns, *how)
     pixels = resampled(pixels.transpose(2, 1, 0), height, rows, *how).transpose(1, 0, 2)
+    if preprocess.fill:
+        padded = np.empty((preprocess.channels, *size), np.float32)
+        padded.T[:] = preprocess.fill[: preprocess.channels]
+        padded[:, max(-top, 0) : height - top, max(-left, 0) : width - left] = pixels
+        pixels = padded
     mean, std = np.array([preprocess.mean, preprocess.std], np.float32)[:, :, None, None]
-    return np.ascontiguousarray((pixels.astype(np.float32) / 255 - mean) / std)[None]
+    pixels = (pixels.astype(np.float32) / 255 - mean) / std
+    return (pixels[::-1] if preprocess.bgr else pixels).copy(order="C")[None]
 
 
 def unreadable(path: Path | str, error: Exception) -> BadInput:

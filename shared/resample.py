@@ -1,4 +1,4 @@
-"""Antialiased resizing with torch's arithmetic, which differs from Pillow's by a grey level here and there."""
+"""Resizing with torch's arithmetic, which differs from Pillow's by a grey level here and there."""
 
 from __future__ import annotations
 
@@ -17,10 +17,12 @@ def _filter(distance: np.ndarray, interpolation: str) -> np.ndarray:
     return np.where(distance < 1, near, np.where(distance < 2, far, 0))
 
 
-def _taps(old: int, new: int, interpolation: str, real: type) -> tuple[np.ndarray, np.ndarray]:
+def _taps(
+    old: int, new: int, interpolation: str, real: type, antialias: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """For each new pixel, the old ones that it reads and their weights, computed in the type `real`."""
     scale = real(old) / real(new)
-    stretch = max(scale, real(1))
+    stretch = max(scale, real(1)) if antialias else real(1)
     reach = stretch * real(1 if interpolation == "bilinear" else 2)
     centres = (scale * (np.arange(new)[:, None] + 0.5)).astype(real)
     first = np.maximum((centres - reach + 0.5).astype(int), 0)
@@ -31,12 +33,19 @@ def _taps(old: int, new: int, interpolation: str, real: type) -> tuple[np.ndarra
     return np.minimum(places, old - 1), weights / weights.sum(1, keepdims=True)
 
 
-def resampled(pixels: np.ndarray, size: int, crop: slice, interpolation: str, in_bytes: bool) -> np.ndarray:
+def resampled(
+    pixels: np.ndarray, size: int, crop: slice, interpolation: str, in_bytes: bool, antialias: bool = True
+) -> np.ndarray:
     """The part `crop` of `pixels` with their first axis resized. In bytes, the weights are 16-bit integers."""
     if len(pixels) == size:
         return pixels[crop]
+    if interpolation == "nearest":
+        centres = (np.float32(len(pixels)) / np.float32(size) * (np.arange(size) + 0.5)).astype(np.float32)
+        return pixels[np.minimum(centres.astype(int), len(pixels) - 1)[crop]]
     pixels = np.ascontiguousarray(pixels)
-    places, weights = _taps(len(pixels), size, interpolation, np.float64 if in_bytes else np.float32)
+    places, weights = _taps(
+        len(pixels), size, interpolation, np.float64 if in_bytes else np.float32, antialias
+    )
     if in_bytes:
         bits = next(
             (n for n in range(_MAX_BITS) if int(0.5 + weights.max() * 2 ** (n + 1)) >= 2**15), _MAX_BITS

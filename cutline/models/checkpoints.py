@@ -18,8 +18,9 @@ from dag.pytorch import private
 from shared.errors import BadInput, CutlineError, one_line, require
 
 _NESTS = ("state_dict", "model_state_dict", "net", "model")
+_AVERAGED = ("state_dict_ema", "model_ema")
 _WRAPPERS = ("module", "_orig_mod")  # added by DataParallel and torch.compile, at any depth
-_COUNTERS = ("num_batches_tracked", "total_ops", "total_params")  # of batch norm and of thop
+_COUNTERS = ("num_batches_tracked", "total_ops", "total_params", "n_averaged")  # of batch norm, thop and EMA
 _EXTRAS = (
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
     *("numpy.dtype", "numpy.ndarray", "argparse.Namespace", "types.SimpleNamespace"),
@@ -36,26 +37,31 @@ class _Skipped:
     def __setstate__(self, state: object) -> None: ...
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
+def load_weights(model: nn.Module, path: Path, averaged: bool = False) -> None:
     """Fill every weight of `model` from the file, or raise. After an error the model is partly filled."""
-    fill(model, read_state(model, path), path)
+    fill(model, read_state(model, path, averaged), path)
 
 
-def read_state(model: nn.Module, path: Path) -> dict[str, Any]:
+def read_state(model: nn.Module, path: Path, averaged: bool = False) -> dict[str, Any]:
     """The file's weights, as `renamed` gives them."""
-    saved = _read(path)
+    return renamed(model, _unwrapped(model, saved_weights(path, averaged)), path)
+
+
+def saved_weights(path: Path, averaged: bool = False) -> Mapping[str, Any]:
+    """`averaged` says which to take from a file that has the last weights and their moving average."""
+    saved, nests = _read(path), _AVERAGED + _NESTS if averaged else _NESTS + _AVERAGED
     while isinstance(saved, Mapping):
-        nest = next((key for key in _NESTS if isinstance(saved.get(key), Mapping)), None)
+        nest = next((key for key in nests if isinstance(saved.get(key), Mapping)), None)
         if nest is None:
             break
         saved = saved[nest]
     if not isinstance(saved, Mapping) or not any(map(torch.is_tensor, saved.values())):
-        found = _listed(list(map(str, saved))) if isinstance(saved, Mapping) else f"a {type(saved).__name__}"
+        found = listed(list(map(str, saved))) if isinstance(saved, Mapping) else f"a {type(saved).__name__}"
         raise BadInput(
             f"{path} has no weights, bare or under {', '.join(_NESTS)}. It holds {found or 'nothing'}. "
             "Save model.state_dict() instead."
         )
-    return renamed(model, _unwrapped(model, saved), path)
+    return saved
 
 
 def _unwrapped(model: nn.Module, saved: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -137,7 +143,7 @@ def check_fit(
     unexpected = [name for name in unexpected if not name.endswith(_COUNTERS)]
     shapes = [f"{name} is {tuple(got)}, not {tuple(want)}" for name, (got, want) in wrong.items()]
     kinds = {"missing": missing, "misshapen": shapes, "unexpected": unexpected}
-    faults = [f"{len(names)} {kind} ({_listed(names)})" for kind, names in kinds.items() if names]
+    faults = [f"{len(names)} {kind} ({listed(names)})" for kind, names in kinds.items() if names]
     if not faults:
         return
     advice = "Check that it was saved from this architecture."
@@ -149,7 +155,7 @@ def check_fit(
     raise BadInput(f"The weights in {path} do not fit the model: {'; '.join(faults)}. {advice}")
 
 
-def _listed(names: Collection[str]) -> str:
+def listed(names: Collection[str]) -> str:
     return ", ".join(list(names)[:6]) + (", ..." if len(names) > 6 else "")
 
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from cutline.files.inputs import read_input
 from cutline.models.request import Source
+from cutline.models.transforms import override
 from dag.bundle.calls import Arguments
 from dag.values import map_leaves, to_tensor
 from shared.errors import BadOption
@@ -19,6 +20,23 @@ from shared.photos import photo_array
 from shared.preprocess import Preprocess
 
 PHOTO = Path(__file__).parents[1] / "assets" / "chelsea.png"
+
+
+def preprocess_for(
+    source: Source,
+    *,
+    size: Sequence[int] | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    input_shape: Sequence[int] | None = None,
+) -> Preprocess | None:
+    if not source.unstorable:
+        return override(source.preprocess, size=size, mean=mean, std=std, input_shape=input_shape)
+    if size or mean or std:
+        raise BadOption(
+            f"--size, --mean and --std would give this model the wrong pixels. {source.unstorable}"
+        )
+    return None
 
 
 def example_for(

@@ -7,22 +7,30 @@ import logging
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from cutline.models import checkpoints
-from cutline.models.request import Request, Source
-from cutline.models.transforms import describe
+from cutline.models.example import PHOTO
+from cutline.models.request import Labels, Request, Source
+from cutline.models.transforms import Unstorable
 from shared.errors import BadOption, UnknownModel, one_line, require
+from shared.photos import read_photo
 
-_CLASSIFIER, _DETECTOR, _SPEECH = "ForImageClassification", "ForObjectDetection", "ForSpeechSeq2Seq"
-_OTHER_HEADS = """ForSemanticSegmentation ForSequenceClassification ForTokenClassification ForQuestionAnswering
-    ForCTC ForAudioClassification"""
+_PRETRAINING = re.compile("For(MaskedLM|PreTraining|MaskedImageModeling)")
+_GENERATES = re.compile("CausalLM|LMHead|Generation|ForSpeechToText|EncoderDecoderModel")
 # One is for training, and the other's output is left out.
 _NOT_NEEDED = re.compile(r"(^|\.)masked_spec_embed$|^pooler\.")
+# What checkpoints keep from pretraining, and tables that a model makes for itself. No answer reads them.
+_LEFT_OVER = re.compile(
+    r"^(cls\.(predictions|seq_relationship)|lm_head\.(dense|layer_norm|decoder|bias)|vocab_\w+\.)"
+    r"|(^|\.)pooler\.|\.(attn|attention)\.(masked_)?bias$"
+    r"|(_ids|_index|_idxs|inv_freq|num_batches_tracked|mask_token|masked_spec_embed)$"
+)
 # Of unequal length, so that the example has padding and its mask is checked.
 _SENTENCES = [
     "The camera at the gate saw a grey cat asleep on the warm bonnet of a delivery van.",
@@ -41,57 +49,88 @@ def load(repo: str, request: Request) -> Source:
                 f"Cannot open {request.spec} ({one_line(error).rstrip('.')}). "
                 "Check the connection and the name: OWNER/MODEL, or a folder with a config.json."
             ) from error
-        head = _head(transformers, config, request)
-        published = [label for _, label in sorted(config.id2label.items())]
+        if hasattr(config, "dtype"):  # or --weights would be rounded to the publisher's half precision
+            config.dtype = torch.float32
+        kind, named = _class_of(transformers, config, request)
+        published = config.id2label or {}
         new_head = request.changes_head(len(published))
         if new_head:
             config.num_labels = request.num_classes
-        model, untrained = _model(getattr(transformers, f"AutoModel{head}"), repo, config, request, new_head)
-        model = (model.get_encoder() if head == _SPEECH else model).float()
-        labels = None if published[:1] == ["LABEL_0"] or not head else request.labels(published)
-        source = Source(model, None, labels, notes=request.notes(len(published)))
-        if head == _DETECTOR:  # its hidden states would be most of every reply
+        beheaded = bool(_PRETRAINING.search(named)) and kind is transformers.AutoModel
+        model, untrained = _model(kind, repo, config, request, new_head, beheaded)
+        model = (model.get_encoder() if kind is transformers.AutoModelForSpeechSeq2Seq else model).float()
+
+        name, notes = type(model).__name__, request.notes(len(published))
+        if beheaded:
+            notes.append(f"The bundle holds the encoder, without the head that {named} has for pretraining.")
+        labels = request.labels(_labels(published)) if re.search("For[A-Z]", name) else None
+        source = Source(model, None, labels, notes=notes)
+        if name.endswith("ForObjectDetection"):  # its hidden states would be most of every reply
             source = replace(source, outputs=["logits", "pred_boxes"])
         elif any(key.startswith("pooler.") for key in untrained):
+            source.notes.append("Its pooler was never trained, so pooler_output would be random.")
             source = replace(source, outputs=["last_hidden_state"])
         if model.main_input_name == "pixel_values":
             return _for_photos(transformers, repo, source)
         return _with_example(transformers, repo, source)
 
 
-def _head(transformers: Any, config: Any, request: Request) -> str:
-    """The end of the name of the class that loads it, which is empty for a bare encoder."""
-    published = " ".join(config.architectures or ())
-    for head in (_CLASSIFIER, _DETECTOR, *_OTHER_HEADS.split()):
-        if head in published:
-            return head
-    if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
-        return _SPEECH
-    fine_tuned = not published or not request.pretrained or request.num_classes
-    if type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING and fine_tuned:
-        return _CLASSIFIER
-    generates = config.is_encoder_decoder or re.search("CausalLM|LMHead|Generation", published)
-    if generates or type(config) not in transformers.MODEL_MAPPING:
+def _class_of(transformers: Any, config: Any, request: Request) -> tuple[Any, str]:
+    """The class that loads it, and the name of the one that saved it."""
+    named = (config.architectures or [""])[0]
+    bare = not named or named.endswith("Model") or _PRETRAINING.search(named)
+    generates = _GENERATES.search(named)
+    if (bare or generates) and type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
+        return transformers.AutoModelForSpeechSeq2Seq, named
+    if generates or (not named and config.is_encoder_decoder):
         raise BadOption(
-            f"{request.spec} is a {published or config.model_type}, and not a classifier, detector, segmenter or encoder. "
+            f"{request.spec} is a {named or config.model_type}, and not a classifier, detector, segmenter or encoder. "
             "Load it in a function of your own, and give that as file.py:factory."
         )
-    if request.num_classes:
+    if bare and type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        saved = checkpoints.saved_weights(request.weights) if request.weights else ()
+        fine_tuned = request.random_weights or any("classifier" in str(key) for key in saved)
+        if request.num_classes or fine_tuned or (not named and config.num_labels):
+            return transformers.AutoModelForImageClassification, named
+    if bare and request.num_classes:
         raise BadOption(f"{request.spec} is an encoder with no classifier, so --num-classes does not apply.")
-    return ""
+    if not _PRETRAINING.search(named):
+        # A subclass of the publisher's own, or a former spelling, is tried as the class of its task.
+        for name in (named, "AutoModelFor" + named.rpartition("For")[2]):
+            if hasattr(kind := getattr(transformers, name, None), "from_pretrained"):
+                return kind, named
+    return transformers.AutoModel, named
+
+
+def _labels(published: dict[int, str]) -> Labels | None:
+    if all(label == f"LABEL_{index}" for index, label in published.items()):
+        return None
+    indices = sorted(published)
+    return (
+        [published[index] for index in indices] if indices == list(range(len(indices))) else dict(published)
+    )
 
 
 def _for_photos(transformers: Any, repo: str, source: Source) -> Source:
+    side = getattr(config := source.model.config, "image_size", None)
+    channels = getattr(config, "num_channels", 3)
+    source = replace(source, input_shape=(1, channels, side, side) if isinstance(side, int) else None)
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(repo, trust_remote_code=False)
-        return replace(source, preprocess=describe(processor))
-    except (OSError, ValueError, BadOption):
+    except OSError:
         source.notes.append(
-            "Found no preprocessing that a bundle can hold. Send .npy, or give --size, --mean, --std."
+            "It has no image processor. Send .npy, or give the --size, --mean and --std that it was trained with."
         )
-        side = getattr(config := source.model.config, "image_size", None)
-        shape = (1, getattr(config, "num_channels", 3), side, side) if isinstance(side, int) else None
-        return replace(source, input_shape=shape)
+        return source
+    except (ValueError, ImportError) as error:  # there is one, and nothing else may stand in for it
+        cause = str(Unstorable(f"Its image processor cannot be loaded ({one_line(error).split('. ')[0]})"))
+        return replace(source, unstorable=cause, notes=[*source.notes, cause])
+    source = source.for_photos(processor, channels)
+    if source.unstorable:
+        with suppress(Exception):  # then --example or --input-shape must say
+            inputs = processor(read_photo(PHOTO), return_tensors="pt")
+            source = replace(source, example=_taken(source.model, inputs))
+    return source
 
 
 def _with_example(transformers: Any, repo: str, source: Source) -> Source:
@@ -112,16 +151,21 @@ def _with_example(transformers: Any, repo: str, source: Source) -> Source:
             f"Found no {'tokenizer' if is_text else 'feature extractor'} to make an example with."
         )
         return source
-    taken = inspect.signature(model.forward).parameters
-    return replace(source, example={name: inputs[name] for name in taken if name in inputs})
+    return replace(source, example=_taken(model, inputs))
 
 
-def _model(auto: Any, repo: str, config: Any, request: Request, new_head: bool) -> tuple[Any, list[str]]:
+def _taken(model: Any, inputs: Any) -> dict[str, Any]:
+    return {name: inputs[name] for name in inspect.signature(model.forward).parameters if name in inputs}
+
+
+def _model(
+    kind: Any, repo: str, config: Any, request: Request, new_head: bool, beheaded: bool
+) -> tuple[Any, list[str]]:
     """The model, and those of its weights that are random and not needed."""
     options = {"config": config, "output_loading_info": True, "ignore_mismatched_sizes": True}
     if request.pretrained:
         try:
-            model, report = auto.from_pretrained(repo, trust_remote_code=False, **options)
+            model, report = kind.from_pretrained(repo, trust_remote_code=False, **options)
         except Exception as error:
             raise request.download_failed(error) from error
         untrained = [*report["missing_keys"], *_mismatched(report)]
@@ -131,11 +175,19 @@ def _model(auto: Any, repo: str, config: Any, request: Request, new_head: bool) 
                 f"{request.spec} has no trained {', '.join(missing[:3])}, so its answers would be random. "
                 "Name a fine-tuned model, or give --weights FILE or --random-weights."
             )
+        if (dropped := _unexpected(report)) and not (new_head or beheaded):
+            raise BadOption(
+                f"{request.spec} has trained weights that {type(model).__name__} would leave out: "
+                f"{checkpoints.listed(dropped)}. Name its class under architectures in config.json, "
+                "or load it in a function of your own and give that as file.py:factory."
+            )
         return model, untrained
 
-    model = auto.from_config(config, trust_remote_code=False)
+    model = (
+        kind.from_config(config, trust_remote_code=False) if hasattr(kind, "from_config") else kind(config)
+    )
     if request.weights:
-        state = checkpoints.read_state(model, request.weights)
+        state = checkpoints.read_state(model, request.weights, averaged=config.model_type == "timm_wrapper")
         if model.state_dict().keys() <= state.keys():
             checkpoints.fill(model, state, request.weights)
             return model, []
@@ -145,10 +197,14 @@ def _model(auto: Any, repo: str, config: Any, request: Request, new_head: bool) 
         checkpoints.check_fit(
             request.weights,
             missing=sorted(report["missing_keys"]),
-            unexpected=sorted(report["unexpected_keys"]),
+            unexpected=_unexpected(report),
             wrong={name: (state.get(name, own[name]).shape, own[name].shape) for name in _mismatched(report)},
         )
     return model, []
+
+
+def _unexpected(report: dict[str, Any]) -> list[str]:
+    return sorted(key for key in report["unexpected_keys"] if not _LEFT_OVER.search(key))
 
 
 def _mismatched(report: dict[str, Any]) -> list[str]:

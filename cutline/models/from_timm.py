@@ -6,8 +6,7 @@ from typing import Any
 
 from cutline.models.checkpoints import load_weights
 from cutline.models.request import Request, Source
-from cutline.models.transforms import describe
-from shared.errors import BadOption, UnknownModel, require, suggest
+from shared.errors import UnknownModel, require, suggest
 
 
 def load(name: str, request: Request) -> Source:
@@ -22,7 +21,7 @@ def load(name: str, request: Request) -> Source:
             raise
         raise request.download_failed(error) from error
     if request.weights:
-        load_weights(model, request.weights)
+        load_weights(model, request.weights, averaged=True)  # as timm's own loader picks
 
     config = model.pretrained_cfg
     labels = config.get("label_names")
@@ -32,13 +31,8 @@ def load(name: str, request: Request) -> Source:
     labels, notes = request.labels(labels), request.notes(config["num_classes"])
     settings = data.resolve_model_data_config(model)
     task = "classification" if model.num_classes else "embedding"
-    try:
-        return Source(model, describe(data.create_transform(**settings)), labels, notes=notes, task=task)
-    except BadOption:
-        notes.append(
-            "A bundle cannot hold this model's preprocessing. Send .npy, or give --size, --mean, --std."
-        )
-        return Source(model, None, labels, (1, *settings["input_size"]), notes=notes, task=task)
+    source = Source(model, None, labels, (1, *settings["input_size"]), notes=notes, task=task)
+    return source.for_photos(data.create_transform(**settings))
 
 
 def _is_tagged(timm: Any, name: str) -> bool:

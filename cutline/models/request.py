@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 
+from cutline.models.transforms import Unstorable, describe
 from shared.errors import Unavailable, one_line
 from shared.preprocess import Preprocess
+
+Labels = list[str] | dict[int, str]  # by index: a dict where the indices are not 0, 1, 2 and so on
 
 
 @dataclass(frozen=True)
 class Source:
     model: nn.Module
     preprocess: Preprocess | None = None
-    labels: list[str] | dict[int, str] | None = None  # by index; a dict where some indices have no name
+    labels: Labels | None = None
     input_shape: tuple[int, ...] | None = None  # with batch 1; only where `preprocess` is None
     code: ModuleType | None = None  # the user's file, which the model's classes may live in
     notes: list[str] = field(default_factory=list)
@@ -25,6 +28,16 @@ class Source:
     outputs: list[str] | None = None  # the fields that are kept unless --outputs says otherwise
     # classification, multi-label, detection, segmentation, embedding or regression, where the source knows it
     task: str | None = None
+    unstorable: str | None = None  # why a bundle cannot hold the publisher's preprocessing
+
+    def for_photos(self, transform: Any, channels: int | None = None) -> Source:
+        """With the publisher's whole preprocessing, or with none and the reason."""
+        try:
+            return replace(self, preprocess=describe(transform, channels), input_shape=None, example=None)
+        except Unstorable as error:
+            return replace(
+                self, unstorable=str(error), notes=[*self.notes, f"It will take no photos. {error}"]
+            )
 
 
 @dataclass(frozen=True)
@@ -41,7 +54,7 @@ class Request:
     def changes_head(self, published_classes: int) -> bool:
         return self.num_classes not in (None, published_classes)
 
-    def labels(self, published: list[str] | None) -> list[str] | None:
+    def labels(self, published: Labels | None) -> Labels | None:
         """The publisher's labels, unless they cannot belong to the weights."""
         return (
             None if not published or self.random_weights or self.changes_head(len(published)) else published

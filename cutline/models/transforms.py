@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,21 +15,33 @@ from shared.errors import BadOption, one_line, suggest
 from shared.photos import preprocessed
 from shared.preprocess import MAX_SIDE, Preprocess
 
-_INSTEAD = "Give preprocess a dict of size, resize, mean and std, or leave it out and send tensors."
 _TO_UINT8 = {"ToImage", "PILToTensor", "MaybePILToTensor"}
 _TO_FLOAT = {"ToTensor", "MaybeToTensor", "ToDtype", "ConvertImageDtype"}
 _NO_EFFECT = {"RGB", "ToPureTensor", "ToPILImage", "Identity"}
+# A processor's settings that are read here, or that do not touch the pixels.
+_SETTINGS = re.compile(
+    r"(crop_)?size|crop_pct|resample|image_.*|rescale_.*|include_top|.*format|.*_type|.*_class|model_input_names"
+    r"|default_to_square|do_(resize|center_crop|rescale|normalize|flip_channel_order|convert_.*|reduce_labels)"
+)
 
 
-def describe(preprocess: Any) -> Preprocess:
+class Unstorable(BadOption):
+    """Any stand-in would give the model other pixels, so the only advice is to send tensors."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause.rstrip('.')}. Apply it yourself, and send the tensors or .npy files.")
+
+
+def describe(preprocess: Any, channels: int | None = None) -> Preprocess:
     """The `Preprocess` that gives the same tensor. A library's transform is run once to prove it."""
     if isinstance(preprocess, Preprocess):
         return preprocess
     if isinstance(preprocess, Mapping):
         return _build(preprocess)
-    if hasattr(preprocess, "do_resize"):
-        fields = _processor_fields(preprocess)
-        return _proven(fields, preprocess, lambda image: preprocess(image)["pixel_values"][0])
+    preprocess = getattr(preprocess, "image_processor", preprocess)  # of a processor that takes text too
+    preprocess = getattr(preprocess, "val_transforms", preprocess)  # of transformers' wrapper around timm
+    if hasattr(preprocess, "to_dict"):
+        return _of_processor(preprocess, channels)
     if type(preprocess).__name__ == "ImageClassification":
         fields = {
             "size": preprocess.crop_size,
@@ -36,8 +50,9 @@ def describe(preprocess: Any) -> Preprocess:
             "mean": preprocess.mean,
             "std": preprocess.std,
         }
-        return _proven(fields, preprocess, preprocess)
-    return _proven(_step_fields(preprocess), preprocess, preprocess)
+        return _proven(fields, preprocess, type(preprocess).__name__)
+    names = " > ".join(type(step).__name__ for step in _steps(preprocess))
+    return _proven(_step_fields(preprocess), preprocess, names)
 
 
 def override(
@@ -138,11 +153,19 @@ def _step_fields(transform: Any) -> dict[str, Any]:
     resampler, channels = "pillow", None
     for step in _steps(transform):
         name = type(step).__name__
-        if name == "Resize" and "resize" not in fields and step.size and not step.max_size:
+        if name in ("Resize", "ResizeKeepRatio") and "resize" not in fields and step.size:
             fields |= {"resize": step.size, "resampler": resampler}
             fields["interpolation"] = _interpolation(step.interpolation)
-        elif name == "CenterCrop" and "resize" in fields and "size" not in fields:
-            fields["size"] = step.size
+            if name == "ResizeKeepRatio":
+                fields["fit"] = "inside" if step.longest else "cover"
+            elif step.max_size or (resampler != "pillow" and not step.antialias):
+                raise Unstorable("A bundle cannot hold a Resize with max_size, or one without antialias")
+            elif resampler != "pillow" and getattr(step.interpolation, "value", None) == "nearest":
+                raise Unstorable(
+                    "A bundle can hold a Resize of tensors with NEAREST_EXACT, but not with NEAREST"
+                )
+        elif name in ("CenterCrop", "CenterCropOrPad") and "resize" in fields and "size" not in fields:
+            fields |= {"size": step.size, "fill": np.resize(getattr(step, "fill", 0), 3).tolist()}
         elif name == "Grayscale" and resampler == "pillow":
             fields["grey"] = "after_resize" if "resize" in fields else "before_resize"
             channels = step.num_output_channels
@@ -151,62 +174,94 @@ def _step_fields(transform: Any) -> dict[str, Any]:
         elif name in _TO_UINT8 | _TO_FLOAT:
             resampler = "torch_uint8" if name in _TO_UINT8 else "torch_float"
         elif name not in _NO_EFFECT:
-            raise BadOption(
+            raise Unstorable(
                 f"The preprocessing step {getattr(step, '__name__', name)} cannot be stored: a bundle holds "
-                f"one Resize, then a CenterCrop, with Grayscale, ToTensor and Normalize. {_INSTEAD}"
+                "one Resize, then a CenterCrop, with Grayscale, ToTensor and Normalize"
             )
     if "size" not in fields:
-        if len(_numbers(fields.get("resize"))) != 2:
-            raise BadOption("preprocess gives no fixed size. Add Resize((height, width)) or a CenterCrop.")
+        if len(_numbers(fields.get("resize"))) != 2 or "fit" in fields:
+            raise Unstorable(
+                "The preprocessing gives no fixed size: it has no Resize((height, width)) or CenterCrop"
+            )
         fields["size"] = fields.pop("resize")
     if channels:
         fields["mean"] = np.resize(_numbers(fields.get("mean", 0.0)), channels)
     return fields
 
 
-def _processor_fields(processor: Any) -> dict[str, Any]:
-    config = processor.to_dict()
-    size = config.get("size") or {}
-    resize = size.get("shortest_edge") or (size.get("height"), size.get("width"))
-    fields = {"size": resize}
-    if size.get("longest_edge") and isinstance(resize, int):
-        fields["aspect"] = {"longest": size["longest_edge"]}
+def _of_processor(processor: Any, channels: int | None) -> Preprocess:
+    config, kind = processor.to_dict(), type(processor)
+    steps = [key for key, value in config.items() if value and not _SETTINGS.fullmatch(key)]
+    steps += [step for step in ("resize", "center_crop", "pad", "rescale", "normalize") if step in vars(kind)]
+    steps = steps if config.get("do_resize") else ["do_resize=False"]
+    name = kind.__name__ + (f" (its {', '.join(steps)})" if steps else "")
+
+    def run(image: Image.Image) -> Any:
+        return processor(image)["pixel_values"][0]
+
+    fields = _processor_sizes(config, kind.__name__) | _processor_levels(config)
+    if channels == 1:
+        fields |= {key: _numbers(fields[key])[:1] for key in ("mean", "std")}
+    if getattr(processor, "backend", "") != "torchvision" and not kind.__name__.endswith("Fast"):
+        return _proven(fields, run, name)
+    # No setting says whether a processor resizes its bytes or its floats.
+    for how in ({"resampler": "torch_float"}, {"resampler": "torch_float", "antialias": False}):
+        with suppress(Unstorable):
+            return _proven(fields | how, run, name)
+    return _proven(fields | {"resampler": "torch_uint8"}, run, name)
+
+
+def _processor_sizes(config: Mapping[str, Any], name: str) -> dict[str, Any]:
+    size, crop = config.get("size") or {}, config.get("crop_size") or {}
+    side = size.get("shortest_edge")
+    resize = side or (size.get("height"), size.get("width"))
+    fields = {"size": resize, "interpolation": _interpolation(config.get("resample", "bilinear"))}
     if config.get("do_center_crop"):
-        crop = config["crop_size"]
-        fields = {"size": (crop.get("height"), crop.get("width")), "resize": resize}
-    if config.get("crop_pct") and isinstance(resize, int) and resize < 384:  # ConvNeXt's rule
-        fields["resize"] = int(resize / config["crop_pct"])
+        fields |= {"size": (crop.get("height"), crop.get("width")), "resize": resize, "fill": (0, 0, 0)}
+    if side and name.startswith("Levit"):
+        fields["resize"] = int(256 / 224 * side)
+    elif config.get("crop_pct") and not (name.startswith("ConvNext") and side and side >= 384):
+        fields["resize"] = int((side or resize[0]) / config["crop_pct"])
+    elif side and "resize" not in fields and not config.get("crop_pct"):
+        longest = size.get("longest_edge") or MAX_SIDE
+        fields["aspect"] = {"longest": longest, "multiple": 16 if name.startswith("Yolos") else 1}
+    return fields | {"crop_rounding": "down"}
 
-    scale = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
+
+def _processor_levels(config: Mapping[str, Any]) -> dict[str, Any]:
+    rescales = config.get("do_rescale", True)
+    scale = 255 * (config.get("rescale_factor", 1 / 255) if rescales else 1)
     mean, std = (config["image_mean"], config["image_std"]) if config.get("do_normalize") else (0, 1)
-    fields |= {"mean": np.divide(mean, scale), "std": np.divide(std, scale), "crop_rounding": "down"}
-    fields["interpolation"] = _interpolation(config.get("resample", "bilinear"))
-    on_tensors = getattr(processor, "backend", "") == "torchvision" or type(processor).__name__.endswith(
-        "Fast"
+    if rescales and config.get("rescale_offset"):
+        mean = np.add(mean, 1)
+    if config.get("include_top"):  # EfficientNet divides twice
+        std = np.multiply(std, config["image_std"])
+    bgr = bool(config.get("do_flip_channel_order"))
+    return {"mean": np.divide(mean, scale), "std": np.divide(std, scale), "bgr": bgr}
+
+
+def _proven(fields: dict[str, Any], run: Callable[[Image.Image], Any], name: str) -> Preprocess:
+    differs = Unstorable(
+        f"{name} does more than a bundle can, which is to resize, crop or pad, and normalise"
     )
-    if on_tensors and fields["interpolation"] in ("bilinear", "bicubic"):
-        fields["resampler"] = "torch_uint8"
-    return fields
-
-
-def _proven(fields: dict[str, Any], original: Any, run: Callable[[Image.Image], Any]) -> Preprocess:
-    name = " > ".join(type(step).__name__ for step in _steps(original))
-    try:
-        described = _build(fields)
-    except BadOption as error:
-        raise BadOption(f"{name}: {error} {_INSTEAD}") from error
+    for given in (fields | {"fill": None}, fields):  # a fill is stored only where it can show
+        with suppress(BadOption):
+            described = _build(given)
+            break
+    else:
+        raise differs
     noise = np.random.default_rng(0)
     # Odd sizes in both orientations, so that another rounding of the resize or the crop shows.
-    for shape in ((301, 403, 3), (517, 333, 3), *[(151, 423, 3)] * bool(described.aspect)):
+    for shape in ((301, 403, 3), (517, 333, 3), (23, 67, 3)):
         image = Image.fromarray(noise.integers(0, 256, shape, dtype=np.uint8))
         if described.channels == 1 and not described.grey:
             image = image.convert("L")
         try:
             theirs = np.asarray(run(image))
         except Exception as error:
-            raise BadOption(f"{name} fails on a photo: {one_line(error)}. {_INSTEAD}") from error
+            raise Unstorable(f"{name} fails on a photo: {one_line(error)}") from error
         ours = preprocessed(described, image)[0]
         tolerance = 0.1 / 255 / min(described.std)  # a tenth of a grey level
         if theirs.shape != ours.shape or not np.allclose(theirs, ours, rtol=0, atol=tolerance):
-            raise BadOption(f"{name} does more than resize, crop and normalise as a bundle can. {_INSTEAD}")
+            raise differs
     return described

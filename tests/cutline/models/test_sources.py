@@ -57,7 +57,7 @@ def test_random_weights_are_seeded_and_leave_the_generator_alone():
 def test_a_checkpoint_gives_the_model_that_torchvision_publishes(tmp_path, monkeypatch, name):
     state = load_model(f"torchvision:{name}", random_weights=True).model.state_dict()
     save_file(state, tmp_path / "w.safetensors")
-    source = load_model(f"torchvision:{name}", weights=tmp_path / "w.safetensors")
+    source = load_model(f"torchvision:{name}.DEFAULT", weights=tmp_path / "w.safetensors")
     monkeypatch.setattr(models.WeightsEnum, "get_state_dict", lambda *args, **kwargs: state)
     published, x = models.get_model(name, weights="DEFAULT").eval(), torch.rand(1, 3, 64, 64)
     with torch.no_grad():
@@ -72,7 +72,7 @@ def test_a_fine_tuned_checkpoint_needs_no_aux_heads(tmp_path):
     )
     with pytest.raises(BadInput, match="--num-classes 4"):
         load_model("torchvision:googlenet", weights=tmp_path / "w.pt")
-    source = load_model("torchvision:googlenet", weights=tmp_path / "w.pt", num_classes=4)
+    source = load_model("torchvision:googlenet.SCRATCH", weights=tmp_path / "w.pt", num_classes=4)
     assert source.labels is None and source.model(torch.rand(1, 3, 64, 64)).shape == (1, 4)
 
 

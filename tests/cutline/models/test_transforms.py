@@ -35,6 +35,26 @@ EXACT = {
     "convnext": transformers.ConvNextImageProcessor(size={"shortest_edge": 224}),
     "convnext 384": transformers.ConvNextImageProcessor(),
     "clip": transformers.CLIPImageProcessor(),
+    "mobilevit": transformers.MobileViTImageProcessor(size={"shortest_edge": 72}, crop_size=64),
+    "mobilevit, padded": transformers.MobileViTImageProcessor(),
+    "efficientnet": transformers.EfficientNetImageProcessor(size={"height": 56, "width": 56}, resample=0),
+    "efficientnet, offset": transformers.EfficientNetImageProcessor(
+        size={"height": 48, "width": 48}, rescale_factor=1 / 127.5, rescale_offset=True, include_top=False
+    ),
+    "levit": transformers.LevitImageProcessor(size={"shortest_edge": 56}, crop_size=56),
+    "poolformer 384": transformers.PoolFormerImageProcessor(size={"shortest_edge": 384}, crop_size=384),
+    "yolos": transformers.YolosImageProcessor(size={"shortest_edge": 100, "longest_edge": 150}),
+    "shorter side alone": transformers.CLIPImageProcessor(size={"shortest_edge": 40}, do_center_crop=False),
+    "timm border": timm.data.create_transform(64, crop_pct=0.95, crop_mode="border"),
+    "timm oblong": timm.data.create_transform((3, 48, 80)),
+    "timm, padded": timm.data.create_transform(64, crop_pct=1.15),
+    "nearest on bytes": v2.Compose(
+        [
+            v2.ToImage(),
+            v2.Resize((56, 56), v2.InterpolationMode.NEAREST_EXACT),
+            v2.ToDtype(torch.float32, True),
+        ]
+    ),
 }
 
 
@@ -49,7 +69,7 @@ def assert_same(transform, images):
 @pytest.mark.parametrize("name", EXACT)
 def test_gives_the_librarys_own_tensor(name):
     noise = np.random.default_rng(1)
-    shapes = [(375, 500, 3), (500, 333, 3), (21, 34, 3)]
+    shapes = [(375, 500, 3), (500, 333, 3), (21, 34, 3), (480, 640, 3)]
     assert_same(EXACT[name], [Image.fromarray(noise.integers(0, 256, shape, np.uint8)) for shape in shapes])
 
 
@@ -71,7 +91,11 @@ def test_gives_the_librarys_own_tensor_on_real_photos(name):
         (v1.Compose([v1.ToTensor(), v1.Resize((8, 8), antialias=False)]), "Resize"),
         (v2.Compose([v2.Resize((8, 8)), v2.ToImage(), v2.ToDtype(torch.float32)]), "ToDtype"),
         (models.video.R3D_18_Weights.DEFAULT.transforms(), "VideoClassification"),
-        (transformers.MobileViTImageProcessor(), "MobileViT"),
+        (transformers.PerceiverImageProcessor(), "center_crop"),
+        (transformers.DonutImageProcessor(size={"height": 64, "width": 48}), "do_thumbnail"),
+        (transformers.DPTImageProcessor(keep_aspect_ratio=True), "keep_aspect_ratio"),
+        (transformers.ViTImageProcessor(do_resize=False), "do_resize=False"),
+        (v1.Compose([v1.ToTensor(), v1.Resize((8, 8), v1.InterpolationMode.NEAREST)]), "NEAREST"),
         (lambda image: image, "lambda"),
         ({"size": 8, "meen": 0.5}, "Did you mean 'mean'"),
         ({"size": 8, "resize": 4}, "smaller than the crop"),
@@ -79,8 +103,9 @@ def test_gives_the_librarys_own_tensor_on_real_photos(name):
     ],
 )
 def test_what_cannot_be_stored_is_named(transform, message):
-    with pytest.raises(BadOption, match=message):
+    with pytest.raises(BadOption, match=message) as refusal:
         describe(transform)
+    assert "dict" not in str(refusal.value)  # which could only describe other pixels
 
 
 def test_a_dict_takes_loose_values():
