@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import errno
 import importlib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 
 from pydantic import ValidationError
@@ -94,7 +98,7 @@ class CaptureError(CutlineError):
 
 
 class NoStorage(CutlineError):
-    """The disk under CUTLINE_HOME is full, or cannot be written."""
+    """A disk is full, or cannot be written."""
 
     code = "no_storage"
 
@@ -129,6 +133,48 @@ class Overloaded(Unavailable):
 
 class OutOfMemory(Unavailable):
     code = "out_of_memory"
+
+
+_NO_STORAGE = {
+    errno.ENOSPC: "no space is left on the disk. Free some",
+    errno.EDQUOT: "the disk quota is used up. Free some space",
+    errno.EFBIG: "a file is larger than this disk or process allows. Raise the limit",
+    errno.EROFS: "the disk is read-only. Make it writable",
+}
+# torch and ONNX Runtime say it only in words.
+_NO_MEMORY = re.compile(
+    r"out of memory|(can't|cannot|failed to) allocate|not enough memory|bad.alloc|_ALLOC_FAILED",
+    re.IGNORECASE,
+)
+
+
+def shortage(error: BaseException, writing: Path | None = None) -> NoStorage | OutOfMemory | None:
+    """The lack of disk or memory that is behind `error`, whatever it has been wrapped in since."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, NoStorage | OutOfMemory):
+            return type(cause)(*cause.args)
+        if isinstance(cause, OSError) and cause.errno in _NO_STORAGE:
+            place = writing or cause.filename or "a file"
+            return NoStorage(f"Cannot write {place}: {_NO_STORAGE[cause.errno]}, or choose another place.")
+        if isinstance(cause, MemoryError) or (
+            not isinstance(cause, CutlineError) and _NO_MEMORY.search(str(cause))
+        ):
+            return OutOfMemory(
+                f"This machine ran out of memory ({one_line(cause)}). Free some, or use a smaller input or model."
+            )
+        cause = cause.__cause__ or cause.__context__
+    return None
+
+
+@contextmanager
+def naming_shortages(writing: Path | None = None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, NoStorage | OutOfMemory) and (found := shortage(error, writing)):
+            raise found from error
+        raise
 
 
 def error_class(code: str) -> type[CutlineError]:

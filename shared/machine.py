@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Iterator
@@ -28,6 +29,10 @@ def if_possible(what: str) -> Iterator[None]:
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Readers, and a restart after a crash, see the old file or the new one and never a part."""
+    if path.exists() and not path.is_file():  # such as a pipe
+        path.write_bytes(data)
+        return
+    path = Path(os.path.realpath(path))  # a link stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
         draft = Path(folder, "draft")
@@ -35,6 +40,8 @@ def write_atomically(path: Path, data: bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
+        with suppress(OSError):
+            shutil.copymode(path, draft)
         for pause_s in _PAUSES_S:  # Windows refuses to replace a file while another process reads it
             with suppress(PermissionError):
                 draft.replace(path)

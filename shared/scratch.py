@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +14,29 @@ from pathlib import Path
 from filelock import FileLock
 
 _LOCK = "cutline-scratch.lock"
+_DISPLACED = "old"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def replace_folder(folder: Path, draft: Path) -> None:
+    """`draft` is in a scratch folder of `folder`'s name, which takes what it replaces. Linux does that in one step."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    if swap and swap(_AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(folder), _RENAME_EXCHANGE) == 0:
+        return
+    displaced = draft.with_name(_DISPLACED)
+    if existed := folder.exists():
+        folder.rename(displaced)
+    draft.rename(folder)
+    if existed:
+        displaced.rename(draft)
+
+
+def _remove(scratch: Path) -> None:
+    """A folder that was being replaced goes back first. If its place is taken, everything stays."""
+    with suppress(OSError):
+        if (scratch / _DISPLACED).exists():
+            (scratch / _DISPLACED).rename(scratch.with_name(scratch.stem[1:]))
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager
@@ -22,7 +47,7 @@ def scratch_folder(parent: Path, name: str) -> Iterator[Path]:
         with suppress(OSError):
             with FileLock(path, timeout=0):
                 pass
-            shutil.rmtree(path.parent)
+            _remove(path.parent)
     folder, pid = Path(tempfile.mkdtemp(dir=parent, prefix=f".{name}.")), os.getpid()
     lock = FileLock(folder / _LOCK, thread_local=False)
     try:
@@ -31,4 +56,4 @@ def scratch_folder(parent: Path, name: str) -> Iterator[Path]:
     finally:
         if os.getpid() == pid:
             lock.release()
-            shutil.rmtree(folder, ignore_errors=True)
+            _remove(folder)

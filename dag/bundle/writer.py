@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -14,13 +16,14 @@ from urllib.parse import quote
 import msgpack
 
 from dag.bundle.manifest import DAG, EXAMPLE, MANIFEST, FileInfo, Manifest
+from dag.bundle.others import keep_others
 from dag.bundle.reader import Bundle, file_sha256
 from dag.bundle.storages import shared_pieces
 from dag.graph.dagfile import format_dag
 from dag.graph.nodes import Graph
 from shared import codecs
-from shared.errors import BadOption, one_line
-from shared.scratch import scratch_folder
+from shared.errors import BadOption, naming_shortages, one_line
+from shared.scratch import replace_folder, scratch_folder
 
 _WINDOWS_DEVICE = r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)"  # reserved, whatever follows the dot
 _MAX_RESULT_BYTES = 4 * 2**20  # every device with its own model downloads the example's result
@@ -28,21 +31,23 @@ _MAX_RESULT_BYTES = 4 * 2**20  # every device with its own model downloads the e
 
 @contextmanager
 def staged(out: Path) -> Iterator[Path]:
-    """An empty folder that takes the place of `out` if the block ends well."""
+    """An empty folder that takes the place of `out` if the block ends well. Until then `out` is only read."""
     if out.exists() and not (out.is_dir() and (_is_bundle(out) or not any(out.iterdir()))):
         raise BadOption(f"{out} exists and is not a bundle, so it is left alone. Choose another folder.")
     out = out.resolve()
-    with ExitStack() as stack:
-        try:
-            scratch = stack.enter_context(scratch_folder(out.parent, out.name))
-        except OSError as error:
-            raise BadOption(f"Cannot write {out}: {one_line(error)}.") from error
-        draft = scratch / "new"
-        draft.mkdir()
-        yield draft
-        if out.exists():
-            out.rename(scratch / "old")
-        draft.rename(out)
+    try:
+        with naming_shortages(out), scratch_folder(out.parent, out.name) as scratch:
+            (draft := scratch / "new").mkdir()
+            yield draft
+            notices = keep_others(out, draft) if out.exists() else []
+            working = Path.cwd()
+            replace_folder(out, draft)
+            if working.is_relative_to(out):
+                os.chdir(working)
+    except OSError as error:
+        raise BadOption(f"Cannot write {out}: {one_line(error)}.") from error
+    for notice in notices:
+        logging.getLogger("cutline").warning("%s", notice)
 
 
 def _is_bundle(folder: Path) -> bool:
