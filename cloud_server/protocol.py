@@ -21,6 +21,7 @@ MAX_JSON_BYTES, MAX_JSON_VALUES = 32 * 2**20, 4_000_000  # parsed JSON takes man
 _DTYPES = {"BOOL": "bool", "BF16": "bfloat16"} | {f"FP{bits}": f"float{bits}" for bits in (16, 32, 64)}
 _DTYPES |= {f"{kind.upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 _DATATYPES = {dtype: datatype for datatype, dtype in _DTYPES.items()}
+_NOT_FINITE = ("NaN", "Infinity", "-Infinity")  # JSON has no such numbers, so they travel as text
 _UNSUPPORTED = ("classification", "shared_memory_region")  # ignoring these would change the answer
 
 Name = Annotated[str, Field(max_length=256)]
@@ -127,6 +128,8 @@ def _read_tensor(tensor: Tensor, rest: memoryview) -> tuple[Any, memoryview]:
 def _numbers(data: list[Any], dtype: str, what: str) -> np.ndarray:
     try:
         given = np.array(data, object).ravel()
+        if dtype in FLOATS and str in set(map(type, given)):
+            given[:] = [float(one) if one in _NOT_FINITE else one for one in given]
         if not set(map(type, given)) <= {bool, int, float}:
             raise ValueError("not all are numbers in rows of equal length")
         with np.errstate(all="ignore"):
@@ -166,5 +169,5 @@ def write_response(
         else:
             outputs.append(output | {"data": to_numpy(leaf).ravel().tolist()})
     fields = {"model_name": model, "model_version": version, "outputs": outputs}
-    header = to_json(fields if request.id is None else fields | {"id": request.id}, inf_nan_mode="constants")
+    header = to_json(fields if request.id is None else fields | {"id": request.id}, inf_nan_mode="strings")
     return b"".join([header, *raw]), len(header) if raw else None

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from shared.errors import BadOption, one_line
+from shared.errors import BadOption, naming_shortages, one_line
 from shared.machine import write_atomically
 
 _PIPED_WIDTH = 200  # a table that goes to a file should not be squeezed for a terminal that is not there
@@ -53,6 +53,7 @@ def table(
 
 
 def print_json(value: Any) -> None:
+    value = json.loads(json.dumps(value), parse_constant=str)  # JSON has no number for a NaN or an infinity
     print(json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode(), flush=True)
 
 
@@ -68,7 +69,8 @@ def progress() -> Progress:
 
 def save(path: Path, data: str | bytes) -> None:
     try:
-        write_atomically(path, data.encode() if isinstance(data, str) else data)
+        with naming_shortages(path):
+            write_atomically(path, data.encode() if isinstance(data, str) else data)
     except OSError as error:
         raise BadOption(f"Cannot write {path}: {error.strerror or one_line(error)}.") from error
 
