@@ -6,7 +6,8 @@ import ctypes
 import math
 import os
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -32,12 +33,31 @@ def usable_threads() -> int:
     limits = [torch.get_num_threads() if torch else default]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    quota_file = Path("/sys/fs/cgroup/cpu.max")
-    if quota_file.exists():
-        quota, period = quota_file.read_text().split()
-        if quota != "max":
-            limits.append(math.ceil(int(quota) / int(period)))
-    return min(limits)
+    return min([*limits, *cpu_quotas()])
+
+
+def cpu_quotas(process: Path = Path("/proc/self")) -> Iterator[int]:
+    """In cores, that of the process's control group and of each group above it, in cgroup v1 and v2."""
+    with suppress(OSError):
+        groups = [line.split(":", 2) for line in os.fsdecode((process / "cgroup").read_bytes()).splitlines()]
+        for mount in map(str.split, os.fsdecode((process / "mountinfo").read_bytes()).splitlines()):
+            root, point, kind = mount[3], Path(mount[4]), mount[-3]
+            if kind == "cgroup2":
+                controller, files = "", ["cpu.max"]
+            elif kind == "cgroup" and "cpu" in mount[-1].split(","):
+                controller, files = "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            else:
+                continue
+            for group in (Path(path) for _, names, path in groups if controller in names.split(",")):
+                # In a container, the mount may begin at the process's own group.
+                below = group.relative_to(root) if group.is_relative_to(root) else Path()
+                for folder in (below, *below.parents):
+                    with suppress(OSError, ValueError):  # no quota is "max" in v2, and -1 in v1
+                        quota, period = map(
+                            int, " ".join((point / folder / f).read_text() for f in files).split()
+                        )
+                        if quota > 0:
+                            yield math.ceil(quota / period)
 
 
 def _driver_sees_gpu() -> bool:

@@ -10,6 +10,13 @@ from contextlib import contextmanager
 _libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _FIRST_BYTES, _LAST_BYTES = 2**17, 2**25  # where glibc's own threshold starts, and the most that it grows to
+_tunable = False
+
+
+def own_process() -> None:
+    """For Cutline's commands. The allocator's settings hold for the whole process, and cannot be read back."""
+    global _tunable
+    _tunable = True
 
 
 def trim() -> None:
@@ -20,12 +27,12 @@ def trim() -> None:
 @contextmanager
 def returning_large_blocks() -> Iterator[None]:
     """Making an engine copies its weights several times, and the holes would add a fifth to the peak and then stay."""
-    if _libc:
+    if _libc and _tunable:
         _libc.mallopt(_MMAP_THRESHOLD, _FIRST_BYTES)
     try:
         yield
     finally:
-        if _libc:
+        if _libc and _tunable:
             _libc.mallopt(_MMAP_THRESHOLD, _LAST_BYTES)
             _libc.mallopt(_TRIM_THRESHOLD, 2 * _LAST_BYTES)
         trim()

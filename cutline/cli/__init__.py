@@ -24,7 +24,8 @@ from cutline.cli import (
     serve,
 )
 from cutline.cli.show import err, plain
-from shared.errors import CutlineError
+from shared import heap
+from shared.errors import CutlineError, naming_shortages
 
 app = typer.Typer(
     help="Run a PyTorch model partly on this device and partly on a server, cut where it is fastest.",
@@ -72,8 +73,10 @@ def main() -> None:
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
+    heap.own_process()
     try:
-        app(prog_name="cutline")
+        with naming_shortages():
+            app(prog_name="cutline")
     except (CutlineError, OSError) as error:
         err.print(f"error: {plain(error)}", style="red")
         sys.exit(1)

@@ -12,7 +12,7 @@ from torch import nn
 
 from dag.bundle.reader import Bundle
 from dag.layers import OpLayer
-from shared.errors import BadBundle, one_line
+from shared.errors import BadBundle, one_line, shortage
 
 _STOCK_NAMES = """
     AdaptiveAvgPool1d AdaptiveAvgPool2d AdaptiveAvgPool3d
@@ -54,7 +54,7 @@ def load_layer(data: bytes, path: Path) -> nn.Module:
     except Exception as error:  # a damaged pickle can fail in any way
         if named := re.search(r"GLOBAL ([\w.<>]+)", str(error)):
             raise ForeignClass(f"{path} names {named[1]}, which is not an allowed layer class.") from None
-        raise BadBundle(f"{path} is not a readable layer: {one_line(error)}") from error
+        raise shortage(error) or BadBundle(f"{path} is not a readable layer: {one_line(error)}") from error
     if not isinstance(layer, nn.Module):
         raise BadBundle(f"{path} holds a {type(layer).__name__}, not a layer.")
     try:

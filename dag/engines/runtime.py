@@ -14,7 +14,7 @@ import onnxruntime as ort
 
 from dag.bundle.reader import Bundle
 from dag.graph.sizes import Expression, Shapes, evaluate
-from shared.errors import LayerFailed, Unusual, one_line
+from shared.errors import LayerFailed, Unusual, naming_shortages, one_line, shortage
 from shared.heap import returning_large_blocks
 
 UNUSUAL = "unusual"  # a slice's last output, if it watches for such values
@@ -67,6 +67,7 @@ def _int8_saturates(probe: bytes) -> bool:
     return bool((product != 255 * 127 * PROBE_SIZE).any())
 
 
+@naming_shortages()
 @returning_large_blocks()
 def _session(bundle: Bundle, program: Program, threads: int, trace_to: Path | None) -> ort.InferenceSession:
     options = ort.SessionOptions()
@@ -108,7 +109,9 @@ class OnnxPart:
             try:
                 results = self.session.run(program.outputs, feed)
             except Exception as error:  # ONNX Runtime's errors share no base class
-                raise LayerFailed(f"One of the layers {program.span} failed: {one_line(error)}") from error
+                raise shortage(error) or LayerFailed(
+                    f"One of the layers {program.span} failed: {one_line(error)}"
+                ) from error
             values.update(zip(program.outputs, results, strict=True))
             if values.get(UNUSUAL):
                 raise Unusual(Unusual.why)

@@ -34,7 +34,7 @@ from edge_client.heads.checksums import Weights
 from edge_client.routing.plan import Change, Plan
 from edge_client.server import Reply
 from shared.arrays import Tagged
-from shared.errors import BadInput, UnknownCut, WeightsMismatch, one_line
+from shared.errors import BadInput, UnknownCut, WeightsMismatch, one_line, shortage
 from shared.messages import Profile
 
 log = logging.getLogger("cutline")
@@ -47,9 +47,11 @@ _SAME_HARDWARE, _OTHER_CPU, _GPU = 0.01, 5, 100
 def _blaming_input(call: Call) -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, ValueError, IndexError, AssertionError, TypeError) as error:
+    except (RuntimeError, ValueError, IndexError, AssertionError, TypeError, MemoryError) as error:
         shapes = [list(tensor.shape) for tensor in tensors_in(call.arguments)]
-        raise BadInput(f"The model failed on the input of shapes {shapes}: {one_line(error)}") from error
+        raise shortage(error) or BadInput(
+            f"The model failed on the input of shapes {shapes}: {one_line(error)}"
+        ) from error
 
 
 def _with_tensors(bind: Callable[[Arguments], Call], arguments: Arguments, device: str) -> Call:
