@@ -40,7 +40,7 @@ def describe(preprocess: Any, channels: int | None = None) -> Preprocess:
         return _build(preprocess)
     preprocess = getattr(preprocess, "image_processor", preprocess)  # of a processor that takes text too
     preprocess = getattr(preprocess, "val_transforms", preprocess)  # of transformers' wrapper around timm
-    if hasattr(preprocess, "to_dict"):
+    if hasattr(preprocess, "do_resize"):
         return _of_processor(preprocess, channels)
     if type(preprocess).__name__ == "ImageClassification":
         fields = {

@@ -6,6 +6,7 @@ from torch.nn.functional import interpolate
 
 from shared.photos import preprocessed
 from shared.preprocess import Preprocess
+from shared.resample import resampled
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
@@ -24,3 +25,13 @@ def test_resizing_has_torchs_arithmetic(resampler, interpolation):
         given = given.float() if resampler == "torch_float" else given
         theirs = interpolate(given, how.size, mode=interpolation, antialias=True)
         np.testing.assert_allclose(preprocessed(how, Image.fromarray(pixels)), theirs, rtol=0, atol=2e-3)
+
+
+def test_nearest_breaks_ties_as_torch_does():
+    for old in range(1, 1400, 3):
+        ramp = np.arange(old, dtype=np.float32)
+        for new in (56, 224, 300, 380):
+            theirs = torch.nn.functional.interpolate(
+                torch.tensor(ramp)[None, None, None], (1, new), mode="nearest-exact"
+            )
+            assert resampled(ramp, new, slice(None), "nearest", True).tolist() == theirs.ravel().tolist()

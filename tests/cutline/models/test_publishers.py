@@ -106,9 +106,7 @@ CLASSIFIERS = {
 def test_hf_classifier_scores_as_its_pipeline(tmp_path, name):
     model, processor = (make() for make in CLASSIFIERS[name])
     source = load_model(save(tmp_path, model, processor))
-    # Left to itself, the pipeline takes a distilled model for one with a random head.
-    classify = hf.pipeline("image-classification", model.eval(), image_processor=processor, device="cpu")
-    expected = {entry["label"]: entry["score"] for entry in classify(str(PHOTO))}
+    expected = piped(tmp_path)
     scores = answer(source).logits[0].softmax(0).tolist()
     assert dict(zip(source.labels, scores, strict=True)) == pytest.approx(expected, abs=5e-4)
     other = answer(source, Image.new("RGB", (40, 40), "blue")).logits[0].softmax(0).tolist()
@@ -194,11 +192,9 @@ def test_hf_labels_are_by_index(cli, tmp_path):
 
 def test_hf_preprocessing_that_cannot_be_kept_has_no_stand_in(cli, tmp_path):
     model = hf.ViTForImageClassification(hf.ViTConfig(**VIT, **PETS))
-    source = load_model(
-        spec := save(
-            tmp_path / "saved", model, processor := hf.PerceiverImageProcessor(crop_size=40, **SQUARE)
-        )
-    )
+    processor = hf.PerceiverImageProcessor(crop_size=40, **SQUARE)
+    spec = save(tmp_path / "saved", model, processor)
+    source = load_model(spec)
     assert "center_crop" in source.notes[0] and "--size" not in source.notes[0]
     assert preprocess_for(source, input_shape=(1, 3, 32, 32)) is None
     pixels = processor(Image.open(PHOTO), return_tensors="pt").pixel_values
