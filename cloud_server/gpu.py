@@ -19,7 +19,7 @@ from dag.graph.sizes import Shapes
 from dag.pytorch import private
 from dag.pytorch.compare import leaf_difference
 from dag.pytorch.devices import at_precision
-from shared.errors import LayerFailed, one_line
+from shared.errors import CutlineError, LayerFailed, one_line
 
 log = logging.getLogger("cutline")
 
@@ -159,7 +159,7 @@ class GpuTail:
             if graph is None:
                 return -_COOL_OFF
             problem = leaf_difference(expected, graph(inputs))
-        except (RuntimeError, LayerFailed) as error:
+        except (RuntimeError, CutlineError) as error:
             problem = one_line(error)
         if problem or graph is None:
             log.info("No CUDA graph for the shapes %s, so the walker runs them: %s", key[0], problem)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -16,11 +15,7 @@ from dag.graph.cuts import Cut
 from dag.graph.structure import Structure
 from dag.pytorch.tensors import decode_tensors, to_array
 from shared import codecs, wire
-from shared.errors import CutlineError, OutOfMemory, Unavailable, one_line
-
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|Failed to allocate|bad_alloc", re.IGNORECASE
-)
+from shared.errors import CutlineError, OutOfMemory, Unavailable, one_line, shortage
 
 
 class DeviceBroken(Unavailable):
@@ -149,12 +144,11 @@ def _fail(job: Job, error: Exception) -> None:
 
 def classify(error: Exception, device: torch.device) -> Exception:
     """Tell the machine's failures, which are worth a retry or a restart, from the request's own."""
-    cause = error.__cause__ or error
-    if isinstance(cause, MemoryError) or _OUT_OF_MEMORY.search(str(cause)):
+    if isinstance(shortage(error), OutOfMemory):
         return OutOfMemory(
             "The server ran out of memory for this request. Send a smaller one, or try again.", 1
         )
-    if device.type == "cuda" and "CUDA" in str(cause):
+    if device.type == "cuda" and "CUDA" in str(error.__cause__ or error):
         try:
             torch.cuda.synchronize(device)
         except RuntimeError as sticky:

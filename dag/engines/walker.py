@@ -15,7 +15,7 @@ from dag.graph.sizes import Shapes
 from dag.layers import OpLayer, knows_precision
 from dag.pytorch.devices import plain_arithmetic, precision
 from dag.values import is_array, to_array, to_tensor
-from shared.errors import BadOption, LayerFailed, one_line
+from shared.errors import BadOption, LayerFailed, one_line, shortage
 
 Observer = Callable[[str, tuple[Any, ...]], None]
 
@@ -95,8 +95,10 @@ class Walker:
         for node, layer, args, spent in self._steps:
             try:
                 results = self._call(layer, [values[value] for value in args], shapes)
-            except (RuntimeError, ValueError, IndexError, TypeError, ArithmeticError) as error:
-                raise LayerFailed(f"The layer {node!r} failed: {one_line(error)}") from error
+            except (RuntimeError, ValueError, IndexError, TypeError, ArithmeticError, MemoryError) as error:
+                raise shortage(error) or LayerFailed(
+                    f"The layer {node!r} failed: {one_line(error)}"
+                ) from error
             for value in spent:
                 del values[value]
             values.update(((node, i), result) for i, result in enumerate(results) if (node, i) in self._live)
