@@ -1,7 +1,4 @@
-"""Two Ray Serve replicas under load. One is killed, and no client's call may be lost or wrong.
-
-Ray opens two ports on every interface, so run this behind a firewall or in a network namespace.
-"""
+"""Two Ray Serve replicas under load. One is killed, and no client's call may be lost or wrong."""
 
 from __future__ import annotations
 

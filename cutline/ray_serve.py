@@ -4,25 +4,44 @@ from __future__ import annotations
 
 import math
 import os
+import secrets
+import signal
 import sys
-import threading
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from cutline.cli import flags
-from shared.errors import CutlineError, require
+from shared import heap
+from shared.errors import CutlineError, naming_shortages, require
 from shared.options import Serving, build
+from shared.scratch import scratch_folder
+
+
+def _keep_replica_on_loopback() -> None:
+    """Once its app is built, a replica opens a port for other replicas on every interface. No option moves it."""
+    replica = require("ray.serve._private.replica", "ray")
+    add_port = replica.add_port_to_grpc_server
+    replica.add_port_to_grpc_server = lambda server, address: add_port(
+        server, address.replace("[::]", "127.0.0.1")
+    )
 
 
 def application(folders: list[Path], settings: Serving, replicas: int, cpus: float, gpus: float) -> Any:
     """For `serve.run`. A built app cannot be pickled, so each replica builds its own."""
-    serve = require("ray.serve", "ray")
+    serve, private = require("ray.serve", "ray"), not os.environ.get("RAY_ADDRESS")
 
     @serve.ingress()
     class Cutline:
         def __serve_build_asgi_app__(self) -> Any:
+            heap.own_process()
+            if private:
+                _keep_replica_on_loopback()
             app = require("cloud_server.app", "server").create_app(folders, settings)
             self._scheduler = app.state.cutline.scheduler
             return app
@@ -42,20 +61,38 @@ def application(folders: list[Path], settings: Serving, replicas: int, cpus: flo
     ).bind()
 
 
-def _start_ray(least_cpus: float) -> None:
-    """Join the cluster at RAY_ADDRESS, or start a private one on loopback."""
+def gpu_share(device: str, replicas: int, gpu_count: int) -> float:
+    """Of one GPU, so that the replicas spread over them all. One that is named by its number is not Ray's to assign."""
+    if device not in ("auto", "cuda") or not gpu_count:
+        return 0
+    return math.floor(10_000 / math.ceil(replicas / gpu_count)) / 10_000  # Ray counts in such steps
+
+
+@contextmanager
+def _start_ray(least_cpus: float) -> Iterator[Any]:
+    """Join the cluster at RAY_ADDRESS, or start a private one that nobody else can join."""
     if os.environ.get("RAY_ADDRESS"):
-        require("ray", "ray").init()
+        (ray := require("ray", "ray")).init()
+        yield ray
         return
     # Read on import. Despite its name, the second gives the node a loopback address on every system.
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    # Ray's processes inherit the token, so it is in no file, and no other cluster shares it.
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     # Ray's 5 s is too short for its own proxy to start on a small or busy machine.
     os.environ.setdefault("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
     ray = require("ray", "ray")
     # With the dashboard and usage stats off, Ray still starts their process, which asks the clouds'
     # metadata addresses where it runs. Serve does not need that process, and no option leaves it out.
     require("ray._private.node", "ray").Node.start_api_server = lambda *_, **__: None
-    ray.init("local", include_dashboard=False, num_cpus=max(os.cpu_count() or 1, math.ceil(least_cpus)))
+    cpus = max(os.cpu_count() or 1, math.ceil(least_cpus))
+    # Ray opens its folder, which holds sockets that take no token, to every user. A socket's path must be short.
+    with scratch_folder(Path("/tmp" if os.name == "posix" else tempfile.gettempdir()), "ray") as private:
+        ray.init("local", include_dashboard=False, num_cpus=cpus, _temp_dir=str(private / "ray"))
+        try:
+            yield ray
+        finally:
+            ray.shutdown()
 
 
 @flags.with_options(Serving)
@@ -64,7 +101,10 @@ def run(
     options: dict[str, Any],
     replicas: Annotated[int, typer.Option(min=1)] = 2,
     cpus: Annotated[float, typer.Option(min=0, help="Cores for each replica.")] = 1,
-    gpus: Annotated[float, typer.Option(min=0, help="GPUs for each replica, such as 1 or 0.5.")] = 0,
+    gpus: Annotated[
+        float | None,
+        typer.Option(min=0, help="GPUs for each replica, such as 0.5. By default they share all."),
+    ] = None,
     host: Annotated[
         str, typer.Option(help="0.0.0.0 listens to other machines, and needs a token.")
     ] = "127.0.0.1",
@@ -74,27 +114,34 @@ def run(
     ] = False,
 ) -> None:
     """Serve bundles from several Ray Serve replicas, until SIGTERM or Ctrl-C."""
-    from dag.bundle.reader import Bundle
-
     settings = build(Serving, **options)
     require("cloud_server.listen", "server").check_exposure(host, settings, insecure)
-    for folder in require("cloud_server.models.folders", "server").Folders(bundles).bundles().values():
-        Bundle(folder)  # a wrong path is one line here, and a retry loop in a replica
-    _start_ray(replicas * cpus)
-    serve = require("ray.serve", "ray")
-    serve.start(http_options={"host": host, "port": port, "keep_alive_timeout_s": 600})
-    try:
-        serve.run(
-            application([one.absolute() for one in bundles], settings, replicas, cpus, gpus), name="cutline"
-        )
-        print(f"Serving at http://{host}:{port} from {replicas} replicas", file=sys.stderr, flush=True)
-        threading.Event().wait()
-    finally:
-        serve.delete("cutline")
+    folders = require("cloud_server.models.folders", "server")
+    # Every replica, even one that starts later, serves these copies, and so the same version.
+    kept = [folders.KeptBundle(folder) for folder in folders.Folders(bundles).bundles().values()]
+    with _start_ray(replicas * cpus) as ray:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Ray's handler aborts a shutdown after 3 s
+        if gpus is None:
+            gpus = gpu_share(settings.device, replicas, int(ray.cluster_resources().get("GPU", 0)))
+        serve = require("ray.serve", "ray")
+        serve.start(http_options={"host": host, "port": port, "keep_alive_timeout_s": 600})
+        try:
+            serve.run(
+                application([one.copy for one in kept], settings, replicas, cpus, gpus),
+                name="cutline",
+            )
+            print(f"Serving at http://{host}:{port} from {replicas} replicas", file=sys.stderr, flush=True)
+            while True:
+                time.sleep(1)
+                for one in kept:
+                    one.follow_calibration()
+        finally:
+            serve.delete("cutline")
 
 
 if __name__ == "__main__":
     try:
-        typer.run(run)
+        with naming_shortages():
+            typer.run(run)
     except CutlineError as error:
         sys.exit(f"error: {error}")

@@ -84,8 +84,11 @@ def is_within(name: str, others: Collection[str]) -> bool:
     return name in others or ("." in name and is_within(name.rpartition(".")[0], others))
 
 
-def caches(old: Settings, new: Settings) -> set[str]:
-    """The settings that look like a table that the model has grown, or like the length that it keeps beside one."""
+def caches(old: Settings, new: Settings, read: Collection[int]) -> set[str]:
+    """The settings that look like a table that the model has grown, or like the length that it keeps beside one.
+
+    `read` has the ids of the tensors that the example uses. It did without any that is new, so that is no cache.
+    """
 
     def sizes(settings: Settings, name: str) -> int:
         return (
@@ -94,7 +97,10 @@ def caches(old: Settings, new: Settings) -> set[str]:
             else 0
         )
 
-    grown = {name for name in new if sizes(new, name) > sizes(old, name)}
+    def is_needed(name: str) -> bool:
+        return not sizes(old, name) and any(id(one) in read for one in tensors_in(new[name].held))
+
+    grown = {name for name in new if sizes(new, name) > sizes(old, name) and not is_needed(name)}
     owners = {name.rpartition(".")[0] for name in grown}
     lengths = (name for name, setting in new.items() if list(map(type, setting.held)) == [int])
     return grown | {name for name in lengths if name.rpartition(".")[0] in owners}

@@ -25,7 +25,7 @@ from dag.pytorch.hooks import HOOKS, hook_digests, only_hooks
 from dag.pytorch.modules import device_of, evaluating, weights_digest
 from dag.pytorch.paused import ForwardPass, Pause
 from dag.pytorch.private import tree_map_only
-from dag.pytorch.state import first_difference, other_state
+from dag.pytorch.state import TensorsRead, first_difference, other_state
 from dag.pytorch.tensors import to_tensors
 from dag.values import copied, map_leaves, to_numpy, to_tensor
 from edge_client.heads.base import BundleRunner, Call, Head, Runner
@@ -164,7 +164,9 @@ class HookRunner(BundleRunner):
             if not all(name.startswith(HOOKS) for name in names):
                 with suppress(BadInput), only_hooks(self._model, self._prepared_hooks()):
                     same = not leaf_difference(self._answer, self._run_example(), _SAME_HARDWARE)
-                    harmless = caches(self._settings, settings_now(self._model)) if same else ()
+                    with TensorsRead() as read:
+                        self._hooked.forward(self.example().arguments)
+                    harmless = caches(self._settings, settings_now(self._model), read.ids) if same else ()
                     names = [name for name in changes() if not is_within(name, harmless)]
         self._watch = watch
         reason, before = f"The model has changed since connect ({next(iter(names), '')}).", self.change

@@ -96,6 +96,7 @@ def double(module, args, output):
         ),  # the example stays below it
         (lambda model: setting(vars(model), "steer", torch.ones(4)), "steer"),
         (lambda model: setting(vars(model), "floor", torch.tensor(-50.0)), "floor"),
+        (lambda model: setting(vars(model), "floor", torch.full([4], -50.0)), "floor"),
         (lambda model: doubled(model.gain), "gain"),
         (lambda model: setting(vars(model), "table", torch.ones(4)), "table"),
         (lambda model: setting(vars(model.wide), "forward", torch.relu), "wide.forward"),
