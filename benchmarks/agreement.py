@@ -17,7 +17,6 @@ from typing import Any
 from benchmarks.rig import GRID_MODELS, bundle_for, photos, print_table, verdict
 from cutline.calibration.trials import Calibrator
 from cutline.server_process import ServerProcess
-from dag.answers import main_tensor
 from dag.bundle.manifest import CALIBRATION
 from dag.bundle.reader import Bundle
 from dag.engines.select import Engine
@@ -25,6 +24,7 @@ from dag.planning.candidates import Candidate
 from dag.planning.planner import Planner
 from dag.planning.report import describe
 from dag.planning.timing import Conditions
+from dag.scores import main_tensor
 from edge_client.api import client_on, open_device, patient_options
 from shared.options import LINKS, Goal
 

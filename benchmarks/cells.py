@@ -15,8 +15,8 @@ import numpy as np
 import cutline
 from benchmarks.rig import slowed
 from cutline.measure.bench import Bench, Scenario, through
-from dag.answers import main_tensor
 from dag.planning.planner import Planner
+from dag.scores import main_tensor
 from edge_client.api import open_device
 from edge_client.call import Result
 from shared.codecs import RAW

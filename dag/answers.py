@@ -1,49 +1,18 @@
-"""Reading a model's result, of tensors or of arrays: its main tensor, and its best classes, boxes or segments."""
+"""A model's result for one sample as classes, boxes, segments or an embedding, whichever its bundle says it is."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dag.bundle.manifest import Outline
-from dag.detections import detections_in, pixel_scores, softmax
-from dag.graph.structure import tensors_in
-from dag.values import is_array, is_tensor, to_numpy
-from shared.arrays import FLOATS, dtype_name
+from dag.bundle.manifest import Meaning
+from dag.bundle.tasks import has_rows
+from dag.detections import detections_in
+from dag.scores import MIN_SCORE, chosen, class_scores, main_tensor, ranked
 from shared.preprocess import Preprocess, Window
-
-
-def main_tensor(output: Any) -> Any:
-    logits = output.get("logits") if isinstance(output, Mapping) else None
-    return logits if is_tensor(logits) or is_array(logits) else next(tensors_in(output, arrays=True), None)
-
-
-def class_scores(output: Any) -> Any:
-    """The (batch, classes) scores of a classifier, or None for any other result."""
-    is_detection = isinstance(output, list) and output and isinstance(output[0], Mapping)
-    scores = None if is_detection else main_tensor(output)
-    if scores is None or scores.ndim != 2 or dtype_name(scores.dtype) not in FLOATS:
-        return None
-    return scores if scores.shape[1] > 1 else None
-
-
-def ranked(row: Any, count: int) -> list[int]:
-    return np.argsort(-to_numpy(row), kind="stable")[:count].tolist()
-
-
-def top_classes(row: Any, labels: Sequence[str] | None, count: int) -> list[dict[str, Any]]:
-    row = to_numpy(row).astype(float)
-    scores = row if row.min() >= 0 and abs(row.sum() - 1) < 1e-3 else softmax(row)
-    return [
-        {
-            "index": index,
-            "label": labels[index] if labels and len(labels) == len(row) else str(index),
-            "score": round(float(scores[index]), 6),
-        }
-        for index in ranked(row, count)
-    ]
 
 
 class View(NamedTuple):
@@ -63,41 +32,70 @@ class View(NamedTuple):
         return (boxes * (size if relative else 1) + start) * photo / resized
 
 
-class Legend(NamedTuple):
-    """What a model's classes are."""
-
-    labels: Sequence[str] | None
-    classes: int | None
-
-    @classmethod
-    def of(cls, labels: Sequence[str] | None, outline: Outline) -> Legend:
-        return cls(labels, len((outline.config or {}).get("id2label") or labels or ()) or None)
-
-    def label(self, index: int) -> str:
-        return self.labels[index] if self.labels and 0 <= index < len(self.labels) else str(index)
+@dataclass(frozen=True)
+class ClassScore:
+    index: int
+    label: str
+    score: float
 
 
-def describe_answer(
-    output: Any, legend: Legend, view: Callable[[], View], count: int, min_score: float
-) -> dict[str, Any]:
-    """The answer for one photo or sample, as JSON. Only a detector asks for the `view`."""
-    if (found := detections_in(output, legend.classes, min_score)) and len(found) == 1:
-        boxes = view().in_photo(found[0].boxes, found[0].relative).round(2).tolist()
-        rows = zip(found[0].classes.tolist(), found[0].scores.tolist(), boxes, strict=True)
-        return {
-            "top": [],
-            "boxes": [
-                {"label": legend.label(i), "score": round(score, 6), "box": box} for i, score, box in rows
-            ],
-        }
-    if (pixels := pixel_scores(output, legend.classes)) is not None and len(pixels) == 1:
-        shares = np.bincount(best := pixels[0].argmax(0).ravel()) / len(best)
-        present = [index for index in ranked(shares, len(shares)) if shares[index]]
-        return {
-            "top": [],
-            "segments": [{"label": legend.label(i), "share": round(shares[i].item(), 6)} for i in present],
-        }
-    scores = class_scores(output)
-    return {
-        "top": top_classes(scores[0], legend.labels, count) if scores is not None and len(scores) == 1 else []
-    }
+@dataclass(frozen=True)
+class Box(ClassScore):
+    box: list[float]  # x0, y0, x1, y1 in the upright photo's pixels
+    mask: np.ndarray | None = field(default=None, repr=False, compare=False)  # over the model's input
+
+
+@dataclass(frozen=True)
+class Segment:
+    index: int
+    label: str
+    share: float  # of the pixels
+    mask: np.ndarray = field(repr=False, compare=False)  # over the model's input
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Each list has the best first. What the task does not give is None, or for `top` empty."""
+
+    top: Sequence[ClassScore] = ()
+    boxes: Sequence[Box] | None = None
+    segments: Sequence[Segment] | None = None
+    embedding: np.ndarray | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {"top": [vars(one) | {"score": round(one.score, 6)} for one in self.top]}
+        if self.boxes is not None:
+            fields["boxes"] = [
+                {"label": b.label, "score": round(b.score, 6), "box": b.box} for b in self.boxes
+            ]
+        if self.segments is not None:
+            fields["segments"] = [{"label": s.label, "share": round(s.share, 6)} for s in self.segments]
+        if self.embedding is not None:
+            fields["embedding"] = self.embedding.tolist()
+        return fields
+
+
+def read_answer(
+    output: Any, meaning: Meaning, view: View | None = None, top: int | None = 5, min_score: float = MIN_SCORE
+) -> Answer:
+    """Only a detector needs the `view`. The answer is empty for a batch of several, and where the task is unknown."""
+    if meaning.task == "detection":
+        found, *others = detections_in(output, meaning, min_score)
+        assert view is not None
+        boxes = view.in_photo(found.boxes, found.relative).round(2).tolist()
+        masks = [None] * len(boxes) if found.masks is None else found.masks
+        rows = zip(found.classes.tolist(), found.scores.tolist(), boxes, masks, strict=True)
+        return Answer() if others else Answer(boxes=[Box(i, meaning.label(i), *rest) for i, *rest in rows])
+    if meaning.task is None or not (meaning.task == "segmentation" or has_rows(main_tensor(output, meaning))):
+        return Answer()
+    if len(scores := class_scores(output, meaning)) != 1:
+        return Answer()
+    if meaning.task == "embedding":
+        return Answer(embedding=scores[0].astype(np.float32))
+    if meaning.task == "segmentation":
+        masks = chosen(scores, meaning)[0]
+        shares = masks.mean((1, 2))
+        present = [index for index in ranked(shares) if shares[index]]
+        return Answer(segments=[Segment(i, meaning.label(i), shares[i].item(), masks[i]) for i in present])
+    best = ranked(scores[0], None if meaning.task == "regression" else top)
+    return Answer(top=[ClassScore(index, meaning.label(index), scores[0, index].item()) for index in best])

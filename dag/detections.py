@@ -1,15 +1,14 @@
-"""The boxes in a detector's result, and the class of each pixel in a segmenter's."""
+"""The boxes in a detector's result."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dag.values import is_array, is_tensor, to_numpy
-
-MIN_SCORE = 0.5  # as in Hugging Face's pipeline
+from dag.bundle.manifest import Meaning
+from dag.scores import MIN_SCORE, named_tensors, probabilities
+from dag.values import to_numpy
 
 
 class Detections(NamedTuple):
@@ -22,28 +21,15 @@ class Detections(NamedTuple):
     masks: np.ndarray | None = None  # of the input's size
 
 
-def softmax(scores: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        grown = np.exp(scores - scores.max(-1, keepdims=True))
-        return np.nan_to_num(grown / grown.sum(-1, keepdims=True))
-
-
-def _has(output: Any, *fields: str) -> bool:
-    return isinstance(output, Mapping) and all(
-        is_tensor(output.get(f)) or is_array(output.get(f)) for f in fields
-    )
-
-
-def detections_in(output: Any, classes: int | None, min_score: float = MIN_SCORE) -> list[Detections] | None:
-    """For each picture, or None if this is not the result of a detector of Hugging Face's or torchvision's kind."""
-    if _has(output, "logits", "pred_boxes"):
-        pairs = zip(to_numpy(output["logits"]), to_numpy(output["pred_boxes"]), strict=True)
-        return [_from_queries(logits, boxes, classes, min_score) for logits, boxes in pairs]
-    if isinstance(output, list) and output and all(_has(one, "boxes", "scores", "labels") for one in output):
+def detections_in(output: Any, meaning: Meaning, min_score: float = MIN_SCORE) -> list[Detections]:
+    """For each picture. Hugging Face's detectors score a fixed number of queries, and torchvision's list their boxes."""
+    if meaning.scoring == "none":
         return [
             _from_lists({key: to_numpy(value) for key, value in one.items()}, min_score) for one in output
         ]
-    return None
+    named = named_tensors(output)
+    pairs = zip(probabilities(named["logits"], meaning, -1), to_numpy(named["pred_boxes"]), strict=True)
+    return [_from_queries(shares, boxes, meaning, min_score) for shares, boxes in pairs]
 
 
 def _surest(scores: np.ndarray, min_score: float) -> np.ndarray:
@@ -51,18 +37,12 @@ def _surest(scores: np.ndarray, min_score: float) -> np.ndarray:
     return order[scores[order] >= min_score]
 
 
-def _from_queries(
-    logits: np.ndarray, centred: np.ndarray, classes: int | None, min_score: float
-) -> Detections:
-    """DETR has one more score than classes, for no object. Its successors score each class by itself."""
-    logits = logits.astype(float)
-    if logits.shape[1] == classes:
-        scores = (0.5 + 0.5 * np.tanh(logits / 2)).ravel()
-        queries, found = np.divmod(kept := _surest(scores, min_score), logits.shape[1])
-    else:
-        shares = softmax(logits)[:, :-1]
-        queries = kept = _surest(scores := shares.max(1), min_score)
-        found = shares.argmax(1)[kept]
+def _from_queries(shares: np.ndarray, centred: np.ndarray, meaning: Meaning, min_score: float) -> Detections:
+    if meaning.scoring == "sigmoid":
+        queries, found = np.divmod(kept := _surest(scores := shares.ravel(), min_score), shares.shape[1])
+    else:  # the last class is "no object"
+        queries = kept = _surest(scores := shares[:, :-1].max(1), min_score)
+        found = shares[kept, :-1].argmax(1)
     centres, sides = centred[queries, :2].astype(float), centred[queries, 2:]
     return Detections(
         np.hstack([centres - sides / 2, centres + sides / 2]), scores[kept], found, relative=True
@@ -75,12 +55,3 @@ def _from_lists(one: dict[str, np.ndarray], min_score: float) -> Detections:
     return Detections(
         one["boxes"][kept].astype(float), one["scores"][kept], one["labels"][kept].astype(int), False, masks
     )
-
-
-def pixel_scores(output: Any, classes: int | None) -> np.ndarray | None:
-    """A segmenter's (batch, classes, height, width) scores, or None for any other result."""
-    named = next((output[field] for field in ("out", "logits") if _has(output, field)), None)
-    scores = named if named is not None else output if is_tensor(output) or is_array(output) else None
-    if scores is None or len(scores.shape) != 4 or scores.shape[1] < 2:
-        return None
-    return to_numpy(scores) if named is not None or scores.shape[1] == classes else None

@@ -65,7 +65,7 @@ class Int8(BaseModel):
 class Calibration(BaseModel):
     format_version: Literal[1] = 1
     fingerprint: str
-    metric: Literal["top1", "pixels", "boxes", "l2", "none"]
+    metric: Literal["top1", "labels", "pixels", "boxes", "l2", "none"]
     samples: int
     trials: list[Trial] = Field(description="Lossy codecs, with float32 at both ends.")
     # Apart from `trials`, where a reader that knows no precisions would take them for a plain codec's.

@@ -36,7 +36,6 @@ class Served(ABC):
 
     def __init__(self, bundle: KeptBundle, settings: Serving, device: torch.device) -> None:
         self.bundle, self.settings, self.device = bundle, settings, device
-        self.manifest_sha256 = hashlib.sha256(bundle.manifest_bytes).hexdigest()
         self.used_at = time.monotonic()
         self.calibration: Calibration | None = None
         self.calibration_id: str | None = None

@@ -26,7 +26,7 @@ def describe_versions(state: State, served: Served) -> ModelVersions:
     state.notice_calibration(served)
     return ModelVersions(
         fingerprint=served.bundle.fingerprint,
-        manifest_sha256=served.manifest_sha256,
+        manifest_sha256=served.bundle.manifest_sha256,
         calibration_id=served.calibration_id,
         old_versions=[one.bundle.fingerprint for one in state.versions.of(served.bundle.name)[1:]],
     )
@@ -106,12 +106,12 @@ def download(name: str, file: str, http: Request, state: Server, version: str | 
     else:
         raise NotFound(f"{name} has no file {file[:200]!r}. GET /models/{name} lists its files.")
     if _accepts_zstd(http):
-        chunks = _compressed(path) if path else [zstandard.compress(served.bundle.manifest_bytes)]
+        chunks = _compressed(path) if path else [zstandard.compress(served.bundle.served_manifest)]
         return StreamingResponse(chunks, media_type=_OCTETS, headers=_ZSTD)
     return (
         FileResponse(path, media_type=_OCTETS)
         if path
-        else Response(served.bundle.manifest_bytes, media_type=_OCTETS)
+        else Response(served.bundle.served_manifest, media_type=_OCTETS)
     )
 
 

@@ -9,11 +9,11 @@ from pydantic import BaseModel, Field
 
 from cloud_server.exchange import Exchange, binary_schema
 from cloud_server.models.served import Served
-from dag.answers import Legend, View, describe_answer
+from dag.answers import ClassScore, View, read_answer
 from dag.bundle.calls import Arguments, as_example_takes
-from dag.detections import MIN_SCORE
 from dag.graph.nodes import INPUT
 from dag.graph.structure import Structure, unflatten
+from dag.scores import MIN_SCORE
 from dag.values import like
 from shared.errors import BadInput
 from shared.photos import preprocessed, read_photo
@@ -22,12 +22,6 @@ router = APIRouter(tags=["any client"])
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # Pillow hands some others to other programs
 _PIXELS_PER_MB = 500_000  # of the body's limit
-
-
-class ClassScore(BaseModel):
-    index: int
-    label: str
-    score: float
 
 
 class Box(BaseModel):
@@ -45,10 +39,11 @@ class Prediction(BaseModel):
     """The fields of `cutline infer --json`."""
 
     top: list[ClassScore] = Field(
-        description="The best classes. It is empty unless the model is a classifier."
+        description="A classifier's best classes, or a regression's values. It is empty for other tasks."
     )
     boxes: list[Box] | None = Field(default=None, description="A detector's, the surest first.")
     segments: list[Segment] | None = Field(default=None, description="A segmenter's, the largest first.")
+    embedding: list[float] | None = None
     cut: str = INPUT
     codec: str = "photo"
     bytes_sent: int
@@ -91,9 +86,8 @@ async def predict(
 
     def write(served: Served, leaves: list[Any], structure: Structure) -> Prediction:
         output, bundle = unflatten(structure, like(leaves, ())), served.bundle
-        legend = Legend.of(bundle.manifest.labels, bundle.manifest.outline)
         return Prediction(
-            **describe_answer(output, legend, lambda: view, top, min_score),
+            **read_answer(output, bundle.manifest.meaning, view, top, min_score).as_json(),
             bytes_sent=len(body),
             latency_ms=round(exchange.server_ms, 3),
             version=bundle.fingerprint,

@@ -10,9 +10,8 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
-from cutline.accuracy.classes import Classes
 from cutline.accuracy.datasets import read_dataset
-from cutline.accuracy.scoring import best_five, errors, scores_of
+from cutline.accuracy.scoring import Verdict, classes_of, errors, verdict_on
 from dag.graph.cuts import block_cuts
 from dag.graph.nodes import OUTPUT
 from edge_client.api import client_on, patient_options
@@ -32,9 +31,7 @@ _UNSPLIT = Route(OUTPUT, "raw")
 class Evaluation:
     def __init__(self, device: Device, data: Path) -> None:
         self._device, self._bundle, self.cuts = device, device.bundle, device.runner.cuts
-        with closing(client_on(device, patient_options(**_UNSPLIT._asdict()))) as client:
-            count = scores_of(client.run(device.runner.example().arguments).output).shape[1]
-        self.samples = read_dataset(data, Classes(count, self._bundle.manifest.labels))
+        self.samples = read_dataset(data, classes_of(self._bundle.manifest.meaning))
 
     def routes(
         self, cuts: Sequence[str], codecs: Sequence[str], min_agreement: float | None = None
@@ -52,7 +49,7 @@ class Evaluation:
         self, routes: Sequence[Route], tick: Callable[[], None] = lambda: None
     ) -> Iterator[dict[str, Any]]:
         """Agreement is with the first route. Samples go one at a time, so that latency is one call's."""
-        reference: list[list[int]] = []
+        reference: list[Verdict] = []
         for route in routes:
             answers, results = [], []
             with closing(client_on(self._device, patient_options(**route._asdict()))) as client:
@@ -63,7 +60,7 @@ class Evaluation:
                     except (BadInput, LayerFailed) as error:
                         place = sample.source if isinstance(sample.source, Path) else "CIFAR-10"
                         raise type(error)(f"{place}: {error}") from error
-                    answers.append(best_five(result.output, sample))
+                    answers.append(verdict_on(result.output, self._bundle.manifest.meaning, sample))
                     results.append(replace(result, output=None))
                     tick()
             reference = reference or answers
@@ -71,7 +68,7 @@ class Evaluation:
                 "cut": route[0],
                 "codec": Counter(result.codec for result in results).most_common(1)[0][0],
                 **errors(answers, self.samples),
-                "agreement": sum(a[0] == b[0] for a, b in zip(answers, reference, strict=True))
+                "agreement": sum(a.chosen == b.chosen for a, b in zip(answers, reference, strict=True))
                 / len(answers),
                 "bytes_sent": round(
                     (fmean if route.min_agreement else median)([result.bytes_sent for result in results])

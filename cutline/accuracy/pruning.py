@@ -11,12 +11,13 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from cutline.accuracy.classes import Classes
 from cutline.accuracy.datasets import Sample, read_dataset, read_training_split
-from cutline.accuracy.scoring import best_five, errors, scores_of
+from cutline.accuracy.scoring import classes_of, errors, verdict_on
 from cutline.models.example import PHOTO
 from cutline.models.request import Source
 from dag.pytorch import private
+from dag.pytorch.meaning import meaning_of
+from dag.scores import main_tensor
 from dag.values import map_leaves, to_tensor
 from shared.errors import BadInput, BadOption, one_line, require
 
@@ -43,9 +44,15 @@ class Pruning:
         if data:
             if source.preprocess is None:
                 raise BadOption("The model has no preprocessing for --data. Give --size, --mean and --std.")
-            with torch.no_grad():
-                count = scores_of(self._forward(self._batch([Sample(PHOTO, 0)]))).shape[1]
-            classes = Classes(count, source.labels)
+            photo = self._batch([Sample(PHOTO, 0)])
+            self._meaning = meaning_of(
+                self._model, lambda: self._forward(photo), photo.shape, source.task, source.labels
+            )
+            classes = classes_of(self._meaning)
+            if steps and self._meaning.scoring != "softmax":
+                raise BadOption(
+                    f"--steps trains a softmax classifier, and this model's task is {self._meaning}."
+                )
             self.training, self.held_out = (
                 read_training_split(data, classes) if steps else ([], read_dataset(data, classes))
             )
@@ -66,7 +73,7 @@ class Pruning:
     def _row(self, stage: str) -> dict[str, Any]:
         answers = []
         for sample in self.held_out:
-            answers.append(best_five(self._forward(self._batch([sample])), sample))
+            answers.append(verdict_on(self._forward(self._batch([sample])), self._meaning, sample))
             self._tick()
         return {
             "stage": stage,
@@ -116,9 +123,12 @@ class Pruning:
             while len(queue) < batch_size:
                 queue += shuffler.sample(self.training, len(self.training))
             batch = [queue.pop() for _ in range(batch_size)]
-            scores = scores_of(self._forward(torch.stack([augment(image) for image in self._batch(batch)])))
+            output = self._forward(torch.stack([augment(image) for image in self._batch(batch)]))
+            scores = main_tensor(output, self._meaning).flatten(1)
             labels = torch.tensor([sample.label for sample in batch], device=self._device)
-            loss = nn.functional.cross_entropy(scores, labels)
+            loss = nn.functional.cross_entropy(
+                scores.clamp(min=1e-30).log() if self._meaning.scored else scores, labels
+            )
             if not loss.isfinite():
                 raise BadOption(f"Fine-tuning diverged at step {step + 1}. Lower --learning-rate.")
             optimiser.zero_grad()

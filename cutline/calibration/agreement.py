@@ -9,14 +9,21 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from dag.answers import class_scores, main_tensor
-from dag.detections import detections_in
+from dag.bundle.manifest import Meaning
 from dag.graph.structure import flatten
+from dag.scores import chosen, class_scores, main_tensor
 from shared.calibration import Check
+from shared.errors import BadOption
 
-Metric = Literal["top1", "pixels", "boxes", "l2", "none"]
+Metric = Literal["top1", "labels", "pixels", "boxes", "l2", "none"]
 
+_METRICS: dict[str | None, Metric] = {
+    "multi-label": "labels",
+    "segmentation": "pixels",
+    "detection": "boxes",
+}
 USELESS_BELOW = 0.9  # a pass that agrees less is dropped
+_FEWEST_VERDICTS = 50  # a set of labels is right or wrong, so a few say little
 _RESAMPLES = 500
 _INTERVAL = (0.025, 0.975)
 
@@ -34,22 +41,24 @@ def most_certifiable(samples: int) -> float:
     return samples / (samples + 1)
 
 
-def guess_metric(output: Any, inputs: Sequence[torch.Tensor], classifies: bool) -> Metric:
-    """Class scores look like an embedding or a regression, so `classifies` must say that they are."""
-    if detections_in(output, None):
-        return "boxes"
-    if "box" in str(flatten(output)[1]):
+def metric_for(meaning: Meaning, output: Any, wanted: Metric | None = None) -> Metric:
+    """`wanted`, if the output allows it, or else the task's own."""
+    shape = getattr(main_tensor(output, meaning), "shape", ())
+    suits = {
+        "top1": len(shape) == 2 and shape[1] > 1,  # a close call can be told only in a plain table of classes
+        "labels": meaning.task in ("classification", "multi-label"),
+        "pixels": len(shape) >= 3,
+        "boxes": meaning.task == "detection",
+    }
+    if wanted:
+        if not suits.get(wanted, True):
+            raise BadOption(f"The metric {wanted} does not suit this model, whose task is {meaning}. Use l2.")
+        return wanted
+    if not suits["boxes"] and "box" in str(flatten(output)[1]):
         return "none"
-    if class_scores(output) is not None:
-        return "top1" if classifies or (isinstance(output, dict) and "logits" in output) else "l2"
-    main = main_tensor(output)
-    if main is not None and main.ndim == inputs[0].ndim == 4 and main.is_floating_point():
-        named = isinstance(output, dict) and {"out", "logits"} & output.keys()
-        if main.shape[1] > 1 and (
-            named or (main.shape[2:] == inputs[0].shape[2:] and main.shape[1] != inputs[0].shape[1])
-        ):
-            return "pixels"
-    return "l2"
+    if meaning.task == "classification":  # one that is only assumed may be an embedding
+        return "l2" if meaning.assumed else "top1" if suits["top1"] else "labels"
+    return _METRICS.get(meaning.task, "l2")
 
 
 class Tally(ABC):
@@ -72,21 +81,30 @@ class Tally(ABC):
 class MeanTally(Tally):
     """For metrics that give every sample a score of its own."""
 
-    def __init__(self, metric: Metric) -> None:
-        self._score = _pixel_agreement if metric == "pixels" else _l2_agreement
+    def __init__(self, metric: Metric, meaning: Meaning | None = None) -> None:
+        self._metric, self._meaning = metric, meaning or Meaning()
+        if metric == "pixels":
+            self._meaning = self._meaning.model_copy(update={"task": "segmentation"})
         self._scores: list[float] = []
 
     def add(self, reference: Any, output: Any) -> None:
-        self._scores.append(self._score(reference, output))
+        if self._metric == "l2":
+            return self._scores.append(_l2_agreement(reference, output))
+        exact, lossy = (
+            chosen(class_scores(one, self._meaning), self._meaning) for one in (reference, output)
+        )
+        return self._scores.append(float((exact == lossy).all(1).mean()))
 
     def useless(self) -> bool:
-        return len(self._scores) >= 4 and np.mean(self._scores) < USELESS_BELOW  # type: ignore[return-value]
+        least = _FEWEST_VERDICTS if self._metric == "labels" else 4
+        return len(self._scores) >= least and np.mean(self._scores) < USELESS_BELOW  # type: ignore[return-value]
 
     def estimate(self) -> Estimate:
         scores = np.array(self._scores)
         found = bootstrapped(scores, np.ones(len(scores)))
-        # As if one more sample had been ten times as bad as the worst.
-        doubt = min(10 * (1 - scores.min()), 1) / (len(scores) + 1)
+        # As if one more sample had been ten times as bad as the worst, or had other labels.
+        worst = 1 if self._metric == "labels" else min(10 * (1 - scores.min()), 1)
+        doubt = worst / (len(scores) + 1)
         return found._replace(low=max(found.low - doubt, 0))
 
 
@@ -95,11 +113,6 @@ def bootstrapped(scores: np.ndarray, weights: np.ndarray) -> Estimate:
     low, high = np.quantile(np.average(scores[picks], 1, weights[picks]), _INTERVAL)
     mean = float(np.average(scores, weights=weights))
     return Estimate(mean, mean, low, high)
-
-
-def _pixel_agreement(reference: Any, output: Any) -> float:
-    exact, lossy = (main_tensor(result).argmax(1) for result in (reference, output))
-    return (exact == lossy).double().mean().item()
 
 
 def _l2_agreement(reference: Any, output: Any) -> float:

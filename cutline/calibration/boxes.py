@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cutline.calibration.agreement import USELESS_BELOW, Estimate, Tally, bootstrapped, most_certifiable
+from dag.bundle.manifest import Meaning
 from dag.detections import Detections, detections_in
 
 _MIN_OVERLAP = 0.75  # intersection over union
@@ -33,13 +34,13 @@ def count_matches(first: Detections, second: Detections) -> int:
 class BoxTally(Tally):
     """A photo in which neither answer has a box shows nothing, and is not counted."""
 
-    def __init__(self, classes: int | None) -> None:
-        self._classes = classes
+    def __init__(self, meaning: Meaning) -> None:
+        self._meaning = meaning
         self._scores: list[float] = []
         self._boxes: list[int] = []
 
     def add(self, reference: Any, output: Any) -> None:
-        exact, lossy = (detections_in(result, self._classes) or () for result in (reference, output))
+        exact, lossy = (detections_in(result, self._meaning) for result in (reference, output))
         for first, second in zip(exact, lossy, strict=True):
             if boxes := len(first.boxes) + len(second.boxes):
                 self._scores.append(2 * count_matches(first, second) / boxes)

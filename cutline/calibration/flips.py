@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 from cutline.calibration.agreement import Estimate, Tally
-from dag.answers import main_tensor
+from dag.bundle.manifest import Meaning
+from dag.scores import main_tensor
 from shared.calibration import Check, sure_agreement
 
 _RIVALS = 3  # the runners-up that are watched for overtaking the best class
@@ -35,7 +36,8 @@ def margins_of(scores: torch.Tensor) -> np.ndarray:
 class FlipTally(Tally):
     """Samples must arrive in order of rising margin. `margins` are those of every sample's every row."""
 
-    def __init__(self, margins: np.ndarray) -> None:
+    def __init__(self, margins: np.ndarray, meaning: Meaning | None = None) -> None:
+        self._meaning = meaning
         self._margins = np.sort(margins, axis=0)
         # Too few margins are tiny to count, so their density is taken as even up to the smallest eighth.
         self._knee = min(max(len(margins) // 8, 5), len(margins))
@@ -45,7 +47,7 @@ class FlipTally(Tally):
         self._hopeless = False
 
     def add(self, reference: Any, output: Any) -> None:
-        exact, draft = (main_tensor(result).double() for result in (reference, output))
+        exact, draft = (main_tensor(result, self._meaning).double() for result in (reference, output))
         self._hopeless |= bool(exact.isfinite().all() and not draft.isfinite().all())
         ranked = exact.topk(self._margins.shape[1] + 1).indices
         change = (draft - exact).nan_to_num(1e30).gather(1, ranked)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,12 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from cutline.calibration.agreement import MeanTally, Metric, Tally, guess_metric
+from cutline.calibration.agreement import MeanTally, Metric, Tally, metric_for
 from cutline.calibration.boxes import BoxTally
 from cutline.calibration.flips import FlipTally, margins_of
 from cutline.calibration.int8 import make_int8, store_answer
-from dag.answers import Legend, class_scores, main_tensor
-from dag.detections import detections_in
 from dag.engines.select import Engine, Part
 from dag.graph.cuts import Cut
 from dag.graph.nodes import OUTPUT
@@ -26,10 +23,10 @@ from dag.graph.sizes import Shapes
 from dag.graph.structure import flatten, unflatten
 from dag.pytorch.devices import at_precision
 from dag.pytorch.tensors import decode_tensors, to_array
+from dag.scores import main_tensor
 from shared import codecs
 from shared.calibration import FLOAT32, INT8, Calibration, Precisions, Trial
 from shared.codecs import CODECS, RAW, Codec
-from shared.errors import BadOption
 
 _FEATURE_CODECS = [CODECS[name] for name in ("float16", "q8", "q6", "q5", "q4", "q3", "q2")]
 _IMAGE_CODECS = [codec for codec in CODECS.values() if codec.for_images and not codec.exact]
@@ -37,7 +34,6 @@ _IMAGE_CODECS = [codec for codec in CODECS.values() if codec.for_images and not 
 _COARSE_CODECS = ("q6", "q4", "q3", "q2", "jpeg98", "jpeg95", "jpeg90", "jpeg75")
 # This takes the figures of int8 at both ends, which has the same noise and more. Measuring it would double the time.
 _INT8_HEAD = Precisions(INT8, FLOAT32)
-_CLASSIFIER_NAME = re.compile(r"fc|class|head|logit|softmax", re.IGNORECASE)
 
 Leaves = Sequence[torch.Tensor]
 Mix = tuple[Codec, Precisions]
@@ -93,22 +89,8 @@ class Calibrator:
                 bundle.manifest.signature.result, _on_cpu(whole(leaves, [leaf.shape for leaf in leaves]))
             )
 
-        first = answer(samples[0])
-        classifies = bool(
-            bundle.manifest.labels or _CLASSIFIER_NAME.search("".join(bundle.graph.layers[-1:]))
-        )
-        self.metric = metric or guess_metric(first, samples[0], classifies)
-        main = main_tensor(first)
-        if (self.metric == "top1" and class_scores(first) is None) or (
-            self.metric == "pixels" and (main is None or main.ndim < 3)
-        ):
-            raise BadOption(
-                f"The output of {bundle.name} has no class scores for the metric {self.metric}. Use l2."
-            )
-        if self.metric == "boxes" and not detections_in(first, None):
-            raise BadOption(
-                f"The output of {bundle.name} has no boxes that Cutline can read. Use the metric l2."
-            )
+        first, meaning = answer(samples[0]), bundle.manifest.meaning
+        self.metric, main = metric_for(meaning, first, metric), main_tensor(first, meaning)
         self._margins, self._scores = np.zeros((0, 1)), None
         if self.metric == "top1" and len(outputs := flatten(first)[0]) == len(bundle.graph.outputs):
             self._scores = next(index for index, leaf in enumerate(outputs) if leaf is main)
@@ -117,7 +99,7 @@ class Calibrator:
         if self.metric == "top1":
             scores: list[Any] = []
             for result in self._in_order(answer, samples):
-                scores.append(class_scores(result))
+                scores.append(main_tensor(result, meaning))
                 tick(1)
             margins = list(map(margins_of, scores))
             self._margins = np.concatenate(margins)
@@ -183,9 +165,10 @@ class Calibrator:
             yield from ((c, precisions) for c in lossy if INT8 not in precisions or c.name in _COARSE_CODECS)
 
     def _tally(self) -> Tally:
+        meaning = self._bundle.manifest.meaning
         if self.metric == "boxes":
-            return BoxTally(Legend.of(self._bundle.manifest.labels, self._bundle.manifest.outline).classes)
-        return FlipTally(self._margins) if self.metric == "top1" else MeanTally(self.metric)
+            return BoxTally(meaning)
+        return FlipTally(self._margins, meaning) if self.metric == "top1" else MeanTally(self.metric, meaning)
 
     def _try(self, cut: Cut) -> Iterator[Trial]:
         bundle, (heads, tails) = self._bundle, self._parts(cut)

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from cutline.cli import show
 from cutline.files.inputs import is_arrays, read_input
-from dag.answers import Legend, View, describe_answer
+from dag.answers import Answer, View, read_answer
+from dag.bundle.manifest import Meaning
 from dag.graph.structure import tensors_in
 from shared.errors import BadInput, BadOption
 from shared.photos import read_photo
@@ -19,13 +20,13 @@ from shared.preprocess import Preprocess
 if TYPE_CHECKING:
     from edge_client.call import Result
 
-_LISTED = 6  # kinds of boxes or segments in one line
+_LISTED = 6  # labels in one line
 
 
 @dataclass(frozen=True)
 class Answers:
     preprocess: Preprocess | None
-    legend: Legend
+    meaning: Meaning
     top: int
     min_score: float
     as_json: bool
@@ -37,6 +38,12 @@ class Answers:
         width, height = read_photo(path).size
         return View.of(height, width, self.preprocess)
 
+    def _read(self, path: Path, output: Any) -> Answer:
+        view = self._view(path) if self.meaning.task == "detection" else None
+        return read_answer(
+            output, self.meaning, view, self.top if self.as_json else _LISTED + 1, self.min_score
+        )
+
     def draw(self, path: Path, output: Any, target: Path) -> None:
         from cutline.files.pictures import drawn
 
@@ -44,18 +51,17 @@ class Answers:
             raise BadInput(f"{path} holds arrays, so there is no photo to draw on.")
         photo = read_photo(path)
         view = View.of(photo.height, photo.width, self.preprocess)
-        if (picture := drawn(photo, output, self.legend, view, self.min_score)) is None:
+        answer = read_answer(output, self.meaning, view, min_score=self.min_score)
+        if (picture := drawn(photo, answer, view)) is None:
             raise BadOption("--draw needs a detector or a segmenter, and this model gives no boxes or masks.")
         picture.save(file := io.BytesIO(), "JPEG", quality=92)
         show.save(target, file.getvalue())
 
     def print(self, path: Path, result: Result, saved: dict[str, Path]) -> None:
         """`saved` has the files that were written, as `out` and `drawn`."""
-        described = describe_answer(
-            result.output, self.legend, lambda: self._view(path), self.top, self.min_score
-        )
+        read = self._read(path, result.output)
         if self.as_json:
-            line = {"file": str(path), **described, "cut": result.cut, "codec": result.codec}
+            line = {"file": str(path), **read.as_json(), "cut": result.cut, "codec": result.codec}
             line |= {"bytes_sent": result.bytes_sent, "ran_locally": result.ran_locally}
             line |= {
                 "latency_ms": round(result.timings["total"], 3),
@@ -70,25 +76,36 @@ class Answers:
             else f"cut {result.cut}, {result.codec}, {result.bytes_sent / 1000:.1f} kB"
         )
         route += " as the server gave no answer" * bool(result.fallback) + ", redone" * result.redone
-        answer = _summary(described) or _shapes(result.output, saved.get("out"))
+        answer = self._summary(read) or _shapes(result.output, saved.get("out"))
         answer += f"; drawn in {saved['drawn']}" if "drawn" in saved else ""
         show.out.print(show.plain(f"{path}: {answer}  [{route}, {result.timings['total']:.0f} ms]"))
-        for one in described.get("boxes", ()):
-            corners = ", ".join(str(round(value)) for value in one["box"])
-            show.out.print(show.plain(f"  {one['label']} ({one['score']:.1%}) at {corners}"))
+        for one in read.boxes or ():
+            corners = ", ".join(str(round(value)) for value in one.box)
+            show.out.print(show.plain(f"  {one.label} ({one.score:.1%}) at {corners}"))
         return None
 
-
-def _summary(described: dict[str, Any]) -> str | None:
-    if "boxes" in described:
-        parts = [
-            f"{count} {label}" for label, count in Counter(one["label"] for one in described["boxes"]).items()
-        ]
-    elif "segments" in described:
-        parts = [f"{one['label']} ({one['share']:.1%})" for one in described["segments"]]
-    else:
-        return next((f"{one['label']} ({one['score']:.1%})" for one in described["top"]), None)
-    return ", ".join(parts[:_LISTED] + ["..."] * (len(parts) > _LISTED)) or "nothing found"
+    def _summary(self, answer: Answer) -> str | None:
+        if answer.boxes is not None:
+            parts = [
+                f"{count} {label}" for label, count in Counter(one.label for one in answer.boxes).items()
+            ]
+        elif answer.segments is not None:
+            parts = [f"{one.label} ({one.share:.1%})" for one in answer.segments]
+        elif not answer.top:
+            return None
+        elif self.meaning.task == "regression":
+            parts = [
+                f"{one.label}: " * bool(self.meaning.labels) + f"{one.score:.6g}"
+                for one in sorted(answer.top, key=lambda one: one.index)
+            ]
+        else:
+            others = [
+                one
+                for one in answer.top[1:]
+                if one.score >= self.min_score and self.meaning.task == "multi-label"
+            ]
+            parts = [f"{one.label} ({one.score:.1%})" for one in (answer.top[0], *others)]
+        return ", ".join(parts[:_LISTED] + ["..."] * (len(parts) > _LISTED)) or "nothing found"
 
 
 def _shapes(output: Any, saved: Path | None) -> str:

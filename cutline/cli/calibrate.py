@@ -26,8 +26,8 @@ def calibrate(
     options: dict[str, Any],
     cuts: flags.Cuts = None,
     metric: Annotated[
-        Literal["top1", "pixels", "boxes", "l2"] | None,
-        typer.Option(help="By default, from the output's shape."),
+        Literal["top1", "labels", "pixels", "boxes", "l2"] | None,
+        typer.Option(help="By default, from the bundle's task."),
     ] = None,
     max_samples: Annotated[
         int | None,
@@ -135,7 +135,7 @@ def _warn_of_too_few(calibration: Calibration) -> None:
     if calibration.metric != "none" and ceiling < _USUAL_BUDGET:
         limit = (
             f"show more than {ceiling:.1%} agreement"
-            if calibration.metric in ("top1", "boxes")
+            if calibration.metric in ("top1", "labels", "boxes")
             else "be sure of the intervals"
         )
         needed = math.ceil(1 / (1 - _USUAL_BUDGET))

@@ -27,7 +27,7 @@ def demo() -> None:
     from cutline.models.example import PHOTO
     from cutline.models.sources import load_model
     from cutline.server_process import ServerProcess
-    from dag.answers import top_classes
+    from dag.answers import read_answer
     from dag.values import to_tensor
     from shared.photos import photo_array
 
@@ -46,11 +46,11 @@ def demo() -> None:
         def classify(how: str, url: str, **options: object) -> None:
             with cutline.connect(url, _NAME, **options) as split:  # type: ignore[arg-type]
                 result = split.run(photo)
-            (best,) = top_classes(result.output[0], source.labels, 1)
+            (best,) = read_answer(result.output, bundle.manifest.meaning, top=1).top
             engines = ", ".join(
                 f"{engine} on the {side}" for side, engine in result.engines.items() if engine
             )
-            say(f"   {PHOTO.name}: {best['label']} ({best['score']:.0%})", style="bold")
+            say(f"   {PHOTO.name}: {best.label} ({best.score:.0%})", style="bold")
             say(
                 f"   {how} {result.cut}: {engines}; {result.bytes_sent / 1e3:.0f} kB sent, {result.timings['total']:.0f} ms"
             )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from cutline.cli import flags, show
-from dag.detections import MIN_SCORE
+from dag.scores import MIN_SCORE
 from shared.errors import (
     BadInput,
     BadOption,
@@ -23,6 +23,7 @@ from shared.options import ClientOptions, Connection, Goal, Placement
 
 if TYPE_CHECKING:
     from dag.bundle.calls import Arguments
+    from dag.bundle.manifest import Meaning
     from edge_client.call import Result
 
 # These spoil one file, not the run.
@@ -46,7 +47,7 @@ def infer(
         Path | None, typer.Option(help="Save the output: a .npy, .npz or .pt file, or a folder.")
     ] = None,
     min_score: Annotated[
-        float, typer.Option(min=0, max=1, help="Leave out a detector's boxes below this.")
+        float, typer.Option(min=0, max=1, help="Leave out boxes, and further labels, below this.")
     ] = MIN_SCORE,
     draw: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Save each photo here, with its boxes or masks.")
@@ -57,7 +58,6 @@ def infer(
     from cutline.cli.answers import Answers
     from cutline.files.inputs import expand, read_input
     from cutline.files.outputs import save_output
-    from dag.answers import Legend
     from dag.values import map_leaves, to_tensor
     from edge_client.api import open_client
 
@@ -76,8 +76,8 @@ def infer(
     ) as client:
         described = client.bundle.manifest if client.bundle else own
         assert described is not None
-        legend = Legend.of(described.labels, client.outline)
-        answers = Answers(described.preprocess, legend, top, min_score, as_json)
+        meaning = client.bundle.manifest.meaning if client.bundle else _own_meaning(own, paths[0])
+        answers = Answers(described.preprocess, meaning, top, min_score, as_json)
 
         def frames() -> Iterator[Arguments | CutlineError]:
             for path in paths:
@@ -110,6 +110,16 @@ def infer(
                 show.err.print(show.plain(message), style="red")
     if failures:
         raise typer.Exit(1)
+
+
+def _own_meaning(source: Any, sample: Path) -> Meaning:
+    """For as long as the server, which has the bundle, has never been reached."""
+    from cutline.models.example import example_for
+    from dag.pytorch.meaning import meaning_of
+
+    args, kwargs = example_for(source, source.preprocess, None if source.preprocess else sample, None)
+    shape = (*args, *kwargs.values())[0].shape
+    return meaning_of(source.model, lambda: source.model(*args, **kwargs), shape, source.task, source.labels)
 
 
 def _targets(paths: list[Path], out: Path | None) -> dict[Path, Path]:

@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 from cutline.cli import flags, show
+from dag.bundle.manifest import Meaning
+from dag.bundle.tasks import task_named
 from shared.errors import BadOption, require
 
 
@@ -21,12 +23,19 @@ def prepare(
     random_weights: flags.RandomWeights = False,
     input_shape: flags.InputShape = None,
     example: Annotated[
-        Path | None, typer.Option(help="A photo, .npy or .npz. Devices can download it.")
+        Path | None, typer.Option(help="A photo, .npy or .npz. Its values are not stored.")
     ] = None,
     size: flags.Size = None,
     mean: flags.Mean = None,
     std: flags.Std = None,
     labels: flags.Labels = None,
+    task: Annotated[
+        str | None,
+        typer.Option(
+            help="What the answer means, where the model does not say: classification, multi-label, detection, "
+            "segmentation, embedding or regression."
+        ),
+    ] = None,
     outputs: Annotated[
         list[str] | None, typer.Option(help="The only fields of the result to keep, with commas between.")
     ] = None,
@@ -49,6 +58,7 @@ def prepare(
             raise BadOption(f"{given} is inside --out, which would be replaced. Choose another folder.")
     shape, sides = flags.numbers(input_shape, "--input-shape"), flags.numbers(size, "--size")
     means, stds = flags.numbers(mean, "--mean", float), flags.numbers(std, "--std", float)
+    task = None if task is None else task_named(task)
 
     capture = require("dag.capture.build", "prepare")
     from cutline.files.labels import read_labels
@@ -73,11 +83,13 @@ def prepare(
         depth,
         closed,
         preprocess,
-        names or source.labels,
+        names or source.labels or (() if random_weights else None),
         source.code,
         source.notes,
         lambda step: show.err.print(f"{step} ..."),
         flags.names(outputs) or source.outputs,
+        task or (None if outputs else source.task),
+        public_example=example is None,
     )
     bundle = capture.build_bundle(source.model, args, kwargs, out, recipe)
 
@@ -88,7 +100,7 @@ def prepare(
         show.out.print(notice)
     elif manifest.no_onnx:
         show.out.print(f"The walker will run it, not ONNX Runtime: {manifest.no_onnx}.")
-    if preprocess and preprocess.aspect and manifest.preprocess and not manifest.aspect:
+    if preprocess and preprocess.aspect and manifest.preprocess and not manifest.preprocess.aspect:
         show.out.print(
             "The model takes only some sizes, so photos are stretched to {}x{}.".format(
                 *manifest.preprocess.size[::-1]
@@ -96,8 +108,21 @@ def prepare(
         )
     if manifest.signature.outputs:
         show.out.print(f"Of the model's result, it keeps {', '.join(manifest.signature.outputs)}.")
+    show.out.print(show.plain(_describe(manifest.meaning)))
     inputs = ", ".join(describe_input(manifest, index) for index in range(len(bundle.inputs)))
     show.out.print(
         f"Wrote {out}: {len(bundle.graph.layers)} layers, {len(bundle.cuts)} cuts; it takes {inputs}."
     )
     show.out.print(f"Next: cutline serve {out}{bundle.kind.serve_flags}")
+
+
+def _describe(meaning: Meaning) -> str:
+    if meaning.task is None:
+        return "Task: unknown, so the answer is the model's tensors. --task says what they mean."
+    count = meaning.classes or len(meaning.labels or ())
+    noun = ("value", "values") if meaning.task == "regression" else ("class", "classes")
+    line = f"Task: {meaning}" + f", {count:,} {noun[count > 1]}" * bool(count)
+    if labels := meaning.labels:
+        line += f" ({', '.join(labels[:3] + ['...'] * (len(labels) > 3))})"
+    line += f", in {meaning.output}" * (meaning.output != "output" and meaning.task != "detection")
+    return f"{line}." + " The model does not say so: give --task if it is wrong." * meaning.assumed

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import colorsys
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from dag.answers import Legend, View
-from dag.detections import detections_in, pixel_scores
+from dag.answers import Answer, View
 
 Colour = tuple[int, int, int]
 _NAMED_SHARE = 0.002  # of the picture; smaller segments are coloured but not named
@@ -49,37 +47,23 @@ class _Canvas:
         self._draw.text((x + self.line, y), text, "black", self._font)
 
 
-def drawn(
-    photo: Image.Image, output: Any, legend: Legend, view: View, min_score: float
-) -> Image.Image | None:
-    """None if the output has neither boxes nor masks."""
-    canvas = _Canvas(photo, view)
-    if pictures := detections_in(output, legend.classes, min_score):
-        found = pictures[0]
-        colours, boxes = (
-            list(map(_colour, found.classes)),
-            view.in_photo(found.boxes, found.relative).tolist(),
-        )
-        for index in reversed(range(len(boxes))):
-            if found.masks is not None:
-                canvas.tint(found.masks[index], colours[index])
-            canvas.frame(boxes[index], colours[index])
-        for index in reversed(range(len(boxes))):  # the surest on top
-            text = f"{legend.label(found.classes[index])} {found.scores[index]:.0%}"
-            canvas.tag(boxes[index][0], boxes[index][1] - canvas.tag_height, text, colours[index])
-    elif (scores := pixel_scores(output, legend.classes)) is not None:
-        best = scores[0].argmax(0)
-        classes, counts = np.unique(best, return_counts=True)
-        shown = [
-            index for index in classes[np.argsort(-counts)] if "background" not in legend.label(index).lower()
-        ]
-        for index in shown:
-            canvas.tint(best == index, _colour(index))
-        y = 0.0
-        for index in shown:
-            if (share := np.mean(best == index)) >= _NAMED_SHARE and y < 0.9 * photo.height:
-                canvas.tag(0, y, f"{legend.label(index)} ({share:.1%})", _colour(index))
-                y += canvas.tag_height
-    else:
+def drawn(photo: Image.Image, answer: Answer, view: View) -> Image.Image | None:
+    """None if the task gives neither boxes nor segments."""
+    if answer.boxes is None and answer.segments is None:
         return None
+    canvas, boxes = _Canvas(photo, view), (answer.boxes or ())[::-1]  # the surest on top
+    for one in boxes:
+        if one.mask is not None:
+            canvas.tint(one.mask, _colour(one.index))
+        canvas.frame(one.box, _colour(one.index))
+    for one in boxes:
+        canvas.tag(
+            one.box[0], one.box[1] - canvas.tag_height, f"{one.label} {one.score:.0%}", _colour(one.index)
+        )
+    segments = [part for part in answer.segments or () if "background" not in part.label.lower()]
+    for part in segments:
+        canvas.tint(part.mask, _colour(part.index))
+    for line, part in enumerate(segments):
+        if part.share >= _NAMED_SHARE and (y := line * canvas.tag_height) < 0.9 * photo.height:
+            canvas.tag(0, y, f"{part.label} ({part.share:.1%})", _colour(part.index))
     return canvas.image

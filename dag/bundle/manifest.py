@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, field_serializer, model_validator
+from pydantic import BaseModel, Field
 
-from shared.preprocess import Aspect, Preprocess
+from shared.preprocess import Preprocess
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 DAG = "dag"
 EXAMPLE = "example.msgpack"
@@ -19,6 +19,7 @@ CALIBRATION = "calibration.json"
 ModuleCall = tuple[str, int]  # a module's path, and which of its calls in one forward pass
 When = Literal["in", "out"]
 Site = tuple[str, int, When, int]  # a call, and which tensor of its arguments or result
+Task = Literal["classification", "multi-label", "detection", "segmentation", "embedding", "regression"]
 
 
 class ValueInfo(BaseModel):
@@ -72,6 +73,25 @@ class Outline(BaseModel):
     attributes: dict[str, dict[str, Any]] = {}  # plain ones, of the model ("") and of its children
 
 
+class Meaning(BaseModel):
+    """What the model's answer means. It is decided once, in dag/bundle/tasks.py, and is no part of the fingerprint."""
+
+    task: Task | None = None  # None where Cutline can only hand the tensors on
+    output: str | None = None  # the tensor that holds the answer, as `leaf_names` calls it
+    scoring: Literal["softmax", "sigmoid", "none"] = "none"
+    scored: bool = False  # the model applies `scoring` itself
+    classes: int | None = None
+    labels: list[str] | None = None  # by index. One logit may have two, for no and for yes
+    assumed: bool = False  # neither the user, the publisher nor the model said what the task is
+
+    def label(self, index: int) -> str:
+        return self.labels[index] if self.labels and 0 <= index < len(self.labels) else str(index)
+
+    def __str__(self) -> str:
+        whose = "the model's own" if self.scored else "a"
+        return f"{self.task or 'unknown'}" + f" with {whose} {self.scoring}" * (self.scoring != "none")
+
+
 class ReplayCut(BaseModel):
     call: ModuleCall  # the last module call that runs on the device
     blank: list[ModuleCall]  # the calls whose values the server does not need; ("", 0) is the input
@@ -95,7 +115,7 @@ class FileInfo(Content):
 
 
 class Manifest(BaseModel):
-    format_version: Literal[1] = 1
+    format_version: Literal[2] = 2
     fingerprint: str = ""
     weights_digest: str
     other_state: dict[
@@ -110,18 +130,13 @@ class Manifest(BaseModel):
     onnx_guards: list[Any] = []  # for sizes that break one of these, the walker runs
     replay: Replay | None = None
     preprocess: Preprocess | None = None
-    labels: list[str] | None = None
+    meaning: Meaning = Meaning()
+    operators_vetted: bool = (
+        True  # False if `graph.onnx` was written before there was a list of trusted operators
+    )
     notes: list[str] = []
     outline: Outline = Outline()
-    aspect: Aspect | None = None  # part of `preprocess`, where the first release would refuse it
 
-    @model_validator(mode="after")
-    def _join_aspect(self) -> Manifest:
-        if self.preprocess:
-            self.aspect = self.aspect or self.preprocess.aspect
-            self.preprocess = self.preprocess.model_copy(update={"aspect": self.aspect})
-        return self
-
-    @field_serializer("preprocess")
-    def _without_aspect(self, preprocess: Preprocess | None) -> dict[str, Any] | None:
-        return preprocess.model_dump(exclude={"aspect"}) if preprocess else None
+    @property
+    def labels(self) -> list[str] | None:
+        return self.meaning.labels

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from dag.bundle.kinds import kind_of
 from dag.bundle.manifest import CALIBRATION, DAG, EXAMPLE, FORMAT_VERSION, MANIFEST, Manifest, ValueInfo
+from dag.bundle.migration import stored_meaning, upgraded
 from dag.graph.cuts import Cut, cut_names, resolve_cut
 from dag.graph.dagfile import parse_dag
 from dag.graph.nodes import INPUT, Graph, Value
@@ -40,7 +41,8 @@ def _damaged(folder: Path, why: str) -> BadBundle:
     return BadBundle(f"The bundle {folder} is damaged: {why}. Run cutline prepare again.")
 
 
-def parse_manifest(data: bytes, folder: Path) -> Manifest:
+def _parse_manifest(data: bytes, folder: Path) -> tuple[Manifest, bool]:
+    """The manifest, and whether it was stored in an earlier format."""
     try:
         fields = json.loads(data)
         if fields["format_version"] > FORMAT_VERSION:
@@ -48,13 +50,14 @@ def parse_manifest(data: bytes, folder: Path) -> Manifest:
                 f"{folder} has bundle format {fields['format_version']}, and this Cutline reads up to "
                 f"{FORMAT_VERSION}. Upgrade Cutline."
             )
-        manifest = Manifest.model_validate(fields)
+        is_old = fields["format_version"] < FORMAT_VERSION
+        manifest = Manifest.model_validate(upgraded(fields) if is_old else fields)
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise _damaged(folder, f"{MANIFEST} cannot be read ({one_line(error)})") from error
     for file in manifest.files:
         if file.startswith("/") or ".." in PurePosixPath(file).parts or "\\" in file or ":" in file:
             raise _damaged(folder, f"{MANIFEST} lists {file!r}, which is outside it")
-    return manifest
+    return manifest, is_old
 
 
 class Bundle:
@@ -65,10 +68,14 @@ class Bundle:
         self.name = name or Path(os.path.normpath(folder.absolute())).name
         self._verified: dict[str, tuple[int, ...]] = {}
         self.manifest_bytes = self._read_manifest()
-        self.manifest = parse_manifest(self.manifest_bytes, self.folder)
+        self.manifest, is_old = _parse_manifest(self.manifest_bytes, self.folder)
         self.graph = self.read_graph()
         self.kind = kind_of(self.manifest, self.graph)
         self._named_cut = lru_cache(256)(partial(resolve_cut, self.graph))
+        if is_old:
+            self.manifest.meaning = stored_meaning(self)
+        # In today's format, since a device may lack the files that a migration reads.
+        self.served_manifest = self.manifest.model_dump_json().encode() if is_old else self.manifest_bytes
 
     def _read_manifest(self) -> bytes:
         try:
@@ -87,6 +94,10 @@ class Bundle:
     @property
     def fingerprint(self) -> str:
         return self.manifest.fingerprint
+
+    @cached_property
+    def manifest_sha256(self) -> str:
+        return hashlib.sha256(self.served_manifest).hexdigest()
 
     @cached_property
     def architecture(self) -> str:
@@ -147,6 +158,10 @@ class Bundle:
                 raise _damaged(self.folder, f"{file} does not match its checksum")
             self._verified[file] = identity
 
+    def has(self, file: str) -> bool:
+        """Whether it can be read without a download."""
+        return file in self.manifest.files
+
     def fetch(self, files: Iterable[str]) -> None:
         """Make sure that these can be read without waiting."""
         for file in files:
@@ -161,7 +176,7 @@ class Bundle:
         self._verified[file] = _identity((self._files / file).stat())
 
     def example_inputs(self) -> list[Any]:
-        """The example's inputs, as arrays."""
+        """The stored example's inputs, as arrays. They have the real example's shapes, and not its values."""
         return codecs.decode(self._example["inputs"])
 
     def example_outputs(self) -> list[Any] | None:

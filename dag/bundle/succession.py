@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from dag.bundle.calls import check_shapes, unbind
+from dag.bundle.manifest import Meaning
 from dag.bundle.reader import Bundle
 from dag.graph.sizes import Shapes
 from dag.graph.structure import leaf_names
@@ -20,9 +21,21 @@ def check_successor(old: Bundle, new: Bundle, shapes: Shapes, takes_photos: bool
     kept = leaf_names(after.signature.result).values()
     for name in (name for name in leaf_names(before.signature.result).values() if name not in kept):
         raise BadInput(f"It lacks the output {name!r}.")
+    _check_meaning(before.meaning, after.meaning)
     if takes_photos and before.preprocess and not after.preprocess:
         raise BadInput("It has no preprocessing for photos.")
     # The application may normalise by itself, or have frames in hand that were normalised already.
     scales = [np.array([one.mean, one.std]) for one in (before.preprocess, after.preprocess) if one]
     if scales and not np.allclose(scales[0], scales[-1], atol=1e-4):
         raise BadInput("Its photos are normalised with another mean or std.")
+
+
+def _check_meaning(before: Meaning, after: Meaning) -> None:
+    """An index or a score must mean what it did. Classes may be added at the end, and nameless ones may get names."""
+    if before.task and str(before) != str(after):
+        raise BadInput(f"Its task is {after}, and not {before}.")
+    if before.classes and after.classes and after.classes < before.classes:
+        raise BadInput(f"It has {after.classes} classes, and not {before.classes}.")
+    for index, label in enumerate(before.labels or ()):
+        if label not in (str(index), after.label(index)):
+            raise BadInput(f"Its class {index} is {after.label(index)!r}, and not {label!r}.")

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dag.answers import class_scores
+from dag.bundle.labels import Labels
 from dag.bundle.manifest import ONNX, Manifest
 from dag.bundle.reader import Bundle
 from dag.bundle.writer import layer_file, seal, staged
@@ -26,6 +26,7 @@ from dag.capture.grouping import Grouping
 from dag.capture.history import check_history
 from dag.capture.keywords import find_harmless_keywords, length_guards
 from dag.capture.lowering import Lowered, lower
+from dag.capture.made_up import made_up
 from dag.capture.onnx_export import write_onnx
 from dag.capture.onnx_operators import resize_guards, rounds_sizes
 from dag.capture.probes import Axis, Leaves
@@ -35,12 +36,13 @@ from dag.devices import usable_threads
 from dag.engines.onnx import OnnxGraph
 from dag.engines.runtime import OnnxPart
 from dag.engines.select import OnRuntime
-from dag.graph.fields import check_fields
+from dag.graph.fields import check_fields, only_fields
 from dag.graph.nodes import INPUT
 from dag.graph.sizes import holds
 from dag.pytorch import private
 from dag.pytorch.calls import autocast, sign
 from dag.pytorch.hooks import hook_digests
+from dag.pytorch.meaning import meaning_of
 from dag.pytorch.modules import device_of, evaluating, weights_digest, weights_of
 from dag.pytorch.outline import outline_of
 from dag.pytorch.state import TensorsRead, other_state, preserved
@@ -57,16 +59,17 @@ class Recipe:
     depth: int = -1
     closed: Collection[str] = ()  # modules that stay one layer at any depth
     preprocess: Preprocess | None = None
-    labels: Sequence[str] | Mapping[Any, Any] | None = None
+    labels: Labels | None = None  # None for the publisher's, and empty for none
     code: ModuleType | None = None  # a module that the server cannot import, to be stored by value for replay
     notes: Sequence[str] = ()
     on_step: Callable[[str], None] = lambda step: None
     outputs: Sequence[str] | None = None
     task: str | None = None
+    public_example: bool = False  # it is Cutline's own, and is stored as it is
 
 
 class Prepared(Bundle):
-    """What `prepare` returns. Its caller has torch, so it gives the example as tensors too."""
+    """What `prepare` returns. Its caller has torch, so it gives the stored example as tensors too."""
 
     def example(self) -> list[Any]:
         return to_tensors(self.example_inputs())
@@ -97,9 +100,11 @@ def build_bundle(
         ExitStack() as borrowed,
     ):
         example = [leaf.detach().cpu().clone(memory_format=torch.contiguous_format) for leaf in leaves]
-        # It has no weights before its first call.
-        if any(map(nn.parameter.is_lazy, weights_of(model).values())):
-            probes.try_model(model, signature, example)
+        for blank in (True, False):
+            if any(
+                map(nn.parameter.is_lazy, weights_of(model).values())
+            ):  # it has none before its first call
+                probes.try_model(model, signature, [leaf * 0 if blank else leaf for leaf in example])
         borrowed.enter_context(preserved(model))
         borrowed.enter_context(evaluating(model))
         base = Manifest(
@@ -107,27 +112,32 @@ def build_bundle(
             signature=signature,
             nodes={},
             preprocess=recipe.preprocess,
-            labels=None if recipe.labels is None else [str(label) for label in recipe.labels],
             notes=list(recipe.notes),
             outline=outline_of(model),
         )
-        case = _run_example(model, base, example, recipe.outputs)
+        case, stored = _run_example(model, base, example, recipe)
         try:
-            _write_captured(folder, model, base, case, recipe)
+            with preserved(model, parameters=False):  # replay pickles the model, with whatever it remembers
+                _write_captured(folder, model, base, case, stored, recipe)
         except Stateful:
             raise
         except CaptureError as error:
             recipe.on_step("Verifying cuts for replay")
             _empty(folder)
-            write_replay_bundle(folder, model, base, case, str(error), recipe.depth, recipe.code)
+            write_replay_bundle(folder, model, base, case, stored, str(error), recipe.depth, recipe.code)
     return Prepared(out)
 
 
-def _run_example(
-    model: nn.Module, manifest: Manifest, example: Leaves, outputs: Sequence[str] | None
-) -> Case:
-    """The model's answer, once it is known to be the same on every call. The manifest gets what identifies its state."""
-    before = other_state(model)
+def _run_example(model: nn.Module, manifest: Manifest, example: Leaves, recipe: Recipe) -> tuple[Case, Case]:
+    """The real example and the one to store, once the model is known to give the same answer on every call.
+
+    The manifest gets what the answer means, and what identifies the model's state.
+    """
+    before, signature, outputs = other_state(model), manifest.signature, recipe.outputs
+
+    def call() -> Any:
+        return only_fields(probes.whole_result(model, signature, example), signature.outputs)
+
     try:
         with preserved(model, parameters=False):
             whole = probes.whole_result(model, manifest.signature, example)
@@ -142,18 +152,20 @@ def _run_example(
         raise BadInput(
             f"The model itself fails on the example of shape {shapes}: {one_line(error)}"
         ) from error
-    check_history(model, manifest.signature, example, first)
-    with TensorsRead() as read:
-        probes.try_model(model, manifest.signature, probes.varied(example, seed=1))
+    check_history(model, signature, example, first)
+    with preserved(model, parameters=False):
+        manifest.meaning = meaning_of(model, call, example[0].shape, recipe.task, recipe.labels)
+    with preserved(model, parameters=False), TensorsRead() as read:
+        probes.try_model(model, signature, probes.varied(example, seed=1))
+    leaves = example if recipe.public_example else made_up(model, manifest, example)
+    with read:  # the one call whose traces stay, as a model may tidy its weights as it runs
+        stored = Case(leaves, probes.call_model(model, signature, leaves))
     manifest.weights_digest = weights_digest(model)
     manifest.hooks = hook_digests(model)
     manifest.other_state = {
         name: now for name, now in other_state(model, read).items() if before.get(name) == now
     }
-    classes = None if (scores := class_scores(first)) is None else scores.shape[1]
-    if manifest.labels is not None and classes not in (None, len(manifest.labels)):
-        raise BadOption(f"There are {len(manifest.labels)} labels, but the model scores {classes} classes.")
-    return Case(example, first)
+    return Case(example, first), stored
 
 
 def _attempts(model: nn.Module, manifest: Manifest, example: Leaves) -> Iterator[tuple[Leaves, list[Axis]]]:
@@ -170,7 +182,9 @@ def _attempts(model: nn.Module, manifest: Manifest, example: Leaves) -> Iterator
             yield leaves, attempt[1]
 
 
-def _write_captured(folder: Path, model: nn.Module, base: Manifest, case: Case, recipe: Recipe) -> None:
+def _write_captured(
+    folder: Path, model: nn.Module, base: Manifest, case: Case, stored: Case, recipe: Recipe
+) -> None:
     failure, intricate = None, False
     for leaves, free in _attempts(model, base, case.leaves):
         if intricate and any(axis > 1 for _, axis in free):
@@ -178,6 +192,7 @@ def _write_captured(folder: Path, model: nn.Module, base: Manifest, case: Case, 
         _empty(folder)
         try:
             recipe.on_step("Tracing")
+            stored.store(folder)
             return _write_attempt(
                 folder, model, base, case, trace(model, base.signature, leaves, free), leaves, recipe
             )
@@ -218,7 +233,6 @@ def _write_attempt(
         torch.save(layer, folder / node.file)
     lowered.layers.clear()
     layers.clear()
-    case.store(folder)
     bundle = seal(folder, lowered.graph, manifest, programs)
 
     recipe.on_step("Checking against the model")
@@ -247,7 +261,7 @@ def _complete(manifest: Manifest, model: nn.Module, case: Case) -> None:
             taken = probes.shapes_with(manifest, shapes, {(0, rank - 2): height, (0, rank - 1): width})
             if not taken or taken[0][-2:] != [height, width]:
                 stretched = {"aspect": None, "size": tuple(shapes[0][-2:])}
-                manifest.preprocess, manifest.aspect = preprocess.model_copy(update=stretched), None
+                manifest.preprocess = preprocess.model_copy(update=stretched)
 
 
 def _add_onnx(

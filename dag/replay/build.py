@@ -41,6 +41,7 @@ def write_replay_bundle(
     model: nn.Module,
     manifest: Manifest,
     example: Case,
+    stored_example: Case,
     reason: str,
     depth: int,
     code: ModuleType | None,
@@ -106,7 +107,7 @@ def write_replay_bundle(
         reason=reason, units=units, cuts=cuts, types=sorted(checker.types), settings=steady
     )
     signature.result = flatten(example.expected)[1]
-    example.store(folder)
+    stored_example.store(folder)
     seal(folder, Graph(args, aliases), manifest, {name: cut.model_dump_json() for name, cut in cuts.items()})
 
 

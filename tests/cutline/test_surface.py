@@ -18,7 +18,7 @@ LINK = "link bandwidth-mbps rtt-ms downlink-mbps"
 COMMANDS = {
     "demo": "",
     "cache": "clear model json",
-    "prepare": f"out {MODEL} input-shape example size mean std labels outputs depth layers dag trust-code",
+    "prepare": f"out {MODEL} input-shape example size mean std labels task outputs depth layers dag trust-code",
     "serve": "host port tls-cert tls-key insecure device engine token trust-code precision max-batch max-queue "
     "max-queue-mb max-body-mb engine-cache-mb keep-old-s",
     "infer": f"{ACCESS} {GOAL} source {MODEL} cut codec engine device deadline-ms fallback version "

@@ -11,12 +11,14 @@ from cutline.calibration.boxes import BoxTally
 from cutline.files.pictures import drawn
 from cutline.models.sources import load_model
 from cutline.server_process import ServerProcess
-from dag.answers import Legend, View, describe_answer
-from dag.bundle.manifest import Manifest
+from dag.answers import View, read_answer
+from dag.bundle.manifest import Manifest, Meaning
 from shared.photos import preprocessed
 from shared.preprocess import Preprocess
 
-PETS = Legend(["background", "cat", "dog"], 3)
+PETS = Meaning(task="detection", output="0.scores", labels=["background", "cat", "dog"])
+QUERIES = PETS.model_copy(update={"output": "logits", "scoring": "sigmoid"})
+PIXELS = PETS.model_copy(update={"task": "segmentation", "output": "out", "scoring": "softmax"})
 
 
 def listed(*rows, **more):
@@ -36,13 +38,13 @@ def test_a_box_is_given_where_the_thing_is_in_the_photo(fields):
     output = listed(
         [1, 0.4, 0, 0, 1, 1], [2, 0.9, columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
     )
-    (found,) = describe_answer(output, PETS, lambda: View.of(200, 300, preprocess), 5, 0.5)["boxes"]
+    (found,) = read_answer(output, PETS, View.of(200, 300, preprocess)).as_json()["boxes"]
     assert (found["label"], found["box"]) == ("dog", pytest.approx([100, 50, 200, 125], abs=2.6))
 
 
 def test_a_detector_without_a_class_for_no_object_scores_each_class_alone():
     output = {"logits": np.array([[[-9.0, 1, 2], [-9, -8, -9]]]), "pred_boxes": np.full((1, 2, 4), 0.5)}
-    boxes = describe_answer(output, PETS, lambda: View.of(40, 80, None), 5, 0.5)["boxes"]
+    boxes = read_answer(output, QUERIES, View.of(40, 80, None)).as_json()["boxes"]
     assert [(one["label"], round(one["score"], 2), one["box"]) for one in boxes] == [
         ("dog", 0.88, [20, 10, 60, 30]),
         ("cat", 0.73, [20, 10, 60, 30]),
@@ -57,11 +59,14 @@ def test_masks_are_drawn_where_they_are():
     )
     mask[2:, 2:] = 1
     segmented = {"out": np.stack([1 - mask, mask * 0, mask])[None]}
-    assert describe_answer(segmented, PETS, None, 5, 0.5)["segments"][1] == {"label": "dog", "share": 0.25}
-    for output in (segmented, listed([2, 0.9, 2, 2, 4, 4], masks=mask[None, None])):
-        picture = drawn(photo, output, PETS, view, 0.5)
+    assert read_answer(segmented, PIXELS).as_json()["segments"][1] == {"label": "dog", "share": 0.25}
+    for output, meaning in (
+        (segmented, PIXELS),
+        (listed([2, 0.9, 2, 2, 4, 4], masks=mask[None, None]), PETS),
+    ):
+        picture = drawn(photo, read_answer(output, meaning, view), view)
         assert any(picture.getpixel((300, 150))) and not any(picture.getpixel((100, 150)))
-    assert drawn(photo, np.zeros((1, 3)), PETS, view, 0.5) is None
+    assert drawn(photo, read_answer(np.zeros((1, 3)), Meaning(task="classification")), view) is None
 
 
 def test_torchvisions_detectors_get_the_photo_itself_unless_it_is_too_large():
@@ -101,7 +106,7 @@ def test_a_replayed_detector_from_the_command_line(cli, tmp_path):
     bundle = cutline.prepare(
         Spotter(), example, tmp_path / "spotter", preprocess=preprocess, labels=PETS.labels, outputs=outputs
     )
-    assert "aspect" not in json.loads(bundle.manifest_bytes)["preprocess"]
+    assert "aspect" not in json.loads(bundle.manifest_bytes)
     assert Manifest.model_validate_json(bundle.manifest_bytes).preprocess.aspect.longest == 40
     photo = Image.new("RGB", (100, 200))
     photo.paste("white", (10, 50, 60, 150))
@@ -128,7 +133,7 @@ def test_agreement_counts_lost_new_moved_and_renamed_boxes():
     cat, dog = [1, 0.9, 0, 0, 10, 10], [2, 0.9, 20, 20, 30, 30]
 
     def estimate(*pairs):
-        tally = BoxTally(3)
+        tally = BoxTally(PETS)
         for exact, lossy in pairs:
             tally.add(listed(*exact), listed(*lossy))
         return tally.estimate()

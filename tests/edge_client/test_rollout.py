@@ -256,3 +256,14 @@ def test_the_server_hears_of_plans_links_and_fallbacks(operator, tiny):
     with cutline.connect(operator.url, "tiny", edge="brief", cut="output") as split:
         split(X)
     assert operator.devices()["brief"]["calls"] == 1
+
+
+def test_a_version_whose_classes_changed_places_is_declined(operator, tiny, retrained, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("edge_client.versions.log.warning", lambda text, *args: warnings.append(text % args))
+    with cutline.connect(operator.url, "tiny", cut="input", codec="raw") as split:
+        edit(operator.put(retrained), lambda manifest: manifest["meaning"]["labels"].reverse())
+        operator.reload()
+        eventually(lambda: version_of(split) == tiny.fingerprint and warnings)
+        assert version_of(split) == tiny.fingerprint
+    assert "Its class 0 is 'class 9', and not 'tench'" in warnings[0]

@@ -11,6 +11,8 @@ import json
 import os
 import shutil
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import httpx
@@ -160,3 +162,59 @@ def test_a_device_starts_from_its_cache_without_the_server(cached_url, name):
         result = split.run(split.preprocess(PHOTO))
     assert result.ran_locally
     np.testing.assert_allclose(logits_of(result.output), ANSWERS[name], atol=0.02)  # it may draft in int8
+
+
+def stored_top(name):
+    values = np.array(ANSWERS[name])
+    functions = {"pets": np.exp(values) / np.exp(values).sum(), "tags": 1 / (1 + np.exp(-values))}
+    scores, labels = (
+        functions.get(name, values),
+        ["0", "1", "2"] if name == "shares" else ["cat", "dog", "猫", "fox"],
+    )
+    return [
+        {"index": index, "label": labels[index], "score": pytest.approx(scores[index], abs=1e-5)}
+        for index in np.argsort(-scores)
+    ]
+
+
+@pytest.mark.parametrize("name", ["pets", "tags", "shares", "odds"])
+def test_a_stored_bundle_is_scored_as_its_model_means(http, cli, fresh_home, name):
+    assert http.post(f"/models/{name}/predict", content=PHOTO.read_bytes()).json()["top"] == stored_top(name)
+    printed = cli("infer", PHOTO, "--server", http.base_url, "--model", name, "--cut", "input", "--json")
+    assert json.loads(printed.stdout)["top"] == stored_top(name)
+
+
+def test_a_device_without_torch_reads_the_answer_from_its_stored_cache(cached_url):
+    code = "import sys; sys.modules['torch'] = None; from cutline.cli import main; main()"
+    command = [
+        sys.executable,
+        "-c",
+        code,
+        "infer",
+        PHOTO,
+        "--server",
+        cached_url,
+        "--model",
+        "pets",
+        "--json",
+    ]
+    assert json.loads(subprocess.check_output(command))["top"] == stored_top("pets")
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "labels"),
+    [
+        ("tags", lambda m: m.update(labels=None), ["cat", "dog", "猫"]),
+        (
+            "tags",
+            lambda m: m["outline"]["config"].update(id2label={1: "cat", 2: "dog", 3: "猫"}),
+            ["0", "cat", "dog"],
+        ),
+        ("finder", lambda m: m.update(labels=["cat", "dog"]), None),
+    ],
+)
+def test_stored_labels_are_put_right_or_left_out(tmp_path, name, change, labels):
+    path = shutil.copytree(V2 / name, tmp_path / name) / "manifest.json"
+    change(manifest := json.loads(path.read_bytes()))
+    path.write_text(json.dumps(manifest))
+    assert Bundle(path.parent).manifest.labels == labels

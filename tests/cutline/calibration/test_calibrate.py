@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from cutline.calibration.agreement import MeanTally, guess_metric
+from cutline.calibration.agreement import MeanTally, metric_for
 from cutline.calibration.flips import FlipTally, margins_of
 from cutline.server_process import ServerProcess
+from dag.bundle.tasks import Evidence, decide
+from dag.scores import named_tensors
 from tests import zoo
 
 
@@ -42,7 +44,10 @@ def test_few_samples_cannot_certify_much_however_small_the_error():
 
 
 def test_the_metric_follows_the_output():
-    image = [torch.zeros(1, 3, 8, 8)]
+    def metric(output, task=None):
+        arrays = {name: leaf.numpy() for name, leaf in named_tensors(output).items()}
+        return metric_for(decide(Evidence(arrays, {}, (1, 3, 8, 8), {}), task, None), output)
+
     outputs = {
         "top1": {"logits": torch.zeros(1, 5)},
         "pixels": {"out": torch.zeros(1, 21, 8, 8)},
@@ -50,11 +55,21 @@ def test_the_metric_follows_the_output():
         "boxes": {"logits": torch.zeros(1, 9, 5), "pred_boxes": torch.zeros(1, 9, 4)},
         "none": {"boxes": torch.zeros(1, 64, 9)},
     }
-    assert [guess_metric(output, image, False) for output in outputs.values()] == list(outputs)
-    assert [guess_metric(torch.zeros(1, 512), image, classifies) for classifies in (True, False)] == [
-        "top1",
-        "l2",
-    ]
+    assert list(map(metric, outputs.values())) == list(outputs)
+    tasks = "classification", None, "multi-label", "embedding"
+    assert [metric(torch.zeros(1, 512), task) for task in tasks] == ["top1", "l2", "labels", "l2"]
+    assert metric(torch.zeros(1, 1), "classification") == "labels"
+
+
+def test_a_multi_label_model_agrees_on_its_set_of_labels():
+    tally = MeanTally(
+        "labels", decide(Evidence({"output": np.zeros((1, 3))}, {}, (1, 4), {}), "multi-label", None)
+    )
+    exact = torch.tensor([[2.0, 1, -1]])
+    tally.add(exact, torch.tensor([[1.0, 2, -3]]))
+    assert tally.estimate()[:3] == (1, 1, 0.5)
+    tally.add(exact, torch.tensor([[2.0, -0.1, -1]]))
+    assert tally.estimate().observed == 0.5
 
 
 def test_pixel_and_l2_agreement():

@@ -1,0 +1,103 @@
+"""Reading a manifest of format 1, which has `aspect` and `labels` at its top, and does not say what the answer means."""
+
+from __future__ import annotations
+
+import json
+import logging
+from functools import reduce
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dag.bundle.endings import Ending
+from dag.bundle.labels import published
+from dag.bundle.manifest import FORMAT_VERSION, ONNX, Meaning
+from dag.bundle.tasks import Evidence, decide
+from dag.graph.sizes import evaluate
+from dag.graph.structure import leaf_names
+from dag.values import is_array
+from shared.arrays import FLOATS, Tagged, to_float32
+from shared.errors import BadOption
+
+if TYPE_CHECKING:
+    from dag.bundle.reader import Bundle
+
+_LAST_OPERATORS = 16
+
+
+def upgraded(fields: dict[str, Any]) -> dict[str, Any]:
+    """`stored_meaning` completes it, from the bundle's other files."""
+    preprocess = fields.get("preprocess") and {"aspect": fields.get("aspect")} | fields["preprocess"]
+    return fields | {
+        "format_version": FORMAT_VERSION,
+        "preprocess": preprocess,
+        "meaning": {"labels": fields.get("labels")},
+        "operators_vetted": "outline" in fields,
+    }
+
+
+def stored_meaning(bundle: Bundle) -> Meaning:
+    labels, config = bundle.manifest.labels, bundle.manifest.outline.config or {}
+    shapes = [leaf.shape for leaf in bundle.example_inputs()]
+    seen = Evidence(_outputs(bundle, shapes), _endings(bundle), shapes[0], config)
+    names = {int(index): name for index, name in (config.get("id2label") or {}).items()}
+    if labels == [names[index] for index in sorted(names)]:  # they were stored without their indices
+        labels = published(config, len(labels or ())) or labels
+    try:
+        return decide(seen, None, labels)
+    except BadOption as error:
+        logging.getLogger("cutline").warning("%s goes without its labels. %s", bundle.name, error)
+        return decide(seen, None, [])
+
+
+def _outputs(bundle: Bundle, shapes: list[Any]) -> dict[str, np.ndarray]:
+    """A result that was too large to keep is zeros here. Of a replayed model's, not even the shape is known."""
+    names, stored = leaf_names(bundle.manifest.signature.result), bundle.example_outputs()
+    if bundle.kind.has_layers:
+        infos = {name: bundle.info(bundle.graph.outputs[index]) for index, name in names.items()}
+        names = dict(enumerate(name for name, info in infos.items() if info.dtype))
+    if stored is not None:
+        return {name: _plain(stored[index]) for index, name in names.items() if is_array(stored[index])}
+    if not bundle.kind.has_layers:
+        classes = len(bundle.manifest.labels or ()) or 2
+        shape = (1, classes, 2, 2) if len(shapes[0]) == 4 else (1, 2, 2)
+        return {name: np.zeros(shape) for name in names.values()}
+    return {
+        name: np.broadcast_to(
+            0.0 if infos[name].dtype in FLOATS else 0,
+            [2 if size is None else evaluate(size, shapes) for size in infos[name].shape],
+        )
+        for name in names.values()
+    }
+
+
+def _plain(leaf: Any) -> np.ndarray:
+    if not isinstance(leaf, Tagged):
+        return leaf
+    return to_float32(leaf.array, leaf.dtype) if leaf.dtype in FLOATS else leaf.array
+
+
+def _endings(bundle: Bundle) -> dict[str, Ending]:
+    """From the ONNX graph. Without that, only a last layer's name can tell."""
+    names, graph = leaf_names(bundle.manifest.signature.result), bundle.graph
+    if not bundle.has(ONNX):
+        last = graph.layers[-1] if graph.layers else ""
+        ending = Ending(layer=last).then(last.rpartition(".")[2].partition("@")[0])
+        is_known = "softmax" in ending.operator or ending.operator == "sigmoid"
+        return dict.fromkeys(list(names.values())[-1:], ending if is_known else Ending(layer=last))
+    import onnx
+
+    model = onnx.load_model_from_string(bundle.read(ONNX))
+    values = json.loads(model.doc_string)["values"]
+    makers = {name: node for node in model.graph.node if node.op_type != "Constant" for name in node.output}
+    endings = {}
+    for index, name in names.items():
+        layer, which = graph.outputs[index]
+        node, operators = makers.get(values[layer][which]), list[str]()
+        while node and len(operators) < _LAST_OPERATORS:
+            operators.append(node.op_type)
+            node = next((makers[one] for one in node.input if one in makers), None)
+        while not bundle.manifest.nodes[layer].weight_bytes and graph.args[layer]:
+            layer = graph.args[layer][0][0]
+        endings[name] = reduce(Ending.then, reversed(operators), Ending(layer=layer))
+    return endings

@@ -1,0 +1,140 @@
+"""The example that a bundle stores. Every device downloads it, so it has none of the real example's values.
+
+It keeps the real one's shapes and dtypes, each tensor's sign and power of two, and how well a picture compresses.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from dag.bundle.manifest import Manifest, ValueInfo
+from dag.capture import probes
+from dag.capture.probes import Leaves
+from dag.graph.structure import flatten
+from dag.profiling.codecs import measure
+from dag.pytorch.modules import submodules, watching
+from dag.pytorch.state import preserved
+from dag.pytorch.tensors import to_array
+from shared.errors import BadInput
+
+_MASKED = -1e4  # and below, in a mask that is added to scores
+_MOST_SIZES = 16  # in a tensor that describes the shapes of the others
+_NOISE_STEPS = 7
+_REFUSED, _DIFFERS, _ALIKE = range(3)
+
+
+def made_up(model: nn.Module, manifest: Manifest, real: Leaves) -> list[torch.Tensor]:
+    """Inputs that the model takes. Where any do, they take the real ones' path through it, and give numbers."""
+    config, generator = manifest.outline.config or {}, torch.Generator().manual_seed(0)
+    special = [
+        one for key, one in config.items() if key.endswith(("token_id", "token_index")) and type(one) is int
+    ]
+    wanted = _behaviour(model, manifest, real)
+
+    def fit(leaves: Leaves) -> int:
+        found = _behaviour(model, manifest, leaves)
+        return _REFUSED if found is None else _ALIKE if found == wanted else _DIFFERS
+
+    choices = [list(_stand_ins(leaf, special, generator)) for leaf in real]
+    if fit(leaves := [first for first, *_ in choices]) == _ALIKE:
+        return leaves
+    leaves = list(real)
+    for index, name in enumerate(manifest.signature.names):
+        fits = []
+        for choice in choices[index]:
+            fits.append(fit([*leaves[:index], choice, *leaves[index + 1 :]]))
+            if fits[-1] == _ALIKE:
+                break
+        if max(fits) != _REFUSED:
+            leaves[index] = choices[index][fits.index(max(fits))]
+        elif not _holds_sizes(real[index], real):
+            raise BadInput(
+                f"Every device downloads the example, so Cutline stores made-up values, and the model refuses all that "
+                f"were tried for {name!r}. Check that input outside the model, and prepare the model without the check."
+            )
+    return leaves
+
+
+def _behaviour(model: nn.Module, manifest: Manifest, leaves: Leaves) -> Any:
+    """The modules that run, the result's structure, and whether it has a NaN. None if the model refuses."""
+    calls = []
+    with (
+        preserved(model, parameters=False),
+        watching(submodules(model).items(), lambda call, *_: calls.append(call)),
+    ):
+        result = probes.try_model(model, manifest.signature, leaves)
+    if result is None:
+        with preserved(model, parameters=False):  # it may have been the hooks that failed
+            result = probes.try_model(model, manifest.signature, leaves)
+    tensors, structure = flatten(result)
+    return result and (
+        calls,
+        structure,
+        any(t.is_floating_point() and t.to_dense().isnan().any() for t in tensors),
+    )
+
+
+def _holds_sizes(leaf: torch.Tensor, leaves: Leaves) -> bool:
+    """Such as the grid of a picture's patches, or the lengths of packed sequences."""
+    largest = max((size for other in leaves if other is not leaf for size in other.shape), default=0)
+    return not leaf.is_floating_point() and leaf.numel() <= _MOST_SIZES and bool((leaf <= largest).all())
+
+
+def _stand_ins(
+    leaf: torch.Tensor, special: Collection[int], generator: torch.Generator
+) -> Iterator[torch.Tensor]:
+    """The most lifelike first."""
+    values = (leaf.dequantize() if leaf.is_quantized else leaf.real if leaf.is_complex() else leaf).double()
+    noise = torch.rand(leaf.shape, generator=generator, dtype=torch.float64)
+    sizes = values.abs().nan_to_num(0, 0, 0)
+    # No more than the largest real value, so that an id or a coordinate stays in range.
+    high = 2.0 ** math.floor(math.log2(sizes.max())) if sizes.any() else 1.0
+    low = -high if (values < 0).any() else 0
+    if ((values == 0) | (values == 1) | (values <= _MASKED)).all():
+        likely = [torch.full_like(noise, leaf.numel() > 1 and bool((values == 1).double().mean() >= 0.5))]
+    elif (
+        leaf.ndim >= 3
+        and min(leaf.shape[-2:]) > 5
+        and (leaf.is_floating_point() or leaf.dtype == torch.uint8)
+    ):
+        likely = [picture := _picture(leaf, low, high, generator), high + low - picture]
+    elif leaf.is_floating_point() or leaf.is_complex() or leaf.is_quantized:
+        spread = low + (high - low) * noise
+        if leaf.shape[-1:] in ((4,), (5,)):  # boxes, maybe after the index of their picture
+            spread = spread.sort().values
+            spread[..., :-4] = 0
+        likely = [spread, spread.abs(), -spread.abs(), noise.softmax(-1)]
+    else:  # the upper half is clear of a vocabulary's special tokens, which keep their places
+        is_special = torch.isin(values, torch.tensor(special, dtype=torch.float64))
+        likely = [torch.where(is_special, values, (high * (1 + noise) / 2).floor())]
+    counting = torch.arange(leaf.numel()).reshape(leaf.shape)
+    for one in (*likely, torch.ones_like(noise), torch.zeros_like(noise), counting):
+        if leaf.is_quantized:
+            yield torch.quantize_per_tensor(one.float(), leaf.q_scale(), leaf.q_zero_point(), leaf.dtype)
+        else:
+            yield one.to(leaf.dtype)
+
+
+def _picture(leaf: torch.Tensor, low: float, high: float, generator: torch.Generator) -> torch.Tensor:
+    """Waves in 8-bit levels, with as much noise as packs to the real picture's size, for `bench` to send."""
+
+    def packed_bytes(tensor: torch.Tensor) -> int:
+        measure(info := ValueInfo(exposes_input=True), to_array(tensor))
+        return min(info.packed_bytes.values())
+
+    rows, columns = (torch.linspace(0, 7, size) for size in leaf.shape[-2:])
+    phases = 6 * torch.rand((*leaf.shape[:-2], 1, 1), generator=generator)
+    waves = 128 + 40 * (rows[:, None] + phases).sin() + 40 * (columns + phases).cos()
+    noise, wanted_bytes = torch.randn(leaf.shape, generator=generator), packed_bytes(leaf)
+    least, most = 0.1, 100.0
+    for _ in range(_NOISE_STEPS):
+        amount = math.sqrt(least * most)
+        levels = (waves + amount * noise).round().clamp(0, 255)
+        picture = (levels if leaf.dtype == torch.uint8 else low + levels * (high - low) / 255).to(leaf.dtype)
+        least, most = (amount, most) if packed_bytes(picture) < wanted_bytes else (least, amount)
+    return picture

@@ -1,0 +1,63 @@
+"""The scores in a model's result, of tensors or of arrays, read as its bundle says."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from dag.bundle.manifest import Meaning
+from dag.graph.structure import flatten, leaf_names
+from dag.values import to_numpy
+
+MIN_SCORE = 0.5  # as in Hugging Face's pipeline
+
+
+def named_tensors(output: Any) -> dict[str, Any]:
+    leaves, structure = flatten(output, arrays=True)
+    return {name: leaves[index] for index, name in leaf_names(structure).items()}
+
+
+def main_tensor(output: Any, meaning: Meaning | None = None) -> Any:
+    """The one that holds the answer, or else the first."""
+    named = named_tensors(output)
+    return named.get((meaning and meaning.output) or "", next(iter(named.values()), None))
+
+
+def probabilities(values: Any, meaning: Meaning, axis: int = 1) -> np.ndarray:
+    """Or the values themselves, where they have no score function or the model has applied it."""
+    values = to_numpy(values).astype(float)
+    if meaning.scored or meaning.scoring == "none":
+        return values
+    if meaning.scoring == "sigmoid":
+        return 0.5 + 0.5 * np.tanh(values / 2)
+    with np.errstate(invalid="ignore"):
+        grown = np.exp(values - values.max(axis, keepdims=True))
+        return np.nan_to_num(grown / grown.sum(axis, keepdims=True))
+
+
+def class_scores(output: Any, meaning: Meaning, both_sides: bool = False) -> np.ndarray:
+    """Of shape (batch, classes), or a segmenter's (batch, classes, height, width).
+
+    One logit scores two classes, no and yes, if it has two labels or `both_sides` asks for them.
+    """
+    values = to_numpy(main_tensor(output, meaning))
+    if meaning.task != "segmentation":
+        values = values.reshape(
+            (len(values), -1) if values.ndim > 1 else (-1, meaning.classes or values.size)
+        )
+    scores = probabilities(values, meaning)
+    if scores.shape[1] == 1 and (both_sides or len(meaning.labels or ()) == 2):
+        return np.concatenate([1 - scores, scores], 1)
+    return scores
+
+
+def chosen(scores: np.ndarray, meaning: Meaning) -> np.ndarray:
+    """Which of `class_scores` the model says yes to."""
+    if meaning.scoring == "sigmoid" and (meaning.task != "classification" or scores.shape[1] == 1):
+        return scores >= MIN_SCORE
+    return np.arange(scores.shape[1]).reshape(-1, *[1] * (scores.ndim - 2)) == scores.argmax(1)[:, None]
+
+
+def ranked(row: np.ndarray, count: int | None = None) -> list[int]:
+    return np.argsort(-row, kind="stable")[:count].tolist()
