@@ -221,6 +221,7 @@ def fuzz(http: httpx.Client, seeds: list[Seed], count: int, first: int = 0) -> t
         headers = {"content-type": kind, "x-request-id": f"fuzz-{number}"}
         body = mutate(seed, rng)
         headers |= {"inference-header-content-length": str(len(body))} if seed.raw else {}
+        headers |= {wire.CHECKSUM: wire.checksum(body)} if seed.is_msgpack else {}
         try:
             reply = http.request(
                 seed.method, seed.path, content=body + seed.raw, headers=headers, timeout=_HANG_S
@@ -229,7 +230,7 @@ def fuzz(http: httpx.Client, seeds: list[Seed], count: int, first: int = 0) -> t
             return codes, [*faults, f"request {number} hung or crashed the server: {error!r}"]
         code = "ok" if reply.is_success else reply.json()["code"]
         codes[code] += 1
-        if reply.status_code >= 500 and code != "deadline_exceeded":
+        if reply.status_code >= 500 and code not in ("deadline_exceeded", "wire_mismatch"):
             faults.append(f"request {number} to {seed.path}: {reply.status_code} {code}")
     return codes, faults
 

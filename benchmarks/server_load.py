@@ -42,7 +42,9 @@ _FLAT_MB = 20  # growth between the second and last quarter of the overload that
 
 
 def _http(method: str, path: str, body: bytes = b"") -> bytes:
-    return f"{method} {path} HTTP/1.1\r\nhost: cutline\r\ncontent-length: {len(body)}\r\n\r\n".encode() + body
+    checksum = f"{wire.CHECKSUM}: {wire.checksum(body)}\r\n" if body else ""
+    head = f"{method} {path} HTTP/1.1\r\nhost: cutline\r\ncontent-length: {len(body)}\r\n{checksum}\r\n"
+    return head.encode() + body
 
 
 @dataclass
@@ -233,7 +235,9 @@ def every_cut(step: int) -> bool:
         idle = http.post("/device/release").json()["allocated_bytes"]
         for cut in bundle.cuts[:-1:step]:
             body = wire.pack(wire.Request(fingerprint=bundle.fingerprint, cut=cut, warm=True))
-            http.post(f"/models/{bundle.name}/infer", content=body).raise_for_status()
+            http.post(
+                f"/models/{bundle.name}/infer", content=body, headers={wire.CHECKSUM: wire.checksum(body)}
+            ).raise_for_status()
             reports.append(http.get("/device").json())
     counted = max(report["engine_bytes"] for report in reports) / 1e6
     resident = (max(report["allocated_bytes"] for report in reports) - idle) / 1e6

@@ -1,4 +1,4 @@
-"""What every request passes through: an id, the token, a size limit, checksums, and one form for every error."""
+"""What every request passes through: an id, the token, the wire version, a size limit, checksums, one form of error."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 
 import anyio
 import xxhash
+import zstandard
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
@@ -28,13 +29,21 @@ log = logging.getLogger("cutline")
 MAX_JSON_BYTES = 8 * 2**20
 _STALLED_BODY_S = 30
 _OPEN_PATHS = ("/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready")
-_CHECKSUM = wire.CHECKSUM.encode()
+_CHECKSUM, _VERSION, _WIRE = wire.CHECKSUM.encode(), wire.VERSION.encode(), b"%d" % wire.WIRE_VERSION
 _CALLER_ID = re.compile(rb"[\w.-]{1,64}")
 
 
 def _is_open(path: str) -> bool:
     """The scripts that ask for the token must load without it."""
     return path in _OPEN_PATHS or path.startswith(f"{STATIC}/")
+
+
+def _check_version(headers: dict[bytes, bytes], path: str) -> None:
+    """Only a device sends a checksum, except with a call: that may be anyone's, or has the version in its body."""
+    if _VERSION in headers and headers[_VERSION] != _WIRE:
+        raise wire.WireMismatch.between(headers[_VERSION].decode("latin-1"), wire.WIRE_VERSION)
+    if _VERSION not in headers and _CHECKSUM in headers and not path.endswith(("/infer", "/predict")):
+        raise wire.WireMismatch.between(wire.UNNAMED_VERSION, wire.WIRE_VERSION)
 
 
 def error_response(
@@ -111,26 +120,26 @@ class Guard:
             digest.update(message.get("body", b""))
             if message["type"] == "http.request" and not message.get("more_body"):
                 received = -1
-                if headers.get(_CHECKSUM) not in (None, digest.hexdigest().encode()):
+                checked = _CHECKSUM in headers or _VERSION in headers
+                if checked and headers.get(_CHECKSUM) != digest.hexdigest().encode():
                     raise BodyRefused(
                         Damaged("The request was damaged on its way, and does not match its checksum.")
                     )
             return message
 
         async def send_with_headers(message: Message) -> None:
-            """The head waits for the body's first part. Downloads and compressed bodies have checks of their own."""
+            """The head waits for the body's first part. A download comes in several, and has its SHA-256 instead."""
             nonlocal replying, head
             if message["type"] == "http.response.start":
                 head = message
                 return
             if head:
-                added = [(b"x-request-id", request_id.encode())]
-                if (
-                    "body" in message
-                    and not message.get("more_body")
-                    and b"content-encoding" not in dict(head["headers"])
-                ):
-                    added.append((_CHECKSUM, wire.checksum(message["body"]).encode()))
+                added = [(b"x-request-id", request_id.encode()), (_VERSION, _WIRE)]
+                if "body" in message and not message.get("more_body"):
+                    body = message["body"]
+                    if (b"content-encoding", b"zstd") in head["headers"]:  # a proxy may unpack it
+                        body = zstandard.decompress(body)
+                    added.append((_CHECKSUM, wire.checksum(body).encode()))
                 replying, waiting, head = True, head, None
                 await send({**waiting, "headers": [*waiting["headers"], *added]})
             await send(message)
@@ -142,6 +151,7 @@ class Guard:
                 raise Unauthorized(
                     "The server needs a token, and this one is missing or wrong. Set CUTLINE_TOKEN."
                 )
+            _check_version(headers, path)
             check_size(int(headers.get(b"content-length", 0)))
             return await self._app(scope, receive_within_limits, send_with_headers)
         except ClientDisconnect:

@@ -8,12 +8,14 @@ import msgpack
 import xxhash
 from pydantic import BaseModel, Field, ValidationError
 
-from shared.errors import BadMessage, TooLarge, one_line
+from shared.errors import BadMessage, TooLarge, Unavailable, one_line
 from shared.options import NonNegative
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
+UNNAMED_VERSION = 1  # that of an end which sends no version header
 MEDIA_TYPE = "application/msgpack"
-CHECKSUM = "cutline-xxh3"  # the header that lets either end check a body
+# The headers that each end sends with every message.
+VERSION, CHECKSUM = "cutline-wire", "cutline-xxh3"
 MAX_TENSORS = 4096
 MAX_NESTING = 64
 _MAX_ITEMS = 200_000  # msgpack can spell a Python object in one byte, so the body's size is no bound
@@ -21,6 +23,19 @@ _MAX_ITEMS = 200_000  # msgpack can spell a Python object in one byte, so the bo
 _MAX_REQUEST_LIST, _MAX_REPLY_LIST = 8192, 65536
 
 Shape = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=16)]
+
+
+class WireMismatch(Unavailable):
+    """It passes when one end is upgraded, so a device answers by itself meanwhile."""
+
+    code = "wire_mismatch"
+
+    @classmethod
+    def between(cls, device: object, server: object) -> WireMismatch:
+        return cls(
+            f"The device speaks wire version {device!s:.20}, and the server speaks wire version {server!s:.20}. "
+            "Upgrade Cutline on the older one."
+        )
 
 
 class Request(BaseModel):
@@ -89,9 +104,8 @@ def unpack(kind: type[Message], body: bytes | bytearray) -> Message:
     if not isinstance(fields, dict) or type(fields.get("cutline")) is not int:
         raise BadMessage("The body is not a Cutline message: it has no 'cutline' version.")
     if fields["cutline"] != WIRE_VERSION:
-        raise BadMessage(
-            f"This end speaks wire version {WIRE_VERSION}, not {fields['cutline']}; upgrade the older end."
-        )
+        ends = fields["cutline"], WIRE_VERSION
+        raise WireMismatch.between(*(ends if kind is Request else reversed(ends)))
     _check_nesting(fields)
     try:
         return kind.model_validate(fields)

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from cloud_server.exchange import Exchange, binary_schema
 from cloud_server.state import Server
 from shared import wire
+from shared.errors import Damaged
 from shared.messages import ProbeReply
 
 router = APIRouter(tags=["inference"])
@@ -26,7 +27,10 @@ _INFER_PATH = re.compile(r"/models/([^/]+)/infer")
 async def infer(name: str, http: Request) -> Response:
     """Finish a model from the tensors at a cut. docs/formats.md specifies both bodies."""
     with Exchange(name, http) as exchange:
-        reply = await exchange.run(wire.unpack(wire.Request, await exchange.receive()))
+        request = wire.unpack(wire.Request, await exchange.receive())
+        if wire.CHECKSUM not in http.headers:
+            raise Damaged(f"The request has no {wire.CHECKSUM} header, which holds its body's checksum.")
+        reply = await exchange.run(request)
     return exchange.respond(wire.pack(reply), wire.MEDIA_TYPE)
 
 

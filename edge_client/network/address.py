@@ -1,15 +1,20 @@
-"""A server's address, and what proves to each end who the other is."""
+"""A server's address, the proxy on the way there, and what proves to each end who the other is."""
 
 from __future__ import annotations
 
 import base64
+import ipaddress
 import os
 import re
 import ssl
+import urllib.request
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
+
+import httpcore
+import httpx
 
 from shared.errors import BadOption, one_line
 
@@ -25,24 +30,24 @@ class Address(NamedTuple):
 
     @classmethod
     def of(cls, url: str) -> Address:
-        with suppress(ValueError):  # its message may quote a password
+        with suppress(ValueError, httpx.InvalidURL):  # its message may quote a password
             parts = urlsplit(url if "://" in url else f"http://{url}")
             host = (parts.hostname or "").encode("idna").decode()
             if parts.scheme in _PORTS and re.fullmatch(r"[\w.:%-]+", host) and url.isprintable():
                 port = _PORTS[parts.scheme] if parts.port is None else parts.port
                 path = quote(parts.path, safe="/%:@!$&'()*+,;=").rstrip("/")
-                return cls(parts.scheme, parts.netloc.rpartition("@")[0], host, port, path)
+                address = cls(parts.scheme, parts.netloc.rpartition("@")[0], host, port, path)
+                httpx.URL(address.url())
+                return address
         shown = re.sub(r"(?s)^(\w+://)?.*@", r"\1", url)
         raise BadOption(f"{shown!r} is not a server's address. It should look like http://127.0.0.1:8000.")
 
-    @property
-    def netloc(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return host if self.port == _PORTS[self.scheme] else f"{host}:{self.port}"
-
     def url(self, with_user: bool = False) -> str:
+        """Its spelling names the device's notes on this server, so it must not change."""
         user = f"{self.user}@" if with_user and self.user else ""
-        return f"{self.scheme}://{user}{self.netloc}{self.path}"
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        port = "" if self.port == _PORTS[self.scheme] else f":{self.port}"
+        return f"{self.scheme}://{user}{host}{port}{self.path}"
 
     def authorization(self, token: str | None) -> dict[str, str]:
         """A user and password in the address are for a proxy in front of the server."""
@@ -57,6 +62,28 @@ class Address(NamedTuple):
             pair = unquote(self.user if ":" in self.user else f"{self.user}:")
             return {"authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"}
         return {"authorization": f"Bearer {token}"} if token else {}
+
+
+def proxy_for(url: httpx.URL) -> httpcore.Proxy | None:
+    """The one that the environment names, unless the address is this machine's or is in NO_PROXY."""
+    proxies, host = urllib.request.getproxies_environment(), url.raw_host.decode()
+    named = proxies.get(url.scheme) or proxies.get("all")
+    if not named or re.fullmatch(r"(.+\.)?localhost\.?|(::ffff:)?127(\.\d+)+", host):
+        return None
+    if urllib.request.proxy_bypass_environment(url.netloc.decode(), proxies):  # type: ignore[attr-defined]
+        return None
+    for network in ("::/127", "0.0.0.0", *proxies.get("no", "").split(",")):  # the first holds :: and ::1
+        with suppress(ValueError):
+            if ipaddress.ip_address(host) in ipaddress.ip_network(network.strip(), strict=False):
+                return None
+    with suppress(ValueError, httpx.InvalidURL):
+        proxy = httpx.Proxy(named if "://" in named else f"http://{named}")
+        if proxy.url.scheme == "http":
+            return httpcore.Proxy(str(proxy.url), proxy.raw_auth)
+    raise BadOption(
+        f"The proxy in {url.scheme.upper()}_PROXY or ALL_PROXY should look like http://proxy:3128. "
+        f"Correct it, or add {host} to NO_PROXY."
+    )
 
 
 def tls_context(ca_file: Path | None) -> ssl.SSLContext:

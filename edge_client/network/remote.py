@@ -9,18 +9,17 @@ import ssl
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
-from http.client import HTTPException, HTTPResponse
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
-import zstandard
+import httpx
 from pydantic import BaseModel, ValidationError
 
-from edge_client.network.address import Address, tls_context
-from edge_client.network.transport import Deadline, Transport, body_of, within
+from edge_client.network.address import Address
+from edge_client.network.transport import FAILURES, Deadline, Transport, within
 from shared import wire
 from shared.errors import (
     BadMessage,
@@ -49,7 +48,10 @@ from shared.options import Connection
 
 _SILENCE_S = 15.0  # how long the server may stay silent in anything but inference
 _MAX_JSON_BYTES, MAX_REPLY_BYTES = 2**26, 2**32
-_COMPRESSED, _JSON = {"accept-encoding": "zstd"}, {"content-type": "application/json"}
+_MAX_UNPACKED_BYTES = 2**28  # of a reply that came compressed, since a few megabytes can unpack to gigabytes
+_MAX_REDIRECTS = 5
+_COMPRESSED, _JSON = {"accept-encoding": "zstd, gzip"}, {"content-type": "application/json"}
+_MSGPACK, _WIRE = {"content-type": wire.MEDIA_TYPE}, str(wire.WIRE_VERSION)
 NO_DEADLINE = within(math.inf)
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
@@ -75,13 +77,18 @@ class Remote:
     def __init__(self, url: str, name: str, connection: Connection, tunnel: str | None = None) -> None:
         """Through a `tunnel`, the server is still addressed, and certified, by its own name."""
         address, self._given = Address.of(url), (url, name, connection)
-        self.url, self.name, self._root = address.url(), name, address.path
+        self.url, self.name, self._ca_file = address.url(), name, connection.ca_file
         self.key = hashlib.sha256(f"{address.url(with_user=True)} {name}".encode()).hexdigest()[:32]
-        self._model = f"/models/{quote(name, safe='')}"
-        self._headers = {"host": address.netloc, **address.authorization(connection.token)}
-        context = tls_context(connection.ca_file) if address.scheme == "https" else None
-        peer = Address.of(tunnel) if tunnel else address
-        self._transport = Transport(peer.host, peer.port, context, address.host)
+        self._model = f"{self.url}/models/{quote(name, safe='')}"
+        self._infer = httpx.URL(f"{self._model}/infer")  # parsed once, and not at every call
+        self._headers = {
+            "host": self._infer.netloc.decode(),
+            "user-agent": "cutline",
+            wire.VERSION: _WIRE,
+            **address.authorization(connection.token),
+        }
+        peer = Address.of(tunnel) if tunnel else None
+        self._transport = Transport(self._infer, self._ca_file, (peer.host, peer.port) if peer else None)
         self.closed, self.version = threading.Event(), connection.version
         self.follows = False  # whether its client moves on to new versions
         self.outdated = threading.Event()  # there is one, which has not been fetched
@@ -95,44 +102,102 @@ class Remote:
         self.closed.set()
         self._transport.close()
 
+    def infer(self, body: bytes, deadline: Deadline) -> tuple[wire.Reply, Trip]:
+        started = time.perf_counter()
+        with self._open("POST", self._infer, deadline, _MSGPACK, body, math.inf) as response:
+            first_byte = time.perf_counter()
+            answer = self._read(response, MAX_REPLY_BYTES)
+        ended = time.perf_counter()
+        try:
+            reply = wire.unpack(wire.Reply, answer)
+        except (BadMessage, TooLarge) as error:
+            raise self._foreign(str(error)) from error
+        return reply, Trip(
+            sent_bytes=len(body),
+            received_bytes=response.num_bytes_downloaded,
+            network_ms=max((ended - started) * 1000 - reply.server_ms, 0),
+            receive_ms=reply.receive_ms,
+            download_ms=(ended - first_byte) * 1000,
+            queue_ms=reply.queue_ms,
+        )
+
     @contextmanager
     def _open(
         self,
         method: str,
-        path: str,
+        url: httpx.URL | str,
         deadline: Deadline,
         headers: Mapping[str, str] | None = None,
         body: bytes = b"",
         silence_s: float = _SILENCE_S,
-    ) -> Iterator[HTTPResponse]:
+    ) -> Iterator[httpx.Response]:
         """A successful response whose body is still to be read."""
-
-        def left_s() -> float:
-            return 0 if self.closed.is_set() else deadline()
-
         sent = {**self._headers, **(headers or {}), wire.CHECKSUM: wire.checksum(body)}
+        sent["content-length"] = str(len(body))
+        limits = {"deadline": lambda: 0 if self.closed.is_set() else deadline(), "silence_s": silence_s}
         try:
-            with self._transport.request(
-                method, self._root + path, sent, body, left_s, silence_s
-            ) as response:
-                if not 200 <= response.status < 300:
-                    raise self._refusal(response)
-                yield response
-        except TimeoutError as error:
-            raise DeadlineExceeded(f"The server at {self.url} did not answer in time.") from error
+            request = httpx.Request(
+                method,
+                url,
+                headers=httpx.Headers(sent, "utf-8"),
+                stream=httpx.ByteStream(body),
+                extensions=limits,
+            )
+            transport, history = self._transport, list[httpx.Response]()
+            while True:
+                with closing(transport.handle_request(request)) as response:
+                    if response.is_success:
+                        response.history = history
+                        yield response
+                        return
+                    if not response.has_redirect_location:
+                        raise (
+                            self._refusal(response) if transport is self._transport else self._moved(request)
+                        )
+                history.append(response)
+                if len(history) > _MAX_REDIRECTS:
+                    raise self._foreign(f"it redirects over {_MAX_REDIRECTS} times")
+                transport = self._redirect(request, response.headers["location"], transport)
         except ssl.SSLCertVerificationError as error:
             raise Unauthorized(
                 f"The certificate of {self.url} is not trusted ({one_line(error)}). Pass its CA as ca_file."
             ) from error
-        except (OSError, HTTPException, zstandard.ZstdError) as error:
+        except FAILURES as error:
+            self._transport.drop_idle()  # after a change of network they are all dead, and each would cost a deadline
+            if isinstance(error, TimeoutError):
+                raise DeadlineExceeded(f"The server at {self.url} did not answer in time.") from error
+            way = " through the proxy that the environment names" if self._transport.proxy else ""
             raise Unavailable(
-                f"Cannot reach the server at {self.url} ({one_line(error)}). Is cutline serve running there?"
+                f"Cannot reach the server at {self.url}{way} ({one_line(error)}). Is cutline serve running there?"
             ) from error
 
-    def _refusal(self, response: HTTPResponse) -> CutlineError:
-        status = response.status
+    def _redirect(self, request: httpx.Request, location: str, transport: Transport) -> Transport:
+        """Points the request there. Another origin gets no token and no body, and TLS is never given up."""
+        before, url = request.url, request.url.join(location)
+        request.url = url
+        if (url.scheme, url.netloc) == (before.scheme, before.netloc):
+            return transport
+        if request.method != "GET" or url.scheme not in ("https", before.scheme):
+            raise self._moved(request)
+        request.headers.pop("authorization", None)
+        request.headers["host"] = url.netloc.decode()
+        elsewhere = Transport(url, self._ca_file)
+        elsewhere.close()  # so that it keeps no connection
+        return elsewhere
+
+    def _moved(self, request: httpx.Request) -> Unavailable:
+        return Unavailable(
+            f"{self.url} redirects to {request.url.scheme}://{request.url.netloc.decode()}, which is sent no token "
+            "and no input. If the server has moved there, connect to that address."
+        )
+
+    def _refusal(self, response: httpx.Response) -> CutlineError:
+        status = response.status_code
         try:
-            reply = ErrorReply.model_validate_json(self._read(response))
+            body = self._read(response) if wire.VERSION in response.headers else self._body(response)
+            reply = ErrorReply.model_validate_json(body)
+            if reply.request_id:  # it is the server's own, and not a gateway's
+                self._check_version(response)
             kind, message = error_class(reply.code), reply.message
         except ValidationError:  # a proxy in between, or not a Cutline server at all
             # Only a challenge to the very credentials that were sent is final. A captive portal's 403 will pass.
@@ -141,9 +206,7 @@ class Remote:
                 status == 401 and scheme and scheme in response.headers.get("www-authenticate", "").lower()
             )
             kind = Unauthorized if refused else {413: TooLarge, 429: Overloaded}.get(status, Unavailable)
-            message = (
-                f"{self.url} answered {status} {response.reason[:80]}, and not as a Cutline server does."
-            )
+            message = f"{self.url} answered {status} {response.reason_phrase[:80]}, and not as a Cutline server does."
         if status >= 500 or status in (408, 429):
             return (kind if issubclass(kind, Unavailable) else Unavailable)(message, _retry_after_s(response))
         if kind is WeightsMismatch and self.follows:
@@ -154,28 +217,48 @@ class Remote:
     def _foreign(self, why: str) -> Unavailable:
         return Unavailable(f"{self.url} did not answer as a Cutline server does ({why.rstrip('.')}).")
 
-    def _read(self, response: HTTPResponse, max_bytes: int = _MAX_JSON_BYTES) -> bytearray:
-        body = bytearray()
-        for chunk in _decoded(response):
-            body += chunk
-            if len(body) > max_bytes:
-                raise self._foreign(f"the reply is over {max_bytes:,} bytes")
-        if response.headers.get(wire.CHECKSUM) not in (None, wire.checksum(body)):
+    def _check_version(self, response: httpx.Response) -> None:
+        spoken = response.headers.get(wire.VERSION)
+        if spoken is None and "x-request-id" not in response.headers:  # such as a captive portal's page
+            raise self._foreign(f"the reply has no {wire.VERSION} header")
+        if spoken != _WIRE:
+            raise wire.WireMismatch.between(_WIRE, spoken or wire.UNNAMED_VERSION)
+
+    def _read(self, response: httpx.Response, max_bytes: int = _MAX_JSON_BYTES) -> bytearray:
+        """The whole body, once its wire version and its checksum are right."""
+        self._check_version(response)
+        body = self._body(response, max_bytes)
+        if response.headers.get(wire.CHECKSUM) != wire.checksum(body):
             raise Damaged(
                 f"The reply from {self.url} was damaged on its way, and does not match its checksum."
             )
         return body
 
+    def _body(self, response: httpx.Response, max_bytes: int = _MAX_JSON_BYTES) -> bytearray:
+        body = bytearray()
+        for chunk in self._chunks(response):
+            body += chunk
+            if len(body) > min(max_bytes, max(response.num_bytes_downloaded, _MAX_UNPACKED_BYTES)):
+                raise self._foreign(f"the reply is too large, at over {len(body):,} bytes")
+        return body
+
+    def _chunks(self, response: httpx.Response) -> Iterator[bytes]:
+        """httpx unpacks a chunk whole, so an encoding within another could fill the memory at a stroke."""
+        encoding = response.headers.get("content-encoding", "identity").lower()
+        if encoding not in ("identity", "gzip", "zstd"):
+            raise self._foreign(f"the reply's encoding is {encoding[:40]!r}")
+        return response.iter_raw() if encoding == "identity" else response.iter_bytes()
+
     def _ask(
         self,
         kind: type[Parsed],
         method: str,
-        path: str,
+        url: str,
         deadline: Deadline,
         body: bytes = b"",
         headers: Mapping[str, str] | None = None,
     ) -> Parsed:
-        with self._open(method, path, deadline, headers, body) as response:
+        with self._open(method, url, deadline, headers, body) as response:
             answer = self._read(response)
         try:
             return kind.model_validate_json(answer)
@@ -184,82 +267,59 @@ class Remote:
 
     def info(self, deadline: Deadline = NO_DEADLINE, version: str | None = None) -> ModelInfo:
         version = version or self.version
-        path = self._model + (f"?version={quote(version)}" if version else "")
-        info = self._ask(ModelInfo, "GET", path, deadline, headers=_COMPRESSED)
-        if not info.fingerprint.startswith(version or ""):  # the first release ignores the question
-            raise WeightsMismatch(
-                f"The server has the version {info.fingerprint} of {self.name}, not {version}."
-            )
-        return info
+        url = self._model + (f"?version={quote(version)}" if version else "")
+        return self._ask(ModelInfo, "GET", url, deadline, headers=_COMPRESSED)
 
     def report(self, report: DeviceReport, deadline: Deadline) -> ModelVersions:
-        return self._ask(
-            ModelVersions, "POST", "/devices", deadline, report.model_dump_json().encode(), _JSON
-        )
+        body = report.model_dump_json().encode()
+        return self._ask(ModelVersions, "POST", f"{self.url}/devices", deadline, body, _JSON)
 
     def plan(self, query: Mapping[str, Any]) -> PlanReport:
         params = {"model": self.name, **{key: value for key, value in query.items() if value is not None}}
-        return self._ask(PlanReport, "GET", f"/partition/best?{urlencode(params, doseq=True)}", NO_DEADLINE)
+        url = f"{self.url}/partition/best?{urlencode(params, doseq=True)}"
+        return self._ask(PlanReport, "GET", url, NO_DEADLINE)
 
     def profile(
         self, edge: str, engine: str, device: str, version: str, deadline: Deadline
     ) -> Profile | None:
         query = urlencode({"engine": engine, "device": device, "version": version})
         try:
-            return self._ask(Profile, "GET", f"{self._profile_path(edge)}?{query}", deadline)
+            return self._ask(Profile, "GET", f"{self._profile_url(edge)}?{query}", deadline)
         except NotFound:
             return None
 
     def register(self, profile: Profile, deadline: Deadline = NO_DEADLINE) -> None:
         body = profile.model_dump_json().encode()
-        with self._open("PUT", self._profile_path(profile.edge), deadline, _JSON, body) as response:
+        with self._open("PUT", self._profile_url(profile.edge), deadline, _JSON, body) as response:
             self._read(response)
 
-    def _profile_path(self, edge: str) -> str:
+    def _profile_url(self, edge: str) -> str:
         return f"{self._model}/profiles/{quote(edge, safe='')}"
 
     def download(self, file: str, version: str, wanted: range | None, deadline: Deadline) -> Iterator[bytes]:
         """The file's `wanted` bytes, and perhaps those after them; with None, all of them, sent compressed."""
         headers = _COMPRESSED if wanted is None else {"range": f"bytes={wanted.start}-{wanted.stop - 1}"}
-        path = f"{self._model}/files/{quote(file)}?version={quote(version)}"
-        with self._open("GET", path, deadline, headers) as response:
-            skip = wanted.start if wanted and response.status != 206 else 0  # a proxy may ignore the range
-            for chunk in _decoded(response):
+        url = f"{self._model}/files/{quote(file)}?version={quote(version)}"
+        with self._open("GET", url, deadline, headers) as response:
+            if not response.history:  # a redirect may lead to a plain file server
+                self._check_version(response)
+            skip = (
+                wanted.start if wanted and response.status_code != 206 else 0
+            )  # a proxy may ignore the range
+            for chunk in self._chunks(response):
                 yield chunk[skip:]
                 skip = max(skip - len(chunk), 0)
 
     def probe(self, size_bytes: int, deadline: Deadline) -> Trip:
         """The bytes are random, in case the link compresses."""
         body, started = os.urandom(size_bytes), time.perf_counter()
-        reply = self._ask(ProbeReply, "POST", "/probe", deadline, body)
+        reply = self._ask(ProbeReply, "POST", f"{self.url}/probe", deadline, body)
         return Trip(
             size_bytes, 0, (time.perf_counter() - started) * 1000, reply.receive_ms, 0, reply.queue_ms
         )
 
-    def infer(self, body: bytes, deadline: Deadline) -> tuple[wire.Reply, Trip]:
-        started, headers = time.perf_counter(), {"content-type": wire.MEDIA_TYPE}
-        with self._open("POST", f"{self._model}/infer", deadline, headers, body, math.inf) as response:
-            first_byte = time.perf_counter()
-            answer = self._read(response, MAX_REPLY_BYTES)
-        ended = time.perf_counter()
-        try:
-            reply = wire.unpack(wire.Reply, answer)
-        except (BadMessage, TooLarge) as error:  # such as a captive portal's page
-            raise self._foreign(str(error)) from error
-        network_ms, download_ms = (
-            max((ended - started) * 1000 - reply.server_ms, 0),
-            (ended - first_byte) * 1000,
-        )
-        return reply, Trip(len(body), len(answer), network_ms, reply.receive_ms, download_ms, reply.queue_ms)
 
-
-def _decoded(response: HTTPResponse) -> Iterator[bytes]:
-    if response.headers.get("content-encoding") == "zstd":
-        return map(zstandard.ZstdDecompressor().decompressobj().decompress, body_of(response))
-    return body_of(response)
-
-
-def _retry_after_s(response: HTTPResponse) -> float | None:
+def _retry_after_s(response: httpx.Response) -> float | None:
     text = response.headers.get("retry-after", "")
     try:
         seconds = float(text) if text[:1].isdigit() else parsedate_to_datetime(text).timestamp() - time.time()

@@ -1,29 +1,34 @@
-"""HTTP/1.1 on pooled connections, with one deadline over all of a request, from the name lookup on.
+"""An httpx transport with one deadline over all of a request, from the name lookup to the reply's last byte.
 
-Libraries time each socket operation, which a trickling link never trips, and httpx alone took a slow device
-as long as encoding its photo. The standard library parses the replies.
+httpx's own timeouts start again with every byte, so a link that trickles never trips them.
 """
 
 from __future__ import annotations
 
-import io
 import socket
 import ssl
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent import futures
-from contextlib import contextmanager, suppress
-from http.client import HTTPResponse, IncompleteRead
-from typing import Any
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpcore
+import httpx
+
+from edge_client.network.address import proxy_for, tls_context
 
 _POLL_S = 0.1  # how soon a waiting request notices that its deadline has changed
 _CONNECT_S = 10.0
-_KEEP_ALIVE_S, _MAX_IDLE = 300, 32
-_CHUNK_BYTES = 2**18
+_MAX_AGE_S = 300  # even a busy connection is replaced, so that it follows a name to its new address
+_MAX_IDLE = 32
 
+Value = TypeVar("Value")
 # The seconds that are left. It is asked often, so it may move or be cancelled.
 Deadline = Callable[[], float]
+FAILURES = (OSError, httpcore.ProtocolError, httpcore.ProxyError, httpx.RequestError, httpx.InvalidURL)
 
 
 def within(seconds: float) -> Deadline:
@@ -31,148 +36,170 @@ def within(seconds: float) -> Deadline:
     return lambda: until - time.perf_counter()
 
 
-def next_wait_s(deadline: Deadline) -> float:
+def _next_wait_s(deadline: Deadline) -> float:
     if (left_s := deadline()) <= 0:
         raise TimeoutError
     return min(left_s, _POLL_S)
 
 
-class _Connection(io.RawIOBase):
-    """A socket as one request sees it. `silence_s` bounds each wait for the other end."""
+class Transport(httpx.BaseTransport):
+    """To one origin. A request's extensions hold its `deadline`, and the `silence_s` that bounds each wait.
 
-    def __init__(self, link: socket.socket, deadline: Deadline, silence_s: float) -> None:
-        self._link, self._deadline, self._silence_s = link, deadline, silence_s
+    httpcore's pool is not used: it closes connections under the threads that read them, and it takes a lock,
+    whereas a collection may close the client on any thread, at any moment.
+    """
 
-    def _wait_for(self, operation: Callable[[Any], int], buffer: Any) -> int:
-        silence = within(self._silence_s)
-        while True:
-            self._link.settimeout(min(next_wait_s(self._deadline), next_wait_s(silence)))
-            try:
-                return operation(buffer)
-            except TimeoutError as error:
-                if error.errno:  # the kernel has given the connection up
-                    raise
-
-    def send(self, data: bytes) -> None:
-        rest = memoryview(data)
-        while rest:
-            rest = rest[self._wait_for(self._link.send, rest) :]
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        return self._wait_for(self._link.recv_into, buffer)
-
-    def makefile(self, _: str) -> io.BufferedReader[_Connection]:
-        return io.BufferedReader(self)
-
-
-def body_of(response: HTTPResponse) -> Iterator[bytes]:
-    while chunk := response.read1(_CHUNK_BYTES):
-        yield chunk
-    if response.length:
-        raise IncompleteRead(b"", response.length)
-    response.read()  # marks an empty body as read
-
-
-class Transport:
-    """Raises OSError, of which TimeoutError is one, and http.client's HTTPException."""
-
-    def __init__(self, host: str, port: int, context: ssl.SSLContext | None, certified_as: str) -> None:
-        self._host, self._port, self._context, self._certified_as = host, port, context, certified_as
-        self._address: str | None = None
-        self._lock = threading.RLock()  # a collection may close the client on any thread, at any moment
-        self._idle: list[tuple[socket.socket, float]] = []
+    def __init__(self, url: httpx.URL, ca_file: Path | None, tunnel: tuple[str, int] | None = None) -> None:
+        self._context = tls_context(ca_file) if url.scheme == "https" else None
+        self.proxy, self._tunnel = None if tunnel else proxy_for(url), tunnel
+        self._origin = {"scheme": url.raw_scheme, "host": url.raw_host, "port": url.port}
+        self._idle: list[_Connection] = []
         self._closed = False
 
-    @contextmanager
-    def request(
-        self,
-        method: str,
-        target: str,
-        headers: Mapping[str, str],
-        body: bytes,
-        deadline: Deadline,
-        silence_s: float,
-    ) -> Iterator[HTTPResponse]:
-        """The response, whose body is still to be read."""
-        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        head = f"{method} {target} HTTP/1.1\r\n{lines}content-length: {len(body)}\r\n\r\n"
-        link, reusable = self._take() or self._connect(deadline), False
-        try:
-            connection = _Connection(link, deadline, silence_s)
-            with suppress(ConnectionError, ssl.SSLError):  # a refusal may have come before the body was sent
-                connection.send(head.encode() + body)
-            with HTTPResponse(connection) as response:  # type: ignore[arg-type]
-                response.begin()
-                yield response
-                reusable = response.isclosed() and not response.will_close
-        except OSError:
-            self._drop_idle()  # after a change of network they are all dead, and each would cost a deadline
-            raise
-        finally:
-            with self._lock:
-                if reusable and not self._closed and len(self._idle) < _MAX_IDLE:
-                    self._idle.append((link, time.monotonic()))
-                else:
-                    link.close()
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        """Raises `FAILURES`, of which TimeoutError is one. So does the body, which is still to be read."""
+        url = httpcore.URL(**self._origin, target=request.url.raw_path)  # type: ignore[arg-type]
+        if kept := self._take():
+            try:
+                return self._exchange(kept, url, request)
+            except (ConnectionError, ssl.SSLError, httpcore.RemoteProtocolError):
+                self.drop_idle()  # it had gone stale, and each of Cutline's requests is safe to repeat
+        link = _Socket(self._tunnel)
+        maker = httpcore.ConnectionPool(self._context, self.proxy, network_backend=link)
+        return self._exchange((maker.create_connection(url.origin), link), url, request)
 
-    def _take(self) -> socket.socket | None:
-        with self._lock:
-            while self._idle:
-                link, since = self._idle.pop()
-                if time.monotonic() - since < _KEEP_ALIVE_S and _is_open(link):
-                    return link
+    def _exchange(self, connection: _Connection, url: httpcore.URL, request: httpx.Request) -> httpx.Response:
+        http, link = connection
+        link.limits = request.extensions
+        try:
+            reply = http.handle_request(
+                httpcore.Request(request.method, url, headers=request.headers.raw, content=request.stream)  # type: ignore[arg-type]
+            )
+        except BaseException:
+            link.close()
+            raise
+        body = _Body(reply, lambda: self._keep(connection))
+        return httpx.Response(reply.status, headers=reply.headers, stream=body, extensions=reply.extensions)
+
+    def _take(self) -> _Connection | None:
+        with suppress(IndexError):
+            while True:
+                _, link = connection = self._idle.pop()
+                if link.is_fresh():
+                    return connection
                 link.close()
         return None
 
-    def _connect(self, deadline: Deadline) -> socket.socket:
+    def _keep(self, connection: _Connection) -> None:
+        http, link = connection
+        link.limits = {}  # a deadline may refer to its whole call
+        if http.is_idle() and len(self._idle) < _MAX_IDLE:
+            self._idle.append(connection)
+        else:
+            link.close()
+        if self._closed:
+            self.drop_idle()
+
+    def drop_idle(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop()[1].close()
+
+    def close(self) -> None:
+        """Requests that are under way close their own connections as they end."""
+        self._closed = True
+        self.drop_idle()
+
+
+class _Body(httpx.SyncByteStream):
+    def __init__(self, reply: httpcore.Response, done: Callable[[], None]) -> None:
+        self._reply, self._done = reply, done
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self._reply.iter_stream()
+
+    def close(self) -> None:
+        self._reply.close()
+        self._done()
+
+
+class _Socket(httpcore.NetworkBackend, httpcore.NetworkStream):
+    """One connection's socket, which waits within the `limits` of the request that has it."""
+
+    def __init__(self, tunnel: tuple[str, int] | None) -> None:
+        self.limits: dict[str, Any] = {}
+        self._tunnel, self._opened = tunnel, time.monotonic()
+        self._socket: Any = None
+        self._unsent: list[bytes] = []
+
+    def connect_tcp(self, host: str, port: int, *_: Any, **__: Any) -> _Socket:
         """On a thread of its own, since a name lookup takes no timeout."""
         opening: futures.Future[socket.socket] = futures.Future()
+        address, deadline = self._tunnel or (host, port), self.limits["deadline"]
 
         def work() -> None:
             try:
-                opening.set_result(self._open())
+                opening.set_result(socket.create_connection(address, _CONNECT_S))
             except (OSError, UnicodeError) as error:
                 opening.set_exception(error if isinstance(error, OSError) else OSError(error))
 
-        next_wait_s(deadline)
+        _next_wait_s(deadline)
         threading.Thread(target=work, name="cutline-connect", daemon=True).start()
         try:
-            while not futures.wait([opening], next_wait_s(deadline)).done:
+            while not futures.wait([opening], _next_wait_s(deadline)).done:
                 pass
         except BaseException:
             opening.add_done_callback(lambda late: None if late.exception() else late.result().close())
             raise
-        return opening.result()
+        self._socket = opening.result()
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return self
 
-    def _open(self) -> socket.socket:
-        """The last address that worked is used for as long as it does, so a dead name server costs nothing."""
-        address, self._address = self._address or self._host, None
-        link = socket.create_connection((address, self._port), _CONNECT_S)
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if self._context:
-            link = self._context.wrap_socket(link, server_hostname=self._certified_as)
-        self._address = link.getpeername()[0]
-        return link
+    def start_tls(
+        self, ssl_context: ssl.SSLContext, server_hostname: str | None = None, timeout: float | None = None
+    ) -> _Socket:
+        self._socket = ssl_context.wrap_socket(
+            self._socket, server_hostname=server_hostname, do_handshake_on_connect=False
+        )
+        self._wait_for(self._socket.do_handshake)
+        return self
 
-    def _drop_idle(self) -> None:
-        with self._lock:
-            while self._idle:
-                self._idle.pop()[0].close()
-        self._address = None
+    def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        """A request leaves whole, when its reply is asked for. A head on its own would wake the server twice."""
+        self._unsent.append(buffer)
+
+    def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        if self._unsent:
+            rest, self._unsent = memoryview(b"".join(self._unsent)), []
+            with suppress(ConnectionError, ssl.SSLError):  # a refusal may have come before the body was sent
+                while rest:
+                    rest = rest[self._wait_for(self._socket.send, rest) :]
+        return self._wait_for(self._socket.recv, max_bytes)
+
+    def _wait_for(self, operation: Callable[..., Value], *arguments: Any) -> Value:
+        silence = within(self.limits["silence_s"])
+        while True:
+            self._socket.settimeout(min(_next_wait_s(self.limits["deadline"]), _next_wait_s(silence)))
+            try:
+                return operation(*arguments)
+            except TimeoutError as error:
+                if error.errno:  # the kernel has given the connection up
+                    raise
+
+    def is_fresh(self) -> bool:
+        """An idle connection has nothing to read, unless the other end has closed it."""
+        self._socket.setblocking(False)
+        try:
+            self._socket.recv(1)
+        except (BlockingIOError, ssl.SSLWantReadError):
+            return time.monotonic() - self._opened < _MAX_AGE_S
+        except OSError:
+            pass
+        return False
 
     def close(self) -> None:
-        self._closed = True
-        self._drop_idle()
+        if self._socket:
+            self._socket.close()
 
 
-def _is_open(link: socket.socket) -> bool:
-    """An idle connection has nothing to read, unless the other end has closed it."""
-    link.setblocking(False)
-    try:
-        link.recv(1)
-    except OSError as error:
-        return isinstance(error, BlockingIOError | ssl.SSLWantReadError)
-    return False
+_Connection = tuple[httpcore.ConnectionInterface, _Socket]

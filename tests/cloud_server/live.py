@@ -22,7 +22,9 @@ def fields(bundle, seed=0, cut="block", codec="raw", **changes):
 
 
 def infer(http, fields, name="tiny", **options):
-    return http.post(f"/models/{name}/infer", content=msgpack.packb(fields), **options)
+    body = msgpack.packb(fields)
+    headers = {wire.CHECKSUM: wire.checksum(body), **options.pop("headers", {})}
+    return http.post(f"/models/{name}/infer", content=body, headers=headers, **options)
 
 
 def unpacked(response):
@@ -51,8 +53,8 @@ def metric(http, name, **labels):
 def send_by_hand(port, body, length=None):
     """An open socket that has sent `body`, which may be only the start of what it announced."""
     link = socket.create_connection(("127.0.0.1", port), timeout=30)
-    head = f"POST /models/tiny/infer HTTP/1.1\r\nhost: x\r\ncontent-length: {length or len(body)}\r\n\r\n"
-    link.sendall(head.encode() + body)
+    head = f"POST /models/tiny/infer HTTP/1.1\r\nhost: x\r\ncontent-length: {length or len(body)}\r\n"
+    link.sendall(f"{head}{wire.CHECKSUM}: {wire.checksum(body)}\r\n\r\n".encode() + body)
     return link
 
 

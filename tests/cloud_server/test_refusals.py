@@ -17,7 +17,7 @@ def nested(depth):
 
 
 BAD_REQUESTS = {
-    "version": ({"cutline": 2}, 400, "bad_message"),
+    "version": ({"cutline": 3}, 503, "wire_mismatch"),
     "fingerprint": ({"fingerprint": "other"}, 409, "weights_mismatch"),
     "cut": ({"cut": "blok"}, 422, "unknown_cut"),
     "local cut": ({"cut": "output"}, 422, "unknown_cut"),

@@ -51,16 +51,15 @@ def test_a_flipped_bit_costs_neither_the_answer_nor_its_value(guarded, mode, nea
     assert (link.mode, found) == ("pass", "right, on the device" if fallback and in_body else "right")
 
 
-def test_the_checksum_is_xxh3_and_is_optional(guarded, bundles):
+def test_the_checksum_is_xxh3_and_is_required(guarded, bundles):
     body = msgpack.packb(infer_fields(bundles[0], "input", "raw", [damage.IDS]))
     with httpx.Client(headers={"authorization": f"Bearer {damage.TOKEN}"}, trust_env=False) as http:
         without, right, wrong = (
             http.post(f"{guarded.url}/models/words0/infer", content=body, headers=headers)
             for headers in ({}, {"cutline-xxh3": xxh3_64_hexdigest(body)}, {"cutline-xxh3": "1"})
         )
-    for reply in (without, right):
-        assert (reply.status_code, reply.headers["cutline-xxh3"]) == (200, xxh3_64_hexdigest(reply.content))
-    assert refusal(wrong) == (400, "damaged")
+    assert (right.status_code, right.headers["cutline-xxh3"]) == (200, xxh3_64_hexdigest(right.content))
+    assert refusal(without) == refusal(wrong) == (400, "damaged")
 
 
 @pytest.mark.parametrize("how", damage.SPOILERS)

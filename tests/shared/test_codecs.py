@@ -182,8 +182,7 @@ def test_a_record_that_lies_about_its_size_is_refused_before_allocating():
         (b"", "truncated"),
         (b"<html>", "not msgpack"),
         (msgpack.packb({"tensors": []}), "not a Cutline message"),
-        (msgpack.packb({"cutline": 2}), "wire version 1, not 2"),
-        (msgpack.packb({"cutline": 1, "cut": "a"}), "fingerprint"),
+        (msgpack.packb({"cutline": 2, "cut": "a"}), "fingerprint"),
     ],
 )
 def test_a_foreign_body_is_named(body, message):
