@@ -25,7 +25,7 @@ from shared.scratch import scratch_folder
 
 def _keep_replica_on_loopback() -> None:
     """Once its app is built, a replica opens a port for other replicas on every interface. No option moves it."""
-    replica = require("ray.serve._private.replica", "ray")
+    replica: Any = require("ray.serve._private.replica", "ray")
     add_port = replica.add_port_to_grpc_server
     replica.add_port_to_grpc_server = lambda server, address: add_port(
         server, address.replace("[::]", "127.0.0.1")

@@ -85,7 +85,8 @@ def read_answer(
         boxes = view.in_photo(found.boxes, found.relative).round(2).tolist()
         masks = [None] * len(boxes) if found.masks is None else found.masks
         rows = zip(found.classes.tolist(), found.scores.tolist(), boxes, masks, strict=True)
-        return Answer() if others else Answer(boxes=[Box(i, meaning.label(i), *rest) for i, *rest in rows])
+        listed = [Box(index, meaning.label(index), score, box, mask) for index, score, box, mask in rows]
+        return Answer() if others else Answer(boxes=listed)
     if meaning.task is None or not (meaning.task == "segmentation" or has_rows(main_tensor(output, meaning))):
         return Answer()
     if len(scores := class_scores(output, meaning)) != 1:

@@ -43,7 +43,7 @@ def most_certifiable(samples: int) -> float:
 
 def metric_for(meaning: Meaning, output: Any, wanted: Metric | None = None) -> Metric:
     """`wanted`, if the output allows it, or else the task's own."""
-    shape = getattr(main_tensor(output, meaning), "shape", ())
+    shape = list(getattr(main_tensor(output, meaning), "shape", ()))
     suits = {
         "top1": len(shape) == 2 and shape[1] > 1,  # a close call can be told only in a plain table of classes
         "labels": meaning.task in ("classification", "multi-label"),

@@ -17,6 +17,8 @@ from dag.graph.sizes import Expression, Shapes, evaluate
 from shared.errors import LayerFailed, Unusual, naming_shortages, one_line, shortage
 from shared.heap import returning_large_blocks
 
+ort.disable_telemetry_events()  # for a program that imported ONNX Runtime before Cutline
+
 UNUSUAL = "unusual"  # a slice's last output, if it watches for such values
 PROBE_SIZE = 64
 

@@ -73,7 +73,7 @@ class Transport(httpx.BaseTransport):
         link.limits = request.extensions
         try:
             reply = http.handle_request(
-                httpcore.Request(request.method, url, headers=request.headers.raw, content=request.stream)  # type: ignore[arg-type]
+                httpcore.Request(request.method, url, headers=request.headers.raw, content=request.stream)
             )
         except BaseException:
             link.close()

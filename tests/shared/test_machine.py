@@ -144,3 +144,14 @@ def test_only_a_command_changes_the_allocators_settings(user, place):
     env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
     printed = subprocess.check_output([sys.executable, "-c", _ALLOCATING, user], env=env, text=True)
     assert printed.split()[-1] == place
+
+
+@pytest.mark.parametrize("first", ["dag.engines.runtime", "cutline"])
+def test_onnx_runtime_keeps_no_telemetry(tmp_path, first):
+    """With it on, ONNX Runtime stores a device id and a queue of events in the user's cache."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("ORT_", "XDG_", "CI"))}
+    program = f"import {first}, os, onnxruntime; onnxruntime.get_device(); print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    assert (
+        subprocess.check_output([sys.executable, "-c", program], env=env | {"HOME": str(tmp_path)}) == b"1\n"
+    )
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
