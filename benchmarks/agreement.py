@@ -9,7 +9,6 @@ from __future__ import annotations
 import statistics
 import sys
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,13 +18,13 @@ from cutline.calibration.trials import Calibrator
 from cutline.server_process import ServerProcess
 from dag.bundle.manifest import CALIBRATION
 from dag.bundle.reader import Bundle
-from dag.engines.select import Engine
-from dag.planning.candidates import Candidate
+from dag.engines.backend import open_backend
+from dag.planning.costs import Machine
+from dag.planning.plan import Pass
 from dag.planning.planner import Planner
-from dag.planning.report import describe
 from dag.planning.timing import Conditions
 from dag.scores import main_tensor
-from edge_client.api import client_on, open_device, patient_options
+from edge_client.api import open_device, patient_options, split_on
 from shared.options import LINKS, Goal
 
 LEVEL = 0.99
@@ -39,8 +38,8 @@ def held_out(folder: Path, bundle: Path, count: int) -> list[Any]:
     return [unseen[index * len(unseen) // count] for index in range(count)]
 
 
-def label(one: Candidate) -> str:
-    return "on the device" if one.local and not one.trial else describe(one).label
+def label(one: Pass) -> str:
+    return "on the device" if one.local and not one.trial else one.summary().label
 
 
 def on_unseen(
@@ -56,19 +55,19 @@ def on_unseen(
     ):
 
         def results(cut: str, plan: Any = None) -> list[Any]:
-            with closing(client_on(device, patient_options(cut=cut), plan=plan)) as client:
-                return [client.run(((photo,), {})) for photo in unseen]
+            with split_on(device, patient_options(cut=cut), plan=plan) as split:
+                return [split.run(photo) for photo in unseen]
 
-        device.try_int8()
+        device.check_precisions()
         costs, exact = (
             device.costs(device.measure()),
             [main_tensor(r.output).argmax() for r in results("output")],
         )
         for cut, whole in (*((cut, True) for cut in (*cuts, "output")), (cuts[-1], False)):
-            held = {
-                layer: ms for layer, ms in costs.device_ms.items() if whole or layer in bundle.cut(cut).device
-            }
-            planner = Planner(replace(costs, device_ms=held), Goal(min_agreement=LEVEL), bundle.cut(cut))
+            own, layers = costs.device, bundle.cut("output" if whole else cut).device
+            held = {layer: ms for layer, ms in own.layer_ms.items() if layer in layers}
+            machine = Machine({**own.times, own.engine: held}, own.codecs, own.call_ms)
+            planner = Planner(replace(costs, device=machine), Goal(min_agreement=LEVEL), bundle.cut(cut))
             plan = planner.best(Conditions(LINKS["3g"], device_factor=5))
             made = results(cut, plan)
             yield (
@@ -87,7 +86,7 @@ def main() -> None:
     for title in sys.argv[2:] or GRID_MODELS:
         bundle = Bundle(bundle_for(GRID_MODELS[title]))
         inputs = photos(Path(sys.argv[1]), bundle.folder, 10**6)
-        calibration = Calibrator(Engine(bundle), [[x] for x in inputs[0::2]], None).run(
+        calibration = Calibrator(open_backend(bundle), [[x] for x in inputs[0::2]], None).run(
             list(map(bundle.cut, CUTS[title]))
         )
         (bundle.folder / CALIBRATION).write_text(calibration.model_dump_json())

@@ -14,7 +14,7 @@ import numpy as np
 
 import cutline
 from benchmarks.rig import slowed
-from cutline.measure.bench import Bench, Scenario, through
+from cutline.measure.bench import Bench, Case, Scenario, through
 from dag.planning.planner import Planner
 from dag.scores import main_tensor
 from edge_client.api import open_device
@@ -90,7 +90,7 @@ def slowed_bench(
     """A bench whose profile was measured, and registered, while the device was slowed."""
     options = ClientOptions.of(codec=codec, edge=EDGE)
     with open_device(url, name, model, options) as device:
-        device.try_int8()
+        device.check_precisions()
         with slowed():
             bench = Bench(device, options, [((photo,), {}) for photo in photos])
         yield bench
@@ -113,7 +113,8 @@ def classic_methods(stack: ExitStack, classic: Bench, scenario: Scenario, limit:
     ranked = sorted(planner.allowed, key=score)[:_MAX_CONTENDERS]
     return [
         cutline_method(
-            stack.enter_context(classic.caller(classic.bundle.cut(c.cut), scenario, c)), classic.calls
+            stack.enter_context(classic.caller(Case(classic.bundle.cut(c.first.cut), scenario, c))),
+            classic.calls,
         )
         for c in ranked
         if score(c) < _CONTENDER * score(ranked[0])

@@ -16,8 +16,8 @@ from torch.utils import _pytree as pytree
 
 from dag.capture.export import trace
 from dag.capture.onnx_export import export_values
-from dag.capture.onnx_operators import operator_key
-from dag.engines.onnx_checks import add_checks
+from dag.capture.onnx_operators import node_key
+from dag.engines.onnxruntime.checks import add_checks
 from dag.pytorch.calls import sign
 
 _TRIALS = 60
@@ -141,7 +141,7 @@ def _operators(outputs: Sequence[torch.fx.Node]) -> set[tuple[str, str]]:
         if (node := pending.pop()) not in seen:
             seen.add(node)
             pending += node.all_input_nodes
-    return set(filter(None, map(operator_key, seen)))
+    return set(filter(None, map(node_key, seen)))
 
 
 @torch.no_grad()

@@ -7,7 +7,6 @@ so the walker is checked apart, in this process.
 from __future__ import annotations
 
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -17,8 +16,8 @@ from benchmarks.rig import GRID_MODELS, bundle_for, photos, verdict
 from cutline.models.sources import load_model
 from cutline.server_process import ServerProcess
 from dag.bundle.reader import Bundle
-from dag.engines.select import Engine
-from edge_client.api import client_on, open_device, patient_options
+from dag.engines.backend import open_backend
+from edge_client.api import open_device, patient_options, split_on
 from shared.options import ClientOptions
 
 
@@ -30,8 +29,8 @@ def check(spec: str, folder: Path) -> bool:
         load_model(spec, random_weights=random_weights).model,
     )
     (x,) = photos(folder, bundle.folder, 1)
-    expected, walker = model(x), Engine(bundle, "walker")
-    _resident = walker.walker(bundle.inputs, bundle.graph.outputs)  # keeps the layers loaded between cuts
+    expected, walker = model(x), open_backend(bundle, "walker")
+    _resident = walker.part(bundle.inputs, bundle.graph.outputs)  # keeps the layers loaded between cuts
     outcomes: dict[str, list[bool]] = {"walker": [], "onnx": [], "hooks": []}
     with (
         ServerProcess(bundle.folder) as server,
@@ -43,8 +42,8 @@ def check(spec: str, folder: Path) -> bool:
             (scores,) = made if cut.local else walker.part(cut.crossing, cut.returned)(made, [x.shape])
             outcomes["walker"].append(same(scores, expected))
             for device in (one for one in (fetched, hooked) if cut.name in one.runner.cuts):
-                with closing(client_on(device, patient_options(cut=cut.name, codec="raw"))) as client:
-                    result = client.run(((x,), {}))
+                with split_on(device, patient_options(cut=cut.name, codec="raw")) as split:
+                    result = split.run(x)
                 outcomes[device.runner.engine].append(
                     same(result.output, expected) and result.ran_locally == cut.local
                 )

@@ -30,7 +30,7 @@ import cutline
 from benchmarks.rig import print_table, verdict
 from cutline.server_process import ServerProcess
 from dag.bundle.reader import Bundle
-from dag.engines.select import Engine
+from dag.engines.backend import open_backend
 from dag.pytorch.paused import ForwardPass
 from dag.pytorch.tensors import DTYPES, to_array, to_tensors
 from dag.replay.trace import Recorder
@@ -78,7 +78,7 @@ class Seed:
 
 def infer_fields(bundle: Bundle, cut: str, codec: str, inputs: Sequence[torch.Tensor]) -> dict[str, Any]:
     shapes = [list(leaf.shape) for leaf in inputs]
-    values = Engine(bundle, "walker").part(bundle.inputs, bundle.cut(cut).crossing)(inputs, shapes)
+    values = open_backend(bundle, "walker").part(bundle.inputs, bundle.cut(cut).crossing)(inputs, shapes)
     return _fields(bundle, cut, codec, values, shapes=shapes)
 
 

@@ -11,8 +11,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.rig import bundle_for, print_table, verdict
 from dag.bundle.reader import Bundle
-from dag.engines.select import Engine
-from dag.engines.walker import Walker
+from dag.engines.backend import open_backend
+from dag.engines.walker.walk import Walker
 from dag.profiling.memory import Workload, bundle_memory
 from dag.pytorch.modules import weights_of
 from dag.pytorch.tensors import to_tensors
@@ -46,7 +46,7 @@ def main() -> bool:
     rows, worst = [], 0.0
     for name, (spec, random_weights) in MODELS.items():
         bundle = Bundle(bundle_for(spec, random_weights))
-        walker = Engine(bundle, "walker").walker(bundle.inputs, bundle.graph.outputs)
+        walker = open_backend(bundle, "walker").part(bundle.inputs, bundle.graph.outputs)
         weights = sum(weight.nbytes for layer in walker.layers for weight in weights_of(layer).values())
         for batch in BATCHES:
             estimate = bundle_memory(bundle, Workload(batch))

@@ -20,7 +20,7 @@ from torch.utils import _pytree as pytree
 from benchmarks.differential import Case, Finding, compare
 from benchmarks.operator_cases import CASES, WRITES
 from benchmarks.rig import verdict
-from dag.capture.onnx_operators import TRUSTED
+from dag.engines.onnxruntime.operators import TRUSTED
 
 _DTYPES = (torch.float32, torch.int64, torch.uint8, torch.bool)
 _SAMPLES = 8

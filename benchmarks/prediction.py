@@ -7,7 +7,6 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from benchmarks.agreement import LEVEL, held_out
 from benchmarks.cells import GRID_LINKS, slowed_bench
@@ -21,19 +20,18 @@ from benchmarks.rig import (
     slowed,
     verdict,
 )
-from cutline.measure.bench import Bench
+from cutline.measure.bench import Bench, Case
 from dag.planning.planner import Planner
-from dag.planning.timing import predict
 from shared.options import Goal
 
 PHOTOS, _UNSEEN = 7, 40
 _CONTENDER = 1.5  # a cut predicted beyond this factor of the best cannot win, and is timed once
 
 
-def medians_ms(bench: Bench, jobs: Sequence[Any], count: int) -> list[float]:
-    """The jobs take turns on each photo. Loading is not what is timed, so it runs at full speed."""
+def medians_ms(bench: Bench, cases: Sequence[Case], count: int) -> list[float]:
+    """The cases take turns on each photo. Loading is not what is timed, so it runs at full speed."""
     with ExitStack() as stack:
-        callers = [stack.enter_context(bench.caller(*job[:3])) for job in jobs]
+        callers = [stack.enter_context(bench.caller(case)) for case in cases]
         with slowed():
             times = [[run(call).timings["total"] for run in callers] for call in bench.calls[:count]]
     return [statistics.median(column) for column in zip(*times, strict=True)]
@@ -50,10 +48,11 @@ def chosen() -> list[bool]:
                 now, row = bench.conditions(scenario.link), []
                 for goal, step in ((Goal(), 4), (Goal(min_agreement=LEVEL), 1)):
                     plan = Planner(bench.costs, goal).best(now)
-                    with bench.caller(bench.bundle.cut(plan.cut), scenario, plan) as run, slowed():
+                    case = Case(bench.bundle.cut(plan.first.cut), scenario, plan)
+                    with bench.caller(case) as run, slowed():
                         mean_ms = statistics.fmean(run(call).timings["total"] for call in bench.calls[::step])
-                    errors.append(predict(plan, now).total / mean_ms - 1)
-                    row.append(f"{predict(plan, now).total:.0f} / {mean_ms:.0f}")
+                    errors.append(bench.predicted_ms(case) / mean_ms - 1)
+                    row.append(f"{bench.predicted_ms(case):.0f} / {mean_ms:.0f}")
                 table.append([title, scenario.name, *row])
                 print(*table[-1], file=sys.stderr, flush=True)
     print_table(["Model", "Link", "Exact: predicted / measured ms", f"At {LEVEL}"], table)
@@ -70,22 +69,26 @@ def cuts() -> list[bool]:
             one_core_server(bundle) as server,
             slowed_bench(server.url, bundle.name, photos(Path(sys.argv[1]), bundle, PHOTOS)) as bench,
         ):
-            jobs = bench.jobs(GRID_LINKS, bench.default_cuts())
-            predicted = [predict(job[2], bench.conditions(job[1].link)).total for job in jobs]
-            best = {job[1].name: total for job, total in zip(jobs, predicted, strict=True) if job[3]}
+            cases = bench.cases(GRID_LINKS, bench.default_cuts())
+            predicted = list(map(bench.predicted_ms, cases))
+            best = {
+                case.scenario.name: total for case, total in zip(cases, predicted, strict=True) if case.chosen
+            }
             measured = [
-                medians_ms(bench, [job], 3 if total < _CONTENDER * best[job[1].name] else 1)[0]
-                for job, total in zip(jobs, predicted, strict=True)
+                medians_ms(bench, [case], 3 if total < _CONTENDER * best[case.scenario.name] else 1)[0]
+                for case, total in zip(cases, predicted, strict=True)
             ]
             for scenario in GRID_LINKS:
-                cell = [index for index, job in enumerate(jobs) if job[1] is scenario]
+                cell = [index for index, case in enumerate(cases) if case.scenario is scenario]
                 misses = [abs(predicted[index] / measured[index] - 1) for index in cell]
                 # The chosen plan meets the fastest of the others again, side by side.
-                ours, rival, *_ = (jobs[i] for i in sorted(cell, key=lambda i: (not jobs[i][3], measured[i])))
+                ours, rival, *_ = (
+                    cases[i] for i in sorted(cell, key=lambda i: (not cases[i].chosen, measured[i]))
+                )
                 chosen_ms, rival_ms = medians_ms(bench, [ours, rival], PHOTOS)
                 errors += misses
                 regrets.append(max(chosen_ms / rival_ms - 1, 0))
-                plans = f"{chosen_ms:.0f} ({ours[0].name})", f"{rival_ms:.0f} ({rival[0].name})"
+                plans = f"{chosen_ms:.0f} ({ours.cut.name})", f"{rival_ms:.0f} ({rival.cut.name})"
                 table.append(
                     [
                         title,

@@ -31,7 +31,7 @@ from benchmarks.rig import (
     verdict,
 )
 from dag.bundle.reader import Bundle
-from dag.engines.select import Engine
+from dag.engines.backend import open_backend
 from dag.pytorch.tensors import decode_tensors, to_array, to_tensors
 from shared import codecs, wire
 
@@ -70,7 +70,7 @@ class Workload:
 
     def __init__(self, folder: Path, cut_name: str, clients: int = CLIENTS) -> None:
         bundle = Bundle(folder)
-        cut, engine, example = bundle.cut(cut_name), Engine(bundle), to_tensors(bundle.example_inputs())
+        cut, engine, example = bundle.cut(cut_name), open_backend(bundle), to_tensors(bundle.example_inputs())
         self._shapes = [list(leaf.shape) for leaf in example]
         crossing = engine.part(bundle.inputs, cut.crossing)(example, self._shapes)
         self._tail = engine.part(cut.crossing, cut.returned)

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 import cutline
 from benchmarks.rig import print_table, verdict
 from dag.bundle.calls import bind
-from dag.engines.select import Engine
+from dag.engines.backend import open_backend
 
 HEIGHTS = [*range(1, 260), *range(260, 1025, 7)]
 
@@ -119,7 +119,7 @@ def sweep(functions: Sequence[Callable[..., Any]], folder: Path, heights: Iterab
     bundle = cutline.prepare(model, (torch.randn(1, 2, 32, 32, generator=generator),), folder / "sizes")
     if not bundle.kind.has_layers:
         return Counter(replay=1)
-    whole = Engine(bundle).part(bundle.inputs, bundle.graph.outputs)
+    whole = open_backend(bundle).part(bundle.inputs, bundle.graph.outputs)
     for height in heights:
         x = torch.randn(1, 2, height, (32, 8 + height % 29)[height % 2], generator=generator)
         try:

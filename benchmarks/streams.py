@@ -47,8 +47,7 @@ def throughput(bundle: Path, inputs: Sequence[Any]) -> bool:
             device_s += seconds_for(map(local, itertools.cycle(inputs)), 5, FRAMES)
             # Its time for the model alone, with no credit to the stream for what the link would have cost.
             server_s += sum(remote.run(photo).timings["server"] for photo in inputs[:FRAMES]) / 1000
-        frames = (((photo,), {}) for photo in inputs[:FRAMES] * 2)
-        plans = Counter(f"{r.cut}, {r.codec}" for r in split._client.stream(frames, split._client.run))
+        plans = Counter(f"{r.cut}, {r.codec}" for r in split.stream(inputs[:FRAMES] * 2, results=True))
         print("Frames by plan:", dict(plans))
     device, alone, both = (ROUNDS * FRAMES / seconds for seconds in (device_s, server_s, both_s))
     gain = both / max(device, alone)

@@ -19,13 +19,14 @@ from torch import nn
 import cutline
 from benchmarks.rig import GRID_MODELS, bundle_for, command, verdict
 from dag.bundle.reader import Bundle
-from dag.engines.select import Engine
+from dag.engines.backend import open_backend
 from dag.graph.nodes import Graph
-from dag.planning.costs import Costs, Payload, bundle_costs
+from dag.planning.costs import Costs, Machine, Payload, bundle_costs
 from dag.planning.planner import Planner
 from dag.planning.report import make_plan
 from dag.planning.timing import Conditions
-from dag.profiling.layers import profile_layers
+from dag.profiling.layers import assemble_profile, layer_costs
+from shared.messages import Engine
 from shared.options import LINKS, Goal
 
 
@@ -66,13 +67,18 @@ def tangle(nodes: int) -> Costs:
     graph = Graph(args | {"output": [(name, 0) for name in names if name not in feeding]})
     sizes = {name: chance.uniform(1e4, 1e6) if name in feeding else 10 for name in names}
     payloads = {(name, 0): Payload(size, {"zstd": size * 0.7}) for name, size in sizes.items()}
-    device, server = ({layer: chance.uniform(0, top) for layer in graph.layers} for top in (1, 0.5))
+    device, server = (
+        Machine({Engine(): {layer: chance.uniform(0, top) for layer in graph.layers}}) for top in (1, 0.5)
+    )
     return Costs(graph, device, server, payloads)
 
 
 def planning(scratch: Path, photos: Path) -> list[bool]:
     bundle = Bundle(bundle_for(GRID_MODELS["ResNet-50"]))
-    server = profile_layers(Engine(bundle), "server", bundle.cut("output"))
+    backend = open_backend(bundle)
+    server = assemble_profile(
+        bundle, "server", backend.name, "cpu", {"float32": layer_costs(backend, bundle.cut("output"))}
+    )
     slow = server.model_copy(
         update={"layers": [c.model_copy(update={"time_ms": 5 * c.time_ms}) for c in server.layers]}
     )

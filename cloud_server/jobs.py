@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from cloud_server.models.served import Served
-from dag.engines.rows import Rows, doubtful
+from dag.engines.rows import Rows, redo_close_rows
 from dag.graph.cuts import Cut
 from dag.graph.structure import Structure
 from dag.pytorch.tensors import decode_tensors, to_array
@@ -104,13 +104,16 @@ def _checked(job: Job, inputs: list[Any], outputs: list[Any]) -> tuple[list[Any]
     request, cut = job.request, job.cut
     if not request.check:
         return outputs, None
-    place, margin = request.check
-    close = [] if job.tail is job.exact_tail else doubtful(outputs[place], margin)
-    if close:
-        rows = Rows.of(job.served.bundle, [*cut.crossing, *cut.returned], request.shapes, close)
-        again = request.model_copy(update={"shapes": rows.shapes})
-        outputs = rows.put(outputs, _run(job, job.exact_tail, again, rows.take(inputs))[0])
-    return outputs, len(close)
+    if job.tail is job.exact_tail:
+        return outputs, 0
+
+    def redo(rows: Rows) -> list[Any]:
+        return _run(
+            job, job.exact_tail, request.model_copy(update={"shapes": rows.shapes}), rows.take(inputs)
+        )[0]
+
+    (place, margin), values = request.check, [*cut.crossing, *cut.returned]
+    return redo_close_rows(job.served.bundle, values, request.shapes, outputs, outputs[place], margin, redo)
 
 
 def _answer(

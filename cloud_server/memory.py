@@ -14,7 +14,6 @@ import torch
 
 from cloud_server.models.served import Served
 from dag.graph.cuts import Cut
-from shared.calibration import INT8
 from shared.heap import trim
 from shared.messages import DeviceMemory
 
@@ -39,11 +38,7 @@ def _collect() -> None:
 
 
 def _key(served: Served, cut: Cut, precision: str) -> Key:
-    return (
-        served,
-        served.tail_key(cut),
-        served.int8.digest if served.int8 and precision == INT8 else precision,
-    )
+    return served, served.tail_key(cut), precision + served.checked.get(precision, "")
 
 
 class EngineCache:

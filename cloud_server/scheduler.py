@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 import torch
 
-from cloud_server.gpu import use_device
 from cloud_server.jobs import DeviceBroken, Job, run_batch
+from dag.pytorch.devices import use_device
 from shared.errors import DeadlineExceeded, Overloaded
 from shared.options import Serving
 

@@ -15,7 +15,6 @@ import torch
 from fastapi import Depends, Request
 
 from cloud_server.fleet import Fleet
-from cloud_server.gpu import use_device
 from cloud_server.jobs import DeviceBroken, Job, classify
 from cloud_server.memory import EngineCache
 from cloud_server.metrics import Metrics
@@ -28,7 +27,7 @@ from cloud_server.scheduler import Scheduler
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT
 from dag.profiling.store import ProfileStore
-from dag.pytorch.devices import torch_device
+from dag.pytorch.devices import torch_device, use_device
 from shared.errors import BadOption, CutlineError
 from shared.machine import home
 from shared.options import Serving

@@ -1,7 +1,23 @@
-"""Split inference for PyTorch. These four names are the whole public Python surface."""
+"""Split inference for PyTorch. These names are the whole public Python surface, which docs/api.md describes."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from cutline import _collisions  # noqa: F401 (it checks as it is imported)
 from cutline._api import connect, create_app, prepare
 from shared.errors import CutlineError
 
-__all__ = ["CutlineError", "connect", "create_app", "prepare"]
+if TYPE_CHECKING:
+    from edge_client.call import Result
+    from edge_client.split import Split
+else:
+    # Imported when they are first used, so that a command starts quickly.
+    _HOMES = {"Result": "edge_client.call", "Split": "edge_client.split"}
+
+    def __getattr__(name: str) -> type:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'cutline' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)
+
+
+__all__ = ["CutlineError", "Result", "Split", "connect", "create_app", "prepare"]

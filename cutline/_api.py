@@ -104,13 +104,13 @@ def connect(
     docs/client.md describes the options.
     """
     options = {key: value for key, value in locals().items() if key not in ("url", "name", "model")}
-    from edge_client.api import open_client
+    from edge_client.api import open_split
     from edge_client.split import Split
 
     if model is not None:
         _check_model(model)
-    return Split(
-        open_client(url, name, model, ClientOptions.of(**options | {"device": str(device)}), follow=True)
+    return open_split(
+        Split, url, name, model, ClientOptions.of(**options | {"device": str(device)}), follow=True
     )
 
 

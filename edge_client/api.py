@@ -1,11 +1,11 @@
-"""The client as the commands and `cutline.connect` use it."""
+"""The client as the commands and `cutline.connect` use it. Each function imports only what it needs."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from edge_client.network.remote import Remote
 from shared.messages import PlanReport
@@ -14,10 +14,12 @@ from shared.options import ClientOptions, Connection
 if TYPE_CHECKING:
     from torch import nn
 
-    from dag.planning.candidates import Candidate
-    from edge_client.client import Client
+    from dag.planning.plan import Plan
     from edge_client.device import Device, LocalDevice
     from edge_client.network.store import Store
+    from edge_client.split import Split
+
+Opened = TypeVar("Opened", bound="Split")
 
 
 def ask_plan(url: str, name: str, connection: Connection, query: Mapping[str, Any]) -> PlanReport:
@@ -31,14 +33,26 @@ def open_store() -> Store:
     return Store()
 
 
-def open_client(
-    url: str, name: str, model: nn.Module | None, options: ClientOptions, follow: bool = False
-) -> Client:
+def open_split(
+    kind: type[Opened],
+    url: str,
+    name: str,
+    model: nn.Module | None,
+    options: ClientOptions,
+    follow: bool = False,
+) -> Opened:
     """With `follow`, it switches to each new version of the model, if it can."""
-    from edge_client.client import Client
+    from dag.engines.backend import backend_named
     from edge_client.versions import Versions
 
-    return Client(Versions(Remote(url, name, options.connection), model, options, follow))
+    if not options.placement.runs_own_model:
+        backend_named(options.placement.engine)
+    with ExitStack() as failing:
+        remote = failing.enter_context(closing(Remote(url, name, options.connection)))
+        versions = Versions(remote, model, options, follow)
+        split = kind(versions.first_session(), versions)
+        failing.pop_all()
+    return split
 
 
 def open_folder(folder: Path, model: nn.Module | None, options: ClientOptions) -> LocalDevice:
@@ -50,29 +64,32 @@ def open_folder(folder: Path, model: nn.Module | None, options: ClientOptions) -
 
 @contextmanager
 def open_device(url: str, name: str, model: nn.Module | None, options: ClientOptions) -> Iterator[Device]:
-    """For measuring this machine, and for several clients that share their layers."""
-    from edge_client.contact import find_bundle
+    """For measuring this machine, and for several splits that share their layers."""
     from edge_client.device import Device
     from edge_client.network.cache import remember
+    from edge_client.versions import find_bundle
 
     with closing(Remote(url, name, options.connection)) as remote:
         device = Device(find_bundle(remote), model, options)
         yield device
-        remember(remote, device.info)
+        remember(remote, device.bundle.served)
 
 
-def client_on(
-    device: Device, options: ClientOptions, tunnel: str | None = None, plan: Candidate | None = None
-) -> Client:
+@contextmanager
+def split_on(
+    device: Device, options: ClientOptions, tunnel: str | None = None, plan: Plan | None = None
+) -> Iterator[Split]:
     """Its calls go by way of the address `tunnel`, and its downloads directly. With a `plan`, it follows that alone."""
-    from edge_client.client import Client
     from edge_client.session import open_session
-    from edge_client.versions import OneVersion
+    from edge_client.split import Split
 
-    remote = device.remote.again(tunnel)
-    return Client(OneVersion(remote, lambda: open_session(device, remote, options, fixed=plan)))
+    with (
+        closing(device.bundle.remote.again(tunnel)) as remote,
+        Split(open_session(device, remote, options, fixed=plan)) as split,
+    ):
+        yield split
 
 
 def patient_options(**values: Any) -> ClientOptions:
-    """For a client that always waits for the server, so that no answer can come from the device unnoticed."""
+    """For a split that always waits for the server, so that no answer can come from the device unnoticed."""
     return ClientOptions.of(**values, fallback=False, deadline_ms=600_000)

@@ -1,20 +1,30 @@
-"""One call, from its arguments to its result."""
+"""One call, from its arguments to its result: a pass, the check, and perhaps a second pass."""
 
 from __future__ import annotations
 
 import math
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from edge_client.routing.plan import Attempt, Decision, Record
+from dag.engines.rows import Rows, redo_close_rows
+from dag.graph.structure import flatten, unflatten
+from dag.planning.timing import Times
+from edge_client.heads.base import Reply
+from edge_client.network.remote import MAX_REPLY_BYTES, Outdated, Trip
+from edge_client.routing.deadlines import NO_FALLBACK, PINNED, PLANNED
+from edge_client.routing.records import OWN_FAULTS, REFUSALS, Record
+from shared import codecs, wire
+from shared.errors import BadMessage, CutlineError, Overloaded, ReplayDiverged, TooLarge, Unavailable
 
 if TYPE_CHECKING:
     from dag.bundle.calls import Arguments
-    from edge_client.heads.base import Call
-    from edge_client.reporter import Reporter
+    from edge_client.heads.base import Call, Head
+    from edge_client.network.transport import Deadline
     from edge_client.session import Session
     from edge_client.stream import Slot
+
+_RETRY_PAUSES_S = (0.05, 0.4)  # only where the device cannot finish by itself
 
 
 @dataclass(frozen=True)
@@ -30,111 +40,186 @@ class Result:
     timings: dict[str, float]  # milliseconds by stage, with the keys of a plan's `predicted_ms`
     fallback: str | None = None  # why the device finished a call that was meant for the server
     redone: bool = False  # a draft was too close to call, and a surer pass answered
-    version: str | None = (
-        None  # the bundle's fingerprint; None until a client with its own model has found it
-    )
+    # The bundle's fingerprint. It is None until a client with its own model has found it.
+    version: str | None = None
+    index: int | None = None  # in a stream, which of the inputs this answers, counted from 0
 
 
-class _Pass(NamedTuple):
-    output: Any
-    close_rows: list[int]  # those that still need a redo
-    engine: str
-    decision: Decision
-    attempt: Attempt
-
-
-def run_call(session: Session, arguments: Arguments, slot: Slot, reporter: Reporter | None) -> Result:
+def run_call(session: Session, arguments: Arguments, slot: Slot) -> Result:
     """The caller holds `slot`. It is given up while the server works, so that a stream's frames overlap."""
     runner, router, started = session.runner, session.router, time.perf_counter()
+    until = started + (session.deadline_ms or math.inf) / 1000
     call = runner.bind(arguments)
     session.inputs.notice(call)
-    first = _run_pass(session, call, router.choose(call.size, slot.use, call.change), slot, started)
-    passes, output = [first], first.output
-    if first.close_rows:
+    decision = router.choose(call.size, slot.use, call.change)
+    records, plan = [Record(decision)], decision.plan
+
+    def redo(rows: Rows) -> list[Any]:
         slot.acquire()
-        again, merge = runner.rows_of(call, first.close_rows)
-        decision = router.choose_redo(
-            first.decision, again.size, (session.server.deadline_ms or math.inf) - _ms_since(started)
+        again = runner.rows_of(call, rows)
+        records.append(Record(router.choose_redo(decision, again.size, -_ms_since(until))))
+        return flatten(_run_pass(session, again, records[-1], slot, until), arrays=True)[0]
+
+    output, first = _run_pass(session, call, records[0], slot, until), records[0]
+    close_rows = (first.reply and first.reply.redone) or 0
+    if plan.check and session.bundle and not plan.redoes_on_server and not first.error:  # a fallback is exact
+        bundle, (drafted, structure) = session.bundle, flatten(output, arrays=True)
+        scores, margin = drafted[plan.check.scores], plan.check.margin
+        merged, close_rows = redo_close_rows(
+            bundle, bundle.graph.outputs, call.size.shapes, drafted, scores, margin, redo
         )
-        passes.append(_run_pass(session, again, decision, slot, started))
-        output = merge(output, passes[-1].output)
-    result = _result(
-        call.deliver(output), passes, started, session.bundle.fingerprint if session.bundle else None
-    )
-    if reporter:
-        reporter.count(first.decision.plan, result.fallback is not None, result.redone)
-    return result
+        output = unflatten(structure, merged) if close_rows else output
+    router.learn_check(first, close_rows)
+    return _result(session, call.deliver(output), records, close_rows > 0, started)
 
 
-def _run_pass(session: Session, call: Call, decision: Decision, slot: Slot, started: float) -> _Pass:
-    runner, router, server, plan = session.runner, session.router, session.server, decision.plan
-    head_ms, attempt, reply, close_rows = 0.0, Attempt(), None, []
+def _run_pass(session: Session, call: Call, record: Record, slot: Slot, until: float) -> Any:
+    """The model's output. `until` is the caller's own deadline, by perf_counter."""
+    decision = record.decision
     try:
-        with runner.run(plan, call, decision.can_finish) as head:
-            head_ms = _ms_since(decision.at)
-            if head.crossing is not None:
-                request = server.encode(decision, head.crossing, head.trace, started)
-                slot.release()
-                attempt, reply = server.finish(request, slot.cancelled)
-            if reply:
-                output = head.assemble(reply)
-            elif attempt.error and not decision.survives(attempt.error):
-                raise attempt.error
-            else:
-                slot.acquire()
-                output = head.finish_locally()
-        if plan.redo and not plan.redo.on_server and not attempt.error:  # a fallback's answer is exact
-            close_rows = runner.close_rows(output, plan.redo)
+        with session.runner.run(decision.plan, call, decision.can_finish) as head:
+            record.head_ms, record.engine = _ms_since(decision.at), head.engine
+            if head.crossing is not None and (reply := _ask_server(session, head, record, slot, until)):
+                return head.assemble(reply)
+            if record.error and (not decision.can_finish or isinstance(record.error, REFUSALS + OWN_FAULTS)):
+                raise record.error
+            slot.acquire()
+            return head.finish_locally()
     finally:
-        router.learn(Record(decision, head_ms, attempt, len(close_rows) + attempt.redone_rows))
-    return _Pass(output, close_rows, head.engine, decision, attempt)
+        session.router.learn(record)
+
+
+def _ask_server(session: Session, head: Head, record: Record, slot: Slot, until: float) -> Reply | None:
+    """The server's part of the answer. If there is none, the record's error says why."""
+    assert session.bundle is not None and head.crossing is not None
+    decision, bundle, traffic, begun = (
+        record.decision,
+        session.bundle,
+        session.router.traffic,
+        time.perf_counter(),
+    )
+    first = decision.plan.first
+    if len(head.crossing) > wire.MAX_TENSORS:
+        raise TooLarge(
+            f"The cut {first.cut!r} sends {len(head.crossing):,} tensors; the limit is {wire.MAX_TENSORS:,}."
+        )
+    tensors = [codecs.encode(value, first.codec) for value in head.crossing]
+    allowance = NO_FALLBACK if not decision.can_finish else PINNED if session.router.setup.cut else PLANNED
+    wait_s = decision.wait_s(sum(map(codecs.encoded_bytes, tensors)))
+    timeout_s = (
+        until - time.perf_counter() if until < math.inf else allowance.seconds(traffic.wait_s + wait_s)
+    )
+    fields = {"shapes": decision.size.shapes, "tensors": tensors, "timeout_ms": max(timeout_s, 0) * 1000}
+    body = wire.pack(decision.plan.request(bundle, bundle.served, **fields, trace=head.trace))
+    record.sent_bytes, record.coding_ms, sent_at = len(body), _ms_since(begun), time.perf_counter()
+    slot.release()
+
+    def left_s() -> float:
+        ends = until if until < math.inf else traffic.deadline(allowance, sent_at, wait_s)
+        return 0 if slot.cancelled.is_set() else ends - time.perf_counter()
+
+    def first_try_s() -> float:
+        """Its connection may be dead where a new one would work, so it gets only a part of the time."""
+        share = sent_at + (until - sent_at) / 3 if until < math.inf else 0
+        return min(left_s(), max(traffic.deadline(PINNED, sent_at, wait_s), share) - time.perf_counter())
+
+    try:
+        with traffic.request(wait_s, sent_at):
+            if decision.can_finish:
+                reply, trip = _send(session, body, left_s)
+            else:
+                reply, trip = _send_with_retries(session, body, first_try_s, left_s, slot)
+            traffic.heard(answered_at := time.perf_counter())
+        values = _decode(reply, None if head.trace else len(bundle.cut(first.cut).returned))
+    except CutlineError as error:
+        if slot.cancelled.is_set():
+            raise Unavailable("The call was cancelled.") from None
+        error.__cause__ = error.__context__ = None  # their frames would keep the request until a collection
+        record.error, record.waited_ms = error.with_traceback(None), _ms_since(sent_at)
+        return None
+    record.reply, record.trip, record.waited_ms = reply, trip, (answered_at - sent_at) * 1000
+    record.coding_ms += _ms_since(answered_at)
+    return Reply(values, reply.structure)
+
+
+def _send(session: Session, body: bytes, deadline: Deadline) -> tuple[wire.Reply, Trip]:
+    """No checksum covers the method, the address or the token, so a refusal of those counts only the second time."""
+    try:
+        return session.remote.infer(body, deadline)
+    except (Unavailable, TooLarge, ReplayDiverged, *OWN_FAULTS):
+        raise
+    except CutlineError:
+        return session.remote.infer(body, deadline)
+
+
+def _send_with_retries(
+    session: Session, body: bytes, first_try_s: Deadline, left_s: Deadline, slot: Slot
+) -> tuple[wire.Reply, Trip]:
+    """For a device that has no other way to an answer. It first pauses as an earlier Retry-After asked."""
+    pause_s = session.router.health.not_before - time.perf_counter()
+    failure: Unavailable = Overloaded(
+        f"The server asked to be left alone for another {pause_s:.1f} s.", pause_s
+    )
+    for deadline, next_pause_s in zip((first_try_s, left_s, left_s), (*_RETRY_PAUSES_S, 0), strict=True):
+        if pause_s > 0 and (
+            pause_s >= left_s() or session.remote.closed.is_set() or slot.cancelled.wait(pause_s)
+        ):
+            break
+        try:
+            return _send(session, body, deadline)
+        except Outdated:
+            raise
+        except Unavailable as error:
+            failure, pause_s = error, max(next_pause_s, error.retry_after_s or 0)
+    raise failure
+
+
+def _decode(reply: wire.Reply, count: int | None) -> list[Any]:
+    try:
+        if count not in (None, len(reply.tensors)):
+            raise BadMessage(f"It has {len(reply.tensors)} tensors instead of {count}.")
+        return codecs.decode(reply.tensors, MAX_REPLY_BYTES)
+    except (BadMessage, TooLarge) as error:
+        raise Unavailable(f"The server's reply is damaged. {error}") from error
 
 
 def _ms_since(moment: float) -> float:
     return (time.perf_counter() - moment) * 1000
 
 
-def _result(output: Any, passes: list[_Pass], started: float, version: str | None) -> Result:
-    first, attempts = passes[0], [one.attempt for one in passes]
-    plan, reasons = first.decision.plan, (one.attempt.error or one.decision.reason for one in passes)
+def _result(session: Session, output: Any, records: list[Record], redone: bool, started: float) -> Result:
+    first, one = records[0], records[0].decision.plan.first
+    reasons = (record.error or record.decision.reason for record in records)
     return Result(
         output=output,
-        cut=plan.cut.name,
-        codec=plan.codec.name,
+        cut=session.cut_name(one.cut),
+        codec=one.codec.name,
         engines={
-            "device": first.engine if plan.device_engine or not first.attempt.trip else None,
-            "server": first.attempt.engine,
+            "device": first.engine if one.device or not first.reply else None,
+            "server": first.reply.engine if first.reply else None,
         },
-        bytes_sent=sum(attempt.sent_bytes for attempt in attempts),
-        ran_locally=not any(attempt.trip for attempt in attempts),
-        timings=_stages(attempts, _ms_since(started)),
+        bytes_sent=sum(record.sent_bytes for record in records),
+        ran_locally=not any(record.reply for record in records),
+        timings=_times(records, _ms_since(started)).stages(),
         fallback=next(map(str, filter(None, reasons)), None),
-        redone=len(passes) > 1 or first.attempt.redone_rows > 0,
-        version=version,
+        redone=redone,
+        version=session.bundle.fingerprint if session.bundle else None,
     )
 
 
-def _stages(attempts: list[Attempt], total_ms: float) -> dict[str, float]:
+def _times(records: list[Record], total_ms: float) -> Times:
     coding = waited = server = upload = queue = download = 0.0
-    for attempt in attempts:
-        coding, waited, server = (
-            coding + attempt.coding_ms,
-            waited + attempt.waited_ms,
-            server + attempt.server_ms,
-        )
-        if trip := attempt.trip:
-            upload, queue, download = (
-                upload + trip.receive_ms,
-                queue + trip.queue_ms,
-                download + trip.download_ms,
-            )
-    return {
-        "device": total_ms - coding - waited,
-        "encode": coding,
-        "upload": upload,
-        "round_trip": max(waited - upload - server - download, 0),
-        "queue": queue,
-        "server": server - queue,
-        "download": download,
-        "total": total_ms,
-    }
+    for record in records:
+        coding, waited = coding + record.coding_ms, waited + record.waited_ms
+        if record.reply and (trip := record.trip):
+            server, queue = server + record.reply.server_ms, queue + trip.queue_ms
+            upload, download = upload + trip.receive_ms, download + trip.download_ms
+    return Times(
+        device_ms=total_ms - coding - waited,
+        encode_ms=coding,
+        upload_ms=upload,
+        round_trip_ms=max(waited - upload - server - download, 0),
+        queue_ms=queue,
+        server_ms=server - queue,
+        download_ms=download,
+    )

@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING
 from dag.bundle.calls import Arguments
 from dag.bundle.reader import Bundle
 from dag.devices import device_kind, pick_device, usable_threads
+from dag.engines.backend import open_backend
 from dag.graph.cuts import Cut
-from dag.graph.nodes import INPUT, OUTPUT
+from dag.graph.nodes import INPUT
 from dag.planning.costs import Costs, bundle_costs, input_payloads
 from dag.profiling.load import watching_load
 from dag.profiling.store import ProfileStore
@@ -28,11 +29,11 @@ from edge_client.heads.traces import InputOnlyRunner
 from edge_client.network.cache import CachedBundle
 from edge_client.network.transport import within
 from edge_client.routing.limits import MemoryLimit
-from edge_client.routing.plan import Size
-from shared.calibration import INT8, Calibration
-from shared.errors import BadOption, CutlineError, MissingExtra, WeightsMismatch
+from edge_client.routing.records import Size
+from shared.calibration import FLOAT32
+from shared.errors import BadOption, CutlineError, WeightsMismatch
 from shared.machine import home, if_possible, write_atomically
-from shared.messages import Profile
+from shared.messages import Engine, Profile
 from shared.options import ClientOptions
 
 if TYPE_CHECKING:
@@ -83,15 +84,14 @@ def _make_runner(bundle: Bundle, model: nn.Module | None, options: ClientOptions
         raise BadOption("The engine hooks needs the model itself: pass model= (or --source).")
     if not bundle.kind.has_layers:
         return InputOnlyRunner(bundle)
-    device = "cpu" if (placement.engine, placement.device) == ("onnx", "auto") else placement.device
-    runner = LayerRunner(bundle, placement.engine, pick_device(device), frugal=goal.max_memory_mb is not None)
-    try:
-        runner.check(bundle.cut(OUTPUT))
-    except MissingExtra as error:
-        if goal.keep_input or goal.earliest_cut or placement.engine == "walker":
-            raise
+    device = placement.device if placement.device == "auto" else pick_device(placement.device)
+    backend = open_backend(bundle, placement.engine, device, bundle.calibration())
+    runner = LayerRunner(backend, frugal=goal.max_memory_mb is not None)
+    if runner.obstacle:
+        if goal.keep_input or goal.earliest_cut or placement.engine != "auto":
+            raise runner.obstacle
         logging.getLogger("cutline").warning(
-            "This device can only send its inputs, with no fallback. %s", error
+            "This device can only send its inputs, with no fallback. %s", runner.obstacle
         )
     return runner
 
@@ -112,16 +112,9 @@ class LocalDevice:
         fitting = [name for name in names if self.memory is None or self.memory.fits(name, Size())]
         return self.bundle.cut(fitting[-1] if fitting else INPUT)
 
-    @property
-    def calibration(self) -> Calibration | None:
-        return self.bundle.calibration()
-
-    def try_int8(self, head: Cut | None = None) -> None:
-        """Check int8 on as much of `head` as was calibrated. If it passes, profiles and plans include it."""
-        int8, layers = self.calibration.int8 if self.calibration else None, (head or self.largest_head).device
-        cuts = [cut for cut in map(self.bundle.cut, int8.answers if int8 else ()) if cut.device <= layers]
-        if int8 and cuts:
-            self.runner.try_int8(int8, cuts[-1])
+    def check_precisions(self, head: Cut | None = None) -> None:
+        """Those that pass are then in its profiles and plans."""
+        self.runner.check_precisions(head or self.largest_head)
 
     def measure_head(self, head: Cut, repeats: int | None = None) -> Profile:
         return watching_load(lambda: self.runner.profile(self.edge, head, repeats))
@@ -137,15 +130,10 @@ class Device(LocalDevice):
 
     def __init__(self, bundle: CachedBundle, model: nn.Module | None, options: ClientOptions) -> None:
         super().__init__(bundle, model, options)
-        self.remote, self.info = bundle.remote, bundle.served
         self._profiles = ProfileStore(
-            bundle, home() / "profiles" / hashlib.sha256(self.info.fingerprint.encode()).hexdigest()[:32]
+            bundle, home() / "profiles" / hashlib.sha256(bundle.fingerprint.encode()).hexdigest()[:32]
         )
         self._unshared: Profile | None = None
-
-    @property
-    def calibration(self) -> Calibration | None:
-        return self.info.calibration
 
     def measure(self, repeats: int | None = None) -> Profile:
         self._unshared = profile = super().measure(repeats)
@@ -160,14 +148,18 @@ class Device(LocalDevice):
         """An earlier profile that still describes this process: the server's copy, or else the device's own."""
         key, found, own = (self.edge, self.runner.engine, self.runner.device_kind), None, None
         with suppress(CutlineError):
-            found = self.remote.profile(*key, self.info.fingerprint, within(_PROFILE_S)) if online else None
+            found = (
+                self.bundle.remote.profile(*key, self.bundle.fingerprint, within(_PROFILE_S))
+                if online
+                else None
+            )
         with suppress(OSError):
             own = self._profiles.newest(*key)
         for profile in filter(None, (found, own)):
-            measured = {layer.name for layer in profile.layers} | {INPUT}
-            int8_head, in_int8 = self.runner.int8_head, {*profile.precisions.get(INT8, ()), INPUT}
-            complete = self.largest_head.device <= measured and (
-                int8_head is None or int8_head.device <= in_int8
+            measured = {engine.precision: {*times, INPUT} for engine, times in profile.times.items()}
+            wanted = {FLOAT32: self.largest_head, **self.runner.checked}
+            complete = all(
+                cut.device <= measured.get(precision, {INPUT}) for precision, cut in wanted.items()
             )
             if profile.threads == usable_threads() and complete:
                 if profile is own:
@@ -182,15 +174,21 @@ class Device(LocalDevice):
         profile, self._unshared = self._unshared, None
         try:
             if profile:
-                self.remote.register(profile, within(_PROFILE_S))
+                self.bundle.remote.register(profile, within(_PROFILE_S))
         except CutlineError as error:
             logging.getLogger("cutline").warning("This device's profile was not registered: %s", error)
 
     def costs(self, profile: Profile | None) -> Costs:
-        # An older one leaves it out.
-        server = self.info.profile.model_copy(update={"precision": self.info.precision})
-        costs = bundle_costs(self.bundle, profile, server, self.calibration)
-        return costs if self.runner.int8_head else replace(costs, device_ms_at={})
+        """At the precisions that it may use. Without a profile, its layers take no time."""
+        served, runner = self.bundle.served, self.runner
+        costs = bundle_costs(self.bundle, profile, served.profile, served.calibration)
+        times = {
+            Engine(runner.engine, engine.precision): layer_ms
+            for engine, layer_ms in costs.device.times.items()
+            if engine.precision in (FLOAT32, *runner.checked)
+        }
+        offered = self.bundle.kind.cuts_for(runner.engine)
+        return replace(costs, device=replace(costs.device, times=times), offered=offered)
 
     def costs_for(self, profile: Profile, inputs: Sequence[Arguments]) -> tuple[Costs, float]:
         """The costs of calls like these, and their mean size over the example's."""

@@ -16,7 +16,7 @@ _EVERY_S, _SHARE = 3.0, 0.005  # or less often, to stay within this share of the
 
 
 class InputSampler:
-    """The first call is measured at once, since its plan depends on it. Later ones are left for the monitor."""
+    """The first call is measured at once, since its plan depends on it. Later ones are left for the upkeep."""
 
     def __init__(self, router: Router, bundle: Bundle | None) -> None:
         self._router, self._bundle = router, bundle if router.setup.adaptive else None
@@ -50,5 +50,5 @@ class InputSampler:
                 blended = {codec: size + weight * (packed[codec] - size) for codec, size in old.items()}
                 changed[value] = Payload(seen.size_bytes, blended, True)
         if changed:
-            self._router.set_payloads(changed)
+            self._router.learn_payloads(changed)
         self._due_at = started + max(_EVERY_S, (time.monotonic() - started) / _SHARE)

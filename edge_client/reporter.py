@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import math
 import threading
-import time
 from collections import Counter
 from contextlib import suppress
 
-from edge_client.network.remote import Remote
-from edge_client.network.transport import within
-from edge_client.routing.plan import Plan
-from edge_client.routing.router import ACTIVE_S
+from edge_client.call import Result
+from edge_client.session import Session
 from shared.errors import CutlineError
-from shared.messages import DeviceReport, ModelVersions, Pass
-from shared.options import Link
+from shared.messages import DeviceReport, ModelVersions
 
 REPORT_EVERY_S = 5.0
 _NAME_CHARACTERS = 200  # a cut across branches names every one
@@ -23,55 +19,44 @@ _NAME_CHARACTERS = 200  # a cut across branches names every one
 class Reporter:
     """Calls may be counted from several threads."""
 
-    def __init__(self, remote: Remote, edge: str) -> None:
-        self._remote, self._edge = remote, edge
-        self._lock = threading.Lock()
+    def __init__(self) -> None:
+        self._lock, self._has_sent = threading.Lock(), False
         self._counts: Counter[str] = Counter()  # those that the server has not heard of
-        self._plan: Plan | None = None
-        self._called_at, self._reported_at = time.monotonic(), -math.inf
 
-    def count(self, plan: Plan, fell_back: bool, redone: bool) -> None:
+    def count(self, result: Result) -> None:
         with self._lock:
             self._counts["calls"] += 1
-            self._counts["fallbacks"] += fell_back
-            self._counts["redos"] += redone
-            self._plan, self._called_at = plan, time.monotonic()
+            self._counts["fallbacks"] += result.fallback is not None
+            self._counts["redos"] += result.redone
 
     @property
     def has_news(self) -> bool:
-        return self._counts["calls"] > 0 or self._reported_at == -math.inf
+        return self._counts["calls"] > 0 or not self._has_sent
 
-    @property
-    def is_due(self) -> bool:
-        now = time.monotonic()
-        return now - self._reported_at > REPORT_EVERY_S and now - self._called_at < ACTIVE_S
-
-    def send(self, version: str, link: Link | None, seconds: float) -> ModelVersions | None:
-        """None if the server gives no answer, or is of the first release. Calls do not depend on it."""
+    def send(self, session: Session, seconds: float) -> ModelVersions | None:
+        """None if the server gives no answer. Calls do not depend on it."""
+        device, router = session.device, session.router
+        if device is None or not session.is_active:
+            return None
         with self._lock:
-            counts, plan, self._reported_at = self._counts.copy(), self._plan, time.monotonic()
+            counts, self._has_sent = self._counts.copy(), True
+        plan = router.plan.first.summary() if router.plan else None
+        if plan:
+            plan.cut = session.cut_name(plan.cut)[:_NAME_CHARACTERS]
         report = DeviceReport(
-            name=self._edge,
-            model=self._remote.name,
-            version=version,
-            plan=_described(plan) if plan else None,
-            link=link,
-            calls=counts["calls"],
-            fallbacks=counts["fallbacks"],
-            redos=counts["redos"],
+            name=device.edge,
+            model=session.remote.name,
+            version=device.bundle.fingerprint,
+            plan=plan,
+            link=router.estimates.conditions(router.size).link
+            if router.estimates.link_timed_at > -math.inf
+            else None,
+            **counts,
         )
         with suppress(CutlineError):
-            versions = self._remote.report(report, within(seconds))
+            versions = session.remote.report(report, session.unless_silent(seconds))
+            router.traffic.heard(router.clock())
             with self._lock:
                 self._counts -= counts
             return versions
         return None
-
-
-def _described(plan: Plan) -> Pass:
-    return Pass(
-        cut=plan.cut.name[:_NAME_CHARACTERS],
-        codec=plan.codec.name,
-        device_precision=plan.precisions.device,
-        server_precision=plan.precisions.server,
-    )

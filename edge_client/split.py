@@ -1,82 +1,231 @@
-"""The object that `cutline.connect` returns."""
+"""The object that `cutline.connect` returns, which owns all else that a client has."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Generator, Iterable
-from typing import TYPE_CHECKING, Any
+import atexit
+import os
+import threading
+from collections.abc import Callable, Generator, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from weakref import WeakSet
 
 from dag.bundle.calls import Arguments
 from dag.bundle.manifest import Outline
 from dag.values import copied, map_leaves
-from edge_client.call import Result
-from edge_client.client import Client
-from edge_client.stream import as_arguments
-from shared.errors import Unavailable, require
+from edge_client import reporter
+from edge_client.call import Result, run_call
+from edge_client.jobs import Prober, Replanner, ping_crowded_link
+from edge_client.network.remote import Outdated
+from edge_client.routing.records import Use
+from edge_client.session import Session
+from edge_client.stream import Slot, Stream, as_arguments
+from edge_client.upkeep import THREAD_NAME, Job, Upkeep
+from edge_client.versions import Versions
+from shared.errors import BadOption, Unavailable, require
 from shared.photos import Photo, photo_array
 
 if TYPE_CHECKING:
     from torch import nn
 
+_LAST_REPORT_S = 0.5
+_ONE_CALLER = threading.RLock()
+_OPEN: WeakSet[Split] = WeakSet()
+
+Frame = TypeVar("Frame")
+Answer = TypeVar("Answer")
+
 
 class Split:
-    """A model that runs partly here and partly on a server. It is safe to call from several threads."""
+    """A model that runs partly here and partly on a server. It is safe to call from several threads.
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._close = weakref.finalize(self, client.close)
+    Each call takes the current session and keeps it, so no answer mixes two versions.
+    """
+
+    def __init__(self, session: Session, versions: Versions | None = None) -> None:
+        """Without `versions` it is for measuring: it stays on this session, and reports to no one."""
+        self._session, self._versions, self._pid = session, versions, os.getpid()
+        self._swapping, self._closing = threading.Lock(), threading.Lock()
+        self._streams: WeakSet[Stream[Any, Any]] = WeakSet()
+        self._reporter = counts = reporter.Reporter()
+        prober = Prober()
+        jobs = [
+            Job(ping_crowded_link),
+            Job(prober.find_server),
+            Job(Replanner().improve),
+            Job(lambda session: session.inputs.catch_up()),
+            Job(prober.measure_link),
+        ]
+        if versions:
+
+            def report(session: Session) -> None:
+                if served := counts.send(session, reporter.REPORT_EVERY_S):
+                    versions.hear(session, served)
+
+            jobs += [Job(report, reporter.REPORT_EVERY_S), Job(versions.fetch)]
+        self._upkeep = Upkeep(self._current, jobs)
+        _OPEN.add(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """What the model itself returns for these arguments. NumPy arrays in give arrays out."""
-        return self._client.run((args, kwargs)).output
+        return self._run((args, kwargs), Slot()).output
 
     def run(self, /, *args: Any, **kwargs: Any) -> Result:
         """The same answer, with how it was made."""
-        return self._client.run((args, kwargs))
+        return self._run((args, kwargs), Slot())
 
-    def stream(self, inputs: Iterable[Any], latest: bool = False) -> Generator[Any, None, None]:
+    def _run(self, arguments: Arguments, slot: Slot) -> Result:
+        if self._closing.locked():
+            raise BadOption("This split model is closed. Call cutline.connect again.")
+        if os.getpid() != self._pid:  # two processes on one socket would read each other's answers
+            raise BadOption(
+                "This split model was connected before a fork. Call cutline.connect in each process."
+            )
+        with self._turn():
+            session = self._current(in_call=True)
+            try:
+                result = run_call(session, arguments, slot)
+            except Outdated:
+                if self._versions is None or session.deadline_ms is not None:
+                    raise
+                slot.acquire()
+                result = run_call(self._catch_up(self._versions, session), arguments, slot)
+        self._reporter.count(result)
+        return result
+
+    def _turn(self) -> AbstractContextManager[Any]:
+        return _ONE_CALLER if self._session.runner.stays_on_caller else nullcontext()
+
+    def _current(self, in_call: bool = False) -> Session:
+        """It first takes up any version that has been fetched. Other calls carry on, if there is memory for both."""
+        versions = self._versions
+        if versions and versions.found and versions.needs_call(self._session) == in_call:
+            is_limited = versions.options.goal.max_memory_mb is not None
+            if self._swapping.acquire(blocking=is_limited):
+                try:
+                    self._session = versions.successor(self._session)
+                finally:
+                    self._swapping.release()
+        return self._session
+
+    def _catch_up(self, versions: Versions, outdated: Session) -> Session:
+        """For a call that the device cannot finish, and whose version has gone: it waits for the new one."""
+        with self._swapping:
+            if self._session is outdated:
+                for _ in () if versions.found else versions.fetch_new(outdated):
+                    pass
+                self._session = versions.successor(outdated)
+        return self._session
+
+    @overload
+    def stream(
+        self, inputs: Iterable[Any], latest: bool = False, *, results: Literal[True]
+    ) -> Generator[Result, None, None]: ...
+
+    @overload
+    def stream(
+        self, inputs: Iterable[Any], latest: bool = False, results: bool = False
+    ) -> Generator[Any, None, None]: ...
+
+    def stream(
+        self, inputs: Iterable[Any], latest: bool = False, results: bool = False
+    ) -> Generator[Any, None, None]:
         """The output for each input, in order, with the device, the link and the server working at once.
 
         An input is a tensor or an array, a tuple of positional arguments or a dict of keywords. With `latest`, inputs
-        that arrive while there is no room are skipped for newer ones.
+        that arrive while there is no room are skipped for newer ones. With `results`, each output comes in its `Result`.
         """
+
+        def run(frame: tuple[int, Arguments], slot: Slot) -> Any:
+            result = self._run(frame[1], slot)
+            return replace(result, index=frame[0]) if results else result.output
+
         # Copies, because a camera may fill the same buffer with its next frame.
-        frames = (map_leaves(copied, as_arguments(frame)) for frame in inputs)
-        yield from self._client.stream(
-            frames, lambda frame, slot: self._client.run(frame, slot).output, latest
+        yield from self._overlap(
+            enumerate(map_leaves(copied, as_arguments(one)) for one in inputs), run, latest
         )
+
+    def _overlap(
+        self, frames: Iterable[Frame], run: Callable[[Frame, Slot], Answer], latest: bool = False
+    ) -> Generator[Answer, None, None]:
+        if self._session.runner.stays_on_caller:
+            return (run(frame, Slot()) for frame in frames)
+        use: Use = "latest" if latest else "stream"
+        stream = Stream(frames, run, lambda: self._session.router.frames_in_flight(use), use)
+        self._streams.add(stream)
+        return stream.answers()
 
     def preprocess(self, photo: Photo) -> Any:
         """The model's input for a photo's path, its file's bytes or a PIL image, in NumPy arrays."""
-        if (bundle := self._client.bundle_for_photos()) is None:
+        if self._versions:
+            self._versions.takes_photos = True
+        with self._turn():
+            session = self._current(in_call=True)
+        if session.bundle is None:
             raise Unavailable(
                 "The preprocessing comes with the bundle, and the server has not been reached yet."
             )
-        args, kwargs = self._client.as_taken(((photo_array(bundle.manifest.preprocess, photo),), {}))
+        args, kwargs = session.runner.as_taken(
+            ((photo_array(session.bundle.manifest.preprocess, photo),), {})
+        )
         return args[0] if args else next(iter(kwargs.values()))
 
     def module(self) -> nn.Module:
         """A module to put where the model was, such as in a pipeline or inside another model. It holds no weights."""
 
         def call(arguments: Arguments) -> tuple[Any, Outline | None]:
-            result, bundle = self._client.run(arguments), self._client.bundle
+            result, bundle = self._run(arguments, Slot()), self._session.bundle
             return (
                 result.output,
                 bundle.manifest.outline if bundle and bundle.fingerprint == result.version else None,
             )
 
-        return require("edge_client.stand_in", "torch").stand_in(call, self._client.outline)
+        return require("edge_client.stand_in", "torch").stand_in(call, self._outline())
+
+    def _outline(self) -> Outline:
+        """From the user's own model, for as long as the bundle is unknown."""
+        if bundle := self._session.bundle:
+            return bundle.manifest.outline
+        assert self._versions is not None
+        return require("dag.pytorch.outline", "torch").outline_of(self._versions.model)
 
     @property
     def cuts(self) -> list[str]:
         """The cuts that this client can run, in order."""
-        return self._client.cuts
+        return self._session.runner.cuts
 
     def close(self) -> None:
-        self._close()
+        """Cancels what is in flight. It happens by itself at exit, and once nothing refers to this object."""
+        if os.getpid() == self._pid and self._closing.acquire(blocking=False):
+            if threading.current_thread().name == THREAD_NAME:  # the collector runs there, maybe under a lock
+                threading.Thread(target=self._close, daemon=True).start()
+            else:
+                self._close()
+
+    def _close(self) -> None:
+        for stream in list(self._streams):
+            stream.close()
+        session = self._session
+        if self._versions and self._reporter.has_news and session.router.health.state == "up":
+            self._reporter.send(session, _LAST_REPORT_S)
+        session.remote.close()
+        self._upkeep.stop()
+        with self._swapping:
+            if self._versions and self._session.bundle:
+                self._session.bundle.close()
 
     def __enter__(self) -> Split:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+
+@atexit.register
+def _close_all() -> None:
+    for split in list(_OPEN):
+        split.close()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
-from edge_client.routing.plan import Use
+from edge_client.routing.records import Use
 from edge_client.routing.sharing import MAX_IN_FLIGHT
 from shared.errors import Unavailable
 

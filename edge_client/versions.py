@@ -1,21 +1,19 @@
-"""Which version of its model a client runs, and how it follows the server's rollouts."""
+"""Finding the version of its model that a client should run: at first contact, and after each rollout."""
 
 from __future__ import annotations
 
 import logging
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from dag.bundle.succession import check_successor
-from edge_client.contact import Contact
-from edge_client.device import Device, default_edge
-from edge_client.monitor import Background
-from edge_client.network.cache import CachedBundle
-from edge_client.network.remote import Outdated, Remote
-from edge_client.reporter import REPORT_EVERY_S, Reporter
-from edge_client.session import Session
+from edge_client.device import Device
+from edge_client.network.cache import CachedBundle, recall, remember
+from edge_client.network.remote import NO_DEADLINE, Remote
+from edge_client.network.transport import Deadline, within
+from edge_client.session import PING, PING_S, Session, open_session, session_without_bundle
 from shared.errors import CutlineError, NoStorage, NotFound, Unauthorized, Unavailable, WeightsMismatch
 from shared.messages import ModelVersions
 from shared.options import ClientOptions
@@ -25,90 +23,83 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("cutline")
 
-_LAST_REPORT_S = 0.5
+# For a device that can start alone; any other waits as long as the server keeps talking.
+_FIRST_CONTACT_S, _FIRST_FILES_S = 3.0, 10.0
+_REPEATS_IN_A_CALL = 3
 _RETRY_S, _RETRY_WITHOUT_ROOM_S = 2.0, 60.0
 _PASSING = (Unavailable, NoStorage, NotFound, Unauthorized)  # these say nothing against a new version
 
 
-class OneVersion:
-    """For measuring: one session on a device that others share, which reports to no one. It takes `remote` over."""
-
-    reporter: Reporter | None = None
-    model: nn.Module | None = None
-    takes_photos = False
-
-    def __init__(self, remote: Remote, open_first: Callable[[], Session]) -> None:
-        self.remote = remote
-        try:
-            self.session = open_first()
-        except BaseException:
-            remote.close()
-            raise
-
-    def for_call(self) -> Session:
-        return self.session
-
-    def catch_up(self, outdated: Session, error: Outdated) -> Session:
-        raise error
-
-    def close(self) -> None:
-        self.remote.close()
-        self.session.close()
+def find_bundle(
+    remote: Remote, contact: Deadline = NO_DEADLINE, files: Deadline = NO_DEADLINE
+) -> CachedBundle:
+    info = remote.info(contact)
+    if info.precision != "float32":
+        log.warning(
+            "The server computes in %s, which agrees with float32 to %.5f.",
+            info.precision,
+            info.precision_agreement,
+        )
+    return CachedBundle(remote, info, files)
 
 
-class Versions(OneVersion):
-    """A call takes one session and keeps it, so no answer mixes two versions. Safe to use from several threads."""
-
-    reporter: Reporter
+class Versions:
+    """It fetches bundles and opens sessions on them. `Split` holds the session, and swaps it."""
 
     def __init__(self, remote: Remote, model: nn.Module | None, options: ClientOptions, follow: bool) -> None:
-        self.model, self._options, self._contact = model, options, Contact(remote, model, options)
+        self.model, self._remote, self.options = model, remote, options
         self._follows = remote.follows = follow and model is None and options.connection.version is None
-        self._lock = threading.Lock()  # held to replace the session
-        self._found: CachedBundle | None = None  # ready for a call to adopt
+        self.found: CachedBundle | None = None  # fetched, and ready for `successor`
+        self.takes_photos = False  # then no version that lacks preprocessing is followed
         self._declined: tuple[str, str | None] | None = None
         self._told, self._retry_at = False, 0.0
-        super().__init__(remote, self._contact.start)
-        self.reporter = Reporter(remote, options.connection.edge or default_edge())
-        # Two threads, so that a long download does not silence the device.
-        self._threads = [Background(self._report)]
-        if self._follows or self.session.bundle is None:
-            self._threads.append(Background(self._follow if self._follows else self._find))
 
-    def for_call(self) -> Session:
-        """Some sessions can be opened only in a call. Other calls carry on meanwhile, if there is memory for both."""
-        if self._found and self._lock.acquire(blocking=self._options.goal.max_memory_mb is not None):
-            try:
-                cache = None if self.remote.closed.is_set() else self._found
-                if cache and self._follows:
-                    self._try_switch(cache)
-                elif cache:
-                    self.session = self._contact.adopt(self.session, cache)
-            finally:
-                self._found = None
-                self._lock.release()
-        return self.session
+    def first_session(self) -> Session:
+        """On the server's bundle, or else on the cache's, or else on the user's model alone."""
+        remote, model, options = self._remote, self.model, self.options
+        remembered = recall(remote) if options.connection.fallback else None
+        # Without a bundle, the whole model's need for memory is unknown, so a limit rules that out.
+        alone = model if options.connection.fallback and options.goal.max_memory_mb is None else None
+        contact = within(_FIRST_CONTACT_S) if remembered or alone is not None else NO_DEADLINE
+        try:
+            cache = find_bundle(remote, contact, NO_DEADLINE if alone is None else within(_FIRST_FILES_S))
+            return self._open(self._matching_device(cache))
+        except (Unavailable, NoStorage) as outage:
+            if alone is not None:
+                session = session_without_bundle(alone, remote, outage)
+            elif remembered:
+                session = self._open(Device(CachedBundle(remote, remembered), model, options), outage)
+            else:
+                raise
+            log.warning("%s Running on this device meanwhile.", outage)
+            return session
 
-    def _find(self) -> None:
-        session = self.session
-        if not (session.bundle or self._found) and session.router.look_is_due():
-            self._found = self._contact.look(session)
+    def _open(
+        self, device: Device, outage: CutlineError | None = None, repeats: int | None = None
+    ) -> Session:
+        """A version is remembered only once it runs, so that a start without the server finds its layers."""
+        session = open_session(device, self._remote, self.options, outage, repeats)
+        remember(self._remote, device.bundle.served)
+        return session
 
-    def _send_report(self, session: Session, seconds: float) -> ModelVersions | None:
-        bundle = session.bundle
-        return (
-            self.reporter.send(bundle.fingerprint, session.router.timed_link(), seconds) if bundle else None
-        )
+    def _matching_device(self, cache: CachedBundle) -> Device:
+        """During a rollout, the user's own model may be a version that is old and still served."""
+        try:
+            return Device(cache, self.model, self.options)
+        except WeightsMismatch:
+            for version in [] if self.options.connection.version else cache.served.old_versions:
+                with suppress(WeightsMismatch):
+                    info = self._remote.info(version=version)
+                    return Device(CachedBundle(self._remote, info), self.model, self.options)
+            raise
 
-    def _report(self) -> None:
-        session = self.session
-        served = self._send_report(session, REPORT_EVERY_S) if self.reporter.is_due else None
-        if served is None or session.bundle is None:
-            return
-        version, name = session.bundle.fingerprint, self.remote.name
-        self.remote.follows = self._follows and self._revision(served) != self._declined
-        if self._follows and self._is_new(served):
-            self.remote.outdated.set()
+    def hear(self, session: Session, served: ModelVersions) -> None:
+        """The server's reply to a report."""
+        assert session.bundle is not None
+        version, name = session.bundle.fingerprint, self._remote.name
+        self._remote.follows = self._follows and self._revision(served) != self._declined
+        if self._follows and self._is_new(served, session.bundle):
+            self._remote.outdated.set()
         elif version not in (served.fingerprint, *served.old_versions):
             gone = f"The server no longer has the version {version} of {name}, but {served.fingerprint}."
             session.router.server_failed(WeightsMismatch(f"{gone} Connect again with that one."))
@@ -124,54 +115,79 @@ class Versions(OneVersion):
 
     def _revision(self, served: ModelVersions) -> tuple[str, str | None]:
         """New labels or preprocessing count as much as new weights, and so does a calibration that is used."""
-        return served.manifest_sha256, served.calibration_id if self._options.goal.min_agreement else None
+        return served.manifest_sha256, served.calibration_id if self.options.goal.min_agreement else None
 
-    def _is_new(self, served: ModelVersions) -> bool:
-        assert self.session.bundle is not None
-        return self._revision(served) not in (self._revision(self.session.bundle.served), self._declined)
+    def _is_new(self, served: ModelVersions, present: CachedBundle) -> bool:
+        return self._revision(served) not in (self._revision(present.served), self._declined)
 
-    def _follow(self) -> None:
-        if self._found or not self.remote.outdated.is_set() or time.monotonic() < self._retry_at:
-            return None
-        # Two versions would not fit under a memory limit, and MPS must stay on the caller's thread.
-        in_a_call = self._options.goal.max_memory_mb is not None or self.session.runner.stays_on_caller
-        with self._lock:
-            try:
-                cache = self._fetch_new()
-            except CutlineError as error:
-                return self._postpone(error)
-            if in_a_call:
-                self._found = cache
-            elif cache:
-                self._try_switch(cache)
-        return None
+    def fetch(self, session: Session) -> Iterator[None]:
+        """The job that finds a first bundle for a session without one, or a new version for one that follows."""
+        if self.found:
+            return
+        try:
+            if session.bundle is None and session.misses_server:
+                self._remote.probe(PING, within(PING_S))
+                cache = find_bundle(self._remote)
+                if not self.options.placement.runs_own_model:
+                    yield from cache.fetching(cache.layer_files(cache.graph.args))
+                self.found = cache
+            elif self._remote.outdated.is_set() and time.monotonic() >= self._retry_at:
+                yield from self.fetch_new(session, session.unless_silent())
+        except CutlineError as error:
+            self._postpone(error) if session.bundle else session.router.server_failed(error)
 
-    def _fetch_new(self) -> CachedBundle | None:
+    def fetch_new(self, session: Session, deadline: Deadline = NO_DEADLINE) -> Iterator[None]:
         """With the same files as the device has of its present version."""
-        self.remote.outdated.clear()
-        info, present = self.remote.info(), self.session.bundle
-        if present is None or not self._is_new(info):
-            return None
-        cache = CachedBundle(self.remote, info)
-        cache.fetch(file for file in cache.manifest.files if present.has(file))
-        return cache
+        self._remote.outdated.clear()
+        info, present = self._remote.info(deadline), session.bundle
+        if present and self._is_new(info, present):
+            cache = CachedBundle(self._remote, info, deadline)
+            yield from cache.fetching(filter(present.has, cache.manifest.files), deadline)
+            self.found = cache
 
     def _postpone(self, error: CutlineError) -> None:
         lacks_room = isinstance(error, NoStorage)
         log.log(logging.WARNING if lacks_room else logging.INFO, "The new version must wait. %s", error)
         self._retry_at = time.monotonic() + (_RETRY_WITHOUT_ROOM_S if lacks_room else _RETRY_S)
-        self.remote.outdated.set()
+        self._remote.outdated.set()
 
-    def _try_switch(self, cache: CachedBundle) -> None:
-        old, remote = self.session, self.remote
+    def needs_call(self, session: Session) -> bool:
+        """Whether only a call may open the successor.
+
+        The user's model and MPS must stay on the caller's thread, and under a memory limit two versions would not fit.
+        """
+        is_limited = self.options.goal.max_memory_mb is not None
+        return self.model is not None or is_limited or session.runner.stays_on_caller
+
+    def successor(self, old: Session) -> Session:
+        """The session on the bundle that was found. It is still `old` if that cannot be opened."""
         try:
-            device = Device(cache, None, self._options)
-            if old.bundle:
-                check_successor(old.bundle, cache, old.router.last_size.shapes, self.takes_photos)
+            if self.found is None or self._remote.closed.is_set():
+                return old
+            return self._follow(old, old.bundle, self.found) if old.bundle else self._adopt(old, self.found)
+        finally:
+            self.found = None
+
+    def _adopt(self, alone: Session, cache: CachedBundle) -> Session:
+        try:
+            device, outage = self._matching_device(cache), Unavailable("The server is not ready yet.")
+            return self._open(device, outage, _REPEATS_IN_A_CALL)
+        except CutlineError as error:
+            alone.router.server_failed(error, refused=not isinstance(error, Unavailable | NoStorage))
+            return alone
+
+    def _follow(self, old: Session, present: CachedBundle, cache: CachedBundle) -> Session:
+        remote = self._remote
+        if not self._is_new(cache.served, present):  # a call has caught up meanwhile
+            return old
+        try:
+            device = Device(cache, None, self.options)
+            check_successor(present, cache, old.router.size.shapes, self.takes_photos)
             old.runner.make_room()
-            self.session = self._contact.open(device)
+            new = self._open(device)
         except _PASSING as error:
             self._postpone(error)
+            return old
         except CutlineError as error:
             self._declined, remote.follows = self._revision(cache.served), False
             log.warning(
@@ -179,28 +195,7 @@ class Versions(OneVersion):
                 remote.name,
                 error,
             )
-        else:
-            remote.follows = True
-            old.close(wait=False)
-            log.info("Now running version %s of %s.", cache.fingerprint, remote.name)
-
-    def catch_up(self, outdated: Session, error: Outdated) -> Session:
-        """For a call that the device cannot finish, and whose version has gone: it waits for the new one."""
-        if self._options.connection.deadline_ms is not None:
-            raise error
-        with self._lock:
-            if self.session is outdated and (cache := self._found or self._fetch_new()):
-                self._found = None
-                self._try_switch(cache)
-        return self.session
-
-    def close(self) -> None:
-        if self.reporter.has_news and self.session.router.server_is_up:
-            self._send_report(self.session, _LAST_REPORT_S)
-        self.remote.close()
-        for thread in self._threads:
-            thread.stop()
-        with self._lock:
-            super().close()
-        if self.session.bundle:
-            self.session.bundle.close()
+            return old
+        remote.follows = True
+        log.info("Now running version %s of %s.", cache.fingerprint, remote.name)
+        return new

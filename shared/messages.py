@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, Field, model_validator
 
-from shared.calibration import Calibration
+from shared.calibration import FLOAT32, Calibration
 from shared.options import EdgeName, Link, NonNegative, Objective
 
 MAX_LAYERS = 50_000
 _BUSY_SHARE = 0.25
 _MAX_PLAN_CHARACTERS = 2000
+
+
+class Engine(NamedTuple):
+    """What computes a slice. Cost tables name no backend."""
+
+    backend: str = ""
+    precision: str = FLOAT32
+
+    def __str__(self) -> str:
+        return self.backend if self.precision == FLOAT32 else f"{self.backend}-{self.precision}"
 
 
 class LayerCost(BaseModel):
@@ -39,7 +49,7 @@ class Profile(BaseModel):
     format_version: Literal[1] = 1
     edge: EdgeName
     fingerprint: str = Field(max_length=64)
-    engine: Literal["onnx", "walker", "hooks", "replay"]
+    engine: str = Field(pattern=r"^[a-z]{1,16}$", description="A backend, or hooks or replay.")
     device: Literal["cpu", "cuda", "mps", "xpu"]
     threads: int = Field(default=1, ge=1, le=65536)
     layers: list[LayerCost] = Field(max_length=MAX_LAYERS)
@@ -67,6 +77,15 @@ class Profile(BaseModel):
         )
 
     @property
+    def times(self) -> dict[Engine, dict[str, float]]:
+        """Each layer's milliseconds, by engine. The machine's own comes first."""
+        by_precision = {
+            self.precision: {layer.name: layer.time_ms for layer in self.layers},
+            **self.precisions,
+        }
+        return {Engine(self.engine, precision): layer_ms for precision, layer_ms in by_precision.items()}
+
+    @property
     def total_ms(self) -> float:
         return sum(layer.time_ms for layer in self.layers)
 
@@ -84,11 +103,11 @@ class Stages(BaseModel):
     total: float = 0
 
 
-class Pass(BaseModel):
+class PassSummary(BaseModel):
     cut: str
     codec: str
-    device_precision: str = "float32"
-    server_precision: str = "float32"
+    device_precision: str
+    server_precision: str
 
     @property
     def label(self) -> str:
@@ -98,27 +117,25 @@ class Pass(BaseModel):
         return ", ".join([self.codec] * (self.cut != "output" or not others) + others)
 
 
-class RedoPass(Pass):
+class RedoPass(PassSummary):
     margin: float = Field(
         description="A row is redone when the draft's best two scores are closer than this."
     )
     on_server: bool = Field(description="The server has the exact tensors, so it needs no second request.")
 
 
-class Choice(Pass):
+class Choice(PassSummary):
     """`cut` and `codec` are its first pass's. Its figures are the means over many calls, redos included."""
 
-    redo: RedoPass | None = None
-    redo_share: float = Field(default=0, description="The share of calls that are expected to be redone.")
+    redo: RedoPass | None
+    redo_share: float = Field(description="The share of calls that are expected to be redone.")
     predicted_ms: Stages
     bytes_sent: int
     memory_mb: float = Field(description="The head's weights and peak tensors.")
     frames_per_s: float = Field(description="A stream's rate, which its slowest stage sets.")
     estimated_energy_j: float | None = None
-    agreement: float | None = Field(default=1.0, description="1 when exact; null when not calibrated.")
-    sure_agreement: float | None = Field(
-        default=None, description="The lower bound that is compared with min_agreement."
-    )
+    agreement: float | None = Field(description="1 when exact; null when not calibrated.")
+    sure_agreement: float = Field(description="The lower bound that is compared with min_agreement.")
     breaks: str | None = Field(default=None, description="The limit that rules this choice out, if any.")
 
 
@@ -136,10 +153,10 @@ class PlanReport(Choice):
     edge: str
     objective: Objective
     link: Link
-    slowdown: float = 1
+    slowdown: float
     reason: str
     layer_states: dict[str, int] = Field(description="0 on the device, 1 there and shipped, 2 on the server.")
-    crossing: list[Crossing] = Field(default=[], description="What the first pass sends.")
+    crossing: list[Crossing] = Field(description="What the first pass sends.")
     runners_up: list[Choice]
 
 
@@ -175,7 +192,7 @@ class _DeviceState(BaseModel):
     name: EdgeName
     model: str = Field(max_length=255)
     version: str = Field(max_length=64)
-    plan: Pass | None = Field(default=None, description="The first pass of the plan that it follows.")
+    plan: PassSummary | None = Field(default=None, description="The first pass of the plan that it follows.")
     link: Link | None = Field(default=None, description="Null for a device that has not measured it.")
 
 

@@ -14,7 +14,6 @@ from shared.errors import BadOption, one_line
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, le=1e15, allow_inf_nan=False)]
 Rate = Annotated[float, Field(ge=1e-6, le=1e12, allow_inf_nan=False)]
-EngineName = Literal["auto", "onnx", "walker", "hooks"]
 Precision = Literal["float32", "tf32", "float16", "bfloat16"]
 Token = Annotated[str, Field(pattern=r"^[ -~]*$")]
 EdgeName = Annotated[str, Field(pattern=r"^\w[\w .@:+()'-]*$", max_length=64)]
@@ -94,7 +93,7 @@ class Placement(Options):
 
     cut: str | dict[str, int] = Field(default="auto", description="A layer, a block, input, output or auto.")
     codec: str = Field(default="auto", description="raw, zstd, pixels, float16, q8 to q2, jpegNN or auto.")
-    engine: EngineName = Field(
+    engine: str = Field(
         default="auto", description="onnx, walker, or auto: onnx on a CPU where the bundle allows."
     )
     device: str = Field(default="auto", description="auto, cpu, cuda, cuda:N or mps.")
@@ -147,7 +146,7 @@ class Serving(Options):
     """How a server runs, and what it refuses."""
 
     device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
-    engine: EngineName = Field(
+    engine: str = Field(
         default="auto", description="onnx, walker, or auto: onnx on a CPU where the bundle allows."
     )
     token: Token | None = Field(

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from dag.bundle.calls import bind
-from dag.engines.select import Engine
+from dag.engines.backend import open_backend
 from dag.graph.structure import unflatten
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -84,8 +84,8 @@ def assert_every_cut(bundle, model, *args, cuts=None, **kwargs):
     with torch.no_grad():
         expected = model(*(arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in args), **kwargs)
     for name in ["walker"] + ["onnx"] * (bundle.manifest.no_onnx is None):
-        engine = Engine(bundle, name)
-        _resident = engine.walker(bundle.inputs, bundle.graph.outputs)  # keeps the layers loaded between cuts
+        engine = open_backend(bundle, name)
+        _resident = engine.part(bundle.inputs, bundle.graph.outputs)  # keeps the layers loaded between cuts
         for cut in cuts or bundle.cuts:
             assert_same(run_split(bundle, engine, cut, *args, **kwargs), expected)
 

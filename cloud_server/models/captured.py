@@ -1,7 +1,8 @@
-"""A captured model, whose layers run on ONNX Runtime or the walker."""
+"""A captured model, whose layers a backend runs."""
 
 from __future__ import annotations
 
+import copy
 import logging
 import math
 import threading
@@ -10,26 +11,27 @@ from typing import Any
 
 import torch
 
-from cloud_server.gpu import GpuTail, precision_agreement
 from cloud_server.models.folders import KeptBundle
 from cloud_server.models.served import Served
 from dag.bundle.calls import Arguments, check_shapes, has_shape
 from dag.bundle.manifest import ValueInfo
 from dag.bundle.reader import Bundle
-from dag.engines.int8_check import checked_head
+from dag.engines.backend import Part, open_backend
 from dag.engines.pickles import bundle_layer
-from dag.engines.select import Engine, Part
-from dag.engines.walker import UNKNOWN_PRECISION
+from dag.engines.trust import calibrated_cuts, checked_head
+from dag.engines.walker.cuda import GpuTail
+from dag.engines.walker.walk import UNKNOWN_PRECISION
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT, OUTPUT
 from dag.graph.sizes import Shapes, evaluate
 from dag.graph.structure import Structure
 from dag.layers import knows_precision
-from dag.profiling.layers import int8_times, profile_layers
+from dag.profiling.layers import assemble_profile, layer_costs
 from dag.profiling.load import watching_load
+from dag.pytorch.compare import l2_agreement
 from dag.pytorch.tensors import DTYPES, to_tensors
 from shared import codecs, wire
-from shared.calibration import FLOAT32, INT8, Calibration
+from shared.calibration import FLOAT32, Calibration
 from shared.errors import BadInput, TooLarge
 from shared.messages import Profile
 from shared.options import Serving
@@ -50,30 +52,34 @@ class CapturedModel(Served):
         known = [
             knows_precision(bundle_layer(bundle, file)) for file in bundle.layer_files(bundle.graph.args)
         ]
-        self._engine = Engine(bundle, settings.engine, device)
-        self.engine_name, self.precision = self._engine.name, settings.precision
+        self._backend = open_backend(bundle, settings.engine, device)
+        self.engine_name, self.precision = self._backend.name, settings.precision
         if self.precision != FLOAT32 and not all(known):
             log.warning("%s: %s", bundle.name, UNKNOWN_PRECISION)
             self.precision = FLOAT32
         self._example_shapes = [list(leaf.shape) for leaf in bundle.example_inputs()]
         self._check_sizes = lru_cache(1024)(partial(_check_sizes, bundle, settings.max_body_mb))
 
-    def measure(self, whole: Any) -> None:
-        bundle, sent = self.bundle, self.bundle.cut(INPUT).crossing
-
-        def profile(tail: Any) -> Profile:
-            return profile_layers(
-                self._engine, "server", bundle.cut(OUTPUT), tail if sent == bundle.inputs else None
+    def measure(self, whole: Part) -> None:
+        bundle, first = self.bundle, self.bundle.cut(INPUT)
+        tails = {self.precision: whole}
+        if self.precision != FLOAT32:
+            tails[FLOAT32] = self.make_tail(first, FLOAT32)
+            example = to_tensors(bundle.example_inputs())
+            sent = [example[index] for _, index in first.crossing]
+            self.precision_agreement = l2_agreement(
+                *(tails[one](sent, self._example_shapes) for one in (FLOAT32, self.precision))
             )
 
-        self.profile = watching_load(lambda: profile(whole))
-        if self.precision != FLOAT32:
-            example = to_tensors(bundle.example_inputs())
-            crossing = [example[index] for _, index in sent]
-            self.precision_agreement = precision_agreement(whole, crossing, self._example_shapes)
-            exact = profile(self.make_tail(bundle.cut(INPUT), FLOAT32))
-            self.profile.precision = self.precision
-            self.profile.precisions = {FLOAT32: {layer.name: layer.time_ms for layer in exact.layers}}
+        def profile() -> Profile:
+            is_whole, everything = first.crossing == bundle.inputs, bundle.cut(OUTPUT)
+            costs = {
+                precision: layer_costs(self._backend, everything, tail if is_whole else None, precision)
+                for precision, tail in tails.items()
+            }
+            return assemble_profile(bundle, "server", self.engine_name, self.device, costs, self.precision)
+
+        self.profile = watching_load(profile)
 
     def warm_up(self, tail: GpuTail, cut: Cut) -> None:
         """On made-up values. They are not zeros, which a graph is captured on and must be checked against."""
@@ -85,17 +91,18 @@ class CapturedModel(Served):
             inputs.append(torch.linspace(1, 1.9, math.prod(shape)).reshape(shape).to(DTYPES[info.dtype]))
         tail.warm_up(inputs, self._example_shapes)
 
-    def try_int8(self, calibration: Calibration | None, quiet: threading.Lock) -> None:
-        if self.engine_name != "onnx":
-            return
-        int8, everything = calibration.int8 if calibration else None, self.bundle.cut(OUTPUT)
-        whole = checked_head(self._engine, int8, everything) if int8 else None
-        with quiet:
-            times = {INT8: int8_times(self._engine, everything, whole, int8)} if int8 and whole else {}
-        self.int8, self.profile = (
-            int8 if whole else None,
-            self.profile.model_copy(update={"precisions": times}),
-        )
+    def check_precisions(self, calibration: Calibration | None, quiet: threading.Lock) -> None:
+        backend, times = copy.copy(self._backend), {}
+        backend.calibration = calibration
+        for precision, cut in calibrated_cuts(backend, self.bundle.cut(OUTPUT)):
+            if cut.local and (whole := checked_head(backend, precision, cut)):
+                with quiet:
+                    times[precision] = {
+                        one.name: one.time_ms for one in layer_costs(backend, cut, whole, precision)
+                    }
+        exact = {one: layer_ms for one, layer_ms in self.profile.precisions.items() if one == FLOAT32}
+        self._backend, self.checked = backend, dict.fromkeys(times, calibration.digest if calibration else "")
+        self.profile = self.profile.model_copy(update={"precisions": exact | times})
 
     def tail_key(self, cut: Cut) -> str:
         return cut.key
@@ -108,20 +115,16 @@ class CapturedModel(Served):
         return sum(node.weight_bytes for node in nodes) + _TENSORS_HELD * largest + _ENGINE_BYTES
 
     def grown_bytes(self, cut: Cut, shapes: Shapes) -> int:
-        """ONNX Runtime keeps the memory of its largest run."""
-        if self.engine_name != "onnx" or shapes == self._example_shapes:
+        """A compiled part keeps the memory of its largest run."""
+        if not self._backend.compiles or shapes == self._example_shapes:
             return 0
         return _TENSORS_HELD * self._check_sizes(cut.key, tuple(map(tuple, shapes)))
 
     def make_tail(self, cut: Cut, precision: str) -> Part:
-        if self.device.type == "cuda":
-            return GpuTail(self._engine.walker(cut.crossing, cut.returned), self.device, precision)
-        return self._engine.part(
-            cut.crossing, cut.returned, self.int8 if precision == INT8 else None, warm=True
-        )
+        return self._backend.serving_part(cut.crossing, cut.returned, precision)
 
     def engine_of(self, tail: Part, shapes: Shapes) -> str:
-        return tail.engine_for(shapes or self._example_shapes)
+        return str(tail.engine_for(shapes or self._example_shapes))
 
     def run(
         self, tail: Part, cut: Cut, request: wire.Request, inputs: list[Any]
@@ -184,7 +187,7 @@ class CapturedModel(Served):
                 raise BadInput(
                     f"The tensor from {value[0]!r} is {sent}; it must be {info.dtype} {list(shape)}."
                 )
-            if "sparse" in record and (self.engine_name == "onnx" or self.device.type == "cuda"):
+            if "sparse" in record and (self._backend.compiles or self.device.type == "cuda"):
                 raise BadInput(f"The tensor from {value[0]!r} is sparse; it must be dense.")
 
 

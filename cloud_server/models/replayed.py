@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from cloud_server.lookups import CheckedLookups, refuse_strays
 from cloud_server.models.folders import KeptBundle
 from cloud_server.models.served import Served
 from dag.bundle.calls import Arguments, unbind
 from dag.bundle.manifest import MODEL, Replay, ValueInfo
 from dag.engines.hooks import Hooked
+from dag.engines.walker.lookups import CheckedLookups, refuse_strays
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT
 from dag.graph.structure import Structure, flatten

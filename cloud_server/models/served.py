@@ -17,7 +17,7 @@ from dag.graph.nodes import INPUT
 from dag.graph.sizes import Shapes
 from dag.graph.structure import Structure
 from shared import codecs, wire
-from shared.calibration import FLOAT32, INT8, Calibration, Int8
+from shared.calibration import FLOAT32, Calibration
 from shared.codecs import codec_named
 from shared.codecs.records import declared_bytes
 from shared.errors import BadOption, TooLarge, UnknownCut
@@ -31,13 +31,15 @@ class Served(ABC):
     engine_name: str
     profile: Profile
     precision, precision_agreement = FLOAT32, 1.0
-    int8: Int8 | None = None  # once it has passed its check here
 
     def __init__(self, bundle: KeptBundle, settings: Serving, device: torch.device) -> None:
         self.bundle, self.settings, self.device = bundle, settings, device
         self.used_at = time.monotonic()
         self.calibration: Calibration | None = None
         self.calibration_id: str | None = None
+        self.checked: dict[
+            str, str
+        ] = {}  # the calibration's digest, for each precision that passed its check here
         self._calibrated_at: int | None = None
 
     def take_profile(self, other: Served) -> bool:
@@ -115,23 +117,19 @@ class Served(ABC):
         """So that calibrating needs no restart."""
         self.bundle.follow_calibration()
         stamp, calibration = self.bundle.calibrated_at, self.bundle.calibration()
-        self.try_int8(calibration, quiet)
+        self.check_precisions(calibration, quiet)
         self._calibrated_at, self.calibration = stamp, calibration
         self.calibration_id = wire.checksum(calibration.model_dump_json().encode()) if calibration else None
 
-    def try_int8(self, calibration: Calibration | None, quiet: threading.Lock) -> None:
-        """Check and profile the calibration's int8 engine, if this model can have one. Holding `quiet` pauses requests."""
-        self.int8 = None
+    def check_precisions(self, calibration: Calibration | None, quiet: threading.Lock) -> None:  # noqa: B027
+        """Check and profile the calibration's lower precisions, if it has any. Holding `quiet` pauses requests."""
 
     def precision_for(self, request: wire.Request) -> str:
         """One that this server cannot give, or not as the device's calibration knows it, becomes float32."""
         if request.precision in (None, self.precision):
             return self.precision
-        return (
-            INT8
-            if request.precision == INT8 and self.int8 and self.int8.digest == request.ranges
-            else FLOAT32
-        )
+        is_known = request.precision in self.checked and self.checked[request.precision] == request.ranges
+        return str(request.precision) if is_known else FLOAT32
 
     def check(self, request: wire.Request) -> Cut:
         """The request's cut, once its records are known to be what that cut sends. Allocates nothing."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
@@ -14,7 +13,7 @@ from cutline.accuracy.datasets import read_dataset
 from cutline.accuracy.scoring import Verdict, classes_of, errors, verdict_on
 from dag.graph.cuts import block_cuts
 from dag.graph.nodes import OUTPUT
-from edge_client.api import client_on, patient_options
+from edge_client.api import patient_options, split_on
 from edge_client.device import Device
 from shared.errors import BadInput, LayerFailed
 
@@ -52,11 +51,11 @@ class Evaluation:
         reference: list[Verdict] = []
         for route in routes:
             answers, results = [], []
-            with closing(client_on(self._device, patient_options(**route._asdict()))) as client:
+            with split_on(self._device, patient_options(**route._asdict())) as split:
                 for sample in self.samples:
-                    arguments = sample.read(self._bundle.manifest.preprocess)
+                    args, kwargs = self._device.runner.as_taken(sample.read(self._bundle.manifest.preprocess))
                     try:
-                        result = client.run(client.as_taken(arguments))
+                        result = split.run(*args, **kwargs)
                     except (BadInput, LayerFailed) as error:
                         place = sample.source if isinstance(sample.source, Path) else "CIFAR-10"
                         raise type(error)(f"{place}: {error}") from error

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import torch
 
 from dag.bundle.manifest import Meaning
 from dag.graph.structure import flatten
+from dag.pytorch.compare import l2_agreement
 from dag.scores import chosen, class_scores, main_tensor
-from shared.calibration import Check
+from shared.calibration import Threshold
 from shared.errors import BadOption
 
 Metric = Literal["top1", "labels", "pixels", "boxes", "l2", "none"]
@@ -33,7 +33,7 @@ class Estimate(NamedTuple):
     agreement: float
     low: float
     high: float
-    checks: Sequence[Check] = ()
+    checks: Sequence[Threshold] = ()
 
 
 def most_certifiable(samples: int) -> float:
@@ -89,7 +89,7 @@ class MeanTally(Tally):
 
     def add(self, reference: Any, output: Any) -> None:
         if self._metric == "l2":
-            return self._scores.append(_l2_agreement(reference, output))
+            return self._scores.append(l2_agreement(reference, output))
         exact, lossy = (
             chosen(class_scores(one, self._meaning), self._meaning) for one in (reference, output)
         )
@@ -113,18 +113,3 @@ def bootstrapped(scores: np.ndarray, weights: np.ndarray) -> Estimate:
     low, high = np.quantile(np.average(scores[picks], 1, weights[picks]), _INTERVAL)
     mean = float(np.average(scores, weights=weights))
     return Estimate(mean, mean, low, high)
-
-
-def _l2_agreement(reference: Any, output: Any) -> float:
-    """Of the output tensor that agrees least, so that a large one cannot hide a small one's error."""
-    worst = 1.0
-    for first, second in zip(flatten(reference)[0], flatten(output)[0], strict=True):
-        if first.shape != second.shape:
-            return 0.0
-        exact, lossy = (
-            leaf.to(torch.complex128 if leaf.is_complex() else torch.float64) for leaf in (first, second)
-        )
-        error = torch.where((exact == lossy) | (exact.isnan() & lossy.isnan()), 0, exact - lossy).abs().norm()
-        size = exact.abs().nan_to_num(0, 0, 0).norm().clamp(min=1e-30)
-        worst = min(worst, 1 - (error / size).nan_to_num(1).clamp(max=1).item())
-    return worst

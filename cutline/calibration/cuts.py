@@ -8,8 +8,9 @@ from dag.bundle.reader import Bundle
 from dag.graph.cuts import block_cuts
 from dag.graph.nodes import INPUT
 from dag.graph.structure import leaf_names
-from dag.planning.candidates import Candidate, prefix_candidates
 from dag.planning.costs import bundle_costs
+from dag.planning.passes import prefix_passes
+from dag.planning.plan import Pass
 from shared import codecs
 
 _MAX_CUTS = 14
@@ -20,13 +21,13 @@ def promising_cuts(bundle: Bundle) -> list[str]:
     """Block boundaries and the first cut after each drop in size, less those that a free step would shrink."""
     if "pred_boxes" in leaf_names(bundle.manifest.signature.result).values():
         return _detector_cuts(bundle)
-    prefixes = list(prefix_candidates(bundle_costs(bundle), [codecs.RAW], frozenset()))
+    prefixes = list(prefix_passes(bundle_costs(bundle), [codecs.RAW], frozenset()))
     blocks = {bundle.cut(name).key for name in block_cuts(bundle.graph)}
     single = [c for c in prefixes if c.cut in blocks or len(bundle.cut(c.cut).crossing) == 1]
-    weights = np.cumsum([bundle.manifest.nodes[candidate.cut].weight_bytes for candidate in prefixes])
-    weight_at = {candidate.cut: total for candidate, total in zip(prefixes, weights, strict=True)}
+    weights = np.cumsum([bundle.manifest.nodes[one.cut].weight_bytes for one in prefixes])
+    weight_at = {one.cut: total for one, total in zip(prefixes, weights, strict=True)}
 
-    def costs_nothing(earlier: Candidate, later: Candidate) -> bool:
+    def costs_nothing(earlier: Pass, later: Pass) -> bool:
         free = weight_at[later.cut] - weight_at[earlier.cut] < 1e-3 * weights[-1]
         return free and later.up.size_bytes <= earlier.up.size_bytes
 

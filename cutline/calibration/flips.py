@@ -16,7 +16,7 @@ import torch
 from cutline.calibration.agreement import Estimate, Tally
 from dag.bundle.manifest import Meaning
 from dag.scores import main_tensor
-from shared.calibration import Check, sure_agreement
+from shared.calibration import Threshold, sure_agreement
 
 _RIVALS = 3  # the runners-up that are watched for overtaking the best class
 _CLOSE_CALLS = 48  # errors are taken from at least this many of the smallest margins
@@ -95,7 +95,7 @@ class FlipTally(Tally):
             allowed = max(math.floor(rate * (count + 1)) - 1, 0)
             places.update(np.flatnonzero((most < rate - 1e-5) & (misses <= allowed))[:1])
         checks = [
-            Check(
+            Threshold(
                 float(f"{thresholds[at] * 1.0005:.4g}"),
                 round(self._redo_share(thresholds[at]), 5),
                 int(misses[at]),

@@ -15,13 +15,11 @@ import torch
 from cutline.calibration.agreement import MeanTally, Metric, Tally, metric_for
 from cutline.calibration.boxes import BoxTally
 from cutline.calibration.flips import FlipTally, margins_of
-from cutline.calibration.int8 import make_int8, store_answer
-from dag.engines.select import Engine, Part
+from dag.engines.backend import Backend, Part, usable_backends
+from dag.engines.trust import answer_of
 from dag.graph.cuts import Cut
 from dag.graph.nodes import OUTPUT
-from dag.graph.sizes import Shapes
 from dag.graph.structure import flatten, unflatten
-from dag.pytorch.devices import at_precision
 from dag.pytorch.tensors import decode_tensors, to_array
 from dag.scores import main_tensor
 from shared import codecs
@@ -38,8 +36,6 @@ _INT8_HEAD = Precisions(INT8, FLOAT32)
 Leaves = Sequence[torch.Tensor]
 Mix = tuple[Codec, Precisions]
 Outcome = tuple[Any, int, int]  # the result, and the bytes sent and returned
-Run = Callable[[Sequence[Any], Shapes], list[Any]]
-MakeTail = Callable[[Cut], Run]
 
 
 def over_the_wire(values: Sequence[Any], codec: Codec, is_reply: bool = False) -> tuple[list[Any], int]:
@@ -49,40 +45,34 @@ def over_the_wire(values: Sequence[Any], codec: Codec, is_reply: bool = False) -
     return decode_tensors(records, 2**40), sum(map(codecs.encoded_bytes, records))
 
 
-def tail_at(engine: Engine, precision: str, cut: Cut) -> Run:
-    """As a CUDA server with this `--precision` computes it."""
-    walker = engine.walker(cut.crossing, cut.returned)
-
-    def run(inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
-        with at_precision(precision, engine.device):
-            return walker(inputs, shapes)
-
-    return run
-
-
 class Calibrator:
     def __init__(
         self,
-        engine: Engine,
+        backend: Backend,
         samples: Sequence[Leaves],
         metric: Metric | None,
         tick: Callable[[int], None] = lambda steps: None,
-        servers: Mapping[str, MakeTail] | None = None,
+        served_at: str = FLOAT32,
     ) -> None:
         """`tick` is told of progress, which ends at one pass over the samples per cut, and two more.
 
-        `servers` make the tails of a server's other precisions, besides int8.
+        `served_at` is a server's `--precision`, which is tried besides the drafts of each CPU backend.
         """
-        bundle = self._bundle = engine.bundle
-        self._servers, self._tick = dict(servers or {}), tick
-        self._onnx = None if bundle.manifest.no_onnx else Engine(bundle, "onnx")
-        self._int8 = make_int8(self._onnx, samples) if self._onnx else None
+        bundle = self._bundle = backend.bundle
+        self._backend, self._served_at, self._tick = copy.copy(backend), served_at, tick
+        self._found = Calibration(
+            fingerprint=bundle.fingerprint, metric="none", samples=len(samples), trials=[]
+        )
+        self._drafters = {
+            precision: one
+            for one in usable_backends(bundle, "cpu", self._found)
+            for precision in one.calibrate(samples)
+        }
         # A sample on each core is quicker than all cores on each sample, and the codecs then run in parallel too.
-        self._workers = engine.threads if engine.name == "onnx" else 1
-        self._engine = copy.copy(engine)
-        for one in filter(None, (self._engine, self._onnx)):
+        self._workers = backend.threads if backend.compiles else 1
+        for one in {self._backend, *self._drafters.values()}:
             one.threads //= self._workers
-        whole = self._engine.part(bundle.inputs, bundle.graph.outputs)
+        whole = self._backend.part(bundle.inputs, bundle.graph.outputs)
 
         def answer(leaves: Leaves) -> Any:
             return unflatten(
@@ -112,17 +102,17 @@ class Calibrator:
         """At `cuts`, and with all of the model in int8 on the device."""
         cuts = sorted([*cuts, self._bundle.cut(OUTPUT)], key=lambda cut: len(cut.device))
         trials = [trial for cut in cuts if self.metric != "none" for trial in self._try(cut)]
-        mixed = [trial for trial in trials if trial.precisions != Precisions()]
-        mixed += [
-            t.model_copy(update={"precisions": _INT8_HEAD}) for t in mixed if t.precisions == (INT8, INT8)
+        trials += [
+            t.model_copy(update={"precisions": _INT8_HEAD}) for t in trials if t.precisions == (INT8, INT8)
         ]
+        found, used = self._found, {precision for trial in trials for precision in trial.precisions}
         return Calibration(
-            fingerprint=self._bundle.fingerprint,
+            fingerprint=found.fingerprint,
             metric=self.metric,
-            samples=len(self._samples),
-            trials=[trial for trial in trials if trial.precisions == Precisions()],
-            precision_trials=mixed,
-            int8=self._int8 if any(INT8 in trial.precisions for trial in mixed) else None,
+            samples=found.samples,
+            trials=trials,
+            ranges=found.ranges if INT8 in used else {},
+            answers={precision: answers for precision, answers in found.answers.items() if precision in used},
             scores=self._scores,
             rows=len(self._margins),
         )
@@ -137,23 +127,27 @@ class Calibrator:
                     yield ahead.popleft().result()
             yield from (future.result() for future in ahead)
 
-    def _parts(self, cut: Cut) -> tuple[dict[str, Part], dict[str, Run]]:
+    def _parts(self, cut: Cut) -> tuple[dict[str, Part], dict[str, Part]]:
         """The heads and the tails, by precision."""
-        inputs, shapes = self._bundle.inputs, [leaf.shape for leaf in self._bundle.example_inputs()]
-        heads = {FLOAT32: self._engine.part(inputs, cut.head_values)}
-        tails: dict[str, Run] = {FLOAT32: self._engine.part(cut.crossing, cut.returned)}
-        tails |= {precision: make(cut) for precision, make in self._servers.items() if not cut.local}
-        if self._onnx and self._int8:
-            head = self._onnx.part(inputs, cut.head_values, self._int8)
-            tail = self._onnx.part(cut.crossing, cut.returned, self._int8)
-            if head.engine_for(shapes) == "onnx-int8":
-                heads[INT8] = head
-                store_answer(self._onnx, self._int8, cut, heads[FLOAT32], head)
-            if tail.engine_for(shapes) == "onnx-int8":
-                tails[INT8] = tail
+        bundle, shapes = self._bundle, [leaf.shape for leaf in self._bundle.example_inputs()]
+        heads = {FLOAT32: self._backend.part(bundle.inputs, cut.head_values)}
+        served_at = dict.fromkeys([FLOAT32, FLOAT32 if cut.local else self._served_at])
+        tails = {
+            precision: self._backend.part(cut.crossing, cut.returned, precision) for precision in served_at
+        }
+        for precision, backend in self._drafters.items():
+            head = backend.part(bundle.inputs, cut.head_values, precision)
+            tail = backend.part(cut.crossing, cut.returned, precision)
+            if head.engine_for(shapes).precision == precision:
+                heads[precision] = head
+                self._found.answers.setdefault(precision, {})[cut.key] = answer_of(
+                    bundle, heads[FLOAT32], head
+                )
+            if tail.engine_for(shapes).precision == precision:
+                tails[precision] = tail
         return heads, tails
 
-    def _mixes(self, cut: Cut, heads: Mapping[str, Part], tails: Mapping[str, Run]) -> Iterator[Mix]:
+    def _mixes(self, cut: Cut, heads: Mapping[str, Part], tails: Mapping[str, Part]) -> Iterator[Mix]:
         leaves = self._samples[0][1]
         crossing = heads[FLOAT32](leaves, [leaf.shape for leaf in leaves])[: len(cut.crossing)]
         images = [codecs.encode(to_array(leaf), codecs.PIXELS).get("codec") == "pixels" for leaf in crossing]
@@ -213,7 +207,7 @@ class Calibrator:
                 )
 
     def _sample_runner(
-        self, cut: Cut, heads: Mapping[str, Part], tails: Mapping[str, Run], leaves: Leaves
+        self, cut: Cut, heads: Mapping[str, Part], tails: Mapping[str, Part], leaves: Leaves
     ) -> Callable[[Mix], Outcome]:
         """Mixes share whatever they have in common."""
         shapes = [leaf.shape for leaf in leaves]

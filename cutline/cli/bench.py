@@ -70,12 +70,12 @@ def bench(
             show.err.print(show.plain(note))
         samples = read_samples(inputs, device.bundle.manifest.preprocess, repeats) if inputs else ()
         rig = Bench(device, settings, list(map(device.runner.as_taken, samples)), slowdown)
-        jobs = rig.jobs(scenarios, flags.cut_names(cuts, device.runner.cuts) or rig.default_cuts())
+        cases = rig.cases(scenarios, flags.cut_names(cuts, device.runner.cuts) or rig.default_cuts())
         # An adaptive client would plan for the device's real speed.
         traced = [scenario for scenario in scenarios if scenario.trace_ms and slowdown == 1]
         with show.progress() as bar:
-            task = bar.add_task("Measuring", total=(len(jobs) + len(traced)) * repeats)
-            rows = list(rig.measure(jobs, repeats, lambda: bar.advance(task)))
+            task = bar.add_task("Measuring", total=(len(cases) + len(traced)) * repeats)
+            rows = list(rig.measure(cases, repeats, lambda: bar.advance(task)))
             rows += [rig.measure_adaptive(one, repeats, lambda: bar.advance(task)) for one in traced]
     rows = [row for scenario in scenarios for row in rows if row["link"] == scenario.name]
     if as_json:

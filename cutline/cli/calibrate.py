@@ -42,12 +42,12 @@ def calibrate(
     """Make int8 engines, and measure them and the lossy codecs, so that min_agreement can use them."""
     require("torch", "torch")
     from cutline.calibration.cuts import promising_cuts
-    from cutline.calibration.trials import Calibrator, tail_at
+    from cutline.calibration.trials import Calibrator
     from cutline.files.inputs import read_samples
     from dag.bundle.calls import as_example_takes, bind
     from dag.bundle.manifest import CALIBRATION
     from dag.bundle.reader import Bundle
-    from dag.engines.select import Engine
+    from dag.engines.backend import open_backend
     from dag.pytorch.devices import at_precision, torch_device
     from dag.values import to_tensor
 
@@ -57,19 +57,18 @@ def calibrate(
         return show.out.print(f"{bundle.name} is split by replay, so it stays lossless. Nothing was stored.")
     names = flags.cut_names(cuts, bundle.cuts[:-1]) or promising_cuts(bundle)
     chosen = list({cut.key: cut for cut in map(bundle.cut, names) if not cut.local}.values())
-    engine = Engine(bundle, placement.engine, torch_device(placement.device))
-    if precision != "float32" and not engine.device.startswith("cuda"):
+    backend = open_backend(bundle, placement.engine, torch_device(placement.device))
+    if precision != "float32" and not backend.device.startswith("cuda"):
         raise BadOption(f"The precision {precision} needs a CUDA device. Calibrate on the server's machine.")
-    servers = {str(precision): partial(tail_at, engine, precision)} if precision != "float32" else {}
     example_bytes = sum(bundle.info(value).size_bytes for value in bundle.inputs)
     max_samples = max_samples or min(_MOST_SAMPLES, math.ceil(_MOST_SAMPLE_BYTES / max(example_bytes, 1)))
     inputs = [
         list(map(to_tensor, bind(manifest, *as_example_takes(manifest, *sample))))
         for sample in read_samples(samples, manifest.preprocess, max_samples)
     ]
-    with show.progress() as bar, at_precision("float32", engine.device):
+    with show.progress() as bar, at_precision("float32", backend.device):
         task = bar.add_task(f"Calibrating {len(chosen)} cuts", total=len(inputs) * (len(chosen) + 2))
-        calibration = Calibrator(engine, inputs, metric, partial(bar.advance, task), servers).run(chosen)
+        calibration = Calibrator(backend, inputs, metric, partial(bar.advance, task), precision).run(chosen)
     show.save(bundle.folder / CALIBRATION, calibration.model_dump_json())
     if as_json:
         show.print_json(calibration.model_dump())
@@ -93,7 +92,6 @@ def _print_trials(bundle: Bundle, calibration: Calibration) -> None:
         enough = (c for c in trial.checks if sure_agreement([c], calibration.rows) >= _USUAL_BUDGET)
         return next((f"{check.redo_share:.0%}" for check in enough), "-")
 
-    trials = [*calibration.trials, *calibration.precision_trials]
     rows = (
         (
             t.cut,
@@ -106,7 +104,7 @@ def _print_trials(bundle: Bundle, calibration: Calibration) -> None:
             f"{t.low:.2%} to {t.high:.2%}",
             with_redo(t),
         )
-        for t in sorted(trials, key=lambda trial: len(bundle.cut(trial.cut).device))
+        for t in sorted(calibration.trials, key=lambda trial: len(bundle.cut(trial.cut).device))
     )
     headers = (
         "cut",

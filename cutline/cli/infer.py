@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -59,7 +58,9 @@ def infer(
     from cutline.files.inputs import expand, read_input
     from cutline.files.outputs import save_output
     from dag.values import map_leaves, to_tensor
-    from edge_client.api import open_client
+    from edge_client.api import open_split
+    from edge_client.split import Split
+    from edge_client.stream import Slot
 
     paths = expand(files)
     targets = _targets(paths, out)
@@ -71,9 +72,8 @@ def infer(
         require("torch", "torch")
     own = flags.own_model(source, weights, num_classes, random_weights)
     failures = 0
-    with closing(
-        open_client(server, model, own.model if own else None, ClientOptions.of(**options))
-    ) as client:
+    with open_split(Split, server, model, own.model if own else None, ClientOptions.of(**options)) as split:
+        client = split._session
         described = client.bundle.manifest if client.bundle else own
         assert described is not None
         meaning = client.bundle.manifest.meaning if client.bundle else _own_meaning(own, paths[0])
@@ -82,18 +82,18 @@ def infer(
         def frames() -> Iterator[Arguments | CutlineError]:
             for path in paths:
                 try:
-                    arguments = client.as_taken(read_input(path, described.preprocess))
+                    arguments = client.runner.as_taken(read_input(path, described.preprocess))
                     yield map_leaves(to_tensor, arguments) if saves_tensors else arguments
                 except BadInput as error:
                     yield error
 
-        def run(frame: Arguments | CutlineError, *slot: Any) -> Result | CutlineError:
+        def run(frame: Arguments | CutlineError, slot: Slot) -> Result | CutlineError:
             try:
-                return frame if isinstance(frame, CutlineError) else client.run(frame, *slot)
+                return frame if isinstance(frame, CutlineError) else split._run(frame, slot)
             except _OWN_FAULTS as error:
                 return error
 
-        results = client.stream(frames(), run) if len(paths) > 1 else map(run, frames())
+        results = split._overlap(frames(), run) if len(paths) > 1 else (run(one, Slot()) for one in frames())
         for path, result in zip(paths, results, strict=True):
             try:
                 if isinstance(result, CutlineError):

@@ -61,7 +61,7 @@ def plan(
             "codec": placement.codec,
             "engine": placement.engine,
             "edge": connection.edge,
-            "slowdown": None if slowdown == 1 else slowdown,  # an older server refuses the parameter
+            "slowdown": slowdown,
         }
         best = ask_plan(server or "", model or "", connection, dict(numbers) | dict(goal) | pinned)
     if as_json:

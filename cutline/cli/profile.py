@@ -44,13 +44,13 @@ def profile(
             if device.bundle.kind.has_layers:
                 device.runner.check(device.bundle.cut("output"))
             raise BadOption(f"{folder} is split by replay, so measuring it needs the model. Add --source.")
-        device.try_int8()
+        device.check_precisions()
         measured = device.measure(repeats)
     else:
         with open_device(server or "", model or "", own.model if own else None, settings) as device:
-            device.try_int8()
+            device.check_precisions()
             measured = device.measure(repeats)
-            device.remote.register(measured)
+            device.bundle.remote.register(measured)
         show.err.print(f"Registered as the edge {measured.edge}.")
         if not (own or device.bundle.kind.has_layers):
             show.err.print(
@@ -75,7 +75,11 @@ def profile(
         for c in measured.layers
     )
     show.out.print(show.table(headers, rows))
-    fused = " A layer at 0 is fused into the one before it." if measured.engine == "onnx" else ""
+    fused = (
+        " A layer at 0 is fused into a neighbour."
+        if any(not layer.time_ms for layer in measured.layers)
+        else ""
+    )
     others = "".join(
         f" In {name}, {sum(times.values()):.1f} ms." for name, times in measured.precisions.items()
     )

@@ -5,20 +5,13 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from shared.errors import BadInput, one_line
-
-MAX_TRACE_BYTES = 64 * 2**20
+from shared.errors import BadInput
+from shared.text import read_text
 
 
 def read_trace(path: Path) -> list[int]:
-    try:
-        if path.stat().st_size > MAX_TRACE_BYTES:
-            raise BadInput(f"{path} is over {MAX_TRACE_BYTES >> 20} MiB, which is too large for a trace.")
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeDecodeError) as error:
-        raise BadInput(f"Cannot read {path} as UTF-8 text: {one_line(error)}.") from error
     times: list[int] = []
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(read_text(path, "trace").splitlines(), 1):
         text = line.partition("#")[0].strip(" \t\xa0,;\"'")
         if not text or (not times and re.search(r"[^\W\de]", text)):  # a title or header may stand above
             continue

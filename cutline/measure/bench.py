@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean, median
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -16,18 +16,16 @@ import numpy as np
 from cutline.measure.proxy import PACKET_BYTES, ShapedLink, Shaping, shaped_link
 from dag.bundle.calls import Arguments
 from dag.graph.cuts import Cut, block_cuts
-from dag.planning.candidates import Candidate
+from dag.planning.plan import Plan
 from dag.planning.planner import Planner
-from dag.planning.timing import Conditions, predict
-from edge_client.api import client_on, patient_options
+from dag.planning.timing import STAGES, Conditions, plan_times
+from edge_client.api import patient_options, split_on
 from edge_client.call import Result
-from edge_client.client import Client
 from edge_client.device import Device
+from edge_client.split import Split
 from shared.codecs import codec_named
-from shared.messages import Pass, Stages
+from shared.messages import PassSummary
 from shared.options import LINKS, ClientOptions, Link
-
-_STAGES = [stage for stage in Stages.model_fields if stage != "total"]
 
 Row = dict[str, Any]
 
@@ -54,6 +52,15 @@ class Scenario:
         )
 
 
+class Case(NamedTuple):
+    """One row to measure."""
+
+    cut: Cut
+    scenario: Scenario
+    plan: Plan
+    chosen: bool = False
+
+
 @contextmanager
 def through(url: str, scenario: Scenario) -> Iterator[tuple[str, ShapedLink]]:
     """The address of the server at `url` by way of the scenario's link."""
@@ -64,9 +71,9 @@ def through(url: str, scenario: Scenario) -> Iterator[tuple[str, ShapedLink]]:
         yield parts._replace(netloc=f"127.0.0.1:{proxy.port}").geturl(), proxy
 
 
-def _timed(client: Client, slowdown: float, arguments: Arguments) -> Result:
+def _timed(split: Split, slowdown: float, arguments: Arguments) -> Result:
     """A slower device is emulated by stretching the stages that were measured on this one."""
-    result = client.run(arguments)
+    result = split.run(*arguments[0], **arguments[1])
     own = {stage: result.timings[stage] * slowdown for stage in ("device", "encode")}
     total = result.timings["total"] + sum(ms - result.timings[stage] for stage, ms in own.items())
     return replace(result, output=None, timings=result.timings | own | {"total": total})
@@ -77,7 +84,7 @@ def summarise(results: Sequence[Result], drafts: bool) -> Row:
     totals, typical = [result.timings["total"] for result in results], fmean if drafts else median
     return {
         "bytes_sent": round(typical([result.bytes_sent for result in results])),
-        **{f"{stage}_ms": round(typical([r.timings[stage] for r in results]), 3) for stage in _STAGES},
+        **{f"{stage}_ms": round(typical([r.timings[stage] for r in results]), 3) for stage in STAGES},
         "mean_ms": round(fmean(totals), 3),
         "p50_ms": round(median(totals), 3),
         "p95_ms": round(float(np.percentile(totals, 95)), 3),
@@ -86,7 +93,7 @@ def summarise(results: Sequence[Result], drafts: bool) -> Row:
 
 
 def label_of(row: Row) -> str:
-    return row["codec"] if row["codec"] == "auto" else Pass.model_validate(row).label
+    return row["codec"] if row["codec"] == "auto" else PassSummary.model_validate(row).label
 
 
 class Bench:
@@ -99,7 +106,7 @@ class Bench:
         self._device, self._options, self.bundle = device, options, device.bundle
         self._goal, self._codec = options.goal, codec_named(options.placement.codec)
         self.calls = list(inputs) or [device.runner.example().arguments]
-        device.try_int8()
+        device.check_precisions()
         # Afresh, since the prediction should be for the machine as it is now.
         self.costs, self._size_factor = device.costs_for(device.measure(), self.calls)
         self._rows = device.runner.bind(self.calls[0]).size.rows
@@ -113,85 +120,72 @@ class Bench:
         """Block boundaries and both end cuts, as far as this client can run them within the limits."""
         bundle, runnable = (
             self._device.bundle,
-            {one.cut for one in self.planner.plans(self.conditions(LINKS["lan"]))},
+            {one.first.cut for one in self.planner.plans(self.conditions(LINKS["lan"]))},
         )
         return [name for name in block_cuts(bundle.graph) if bundle.cut(name).key in runnable]
 
-    def jobs(
-        self, scenarios: Sequence[Scenario], names: Sequence[str]
-    ) -> list[tuple[Cut, Scenario, Candidate, bool]]:
-        """What to time, cut by cut: each with its best plan, and the plan chosen for each link, which is flagged."""
-        bundle = self._device.bundle
-        cuts = {cut.key: cut for cut in map(bundle.cut, names)}
+    def cases(self, scenarios: Sequence[Scenario], names: Sequence[str]) -> list[Case]:
+        """What to time, cut by cut: each with its best plan, and the plan that is chosen for each link."""
+        cuts = {cut.key: cut for cut in map(self.bundle.cut, names)}
         for cut in cuts.values():
             self._device.runner.check(cut)
         pinned = {key: Planner(self.costs, self._goal, cut, self._codec) for key, cut in cuts.items()}
-        jobs = []
+        cases = []
         for scenario in scenarios:
             now = self.conditions(scenario.link)
-            best = self.planner.best(now)
-            for (
-                key,
-                cut,
-            ) in cuts.items():  # the chosen plan may redo at another cut, which a pinned one may not
-                jobs.append(
-                    (cut, scenario, best if key == best.cut else pinned[key].best(now), key == best.cut)
-                )
-            if best.cut not in cuts:
-                jobs.append((bundle.cut(best.cut), scenario, best, True))
-        return sorted(jobs, key=lambda job: (len(job[0].device), job[0].key))
+            best = self.planner.best(now)  # it may redo at another cut, which a pinned plan may not
+            chosen = best.first.cut
+            cases.append(Case(cuts.get(chosen) or self.bundle.cut(chosen), scenario, best, chosen=True))
+            cases += [
+                Case(cut, scenario, pinned[key].best(now)) for key, cut in cuts.items() if key != chosen
+            ]
+        return sorted(cases, key=lambda case: (len(case.cut.device), case.cut.key))
+
+    def predicted_ms(self, case: Case) -> float:
+        return plan_times(case.plan, self.conditions(case.scenario.link)).total_ms
 
     def measure(
-        self,
-        jobs: Sequence[tuple[Cut, Scenario, Candidate, bool]],
-        repeats: int,
-        tick: Callable[[], None] = lambda: None,
+        self, cases: Sequence[Case], repeats: int, tick: Callable[[], None] = lambda: None
     ) -> Iterator[Row]:
-        for cut, scenario, candidate, chosen in jobs:
-            results = []
-            with self.caller(cut, scenario, candidate) as run:
+        for case in cases:
+            results, first = [], case.plan.first
+            with self.caller(case) as run:
                 for call in itertools.islice(itertools.cycle(self.calls), repeats):
                     results.append(run(call))
                     tick()
-            predicted_ms = round(predict(candidate, self.conditions(scenario.link)).total, 3)
             yield {
-                "link": scenario.name,
-                "cut": cut.name,
-                "codec": candidate.codec.name,
-                **summarise(results, candidate.redo is not None),
-                "predicted_ms": predicted_ms,
-                "chosen": chosen,
-                "device_precision": candidate.precisions.device,
-                "server_precision": candidate.precisions.server,
+                "link": case.scenario.name,
+                "cut": case.cut.name,
+                "codec": first.codec.name,
+                **summarise(results, case.plan.redo is not None),
+                "predicted_ms": round(self.predicted_ms(case), 3),
+                "chosen": case.chosen,
+                "device_precision": first.precisions.device,
+                "server_precision": first.precisions.server,
                 "slowdown": self._slowdown,
             }
 
     @contextmanager
-    def caller(
-        self, cut: Cut, scenario: Scenario, candidate: Candidate
-    ) -> Iterator[Callable[[Arguments], Result]]:
-        """Runs calls at one cut through the scenario's link, once both ends are warm."""
+    def caller(self, case: Case) -> Iterator[Callable[[Arguments], Result]]:
+        """Runs calls by the case's plan and through its link, once both ends are warm."""
         with (
-            through(self._device.remote.url, replace(scenario, link=LINKS["lan"], trace_ms=())) as (
-                url,
-                proxy,
-            ),
-            closing(client_on(self._device, patient_options(cut=cut.name), url, candidate)) as client,
+            through(self.bundle.remote.url, Scenario("lan", LINKS["lan"])) as (url, proxy),
+            split_on(self._device, patient_options(cut=case.cut.name), url, case.plan) as split,
         ):
-            client.run(self.calls[0])
-            proxy.reshape(scenario.shaping)
-            yield partial(_timed, client, self._slowdown)
+            _timed(split, 1, self.calls[0])
+            proxy.reshape(case.scenario.shaping)
+            yield partial(_timed, split, self._slowdown)
 
     def measure_adaptive(self, scenario: Scenario, repeats: int, tick: Callable[[], None]) -> Row:
         """`cut="auto"` as an application would run it, replanning and falling back as the trace goes."""
         with (
-            through(self._device.remote.url, scenario) as (url, proxy),
-            closing(client_on(self._device, self._options, url)) as client,
+            through(self.bundle.remote.url, scenario) as (url, proxy),
+            split_on(self._device, self._options, url) as split,
         ):
             proxy.reshape(scenario.shaping)  # restarts the trace
             results = []
             for call in itertools.islice(itertools.cycle(self.calls), repeats):
-                results.append(_timed(client, 1, call))
+                results.append(_timed(split, 1, call))
                 tick()
         return {
             "link": scenario.name,

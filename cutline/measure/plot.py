@@ -12,8 +12,7 @@ import numpy as np
 
 from dag.graph.nodes import INPUT, OUTPUT
 from dag.planning.planner import Planner
-from dag.planning.report import describe
-from dag.planning.timing import Conditions, predict
+from dag.planning.timing import Conditions, plan_times
 from shared.errors import BadOption, require
 from shared.options import Link
 
@@ -127,20 +126,21 @@ def _draw_sweep(
     sweep = np.geomspace(min(0.3, *rates), max(1000, *rates), 120)
     nows = [conditions(Link(bandwidth_mbps=rate, rtt_ms=rtt_ms)) for rate in sweep]
     plans = [planner.best(now) for now in nows]
-    best = [predict(plan, now).total for plan, now in zip(plans, nows, strict=True)]
+    best = [plan_times(plan, now).total_ms for plan, now in zip(plans, nows, strict=True)]
     ceiling = max(best) * 1.7
     for cut, label, stage in (
         (OUTPUT, "all on the device", "device"),
         (INPUT, "all on the server", "server"),
     ):
-        ends = [c for c in planner.candidates if c.cut == cut and np.isfinite(c.device_ms)]
-        if ends := [c for c in ends if c.trial is None or planner.goal.min_agreement is None]:
-            times = [min(predict(end, now).total for end in ends) for now in nows]
+        if ends := [end for end in planner.ends() if end.first.cut == cut]:
+            times = [min(plan_times(end, now).total_ms for end in ends) for now in nows]
             label += ", exactly" * (planner.goal.min_agreement is not None)
             axes.plot(sweep, times, "--", color=_STAGES[stage], lw=1.8, label=label, zorder=3)
             ceiling = max(ceiling, min(times) * 1.3)
     axes.plot(sweep, best, color="#e69f00", lw=5, label="best plan", solid_capstyle="butt")
-    runs = itertools.groupby(range(len(sweep)), lambda at: (plans[at].cut, describe(plans[at]).label))
+    runs = itertools.groupby(
+        range(len(sweep)), lambda at: (plans[at].first.cut, plans[at].first.summary().label)
+    )
     for number, ((cut, codec), run) in enumerate(runs):
         span = list(run)
         start, end = sweep[span[0]], sweep[min(span[-1] + 1, len(sweep) - 1)]

@@ -131,9 +131,6 @@ class Manifest(BaseModel):
     replay: Replay | None = None
     preprocess: Preprocess | None = None
     meaning: Meaning = Meaning()
-    operators_vetted: bool = (
-        True  # False if `graph.onnx` was written before there was a list of trusted operators
-    )
     notes: list[str] = []
     outline: Outline = Outline()
 

@@ -13,11 +13,12 @@ from dag.bundle.endings import Ending
 from dag.bundle.labels import published
 from dag.bundle.manifest import FORMAT_VERSION, ONNX, Meaning
 from dag.bundle.tasks import Evidence, decide
+from dag.devices import has_torch
 from dag.graph.sizes import evaluate
 from dag.graph.structure import leaf_names
 from dag.values import is_array
 from shared.arrays import FLOATS, Tagged, to_float32
-from shared.errors import BadOption
+from shared.errors import BadOption, require
 
 if TYPE_CHECKING:
     from dag.bundle.reader import Bundle
@@ -26,17 +27,25 @@ _LAST_OPERATORS = 16
 
 
 def upgraded(fields: dict[str, Any]) -> dict[str, Any]:
-    """`stored_meaning` completes it, from the bundle's other files."""
+    """`complete` finishes it, from the bundle's other files."""
     preprocess = fields.get("preprocess") and {"aspect": fields.get("aspect")} | fields["preprocess"]
     return fields | {
         "format_version": FORMAT_VERSION,
         "preprocess": preprocess,
         "meaning": {"labels": fields.get("labels")},
-        "operators_vetted": "outline" in fields,
     }
 
 
-def stored_meaning(bundle: Bundle) -> Meaning:
+def complete(bundle: Bundle) -> None:
+    """A manifest with no `outline` is older than the list of trusted operators, so its graph is held to that now."""
+    manifest = bundle.manifest
+    manifest.meaning = _stored_meaning(bundle)
+    is_unchecked = "outline" not in manifest.model_fields_set and not manifest.no_onnx
+    if is_unchecked and has_torch() and all(map(bundle.has, bundle.layer_files(bundle.graph.args))):
+        manifest.no_onnx = require("dag.engines.onnxruntime.operators", "torch").vet(bundle)
+
+
+def _stored_meaning(bundle: Bundle) -> Meaning:
     labels, config = bundle.manifest.labels, bundle.manifest.outline.config or {}
     shapes = [leaf.shape for leaf in bundle.example_inputs()]
     seen = Evidence(_outputs(bundle, shapes), _endings(bundle), shapes[0], config)

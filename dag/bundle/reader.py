@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from dag.bundle.kinds import kind_of
 from dag.bundle.manifest import CALIBRATION, DAG, EXAMPLE, FORMAT_VERSION, MANIFEST, Manifest, ValueInfo
-from dag.bundle.migration import stored_meaning, upgraded
+from dag.bundle.migration import complete, upgraded
 from dag.graph.cuts import Cut, cut_names, resolve_cut
 from dag.graph.dagfile import parse_dag
 from dag.graph.nodes import INPUT, Graph, Value
@@ -73,7 +73,7 @@ class Bundle:
         self.kind = kind_of(self.manifest, self.graph)
         self._named_cut = lru_cache(256)(partial(resolve_cut, self.graph))
         if is_old:
-            self.manifest.meaning = stored_meaning(self)
+            complete(self)
         # In today's format, since a device may lack the files that a migration reads.
         self.served_manifest = self.manifest.model_dump_json().encode() if is_old else self.manifest_bytes
 

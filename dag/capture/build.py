@@ -33,9 +33,8 @@ from dag.capture.probes import Axis, Leaves
 from dag.capture.stock import restore_stock_layers
 from dag.capture.verify import Case, Verifier, mismatch
 from dag.devices import usable_threads
-from dag.engines.onnx import OnnxGraph
-from dag.engines.runtime import OnnxPart
-from dag.engines.select import OnRuntime
+from dag.engines.onnxruntime.graph import OnnxGraph
+from dag.engines.onnxruntime.session import OnnxPart
 from dag.graph.fields import check_fields, only_fields
 from dag.graph.nodes import INPUT
 from dag.graph.sizes import holds
@@ -276,7 +275,7 @@ def _add_onnx(
         later_guards = traced.symbols.guards() + nonempty
         sealed = seal(bundle.folder, lowered.graph, bundle.manifest, programs)
         program = OnnxGraph(sealed).program(bundle.inputs, bundle.graph.outputs)
-        whole = OnRuntime(OnnxPart(sealed, program, usable_threads()))
+        whole = OnnxPart(sealed, program, usable_threads())
     except (
         Exception
     ) as error:  # the exporter and the runtime fail in many ways, and the walker always remains

@@ -10,7 +10,7 @@ from torch import nn
 
 from dag.capture.lowering import Lowered
 from dag.engines.pickles import STOCK_LAYERS
-from dag.engines.walker import Walker
+from dag.engines.walker.walk import Walker
 from dag.graph.nodes import INPUT
 from dag.graph.sizes import Shapes
 from dag.pytorch import private

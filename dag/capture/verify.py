@@ -16,7 +16,8 @@ from dag.bundle.reader import Bundle
 from dag.bundle.writer import write_example
 from dag.capture import probes
 from dag.capture.probes import Leaves, shapes_of
-from dag.engines.select import Engine, Part
+from dag.engines.backend import Part
+from dag.engines.walker import WalkerBackend
 from dag.graph.nodes import INPUT, Value
 from dag.graph.sizes import Expression, Shapes
 from dag.graph.structure import flatten, tensors_in, unflatten
@@ -57,7 +58,7 @@ class Verifier:
 
     def __init__(self, bundle: Bundle, model: nn.Module) -> None:
         self._bundle, self._manifest, self._model = bundle, bundle.manifest, model
-        self._walker = Engine(bundle, "walker").walker(bundle.inputs, bundle.graph.outputs)
+        self._walker = WalkerBackend(bundle).part(bundle.inputs, bundle.graph.outputs)
         self.cases: list[Case] = []
 
     def check(self, example: Leaves, branches: list[Expression], keeps_batch: bool) -> None:

@@ -1,4 +1,4 @@
-"""Redoing only the rows of a batch that a draft could not call, which either end may do."""
+"""The check of a draft, and the redo of the rows that fail it. Both ends use this."""
 
 from __future__ import annotations
 
@@ -12,12 +12,29 @@ from dag.bundle.reader import Bundle
 from dag.graph.nodes import Value
 from dag.graph.sizes import Shapes
 from dag.values import copied, is_tensor, to_numpy
-from shared.calibration import close_rows
 from shared.errors import BadInput
 
 
-def doubtful(scores: Any, margin: float) -> list[int]:
-    return close_rows(to_numpy(scores).astype(np.float32, copy=False), margin)
+def redo_close_rows(
+    bundle: Bundle,
+    values: Sequence[Value],
+    shapes: Shapes,
+    drafted: list[Any],
+    scores: Any,
+    margin: float,
+    redo: Callable[[Rows], Sequence[Any]],
+) -> tuple[list[Any], int]:
+    """A draft's outputs, with the rows whose `scores` are too close to call replaced, and how many those were.
+
+    Scores that are not numbers count as close. `values` are those that `redo` takes rows of, or makes.
+    """
+    best = np.partition(to_numpy(scores).astype(np.float32, copy=False), -2, axis=1)[:, -2:]
+    with np.errstate(invalid="ignore"):
+        close = np.flatnonzero(~(best[:, 1] - best[:, 0] >= margin)).tolist()
+    if not close:
+        return drafted, 0
+    rows = Rows.of(bundle, values, shapes, close)
+    return rows.put(drafted, redo(rows)), len(close)
 
 
 class Rows(NamedTuple):
@@ -48,11 +65,3 @@ class Rows(NamedTuple):
         for leaf, rows in zip(merged, redone, strict=True):
             leaf[self.indices] = rows.to(leaf) if is_tensor(leaf) else rows
         return merged
-
-
-def row_by_row(
-    run: Callable[[Sequence[Any], Shapes], list[Any]], inputs: Sequence[Any], shapes: Shapes
-) -> list[Any]:
-    single = [(1, *shape[1:]) for shape in shapes]
-    rows = [run([leaf[row : row + 1] for leaf in inputs], single) for row in range(shapes[0][0])]
-    return [np.concatenate(column) for column in zip(*rows, strict=True)]

@@ -12,8 +12,7 @@ from urllib.parse import quote, unquote
 
 from dag.graph.nodes import INPUT, OUTPUT, Graph
 from shared.errors import BadInput, suggest
-
-MAX_TEXT_BYTES = 32 * 2**20
+from shared.text import read_text
 
 
 @dataclass
@@ -43,19 +42,6 @@ class DagFile:
 def is_flatten(node: str) -> bool:
     """pytorchtool saves and measures modules only, so a hand-written flatten has no file and no costs."""
     return bool(re.fullmatch(r"(.*\.)?flatten_?\d*", node))
-
-
-def read_text(path: Path, kind: str) -> str:
-    try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise BadInput(
-                f"{path} is over {MAX_TEXT_BYTES >> 20} MiB, too large for a {kind}. Check the path."
-            )
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise BadInput(f"Cannot read the {kind} {path}: {error.strerror}. Check the path.") from error
-    except UnicodeError as error:
-        raise BadInput(f"The {kind} {path} is not UTF-8 text. Save it as plain text in UTF-8.") from error
 
 
 def escape(name: str) -> str:

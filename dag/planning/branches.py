@@ -9,11 +9,12 @@ from itertools import accumulate
 
 from dag.graph.cuts import Cut, make_cut
 from dag.graph.nodes import Value
-from dag.planning.candidates import Candidate, Transfer, download, upload
 from dag.planning.costs import Costs
 from dag.planning.energy import Power
 from dag.planning.mincut import Region, branching_regions, minimum_cut
-from dag.planning.timing import Conditions, stage_times, weighted
+from dag.planning.passes import download, upload
+from dag.planning.plan import Plan, Transfer
+from dag.planning.timing import Conditions, plan_times
 from shared.codecs import Codec
 
 
@@ -32,7 +33,7 @@ class Branches:
         )
 
     def better_cuts(
-        self, codec: Codec, now: Conditions, power: Power, best: Callable[[], Candidate | None]
+        self, codec: Codec, now: Conditions, power: Power, best: Callable[[], Plan | None]
     ) -> Iterator[Cut]:
         """A region that cannot beat the `best` plan so far is not searched."""
         if not self._regions:
@@ -54,9 +55,9 @@ class Branches:
                 return math.inf
             return moving(upload(costs, value, codec), now.link.upload_ms(power.upload))
 
-        device = {layer: costs.device_ms.get(layer, math.inf) * device_rate for layer in graph.layers}
+        device = {layer: costs.device.layer_ms.get(layer, math.inf) * device_rate for layer in graph.layers}
         server = {
-            layer: math.inf if layer in self._earliest else costs.server_ms.get(layer, 0) * server_rate
+            layer: math.inf if layer in self._earliest else costs.server.layer_ms.get(layer, 0) * server_rate
             for layer in graph.layers
         }
         for value in set(graph.outputs):
@@ -66,8 +67,8 @@ class Branches:
                 )
         before = [0, *accumulate(device.values())]
         after = [0, *accumulate(reversed(server.values()))][::-1]
-        fixed = (now.link.rtt_ms + now.queue_ms + costs.call_ms[1]) * power.wait
-        fixed += costs.call_ms[0] * now.device_factor * power.compute
+        fixed = (now.link.rtt_ms + now.queue_ms + costs.server.call_ms) * power.wait
+        fixed += costs.device.call_ms * now.device_factor * power.compute
 
         def outside(region: Region) -> float:
             return fixed + before[region.start] + after[region.start + len(region.layers)]
@@ -76,8 +77,8 @@ class Branches:
             inside = sum(min(device[layer], server[layer]) for layer in region.layers)
             return outside(region) + inside + min(map(sending, region.values))
 
-        def linear(candidate: Candidate | None) -> float:
-            return weighted(stage_times(candidate, now), power) if candidate else math.inf
+        def linear(plan: Plan | None) -> float:
+            return plan_times(plan, now).energy_mj(power) if plan else math.inf
 
         for bound, region in sorted(
             ((floor(region), region) for region in self._regions), key=lambda pair: pair[0]

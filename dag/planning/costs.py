@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from dag.bundle.manifest import ValueInfo
 from dag.bundle.reader import Bundle
 from dag.graph.nodes import INPUT, Graph, Value
 from dag.profiling.codecs import measure
-from shared.calibration import FLOAT32, Calibration, Precisions
+from shared.calibration import Calibration, Precisions
 from shared.codecs import PIXELS
 from shared.errors import BadInput, BadOption, WeightsMismatch, suggest
-from shared.messages import CodecSpeed, Profile
+from shared.messages import CodecSpeed, Engine, Profile
 
 
 @dataclass(frozen=True)
@@ -28,40 +29,47 @@ class Payload:
 
 
 @dataclass(frozen=True)
+class Machine:
+    """What one end costs."""
+
+    # Each layer's milliseconds, by engine. A layer that is missing cannot run here.
+    times: Mapping[Engine, Mapping[str, float]]
+    codecs: Mapping[str, CodecSpeed] = field(default_factory=dict)
+    call_ms: float = 0  # for each request
+
+    @cached_property
+    def engine(self) -> Engine:
+        """The one that it uses unless a plan names another."""
+        return next(iter(self.times))
+
+    @cached_property
+    def layer_ms(self) -> Mapping[str, float]:
+        return self.times[self.engine]
+
+    def at(self, precision: str) -> Machine | None:
+        engine = next((engine for engine in self.times if engine.precision == precision), None)
+        return engine and replace(self, times={engine: self.times[engine], **self.times})
+
+
+@dataclass(frozen=True)
 class Costs:
     graph: Graph
-    device_ms: Mapping[str, float]  # a layer that is missing cannot run on the device
-    server_ms: Mapping[str, float]
+    device: Machine
+    server: Machine
     payloads: Mapping[Value, Payload]
     weight_bytes: Mapping[str, float] = field(default_factory=dict)
-    device_codecs: Mapping[str, CodecSpeed] = field(default_factory=dict)
-    server_codecs: Mapping[str, CodecSpeed] = field(default_factory=dict)
     calibration: Calibration | None = None
     offered: Collection[str] | None = None  # the only cuts that the client can run; None for any
     model: str = ""
     edge: str = ""
-    # The layers' times at each other precision that a machine can run.
-    device_ms_at: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
-    server_ms_at: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
-    server_precision: str = FLOAT32  # that of `server_ms`
     by_row: bool = False  # whether some rows of a batch can be run without the others
     warnings: Sequence[str] = ()
-    call_ms: tuple[float, float] = (0, 0)  # on the device and on the server, for each request
     input_names: Sequence[str] = ()
 
     def at(self, precisions: Precisions) -> Costs | None:
         """These costs at other precisions, if both machines can run them."""
-        device = {**self.device_ms_at, FLOAT32: self.device_ms}
-        server = {**self.server_ms_at, self.server_precision: self.server_ms}
-        if precisions.device not in device or precisions.server not in server:
-            return None
-        return replace(
-            self,
-            device_ms=device[precisions.device],
-            server_ms=server[precisions.server],
-            server_ms_at=server,
-            server_precision=precisions.server,
-        )
+        device, server = self.device.at(precisions.device), self.server.at(precisions.server)
+        return replace(self, device=device, server=server) if device and server else None
 
     def letting_go(self, names: Collection[str]) -> Costs:
         """These inputs may be sent, and so may what exposes no other input than them."""
@@ -91,30 +99,25 @@ def bundle_costs(
 ) -> Costs:
     """Without profiles every layer takes no time, which is enough to apply the limits."""
     graph = bundle.graph
-    device_ms, server_ms = (_times(bundle, profile) for profile in (device, server))
     infos = {value: bundle.info(value) for value in (*bundle.inputs, *graph.consumers)}
     return Costs(
         graph,
-        device_ms,
-        server_ms,
+        _machine(bundle, device),
+        _machine(bundle, server),
         {
             value: Payload(info.size_bytes, info.packed_bytes, info.exposes_input)
             for value, info in infos.items()
         },
-        graph.charged_to({name: node.weight_bytes for name, node in bundle.manifest.nodes.items()}),
-        device.codecs if device else {},
-        server.codecs if server else {},
-        calibration,
-        bundle.kind.cuts_for(device.engine if device else None),
-        bundle.name,
-        device.edge if device else "",
-        _other_times(graph, device),
-        _other_times(graph, server),
-        server.precision if server else FLOAT32,
-        bundle.by_row(graph.outputs),
-        [profile.warning for profile in (device, server) if profile and profile.warning],
-        (device.call_ms if device else 0, server.call_ms if server else 0),
-        bundle.manifest.signature.names,
+        weight_bytes=graph.charged_to(
+            {name: node.weight_bytes for name, node in bundle.manifest.nodes.items()}
+        ),
+        calibration=calibration,
+        offered=bundle.kind.cuts_for(device.engine if device else None),
+        model=bundle.name,
+        edge=device.edge if device else "",
+        by_row=bundle.by_row(graph.outputs),
+        warnings=[profile.warning for profile in (device, server) if profile and profile.warning],
+        input_names=bundle.manifest.signature.names,
     )
 
 
@@ -148,12 +151,9 @@ def check_profile(bundle: Bundle, profile: Profile) -> None:
             )
 
 
-def _other_times(graph: Graph, profile: Profile | None) -> dict[str, dict[str, float]]:
-    return {name: graph.charged_to(times) for name, times in profile.precisions.items()} if profile else {}
-
-
-def _times(bundle: Bundle, profile: Profile | None) -> dict[str, float]:
+def _machine(bundle: Bundle, profile: Profile | None) -> Machine:
     if profile is None:
-        return dict.fromkeys(bundle.graph.layers, 0.0)
+        return Machine({Engine(): dict.fromkeys(bundle.graph.layers, 0.0)})
     check_profile(bundle, profile)
-    return bundle.graph.charged_to({layer.name: layer.time_ms for layer in profile.layers})
+    times = {engine: bundle.graph.charged_to(layer_ms) for engine, layer_ms in profile.times.items()}
+    return Machine(times, profile.codecs, profile.call_ms)

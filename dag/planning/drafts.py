@@ -7,8 +7,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, partial
 
 from dag.graph.cuts import resolve_cut
-from dag.planning.candidates import Candidate, Redo, candidate_for, with_codec, with_trial
 from dag.planning.costs import Costs
+from dag.planning.passes import pass_at, with_codec, with_trial
+from dag.planning.plan import Check, Pass, Plan
 from shared.calibration import Precisions, sure_agreement
 from shared.codecs import CODECS, RAW, Codec
 
@@ -19,26 +20,23 @@ def calibrated_passes(
     pinned: Codec | None,
     codecs: Sequence[Codec],
     earliest: frozenset[str],
-) -> Iterator[Candidate]:
+) -> Iterator[Pass]:
     """The inexact passes that these two machines can run, at `cuts` or with None at any.
 
-    `codecs` are those that the planner tries everywhere. If it has `pinned` one, it knows that one's plain trials.
+    `codecs` are those that the planner tries everywhere. If it has `pinned` one, it knows that one's float32 trials.
     """
-    if (calibration := costs.calibration) is None:
-        return
     cut_named = cache(partial(resolve_cut, costs.graph))
 
     @cache
-    def unsent(cut: str, precisions: Precisions) -> Candidate | None:
-        at = costs if precisions == Precisions() else costs.at(precisions)
-        found = at and candidate_for(at, cut_named(cut), RAW, earliest)
+    def unsent(cut: str, precisions: Precisions) -> Pass | None:
+        at = costs.at(precisions)
+        found = at and pass_at(at, cut_named(cut), RAW, earliest)
         return found if found and found.device_ms < math.inf else None
 
-    for trial in (*([] if pinned else calibration.trials), *calibration.precision_trials):
+    for trial in costs.calibration.trials if costs.calibration else ():
         codec = CODECS.get(trial.codec)
-        if not (
-            codec and (cuts is None or trial.cut in cuts) and (base := unsent(trial.cut, trial.precisions))
-        ):
+        is_wanted = (cuts is None or trial.cut in cuts) and not (pinned and trial.precisions == Precisions())
+        if not (codec and is_wanted and (base := unsent(trial.cut, trial.precisions))):
             continue
         if codec.exact and not base.local:
             suitable = [one for one in codecs if one.exact]
@@ -47,25 +45,25 @@ def calibrated_passes(
         yield from (with_trial(with_codec(costs, base, cut_named(trial.cut), one), trial) for one in suitable)
 
 
-def worthwhile_redos(passes: Iterable[Candidate], score: Callable[[Candidate], float]) -> Iterator[Candidate]:
+def worthwhile_redos(plans: Iterable[Plan], score: Callable[[Plan], float]) -> Iterator[Pass]:
     """The cheapest pass, then each that is surer than all cheaper ones. A surer one lets the draft keep more rows."""
     least = math.inf
-    for candidate in sorted(passes, key=score):
-        if candidate.trial is None:
-            yield candidate
+    for one in (plan.first for plan in sorted(plans, key=score)):
+        if one.trial is None:
+            yield one
             return
-        if candidate.trial.checks and (missed := candidate.trial.checks[0].most_missed) < least:
+        if one.trial.checks and (missed := one.trial.checks[0].most_missed) < least:
             least = missed
-            yield candidate
+            yield one
 
 
-def with_redo(costs: Costs, draft: Candidate, surer: Candidate, level: float) -> Candidate | None:
+def with_redo(costs: Costs, draft: Pass, surer: Pass, level: float) -> Plan | None:
     """With the smallest margin at which the two passes' misses together stay within `level`, if there is one."""
-    assert draft.trial and costs.calibration
+    calibration = costs.calibration
+    assert draft.trial and calibration and calibration.scores is not None
     theirs = surer.trial.checks[:1] if surer.trial else []
-    for check in draft.trial.checks[1:]:
-        if (sure := sure_agreement([check, *theirs], costs.calibration.rows)) >= level:
-            shares_head = (draft.cut, draft.precisions.device) == (surer.cut, surer.precisions.device)
-            memory_bytes = draft.memory_bytes + (0 if shares_head else surer.memory_bytes)
-            return draft._replace(redo=Redo(surer, check, sure, costs.by_row), memory_bytes=memory_bytes)
+    for one in draft.trial.checks[1:]:
+        if (sure := sure_agreement([one, *theirs], calibration.rows)) >= level:
+            check = Check(calibration.scores, one.margin, one.redo_share, one.miss_rate, sure, costs.by_row)
+            return Plan(draft, surer, check)
     return None

@@ -9,17 +9,12 @@ from functools import cache, cached_property, partial
 from dag.graph.cuts import Cut, resolve_cut
 from dag.graph.nodes import INPUT, OUTPUT
 from dag.planning.branches import Branches
-from dag.planning.candidates import (
-    Candidate,
-    candidate_for,
-    prefix_candidates,
-    with_codec,
-    with_trial,
-)
 from dag.planning.costs import Costs
 from dag.planning.drafts import calibrated_passes, with_redo, worthwhile_redos
 from dag.planning.energy import Power, power_on
-from dag.planning.timing import Conditions, slowest_stage_ms, stage_times, weighted
+from dag.planning.passes import pass_at, prefix_passes, with_codec, with_trial
+from dag.planning.plan import Pass, Plan
+from dag.planning.timing import Conditions, plan_times
 from shared.calibration import Precisions
 from shared.codecs import CODECS, PIXELS, RAW, ZSTD, Codec
 from shared.errors import NoPlan
@@ -27,8 +22,7 @@ from shared.options import LINKS, Goal, Link
 
 _TIME = Power(1, 1, 1, 1)  # latency is energy with every stage at one watt
 
-
-Test = Callable[[Candidate], bool]
+Test = Callable[[Plan], bool]
 
 
 class Planner:
@@ -45,71 +39,74 @@ class Planner:
         self._graph, self._pinned_cut = costs.graph, cut
         self._earliest = resolve_cut(self._graph, goal.earliest_cut or INPUT).device
         self._branches = Branches(costs, goal.keep_input, self._earliest)
-        self._trials = {(t.cut, t.codec): t for t in (costs.calibration.trials if costs.calibration else ())}
+        trials = costs.calibration.trials if costs.calibration else ()
+        self._trials = {(one.cut, one.codec): one for one in trials if one.precisions == Precisions()}
         self._codecs = [codec] if codec else self._useful_lossless_codecs()
-        self._local = self.candidate(resolve_cut(self._graph, OUTPUT), RAW)
-        self.candidates = list(self._enumerate())
+        self.local = self.plan_at(resolve_cut(self._graph, OUTPUT), RAW)
+        self.candidates = list(self._enumerate())  # of one pass each, whatever the limits
         if goal.min_agreement is not None:
             cuts = [cut.key] if cut else costs.offered
-            self.candidates += calibrated_passes(costs, cuts, codec, self._codecs, self._earliest)
-        limits = [(candidate, self.breaks(candidate)) for candidate in self.candidates]
-        self.allowed = [candidate for candidate, limit in limits if not limit]
-        self.drafts = [c for c, limit in limits if limit == "min_agreement" and c.trial and c.trial.checks]
+            self.candidates += map(Plan, calibrated_passes(costs, cuts, codec, self._codecs, self._earliest))
+        limits = [(plan, self.breaks(plan)) for plan in self.candidates]
+        self.allowed = [plan for plan, limit in limits if not limit]
+        inexact = (plan for plan, limit in limits if limit == "min_agreement")
+        self.drafts = [plan for plan in inexact if plan.first.trial and plan.first.trial.checks]
         surer = (
             Planner(costs, goal, cut).allowed if self.drafts and codec and not codec.exact else self.allowed
         )
-        self._redos = surer + [self._local] * (cut is not None and not self.breaks(self._local))
+        self._redos = surer + [self.local] * (cut is not None and not self.breaks(self.local))
 
     def _useful_lossless_codecs(self) -> list[Codec]:
         measured = {name for payload in self.costs.payloads.values() for name in payload.packed_bytes}
         return [codec for name, codec in CODECS.items() if codec is RAW or name in measured]
 
-    def candidate(self, cut: Cut, codec: Codec) -> Candidate:
-        return self._calibrated(candidate_for(self.costs, cut, codec, self._earliest))
+    def plan_at(self, cut: Cut, codec: Codec) -> Plan:
+        return self._calibrated(pass_at(self.costs, cut, codec, self._earliest))
 
-    def _calibrated(self, candidate: Candidate) -> Candidate:
-        trial = self._trials.get((candidate.cut, candidate.codec.name))
-        return with_trial(candidate, trial)._replace(precisions=candidate.precisions) if trial else candidate
+    def _calibrated(self, one: Pass) -> Plan:
+        return Plan(with_trial(one, self._trials.get((one.cut, one.codec.name))))
 
-    def repriced(self, plan: Candidate) -> Candidate:
+    def repriced(self, plan: Plan) -> Plan:
         """Another planner's plan for the same machines, at this one's costs."""
-        fresh = with_codec(self.costs, plan, resolve_cut(self._graph, plan.cut), plan.codec)
-        fresh = with_trial(fresh, plan.trial) if plan.trial else fresh
-        redo = plan.redo._replace(plan=self.repriced(plan.redo.plan)) if plan.redo else None
-        return fresh._replace(precisions=plan.precisions, redo=redo)
 
-    def _enumerate(self) -> Iterator[Candidate]:
+        def fresh(one: Pass) -> Pass:
+            return with_trial(
+                with_codec(self.costs, one, resolve_cut(self._graph, one.cut), one.codec), one.trial
+            )
+
+        return Plan(fresh(plan.first), plan.redo and fresh(plan.redo), plan.check)
+
+    def _enumerate(self) -> Iterator[Plan]:
         pinned, offered = self._pinned_cut, self.costs.offered
         offered = None if offered is None else set(offered)
         if pinned:
-            yield from (self.candidate(pinned, codec) for codec in self._codecs)
+            yield from (self.plan_at(pinned, codec) for codec in self._codecs)
             return
         if offered is None or OUTPUT in offered:
-            yield self._local
-        for candidate in prefix_candidates(self.costs, self._codecs, self._earliest):
-            if offered is None or candidate.cut in offered:
-                yield self._calibrated(candidate)
+            yield self.local
+        for one in prefix_passes(self.costs, self._codecs, self._earliest):
+            if offered is None or one.cut in offered:
+                yield self._calibrated(one)
 
-    def breaks(self, candidate: Candidate) -> str | None:
-        """The first limit that rules a candidate out."""
-        goal = self.goal
-        if goal.keep_input and candidate.exposes_input:
+    def breaks(self, plan: Plan) -> str | None:
+        """The first limit that rules a plan out. Its redo was chosen among passes that keep them all."""
+        goal, first = self.goal, plan.first
+        if goal.keep_input and first.exposes_input:
             return "keep_input"
-        if not candidate.reaches_earliest:
+        if not first.reaches_earliest:
             return "earliest_cut"
-        if goal.max_memory_mb is not None and candidate.memory_bytes > goal.max_memory_mb * 1e6:
+        if goal.max_memory_mb is not None and plan.memory_bytes > goal.max_memory_mb * 1e6:
             return "max_memory_mb"
-        if candidate.device_ms == math.inf:
+        if first.device_ms == math.inf:
             return "the device's profile"
-        measured = candidate.precisions == (candidate.trial.precisions if candidate.trial else Precisions())
-        return "min_agreement" if measured * candidate.sure_agreement < (goal.min_agreement or 0) else None
+        return "min_agreement" if plan.sure_agreement < (goal.min_agreement or 0) else None
 
-    def score(self, candidate: Candidate, now: Conditions) -> float:
+    def score(self, plan: Plan, now: Conditions) -> float:
         """What the objective minimises: milliseconds per call or per frame, or millijoules."""
-        times = stage_times(candidate, now)
+        times = plan_times(plan, now)
         if self.goal.objective == "throughput":
-            return slowest_stage_ms(times) + 1e-4 * sum(times)  # among equals, the one with less delay
-        return sum(times) if self.goal.objective == "latency" else weighted(times, self._power(now.link))
+            return times.slowest_ms + 1e-4 * times.total_ms  # among equals, the one with less delay
+        return times.total_ms if self.goal.objective == "latency" else times.energy_mj(self._power(now.link))
 
     def _power(self, link: Link) -> Power:
         return (
@@ -118,7 +115,7 @@ class Planner:
             else _TIME
         )
 
-    def best(self, now: Conditions) -> Candidate:
+    def best(self, now: Conditions) -> Plan:
         """Raises NoPlan, naming the limit that binds, if nothing is allowed."""
         score = partial(self.score, now=now)
         best = min(self.allowed, key=score, default=None)
@@ -132,34 +129,31 @@ class Planner:
             raise self._nothing_fits()
         return best
 
-    def _across_branches(self, codec: Codec, now: Conditions, best: Candidate | None) -> Candidate | None:
-        cuts = self._branches.better_cuts(codec, now, self._power(now.link), lambda: best)
-        for cut in cuts:
-            candidate = self.candidate(cut, codec)
-            if not self.breaks(candidate) and (
-                best is None or self.score(candidate, now) < self.score(best, now)
-            ):
-                best = candidate
+    def _across_branches(self, codec: Codec, now: Conditions, best: Plan | None) -> Plan | None:
+        for cut in self._branches.better_cuts(codec, now, self._power(now.link), lambda: best):  # noqa: B023
+            plan = self.plan_at(cut, codec)
+            if not self.breaks(plan) and (best is None or self.score(plan, now) < self.score(best, now)):
+                best = plan
         return best
 
-    def plans(self, now: Conditions, admits: Test = lambda candidate: True) -> list[Candidate]:
+    def plans(self, now: Conditions, admits: Test = lambda plan: True) -> list[Plan]:
         """Those at prefixes and calibrated cuts, as far as `admits` lets them and each of their passes through."""
         return [*filter(admits, self.allowed), *self._drafted(now, None, admits)]
 
     def _drafted(
-        self, now: Conditions, rival: Candidate | None, admits: Test = lambda candidate: True
-    ) -> Iterator[Candidate]:
+        self, now: Conditions, rival: Plan | None, admits: Test = lambda plan: True
+    ) -> Iterator[Plan]:
         """Each draft that could beat `rival`, with its best redo."""
         score, goal = partial(self.score, now=now), self.goal
         bound = score(rival) if rival else math.inf
-        drafts = [draft for draft in self.drafts if admits(draft) and score(draft) < bound]
+        drafts = [draft.first for draft in self.drafts if admits(draft) and score(draft) < bound]
         if not drafts or goal.min_agreement is None:
             return
-        passes = list(filter(admits, [*self._redos, *filter(None, [rival])]))
+        redos = list(filter(admits, [*self._redos, *filter(None, [rival])]))
 
         @cache
-        def redos_at(cut: str | None) -> list[Candidate]:
-            return list(worthwhile_redos((one for one in passes if cut in (None, one.cut)), score))
+        def redos_at(cut: str | None) -> list[Pass]:
+            return list(worthwhile_redos((one for one in redos if cut in (None, one.first.cut)), score))
 
         for draft in drafts:
             # Engines do not share weights, so under a memory limit both passes stop at one cut.
@@ -168,24 +162,32 @@ class Planner:
             if found := min((p for p in plans if not self.breaks(p) and admits(p)), key=score, default=None):
                 yield found
 
+    def ends(self) -> list[Plan]:
+        """All on the device and all on the server, to compare a plan with. They may break a limit."""
+        ends = (
+            one
+            for one in self.candidates
+            if one.first.cut in (INPUT, OUTPUT) and one.first.device_ms < math.inf
+        )
+        return [one for one in ends if self.goal.min_agreement is None or one.first.trial is None]
+
     @cached_property
-    def alone(self) -> Candidate:
+    def alone(self) -> Plan:
         """The best plan that needs no server, whatever the limits."""
         now = Conditions(LINKS["lan"])
-        known = self.plans(now, lambda one: one.local) or [self._local]
-        return min(known, key=lambda one: sum(stage_times(one, now)))
+        known = self.plans(now, lambda one: one.first.local) or [self.local]
+        return min(known, key=lambda one: plan_times(one, now).total_ms)
 
     def _nothing_fits(self) -> NoPlan:
         goal = self.goal
         order = ["keep_input", "earliest_cut", "max_memory_mb", "the device's profile", "min_agreement"]
-        nearest = min(self.candidates, key=lambda c: (-order.index(self.breaks(c) or ""), c.memory_bytes))
-        limit = self.breaks(nearest)
+        plan = min(self.candidates, key=lambda c: (-order.index(self.breaks(c) or ""), c.memory_bytes))
+        limit, nearest = self.breaks(plan), plan.first
         detail = {
             "keep_input": "would send the input",
             "earliest_cut": f"lies before {goal.earliest_cut!r}",
             "max_memory_mb": f"needs {nearest.memory_bytes / 1e6:.2f} MB on the device",
-            "min_agreement": f"was not calibrated to agree that well with the codec {nearest.codec} and a server in "
-            f"{nearest.precisions.server}",
+            "min_agreement": f"was not calibrated to agree that well with the codec {nearest.codec}",
         }.get(limit or "", "has layers that the device did not measure; run cutline profile there")
         setting = f"{limit}={getattr(goal, limit)}" if limit in Goal.model_fields else limit
         masks = [

@@ -4,13 +4,58 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from operator import add
+from typing import NamedTuple
 
-from dag.planning.candidates import Candidate
 from dag.planning.energy import Power
-from shared.messages import Stages
+from dag.planning.plan import Pass, Plan
 from shared.options import Link
 
-Times = tuple[float, ...]  # milliseconds in the order of `Stages`, without the total
+
+class Times(NamedTuple):
+    """The stages of a call, predicted or measured. `server_ms` includes decoding."""
+
+    device_ms: float = 0
+    encode_ms: float = 0
+    upload_ms: float = 0
+    round_trip_ms: float = 0
+    queue_ms: float = 0
+    server_ms: float = 0
+    download_ms: float = 0
+
+    @property
+    def total_ms(self) -> float:
+        return sum(self)
+
+    @property
+    def busy_ms(self) -> float:
+        """The device's own work."""
+        return self.device_ms + self.encode_ms
+
+    @property
+    def reply_ms(self) -> float:
+        """From the upload's end to the reply's."""
+        return self.round_trip_ms + self.queue_ms + self.server_ms + self.download_ms
+
+    @property
+    def slowest_ms(self) -> float:
+        """Of the stages that overlap in a stream."""
+        return max(self.busy_ms, self.upload_ms, self.server_ms + self.queue_ms, self.download_ms)
+
+    def energy_mj(self, power: Power) -> float:
+        waiting_ms = self.round_trip_ms + self.queue_ms + self.server_ms
+        return (
+            self.busy_ms * power.compute
+            + self.upload_ms * power.upload
+            + waiting_ms * power.wait
+            + self.download_ms * power.download
+        )
+
+    def stages(self) -> dict[str, float]:
+        """As `Result.timings` and a plan's `predicted_ms` name them."""
+        return dict(zip((*STAGES, "total"), (*self, self.total_ms), strict=True))
+
+
+STAGES = [field.removesuffix("_ms") for field in Times._fields]
 
 
 @dataclass(frozen=True)
@@ -26,68 +71,49 @@ class Conditions:
     redo_factor: float = 1  # 2 when twice as many rows are too close to call as among the samples
 
 
-def pass_times(candidate: Candidate, now: Conditions, share: float = 1, trips: float = 1) -> Times:
-    """Of the first pass alone, for `share` of the call's rows."""
+def pass_times(one: Pass, now: Conditions, share: float = 1, trips: float = 1) -> Times:
+    """For `share` of the call's rows."""
     size = now.size_factor * share
-    device = now.device_factor * size
-    if candidate.local:
-        return candidate.device_ms * device, 0, 0, 0, 0, 0, 0
-    up, down, (device_call_ms, server_call_ms) = candidate.up, candidate.down, candidate.call_ms
-    return (
-        candidate.device_ms * device,
-        max(up.device_ms + down.device_ms, 0) * device + device_call_ms * now.device_factor * trips,
-        now.link.upload_ms(max(up.size_bytes, 0) * size),
-        now.link.rtt_ms * trips,
-        now.queue_ms * trips,
-        max(candidate.server_ms + up.server_ms + down.server_ms, 0) * now.server_factor * size
-        + server_call_ms * trips,
-        now.link.download_ms(max(down.size_bytes, 0) * size),
+    device, server = now.device_factor * size, now.server_factor * size
+    if one.local:
+        return Times(device_ms=one.device_ms * device)
+    up, down = one.up, one.down
+    return Times(
+        device_ms=one.device_ms * device,
+        encode_ms=max(up.device_ms + down.device_ms, 0) * device
+        + one.device_call_ms * now.device_factor * trips,
+        upload_ms=now.link.upload_ms(max(up.size_bytes, 0) * size),
+        round_trip_ms=now.link.rtt_ms * trips,
+        queue_ms=now.queue_ms * trips,
+        server_ms=max(one.server_ms + up.server_ms + down.server_ms, 0) * server + one.server_call_ms * trips,
+        download_ms=now.link.download_ms(max(down.size_bytes, 0) * size),
     )
 
 
-def redo_shares(candidate: Candidate, now: Conditions) -> tuple[float, float]:
+def redo_shares(plan: Plan, now: Conditions) -> tuple[float, float]:
     """The expected shares of rows and of calls that are redone."""
-    if candidate.redo is None:
+    if plan.check is None:
         return 0, 0
-    row = min(candidate.redo.check.redo_share * now.redo_factor, 1)
+    row = min(plan.check.redo_share * now.redo_factor, 1)
     call = 1 - (1 - row) ** now.rows
-    return row if candidate.redo.by_row else call, call
+    return row if plan.check.by_row else call, call
 
 
-def stage_times(candidate: Candidate, now: Conditions) -> Times:
+def plan_times(plan: Plan, now: Conditions) -> Times:
     """As expected over many calls, redos included."""
-    first = pass_times(candidate, now)
-    if candidate.redo is None:
+    first = pass_times(plan.first, now)
+    if plan.redo is None:
         return first
-    surer, (rows, calls) = candidate.redo.plan, redo_shares(candidate, now)
-    if candidate.redoes_on_server:
-        second: Times = (0, 0, 0, 0, 0, surer.server_ms * now.server_factor * now.size_factor * rows, 0)
+    rows, calls = redo_shares(plan, now)
+    if plan.redoes_on_server:
+        second = Times(server_ms=plan.redo.server_ms * now.server_factor * now.size_factor * rows)
     else:
-        second = pass_times(surer, now, rows, calls)
-    return tuple(map(add, first, second))
+        second = pass_times(plan.redo, now, rows, calls)
+    return Times(*map(add, first, second))
 
 
-def sent_bytes(candidate: Candidate, now: Conditions) -> float:
+def sent_bytes(plan: Plan, now: Conditions) -> float:
     """As expected over many calls, redos included."""
-    again = candidate.redo.plan.up.size_bytes if candidate.redo and not candidate.redoes_on_server else 0
-    return (candidate.up.size_bytes + again * redo_shares(candidate, now)[0]) * now.size_factor
-
-
-def predict(candidate: Candidate, now: Conditions) -> Stages:
-    times = stage_times(candidate, now)
-    return Stages(**dict(zip(Stages.model_fields, (*times, sum(times)), strict=True)))
-
-
-def slowest_stage_ms(times: Times) -> float:
-    device, encode, up, _, queue, server, down = times
-    return max(device + encode, up, server + queue, down)
-
-
-def weighted(times: Times, power: Power) -> float:
-    device, encode, up, round_trip, queue, server, down = times
-    return (
-        (device + encode) * power.compute
-        + up * power.upload
-        + (round_trip + queue + server) * power.wait
-        + down * power.download
-    )
+    rows, _ = redo_shares(plan, now)
+    again = plan.redo.up.size_bytes if plan.redo and not plan.redoes_on_server else 0
+    return (plan.first.up.size_bytes + again * rows) * now.size_factor

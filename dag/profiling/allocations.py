@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dag.engines.walker import Walker, call_layer
+from dag.engines.walker.walk import Walker, call_layer
 from dag.graph.nodes import INPUT, Graph, Value
 from dag.pytorch import private
 from dag.pytorch.modules import weights_of

@@ -97,3 +97,9 @@ def plain_arithmetic(kind: str) -> Iterator[None]:
         if kind == "cuda":
             stack.enter_context(_without_tf32)
         yield
+
+
+def use_device(device: torch.device) -> None:
+    """The current device is per thread, and captures and pinned buffers go to it."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)

@@ -12,13 +12,13 @@ from dag.bundle.reader import Bundle
 from dag.graph.cuts import cut_names
 from dag.graph.dagfile import DagFile, is_flatten, read_dag
 from dag.graph.nodes import INPUT, OUTPUT, Graph
-from dag.planning.costs import Costs, Payload
+from dag.planning.costs import Costs, Machine, Payload
 from dag.tables.profiles import FORMAT_VERSION, UNMEASURED
 from dag.tables.sheet import Row, Sheet, from_cell
 from shared.calibration import Calibration
 from shared.codecs import CODECS
 from shared.errors import BadInput, BadOption, WeightsMismatch, suggest
-from shared.messages import CodecSpeed
+from shared.messages import CodecSpeed, Engine
 
 _SIZE, _TIME = "Data Size(MB)", "Execute Time(ms)"
 _LOCAL, _SERVER = "Execute Time Local(ms)", "Execute Time Server(ms)"
@@ -70,17 +70,14 @@ def read_costs(dag: Path, costs: Path | None, device_costs: Path | None, server_
             )
     return Costs(
         graph,
-        graph.charged_to(device.time_ms),
-        graph.charged_to(server.time_ms),
+        Machine({Engine(): graph.charged_to(device.time_ms)}, device.codecs, device.call_ms),
+        Machine({Engine(): graph.charged_to(server.time_ms)}, server.codecs, server.call_ms),
         {(node, 0): payload for node, payload in fuller.payloads.items()},
         graph.charged_to(fuller.weight_bytes),
-        device.codecs,
-        server.codecs,
         _calibration_beside(dag, fuller.fingerprint),
         device.offered,
         dag.resolve().parent.name if dag.name == DAG else dag.stem,
         device.edge,
-        call_ms=(device.call_ms, server.call_ms),
     )
 
 

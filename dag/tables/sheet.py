@@ -11,8 +11,9 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
-from dag.graph.dagfile import escape, read_text
+from dag.graph.dagfile import escape
 from shared.errors import BadInput, one_line
+from shared.text import read_text
 
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
 _REINTERPRETED = re.compile(rf"[\W\d].*|true|false|{_MONTH}[\d.-]+", re.I)

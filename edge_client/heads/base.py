@@ -10,18 +10,15 @@ from typing import Any, NamedTuple
 from dag.bundle.calls import Arguments, as_example_takes, unbind
 from dag.bundle.reader import Bundle
 from dag.devices import current_autocast, device_kind, settle
-from dag.engines.rows import Rows, doubtful
+from dag.engines.rows import Rows
 from dag.graph.cuts import Cut
 from dag.graph.nodes import OUTPUT, Value
-from dag.graph.structure import flatten, unflatten
+from dag.graph.structure import Structure, unflatten
+from dag.planning.plan import Pass, Plan
 from dag.values import is_tensor, like, to_array, to_tensor
-from edge_client.routing.plan import Change, Plan, Redo, Size
-from edge_client.server import Reply
-from shared.calibration import Int8
+from edge_client.routing.records import Change, Size
 from shared.errors import BadInput
 from shared.messages import Profile
-
-Merge = Callable[[Any, Any], Any]
 
 
 class Call(NamedTuple):
@@ -30,6 +27,14 @@ class Call(NamedTuple):
     size: Size
     change: Change | None = None
     deliver: Callable[[Any], Any] = lambda output: output  # as its caller expects it
+    is_redo: bool = False
+
+
+class Reply(NamedTuple):
+    """What the server made."""
+
+    values: list[Any]
+    structure: Structure
 
 
 class Head(NamedTuple):
@@ -69,12 +74,9 @@ class Runner(ABC):
     def run(self, plan: Plan, call: Call, with_tail: bool) -> AbstractContextManager[Head]:
         """`with_tail` says whether the head may be told to finish locally."""
 
-    def close_rows(self, output: Any, redo: Redo) -> list[int]:
-        return doubtful(flatten(output, arrays=True)[0][redo.scores], redo.margin)
-
-    def rows_of(self, call: Call, indices: list[int]) -> tuple[Call, Merge]:
-        """A call that answers these rows, and how its output replaces them in the draft's."""
-        return call, lambda drafted, redone: redone
+    def rows_of(self, call: Call, rows: Rows) -> Call:
+        """The call that redoes these rows."""
+        return call._replace(is_redo=True)
 
     def make_room(self) -> None:  # noqa: B027 (most have none to drop)
         """Under a memory limit, drop the engines, since another version's are about to be made."""
@@ -94,11 +96,11 @@ class BundleRunner(Runner):
 
     frugal = False  # whether loading one cut drops the others
     can_finish = True  # whether it can run a whole model, given the memory
-    int8_head: Cut | None = None
 
     def __init__(self, bundle: Bundle, device: Any) -> None:
         super().__init__(device)
         self.bundle = bundle
+        self.checked: dict[str, Cut] = {}  # the lower precisions that it may use, each as far as this cut
         self._example_bytes = max(sum(bundle.info(value).size_bytes for value in bundle.inputs), 1)
 
     @property
@@ -135,25 +137,18 @@ class BundleRunner(Runner):
     def example(self) -> Call:
         return self._call_of(self.bundle.example_inputs())
 
-    def rows_of(self, call: Call, indices: list[int]) -> tuple[Call, Merge]:
-        rows = Rows.of(self.bundle, self.bundle.graph.outputs, call.size.shapes, indices)
-        if rows.indices is None:
-            return super().rows_of(call, indices)
+    def rows_of(self, call: Call, rows: Rows) -> Call:
+        return super().rows_of(call if rows.indices is None else self._call_of(rows.take(call.leaves)), rows)
 
-        def merge(drafted: Any, redone: Any) -> Any:
-            leaves, structure = flatten(drafted, arrays=True)
-            return unflatten(structure, rows.put(leaves, flatten(redone, arrays=True)[0]))
+    def check_precisions(self, head: Cut) -> None:
+        """Try each lower precision on as much of `head` as was calibrated. Those that pass are `checked`."""
 
-        return self._call_of(rows.take(call.leaves)), merge
-
-    def try_int8(self, int8: Int8, cut: Cut) -> None:
-        """Check the int8 head of a calibrated cut. If it passes, `int8_head` is that cut, and plans may use int8."""
-
-    def is_loaded(self, cut: str, precision: str) -> bool:
+    def is_loaded(self, one: Pass) -> bool:
         return True
 
-    def fetch(self, cut: Cut, with_tail: bool) -> None:
-        """Download what `load` will need."""
+    def files(self, cut: str, with_tail: bool) -> list[str]:
+        """Those of the bundle that `load` will need."""
+        return []
 
     def load(self, plan: Plan, with_tail: bool) -> None:
         """Do whatever is slow about a first run of each of its passes. Other plans' calls may go on meanwhile."""

@@ -19,6 +19,7 @@ from dag.devices import current_autocast
 from dag.engines.hooks import Hooked, hidden_values
 from dag.graph.cuts import Cut
 from dag.graph.structure import flatten, tensors_in
+from dag.planning.plan import Plan
 from dag.profiling.layers import profile_model
 from dag.pytorch.compare import leaf_difference
 from dag.pytorch.hooks import HOOKS, hook_digests, only_hooks
@@ -28,11 +29,10 @@ from dag.pytorch.private import tree_map_only
 from dag.pytorch.state import TensorsRead, first_difference, other_state
 from dag.pytorch.tensors import to_tensors
 from dag.values import copied, map_leaves, to_numpy, to_tensor
-from edge_client.heads.base import BundleRunner, Call, Head, Runner
+from edge_client.heads.base import BundleRunner, Call, Head, Reply, Runner
 from edge_client.heads.changes import Watch, caches, differing, is_within, settings_now
 from edge_client.heads.checksums import Weights
-from edge_client.routing.plan import Change, Plan
-from edge_client.server import Reply
+from edge_client.routing.records import Change
 from shared.arrays import Tagged
 from shared.errors import BadInput, UnknownCut, WeightsMismatch, one_line, shortage
 from shared.messages import Profile
@@ -176,8 +176,9 @@ class HookRunner(BundleRunner):
                 "%s Calls that the server would get wrong run on this device until that is undone.", reason
             )
 
-    def _runs_on_device(self, changes: list[str], cut: Cut) -> bool:
+    def _runs_on_device(self, changes: list[str], key: str) -> bool:
         """Whether they are all hooks that have fired before any tensor of the cut is taken."""
+        cut = self.bundle.cut(key)
         sites = [self.bundle.info(value).site for value in cut.head_values]
         taken = min((self._moments.get(site[:3], 0) if site else 0 for site in sites), default=0)
         last = {f"{HOOKS} {path}": moment for (path, _, _), moment in self._moments.items()}
@@ -224,23 +225,20 @@ class HookRunner(BundleRunner):
 
     @contextmanager
     def run(self, plan: Plan, call: Call, with_tail: bool) -> Iterator[Head]:
-        if plan.redo and plan.device_engine:  # the model may write to its input, which a redo needs as it was
+        cut = self.bundle.cut(plan.first.cut)
+        if plan.redo and plan.first.device:  # the model may write to its input, which a redo needs as it was
             call = self._call_of([leaf.clone() for leaf in call.leaves])
 
         def forward(pause: Pause) -> Any:
             with _blaming_input(call):
-                return (
-                    self._hooked.forward(call.arguments)
-                    if plan.cut.local
-                    else self._forward(plan.cut, call, pause)
-                )
+                return self._hooked.forward(call.arguments) if cut.local else self._forward(cut, call, pause)
 
         # The weights are read in eval mode throughout, since a model may merge some on entering it.
         with evaluating(self._model), ForwardPass(forward) as running:
             if not running.paused:
                 yield self.ended(self.engine, running.value)
                 return
-            head = self._paused_at(plan.cut, call, running.value, running.finish)
+            head = self._paused_at(cut, call, running.value, running.finish)
             with self._weights.reading(self.stays_on_caller) as written:
 
                 def assemble(reply: Reply) -> Any:

@@ -10,11 +10,11 @@ from dag.bundle.reader import Bundle
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT
 from dag.graph.structure import flatten
+from dag.planning.plan import Plan
 from dag.profiling.layers import assemble_profile
 from dag.values import to_array
-from edge_client.heads.base import BundleRunner, Call, Head, rebuilt
-from edge_client.routing.plan import Plan
-from edge_client.server import Reply
+from edge_client.heads.base import BundleRunner, Call, Head, Reply, rebuilt
+from shared.calibration import FLOAT32
 from shared.errors import UnknownCut
 from shared.messages import Profile
 
@@ -50,4 +50,4 @@ class InputOnlyRunner(BundleRunner):
         return nullcontext(traced(self.engine, call, [["", structure, len(leaves)]], leaves, finish))
 
     def profile(self, edge: str, head: Cut, repeats: int | None = None) -> Profile:
-        return assemble_profile(self.bundle, edge, self.engine, self.device, [])
+        return assemble_profile(self.bundle, edge, self.engine, self.device, {FLOAT32: []})

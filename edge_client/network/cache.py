@@ -20,6 +20,7 @@ from dag.graph.nodes import Graph
 from edge_client.network.remote import NO_DEADLINE, Remote
 from edge_client.network.store import Record, Store
 from edge_client.network.transport import Deadline
+from shared.calibration import Calibration
 from shared.errors import BadBundle, NoStorage, Unavailable, one_line
 from shared.machine import home, if_possible, write_atomically
 from shared.messages import ModelInfo
@@ -129,17 +130,36 @@ class CachedBundle(Bundle):
     def has(self, file: str) -> bool:
         return file in self.manifest.files and not self._missing([file])
 
+    def calibration(self) -> Calibration | None:
+        return self.served.calibration
+
     def fetch(self, files: Iterable[str]) -> None:
+        for _ in self.fetching(files, self._deadline):
+            pass
+
+    def fetching(self, files: Iterable[str], deadline: Deadline = NO_DEADLINE) -> Iterator[None]:
+        """The same in steps, of a chunk each."""
         if not self._missing(files := list(files)):
             return
-        with self._storing(), self._locked():
-            spans = self._missing(files)  # another process may have fetched them meanwhile
-            total_bytes = sum(span.size_bytes for span in spans)
-            if files != [MANIFEST]:  # until that is read, the files that it shares with others look unused
-                self._store.make_room(total_bytes)
-            with _progress(self.remote.name, total_bytes) as report:
-                for span in spans:
-                    self._download(span, report)
+        lock = self._store.download_lock(self._key)
+        with self._storing():
+            while not lock.is_locked:
+                if deadline() <= 0 or self.remote.closed.is_set():
+                    raise Unavailable(f"{self.remote.name} was not downloaded in time.")
+                with suppress(Timeout):
+                    lock.acquire(timeout=0.1)
+            try:
+                spans = self._missing(files)  # another process may have fetched them meanwhile
+                total_bytes = sum(span.size_bytes for span in spans)
+                if files != [
+                    MANIFEST
+                ]:  # until that is read, the files that it shares with others look unused
+                    self._store.make_room(total_bytes)
+                with _progress(self.remote.name, total_bytes) as report:
+                    for span in spans:
+                        yield from map(report, self._download(span, deadline))
+            finally:
+                lock.release()
 
     @contextmanager
     def _storing(self) -> Iterator[None]:
@@ -151,24 +171,12 @@ class CachedBundle(Bundle):
                 "Make room there, or set CUTLINE_HOME to another folder."
             ) from error
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        lock = self._store.download_lock(self._key)
-        while not lock.is_locked:
-            if self._deadline() <= 0 or self.remote.closed.is_set():
-                raise Unavailable(f"{self.remote.name} was not downloaded in time.")
-            with suppress(Timeout):
-                lock.acquire(timeout=0.1)
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def _download(self, span: _Span, report: Callable[[int], None]) -> None:
+    def _download(self, span: _Span, deadline: Deadline) -> Iterator[int]:
+        """Yields the bytes that each step adds."""
         part = self._store.files / f"{span.digest}.{self._key[:12]}.part"
         for _ in range(2):  # what an earlier run left may be the damaged part
             try:
-                self._complete(span, part, report)
+                yield from self._complete(span, part, deadline)
             except OSError:
                 part.unlink(missing_ok=True)
                 raise
@@ -181,23 +189,21 @@ class CachedBundle(Bundle):
             f"{span.file} from {self.remote.url} does not match its checksum. A proxy may have answered instead."
         )
 
-    def _complete(self, span: _Span, part: Path, report: Callable[[int], None]) -> None:
+    def _complete(self, span: _Span, part: Path, deadline: Deadline) -> Iterator[int]:
         """Carry on from the end of `part`, for as long as each try gets further.
 
         Only a first try of a whole file is compressed, since a block that is cut short yields nothing.
         """
         stalled, max_bytes, start = 0, span.size_bytes or _MAX_MANIFEST_BYTES, span.start or 0
         with part.open("ab") as sink:
-            report(sink.tell())
+            yield sink.tell()
             while (before := sink.tell()) < max_bytes:
                 whole = span.start is None and not before and not stalled
                 wanted = None if whole else range(start + before, start + max_bytes)
                 try:
-                    for chunk in self.remote.download(
-                        span.file, self.served.fingerprint, wanted, self._deadline
-                    ):
+                    for chunk in self.remote.download(span.file, self.served.fingerprint, wanted, deadline):
                         room = max_bytes - sink.tell()
-                        report(sink.write(chunk[:room]))
+                        yield sink.write(chunk[:room])
                         if len(chunk) > room:
                             break
                     return

@@ -140,7 +140,7 @@ class _Socket(httpcore.NetworkBackend, httpcore.NetworkStream):
         def work() -> None:
             try:
                 opening.set_result(socket.create_connection(address, _CONNECT_S))
-            except (OSError, UnicodeError) as error:
+            except Exception as error:  # a name may also fail to encode
                 opening.set_exception(error if isinstance(error, OSError) else OSError(error))
 
         _next_wait_s(deadline)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 
@@ -21,23 +24,25 @@ NO_FALLBACK = Allowance(10, 10.0)
 
 
 class Traffic:
-    """This device's requests under way, which share the link and the server. Its owner guards it."""
+    """This device's requests under way, which share the link and the server. Safe to use from several threads."""
 
     def __init__(self) -> None:
-        self.count = 0
         self.wait_s = 0.0  # the sum of their predicted waits
+        self._lock, self._count = threading.Lock(), 0
         self._peak_wait_s = self._heard_at = 0.0
 
-    def begin(self, wait_s: float, now: float) -> None:
-        if not self.count:
-            self.wait_s, self._peak_wait_s, self._heard_at = 0, 0, now
-        self.count += 1
-        self.wait_s += wait_s
-        self._peak_wait_s = max(self._peak_wait_s, self.wait_s)
-
-    def end(self, wait_s: float) -> None:
-        self.count -= 1
-        self.wait_s -= wait_s
+    @contextmanager
+    def request(self, wait_s: float, now: float) -> Iterator[None]:
+        with self._lock:
+            if not self._count:
+                self.wait_s, self._peak_wait_s, self._heard_at = 0, 0, now
+            self._count, self.wait_s = self._count + 1, self.wait_s + wait_s
+            self._peak_wait_s = max(self._peak_wait_s, self.wait_s)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._count, self.wait_s = self._count - 1, self.wait_s - wait_s
 
     def heard(self, now: float) -> None:
         self._heard_at = now
@@ -51,4 +56,5 @@ class Traffic:
 
     def is_overdue(self, now: float) -> bool:
         """Whether only a ping can tell a crowded link from a dead one."""
-        return self.count > 1 and now - self._heard_at > self.wait_s / self.count
+        with self._lock:
+            return self._count > 1 and now - self._heard_at > self.wait_s / self._count

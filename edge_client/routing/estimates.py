@@ -8,7 +8,7 @@ from collections import deque
 
 from dag.planning.timing import Conditions
 from edge_client.network.remote import Trip
-from edge_client.routing.plan import Record, Size
+from edge_client.routing.records import Record, Size
 from shared.errors import DeadlineExceeded
 from shared.options import Link
 
@@ -72,12 +72,12 @@ class Estimates:
         self._up = Tracker(8e-3, jump=2.5)  # milliseconds per byte
         self._timed_out = 0.0  # the same, at best, for a request that has had no answer since
         self._down_over_up: float | None = None
-        self._rtt_ms = 300.0
+        self.rtt_ms = 300.0
         self._pings: deque[float] = deque(maxlen=3)
         self._queue, self._device, self.server = Typical(0), Typical(1), Typical(1)
         self.link_timed_at = self._device_timed_at = self._doubted_at = -math.inf
         self.rtt_in_doubt = False
-        self._redos = RedoRate()
+        self.redos = RedoRate()
 
     def conditions(self, size: Size) -> Conditions:
         """What to plan for."""
@@ -90,27 +90,24 @@ class Estimates:
     def _conditions(self, ms_per_byte: float, size: Size) -> Conditions:
         rate = max(8e-3 / ms_per_byte, _SLOWEST_MBPS)
         down = max(rate / self._down_over_up, _SLOWEST_MBPS) if self._down_over_up else None
-        link = Link(bandwidth_mbps=rate, rtt_ms=self._rtt_ms, downlink_mbps=down)
+        link = Link(bandwidth_mbps=rate, rtt_ms=self.rtt_ms, downlink_mbps=down)
         machines = self._device.value, self.server.value
-        return Conditions(link, self._queue.value, *machines, size.factor, size.rows, self._redos.value)
+        return Conditions(link, self._queue.value, *machines, size.factor, size.rows, self.redos.value)
 
-    def add_call(self, record: Record, others: int, quiet: bool, now: float) -> None:
+    def add_pass(self, record: Record, others: int, quiet: bool, now: float) -> None:
         """`others` of this device's requests overlapped it. Unless it was `quiet`, engines were being made."""
-        costs, factor, attempt = record.decision.costs, record.decision.size.factor, record.attempt
-        checked = (
-            record.decision.size.rows * costs.redo.check.redo_share if costs.redo and not attempt.error else 0
-        )
-        self._redos.add(record.close_rows, checked)
+        one, factor = record.decision.plan.first, record.decision.size.factor
         if quiet and record.head_ms:
-            self.add_device(record.head_ms, costs.device_ms * factor, now)
-        if attempt.trip:
-            self.add_trip(attempt.trip, now, overlapped=others > 0)
+            self.add_device(record.head_ms, one.device_ms * factor, now)
+        if record.trip and record.reply:
+            trip, compute_ms = record.trip, record.reply.compute_ms
+            self.add_trip(trip, now, overlapped=others > 0)
             if quiet:  # waiting behind this device's own requests is not a busy server
-                self._queue.add(max(attempt.trip.queue_ms - others * attempt.compute_ms, 0) / (1 + others))
-            if quiet and costs.server_ms * factor > _TIMED_MS:
-                self.server.add(attempt.compute_ms / (costs.server_ms * factor))
-        elif isinstance(attempt.error, DeadlineExceeded):
-            self._add_timeout(attempt.sent_bytes, attempt.waited_ms)
+                self._queue.add(max(trip.queue_ms - others * compute_ms, 0) / (1 + others))
+            if quiet and one.server_ms * factor > _TIMED_MS:
+                self.server.add(compute_ms / (one.server_ms * factor))
+        elif isinstance(record.error, DeadlineExceeded):
+            self._add_timeout(record.sent_bytes, record.waited_ms)
 
     def add_device(self, taken_ms: float, profiled_ms: float, now: float) -> bool:
         """Returns whether the estimate already agreed with it."""
@@ -140,7 +137,7 @@ class Estimates:
             self.add_trip(trip, self.link_timed_at)
         else:
             self._pings.append(trip.network_ms)
-            self._rtt_ms, self.rtt_in_doubt = statistics.median_low(self._pings), False
+            self.rtt_ms, self.rtt_in_doubt = statistics.median_low(self._pings), False
         return self._queue.add(trip.queue_ms)
 
     def add_trip(self, trip: Trip, now: float, overlapped: bool = False) -> None:
@@ -149,10 +146,10 @@ class Estimates:
         Behind this device's other requests, only the server's view is the link's.
         """
         unexplained_ms = max(trip.network_ms - trip.receive_ms - trip.download_ms, 0)
-        if not overlapped and (not self._pings or unexplained_ms < self._rtt_ms):
-            self._rtt_ms = unexplained_ms if not self._pings else (self._rtt_ms + unexplained_ms) / 2
-        extra_ms = 0 if overlapped else unexplained_ms - self._rtt_ms
-        self.rtt_in_doubt |= extra_ms > 10 + 0.25 * (self._rtt_ms + trip.receive_ms)
+        if not overlapped and (not self._pings or unexplained_ms < self.rtt_ms):
+            self.rtt_ms = unexplained_ms if not self._pings else (self.rtt_ms + unexplained_ms) / 2
+        extra_ms = 0 if overlapped else unexplained_ms - self.rtt_ms
+        self.rtt_in_doubt |= extra_ms > 10 + 0.25 * (self.rtt_ms + trip.receive_ms)
         timed_reply = trip.received_bytes >= _TIMED_REPLY_BYTES
         if trip.sent_bytes >= _TIMED_BYTES:
             self.link_timed_at, self._timed_out = now, 0
@@ -169,4 +166,4 @@ class Estimates:
     def _add_timeout(self, sent_bytes: int, waited_ms: float) -> None:
         """The link was at best this fast. If it was the server that stalled, the next probe corrects it."""
         if sent_bytes >= _TIMED_BYTES:
-            self._timed_out = max(self._timed_out, (waited_ms - self._rtt_ms) / sent_bytes)
+            self._timed_out = max(self._timed_out, (waited_ms - self.rtt_ms) / sent_bytes)

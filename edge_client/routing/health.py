@@ -1,8 +1,8 @@
 """Whether the server is worth a call, as a state machine.
 
-up ──a request fails──▶ down ──the monitor is refused──▶ refused
- ▲                       │ ▲──────the monitor fails─────────┘ │
- └──a call is answered, or the monitor has it ready again─────┘
+up ──a request fails──▶ down ──a look is refused───────▶ refused
+ ▲                       │ ▲──────a look fails──────────────┘ │
+ └──a call is answered, or a look has it ready again──────────┘
 """
 
 from __future__ import annotations
@@ -10,7 +10,8 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from shared.errors import CutlineError
+from dag.planning.plan import Pass
+from shared.errors import CutlineError, DeadlineExceeded
 
 _RESTS_S = (0, 0.5, 1, 2, 4)  # before the next look, by the number of calls in a row that failed
 _PAUSES_S = (0.25, 0.5, 1)  # and by the number of looks in a row that failed
@@ -26,19 +27,31 @@ class Health:
         self._kind = CutlineError
         self._look_at = -math.inf
         self._failed_calls = self._failed_looks = 0
+        self._engines: set[tuple[str, str]] = set()  # the cut and precision of each that the server has made
 
     def check(self) -> None:
         if self.state == "refused":
             raise self._kind(self.why)
 
-    def look_is_due(self, now: float) -> bool:
+    @property
+    def is_silent(self) -> bool:
+        return self.state == "down" and self._kind is DeadlineExceeded
+
+    def has_engine(self, one: Pass) -> bool:
+        return one.server is None or (one.cut, one.server.precision) in self._engines
+
+    def made_engine(self, one: Pass) -> None:
+        self._engines.add((one.cut, one.precisions.server))
+
+    def is_worth_a_look(self, now: float) -> bool:
         return self.state != "up" and now >= max(self._look_at, self.not_before)
 
     def found(self) -> None:
         self.state, self._failed_looks = "up", 0
 
-    def answered(self) -> None:
+    def answered(self, one: Pass) -> None:
         self.found()
+        self.made_engine(one)
         self._failed_calls = 0
 
     def call_failed(self, error: CutlineError, now: float) -> None:
@@ -55,4 +68,5 @@ class Health:
 
     def _leave(self, error: CutlineError, now: float, refused: bool) -> None:
         self.state, self._kind, self.why = "refused" if refused else "down", type(error), str(error)
+        self._engines = set()
         self.not_before = max(self.not_before, now + (getattr(error, "retry_after_s", None) or 0))

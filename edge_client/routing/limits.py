@@ -10,9 +10,10 @@ from functools import lru_cache, partial
 from dag.bundle.reader import Bundle
 from dag.graph.nodes import INPUT, OUTPUT
 from dag.graph.sizes import evaluate
-from dag.planning.candidates import Candidate, head_memory
 from dag.planning.costs import Costs, Payload, bundle_costs
-from edge_client.routing.plan import Size
+from dag.planning.passes import head_memory
+from dag.planning.plan import Pass, Plan
+from edge_client.routing.records import Size
 from shared.arrays import STORAGE
 from shared.calibration import FLOAT32
 from shared.errors import NoPlan
@@ -57,8 +58,8 @@ class MemoryLimit:
             f"The nearest, the cut {cut!r}, needs {need_mb:.2f} MB on the device. Send a smaller batch."
         )
 
-    def holds(self, plan: Candidate, size: Size, with_tail: bool) -> bool:
-        """An int8 head is counted at its float32 size, on top of the float32 layers for its redo or a fallback."""
+    def holds(self, plan: Plan, size: Size, with_tail: bool) -> bool:
+        """A draft's head is counted at its float32 size, on top of the float32 layers for its redo or a fallback."""
         heads = {one.precisions.device: one.cut for one in plan.passes} | (
             {FLOAT32: OUTPUT} if with_tail else {}
         )
@@ -72,11 +73,11 @@ class RequestLimit:
         self.why = ""
         self._sent_bytes = self._raw_bytes = math.inf
 
-    def learn(self, refused: Candidate, size: Size, sent_bytes: int, why: str) -> None:
+    def learn(self, refused: Pass, size: Size, sent_bytes: int, why: str) -> None:
         self._sent_bytes = min(self._sent_bytes, sent_bytes / _PREDICTION_ERROR)
         self._raw_bytes = min(self._raw_bytes, refused.up.raw_bytes * size.factor)
         self.why = why
 
-    def admits(self, candidate: Candidate, size: Size) -> bool:
-        sent_bytes, raw_bytes = candidate.up.size_bytes * size.factor, candidate.up.raw_bytes * size.factor
-        return candidate.local or (sent_bytes < self._sent_bytes and raw_bytes < self._raw_bytes)
+    def admits(self, one: Pass, size: Size) -> bool:
+        sent_bytes, raw_bytes = one.up.size_bytes * size.factor, one.up.raw_bytes * size.factor
+        return one.local or (sent_bytes < self._sent_bytes and raw_bytes < self._raw_bytes)

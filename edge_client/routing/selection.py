@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
-from dag.planning.candidates import Candidate
+from dag.planning.plan import Plan
 from dag.planning.planner import Planner, Test
 from dag.planning.timing import Conditions
 from shared.options import Link
@@ -32,18 +32,18 @@ class Selection:
     """Its owner guards it."""
 
     planner: Planner
-    current: Candidate
-    wanted: Candidate | None = None  # better, but not ready yet
+    current: Plan
+    wanted: Plan | None = None  # better, but not ready yet
     used: bool = True  # since the last search; a plan that nobody follows is not worth engines
     searched_for: State = ()
     searched_at: float = -math.inf
     compared_for: State = ()
 
-    def best(self, now: Conditions, passes: Test) -> Candidate | None:
+    def best(self, now: Conditions, passes: Test) -> Plan | None:
         known = (*filter(passes, filter(None, [self.current, self.wanted])), *self.planner.plans(now, passes))
         return min(known, key=lambda one: self.planner.score(one, now), default=None)
 
-    def beats_current(self, other: Candidate, now: Conditions, suits: Test, margin: float = MARGIN) -> bool:
+    def beats_current(self, other: Plan, now: Conditions, suits: Test, margin: float = MARGIN) -> bool:
         score = self.planner.score
         return not suits(self.current) or score(other, now) < margin * score(self.current, now)
 
@@ -54,7 +54,7 @@ class Selection:
         planner, link = self.planner, Link(bandwidth_mbps=1e4, rtt_ms=now.link.rtt_ms)
         score = partial(planner.score, now=replace(now, link=link, server_factor=1))
         bound = MARGIN * score(self.current)
-        return any(score(one) < bound for one in (*planner.allowed, *planner.drafts) if not one.local)
+        return any(score(one) < bound for one in (*planner.allowed, *planner.drafts) if not one.first.local)
 
     def is_settled(self, now: Conditions, is_ready: Test, suits: Test) -> bool:
         """Whether `update` would find nothing new, which spares most calls its work."""

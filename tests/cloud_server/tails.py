@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from cloud_server import gpu
-from dag.engines.select import Engine
+from dag.engines.backend import open_backend
+from dag.engines.walker import cuda as gpu
 from tests.zoo import needs_gpu
 
 CPU, META, CUDA = torch.device("cpu"), torch.device("meta"), torch.device("cuda", 0)
@@ -12,7 +12,7 @@ DEVICES = [CPU, pytest.param(CUDA, marks=needs_gpu)]
 
 
 def whole(bundle, device=CPU, precision="float32", engine=None, **options):
-    walker = (engine or Engine(bundle, "walker", device)).walker(bundle.inputs, bundle.graph.outputs)
+    walker = (engine or open_backend(bundle, "walker", device)).part(bundle.inputs, bundle.graph.outputs)
     return gpu.GpuTail(walker, device, precision, **options)
 
 

@@ -12,12 +12,13 @@ from torch import nn
 
 import cutline
 from benchmarks.fuzz import infer_fields
-from cloud_server import gpu
-from cloud_server.lookups import CheckedLookups
 from cloud_server.models.captured import CapturedModel
 from cloud_server.models.folders import KeptBundle
 from cutline.server_process import ServerProcess
-from dag.engines.select import Engine
+from dag.engines.backend import open_backend
+from dag.engines.walker import cuda as gpu
+from dag.engines.walker.lookups import CheckedLookups
+from dag.pytorch.compare import l2_agreement
 from dag.pytorch.tensors import decode_tensors
 from shared import codecs
 from shared.codecs import CODECS
@@ -71,7 +72,7 @@ def test_more_shapes_than_graphs_neither_grow_the_cache_nor_thrash_it(tiny):
 
 
 def test_a_second_cut_does_not_move_shared_weights(tiny):
-    engine = Engine(tiny, "walker")
+    engine = open_backend(tiny, "walker")
     layers = whole(tiny, engine=engine)._walker.layers
     weights = [weight.data for layer in layers for weight in layer.parameters()]
     whole(tiny, engine=engine)
@@ -81,7 +82,10 @@ def test_a_second_cut_does_not_move_shared_weights(tiny):
 
 def test_a_lower_precision_reports_its_agreement(tiny):
     example, before = tiny.example(), torch.backends.cudnn.allow_tf32
-    assert 0.9 < gpu.precision_agreement(whole(tiny, precision="bfloat16"), example, [example[0].shape]) < 1
+    exact, rounded = (
+        whole(tiny, precision=one)(example, [example[0].shape]) for one in ("float32", "bfloat16")
+    )
+    assert 0.9 < l2_agreement(exact, rounded) < 1
     assert torch.backends.cudnn.allow_tf32 == before
 
 
@@ -127,7 +131,7 @@ def test_real_graphs_equal_the_model(tiny):
 def test_graphs_that_are_evicted_under_load_leave_the_others_right(tiny):
     """There are more tails than streams, and each meets more shapes than it keeps graphs."""
     device = torch.device("cuda", 0)
-    engine = Engine(tiny, "walker", device)
+    engine = open_backend(tiny, "walker", device)
     tails = [whole(tiny, device, engine=engine) for _ in range(10)]
     for batch in range(1, 7):
         for tail in tails:
@@ -309,7 +313,7 @@ def test_failed_captures_leave_no_memory_behind_and_the_gpu_usable(tiny):
 def test_a_warm_up_captures_and_checks_the_graph_at_any_cut(tiny):
     served = CapturedModel(KeptBundle(tiny.folder), Serving(engine="walker"), CPU)
     for cut, bakes in itertools.product(map(tiny.cut, ("input", "block")), (False, True)):
-        walker = Engine(tiny, "walker").walker(cut.crossing, cut.returned)
+        walker = open_backend(tiny, "walker").part(cut.crossing, cut.returned)
         served.warm_up(tail := gpu.GpuTail(walker, CPU, "float32", StandIn(bakes)), cut)
         assert len(tail._graphs) == (not bakes)
 

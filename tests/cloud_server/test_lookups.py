@@ -4,8 +4,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import cutline
-from cloud_server.lookups import CheckedLookups
 from cutline.server_process import ServerProcess
+from dag.engines.walker.lookups import CheckedLookups
 from shared.errors import CutlineError, LayerFailed
 from tests import zoo
 from tests.cloud_server.tails import CPU, CUDA, DEVICES, StandIn, whole

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.fuzz import infer_fields
 from cloud_server.memory import EngineCache
-from dag.engines.runtime import OnnxPart
+from dag.engines.onnxruntime.session import OnnxPart
 from tests import zoo
 from tests.cloud_server.live import assert_answers, fields, infer, refusal, running
 

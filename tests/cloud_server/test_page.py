@@ -23,7 +23,7 @@ from torch import nn
 import cutline
 from benchmarks.fuzz import Gated
 from cutline.server_process import ServerProcess
-from shared.calibration import Calibration, Check, Precisions, Trial
+from shared.calibration import Calibration, Precisions, Threshold, Trial
 from tests import zoo
 
 TOKEN = "open-sesame"
@@ -62,14 +62,17 @@ def calibrate(folder, fingerprint, samples=500):
         shares = {"low": low, "agreement": agreement, "observed": agreement, "high": 1}
         return Trial(cut="stem.1", codec=codec, sent_bytes=sent_bytes, reply_bytes=9, **shares, **more)
 
-    checks = [Check(0, 0, 4, 0.008, 0.013), Check(0.5, 0.02, 0, 0.001, 0.004)]
+    checks = [Threshold(0, 0, 4, 0.008, 0.013), Threshold(0.5, 0.02, 0, 0.001, 0.004)]
     calibration = Calibration(
         fingerprint=fingerprint,
         metric="top1",
         samples=samples,
         rows=samples,
-        trials=[trial("q4", 9, 0.987, 0.992, checks=checks), trial("q8", 900, 0.995, 0.999)],
-        precision_trials=[trial("q6", 90, 0.95, 0.96, precisions=Precisions("int8"))],
+        trials=[
+            trial("q4", 9, 0.987, 0.992, checks=checks),
+            trial("q8", 900, 0.995, 0.999),
+            trial("q6", 90, 0.95, 0.96, precisions=Precisions("int8")),
+        ],
     )
     (folder / "next.json").write_text(calibration.model_dump_json())
     (folder / "next.json").replace(folder / "calibration.json")

@@ -90,14 +90,14 @@ def test_models_come_and_go(operator, tiny, retrained):
 def test_profiles_outlive_weights_but_not_an_architecture_or_a_delete(
     operator, tiny, retrained, odd, fresh_home
 ):
-    profile = operator.model()["profile"] | {"edge": "first release"}
+    profile = operator.model()["profile"] | {"edge": "by the gate"}
     (folder := fresh_home / "registered/tiny" / tiny.fingerprint).mkdir(parents=True)
     (folder / "first%20release=onnx=cpu.json").write_text(json.dumps(profile))
     operator.http.put("/models/tiny/profiles/door", json=profile)
     operator.roll_out(retrained)
-    assert sorted(operator.model()["edges"]) == ["door", "first release"]
+    assert sorted(operator.model()["edges"]) == ["door", "by the gate"]
     assert operator.http.get("/partition/best?model=tiny&link=4g&edge=door").status_code == 200
-    assert [operator.http.delete("/models/tiny/profiles/first release").status_code for _ in range(2)] == [
+    assert [operator.http.delete("/models/tiny/profiles/by the gate").status_code for _ in range(2)] == [
         204,
         404,
     ]

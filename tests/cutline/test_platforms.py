@@ -21,7 +21,7 @@ from cutline.models.example import PHOTO
 from cutline.models.from_hf import _mismatched
 from dag.bundle.writer import layer_file
 from dag.devices import as_captured, pick_device
-from dag.profiling.layers import time_ms
+from dag.profiling.stopwatch import time_ms
 from edge_client.network.address import tls_context
 from shared.machine import write_atomically
 from tests import zoo
@@ -97,10 +97,19 @@ def test_a_file_that_is_being_read_is_replaced_a_moment_later(tmp_path, monkeypa
     assert (tmp_path / "file").read_bytes() == b"new"
 
 
-def test_where_ports_can_be_exclusive_they_are_not_reused(monkeypatch):
-    monkeypatch.setattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_KEEPALIVE, raising=False)
+@pytest.mark.parametrize("windows", [False, True])
+def test_a_port_is_reused_only_where_that_cannot_share_it(monkeypatch, windows):
+    """On Windows, SO_REUSEADDR lets a second server take a port that is in use. Another option stands in for its own."""
+    if windows:
+        monkeypatch.setattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_KEEPALIVE, raising=False)
     with _bind("127.0.0.1", 0) as listener:
-        assert not listener.getsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR)
+        options = [
+            listener.getsockopt(socket.SOL_SOCKET, one) for one in (socket.SO_KEEPALIVE, socket.SO_REUSEADDR)
+        ]
+        assert list(map(bool, options)) == [windows, not windows]
+        listener.listen()
+        with pytest.raises(cutline.CutlineError, match=str(port := listener.getsockname()[1])):
+            _bind("127.0.0.1", port)
 
 
 def test_a_python_without_authorities_gets_mozillas(monkeypatch, tmp_path):
@@ -134,16 +143,20 @@ def test_mps_is_accepted_and_timed_only_once_it_has_finished(monkeypatch):
 
 
 @pytest.mark.parametrize("engine", ["hooks", "walker"])
-def test_on_mps_only_the_callers_thread_computes(server, monkeypatch, engine):
+@pytest.mark.parametrize("kind", ["mps", "cpu"])
+def test_on_mps_alone_only_the_callers_thread_computes(server, monkeypatch, engine, kind):
+    """The runner is told that its device is of this kind, and computes on the CPU."""
     threads, model = set(), zoo.tiny_model()
-    monkeypatch.setattr("edge_client.heads.base.Runner.stays_on_caller", True)
+    monkeypatch.setattr("edge_client.heads.base.device_kind", lambda device: kind)
     convolve = torch.nn.Conv2d.forward
     monkeypatch.setattr(
         torch.nn.Conv2d, "forward", lambda *a: threads.add(threading.get_ident()) or convolve(*a)
     )
-    with cutline.connect(server.url, "tiny", model if engine == "hooks" else None, engine=engine) as split:
+    with cutline.connect(
+        server.url, "tiny", model if engine == "hooks" else None, engine=engine, earliest_cut="stem"
+    ) as split:
         zoo.assert_same(list(split.stream([zoo.image()] * 9)), [model(zoo.image()).detach()] * 9)
-    assert threads == {threading.get_ident()}
+    assert (threads == {threading.get_ident()}) == (kind == "mps")
 
 
 def test_mismatched_keys_are_read_from_any_release_of_transformers():

@@ -7,9 +7,8 @@ import httpx
 import typer.main
 
 import cutline
+from cutline import Result, Split
 from cutline.cli import app
-from edge_client.call import Result
-from edge_client.split import Split
 
 GOAL = "objective min-agreement keep-input may-send earliest-cut max-memory-mb power-w"
 ACCESS = "server model edge token ca-file"
@@ -52,7 +51,7 @@ def parameters(function):
 
 
 def test_python_names():
-    assert cutline.__all__ == ["CutlineError", "connect", "create_app", "prepare"]
+    assert cutline.__all__ == ["CutlineError", "Result", "Split", "connect", "create_app", "prepare"]
     assert list(parameters(cutline.prepare)) == [
         "model",
         "args",
@@ -79,7 +78,7 @@ def test_python_names():
         "stream",
     ]
     fields = " ".join(field.name for field in dataclasses.fields(Result))
-    assert fields == "output cut codec engines bytes_sent ran_locally timings fallback redone version"
+    assert fields == "output cut codec engines bytes_sent ran_locally timings fallback redone version index"
 
 
 def test_commands_and_flags():

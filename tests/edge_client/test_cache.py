@@ -119,8 +119,8 @@ def test_a_warm_start_slices_nothing_and_a_damaged_slice_is_made_again(link, fre
     downloads(link, "tiny")
     (kept,) = fresh_home.rglob("*.derived")
     with monkeypatch.context() as patch:
-        patch.delattr("dag.engines.onnx.OnnxGraph")
-        patch.delattr("dag.engines.select.Engine.walker")
+        patch.delattr("dag.engines.onnxruntime.graph.OnnxGraph")
+        patch.delattr("dag.engines.walker.WalkerBackend._layer")
         downloads(link, "tiny")
     whole = kept.read_bytes()
     kept.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))

@@ -106,7 +106,7 @@ def test_a_forked_process_may_not_share_the_connection(server, monkeypatch):
         cutline.connect(server.url, "tiny", cut="stem", codec="raw") as split,
         monkeypatch.context() as patch,
     ):
-        patch.setattr("edge_client.client.os", SimpleNamespace(getpid=lambda: -1))
+        patch.setattr("edge_client.split.os", SimpleNamespace(getpid=lambda: -1))
         with pytest.raises(cutline.CutlineError, match="before a fork"):
             split(zoo.image())
 

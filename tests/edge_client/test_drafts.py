@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 
 import httpx
@@ -12,13 +12,15 @@ import torch
 
 import cutline
 from benchmarks.faults import FaultyLink
-from cutline.calibration.trials import Calibrator, tail_at
+from cutline.calibration.trials import Calibrator
 from cutline.server_process import ServerProcess
-from dag.engines.select import Engine
+from dag.engines.backend import open_backend
+from dag.planning.costs import Machine
 from dag.planning.drafts import with_redo
 from dag.planning.planner import Planner
-from edge_client.api import client_on, open_device
+from edge_client.api import open_device, split_on
 from shared.calibration import Precisions
+from shared.messages import Engine
 from shared.options import ClientOptions, Goal
 from tests import zoo
 from tests.cloud_server.live import fields, infer, refusal, unpacked
@@ -41,7 +43,7 @@ def model():
 def bundle(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("drafts") / "tiny"
     made = cutline.prepare(model, (zoo.image(),), folder, labels=zoo.LABELS)
-    calibration = Calibrator(Engine(made), SAMPLES, None).run([made.cut("input"), made.cut(CUT)])
+    calibration = Calibrator(open_backend(made), SAMPLES, None).run([made.cut("input"), made.cut(CUT)])
     (folder / "calibration.json").write_text(calibration.model_dump_json())
     return made
 
@@ -60,15 +62,16 @@ def following(url, cut, codec, precisions, redo_cut, own=None, **options):
     """A client with this draft, and an exact redo at `redo_cut`. So small a model would never choose int8."""
     options = ClientOptions.of(min_agreement=LEVEL, device="cpu", **options)
     with open_device(url, "tiny", own, options) as device:
-        device.try_int8()
+        device.check_precisions()
         planner = Planner(device.costs(device.measure(1)), options.goal)
+        drafts, exact = ([plan.first for plan in plans] for plans in (planner.drafts, planner.allowed))
         (draft,) = (
-            c for c in planner.drafts if (c.cut, c.codec.name, c.precisions) == (cut, codec, precisions)
+            one for one in drafts if (one.cut, one.codec.name, one.precisions) == (cut, codec, precisions)
         )
-        surer = next(c for c in planner.allowed if c.cut == redo_cut and not c.trial)
+        surer = next(one for one in exact if one.cut == redo_cut and not one.trial)
         plan = with_redo(planner.costs, draft, surer, LEVEL)
-        with closing(client_on(device, options, plan=plan)) as client:
-            yield (lambda x: client.run(((x,), {}))), plan
+        with split_on(device, options, plan=plan) as split:
+            yield split.run, plan
 
 
 def agreement(model, scores):
@@ -90,10 +93,12 @@ def test_a_draft_errs_alone_and_keeps_its_level_once_close_calls_are_redone(
 ):
     with following(served.url, cut, codec, precisions, redo_cut) as (run, plan):
         results = [run(x[None]) for x in UNSEEN]
-    assert plan.trial.observed < LEVEL <= agreement(model, torch.cat([result.output for result in results]))
-    assert np.mean([result.redone for result in results]) == pytest.approx(
-        plan.redo.check.redo_share, abs=0.1
+    assert (
+        plan.first.trial.observed
+        < LEVEL
+        <= agreement(model, torch.cat([result.output for result in results]))
     )
+    assert np.mean([result.redone for result in results]) == pytest.approx(plan.check.redo_share, abs=0.1)
     for x, result, exact in zip(UNSEEN, results, model(UNSEEN), strict=True):
         assert (result.cut, list(result.engines.values())) == (cut, engines)
         assert torch.allclose(result.output[0], exact, atol=1e-5) == result.redone, x
@@ -148,13 +153,13 @@ def test_min_agreement_is_the_only_switch_for_calls_and_streams(served, model):
 def test_int8_that_misses_its_stored_answer_is_used_at_neither_end(served, bundle, fresh_home):
     def precisions():
         with open_device(served.url, "spare", None, ClientOptions.of(device="cpu")) as device:
-            device.try_int8()
+            device.check_precisions()
             costs = device.costs(device.measure(1))
-        return list(costs.device_ms_at), list(costs.server_ms_at)
+        return tuple([engine.precision for engine in end.times][1:] for end in (costs.device, costs.server))
 
     assert precisions() == (["int8"], ["int8"])
     calibration = bundle.calibration()
-    stored = calibration.int8.answers["output"]
+    stored = calibration.answers["int8"]["output"]
     stored.values = [value + 5 * stored.noise for value in stored.values]
     (served.spare / "calibration.json").write_text(calibration.model_dump_json())
     assert precisions() == ([], [])
@@ -162,46 +167,34 @@ def test_int8_that_misses_its_stored_answer_is_used_at_neither_end(served, bundl
 
 def test_a_request_gets_int8_only_with_the_ranges_that_its_device_was_calibrated_with(served, bundle):
     with httpx.Client(base_url=served.url, trust_env=False) as http:
-        digests = bundle.calibration().int8.digest, "another"
+        digests = bundle.calibration().digest, "another"
         replies = (infer(http, fields(bundle, precision="int8", ranges=digest)) for digest in digests)
         assert [unpacked(reply).engine for reply in replies] == ["onnx-int8", "onnx"]
         assert refusal(infer(http, fields(bundle, check=[1, 0.5]))) == (422, "bad_input")
         assert refusal(infer(http, fields(bundle, check=[0, -1]))) == (400, "bad_message")
 
 
-def test_an_older_reader_finds_only_plain_codecs_among_the_trials(bundle):
-    stored = json.loads((bundle.folder / "calibration.json").read_text())
-    assert stored["format_version"] == 1 and stored["precision_trials"]
-    for trial in stored["trials"]:
-        assert trial["precisions"] == ["float32", "float32"] and trial["low"] <= trial["observed"]
-
-
 def test_a_servers_lower_precision_is_a_draft_where_it_was_measured_and_unused_elsewhere(served, bundle):
     """bfloat16 on a CPU stands in for a CUDA server's."""
-    engine = Engine(bundle, "walker")
-    servers = {"bfloat16": lambda cut: tail_at(engine, "bfloat16", cut)}
-    measured = Calibrator(engine, SAMPLES, None, servers=servers).run([bundle.cut("pool")])
+    measured = Calibrator(open_backend(bundle, "walker"), SAMPLES, None, served_at="bfloat16").run(
+        [bundle.cut("pool")]
+    )
     with open_device(served.url, "tiny", None, ClientOptions.of(device="cpu")) as device:
         costs = device.costs(device.measure(1))
-    costs = replace(costs, server_precision="bfloat16", server_ms_at={"float32": costs.server_ms})
+    costs = replace(
+        costs,
+        server=Machine({Engine("walker", one): costs.server.layer_ms for one in ("bfloat16", "float32")}),
+    )
 
     def offered(calibration, **goal):
         planner = Planner(replace(costs, calibration=calibration), Goal(**goal), bundle.cut("pool"))
-        return [{c.precisions.server for c in group} for group in (planner.allowed, planner.drafts)]
+        return [
+            {plan.first.precisions.server for plan in group} for group in (planner.allowed, planner.drafts)
+        ]
 
     assert offered(measured) == [{"bfloat16"}, set()]
     assert offered(bundle.calibration(), min_agreement=LEVEL) == [{"float32"}, set()]
     assert offered(measured, min_agreement=LEVEL) == [{"float32"}, {"bfloat16"}]
-
-
-def test_an_older_server_in_a_lower_precision_cannot_promise_agreement(served):
-    """It names its precision only beside its profile, and has no float32."""
-    options = ClientOptions.of(device="cpu", min_agreement=1, cut="input")
-    with open_device(served.url, "tiny", None, options) as device:
-        device.info.precision, device.info.calibration, device.info.profile.precisions = "bfloat16", None, {}
-        with pytest.raises(cutline.CutlineError, match="min_agreement") as refused:
-            client_on(device, options)
-    assert refused.value.code == "no_plan"
 
 
 @zoo.needs_gpu

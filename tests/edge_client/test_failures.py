@@ -17,7 +17,6 @@ import pytest
 import torch
 
 import cutline
-from dag.planning.planner import Planner
 from tests import zoo
 from tests.edge_client.links import canned, larger_than
 from tests.zoo import assert_same, eventually
@@ -39,23 +38,12 @@ def promised_ms(link):
     return [msgpack.unpackb(tail[:9]) for _, found, tail in tails if found]
 
 
-def register_profile(server, edge):
-    """The server's own, so that the device downloads no layers to measure one."""
+def register_profile(server, edge, layer_ms):
+    """A device that is this slow in each layer. It then downloads no layers to measure itself."""
     profile = httpx.get(f"{server.url}/models/tiny", trust_env=False).json()["profile"]
-    profile |= {"engine": "onnx", "device": "cpu", "threads": 1}
+    layers = [layer | {"time_ms": layer_ms} for layer in profile["layers"]]
+    profile |= {"engine": "onnx", "device": "cpu", "threads": 1, "layers": layers}
     httpx.put(f"{server.url}/models/tiny/profiles/{edge}", json=profile, trust_env=False).raise_for_status()
-
-
-def steer(monkeypatch, cut):
-    """The planner prefers the cut in the returned list, however fast this machine and its loopback are."""
-    best, wanted = Planner.best, [cut]
-
-    def steered(planner, now):
-        return next((one for one in planner.allowed if one.cut == wanted[0]), None) or best(planner, now)
-
-    monkeypatch.setattr(Planner, "best", steered)
-    monkeypatch.setattr(Planner, "score", lambda planner, candidate, now: 1 + (candidate.cut != wanted[0]))
-    return wanted
 
 
 @contextmanager
@@ -81,7 +69,7 @@ def test_a_timeout_does_not_lengthen_the_next_deadline(link):
 def test_nor_does_it_without_fallback(link, monkeypatch):
     from edge_client.routing.deadlines import NO_FALLBACK
 
-    monkeypatch.setattr("edge_client.server.NO_FALLBACK", NO_FALLBACK._replace(slack_s=0.4))
+    monkeypatch.setattr("edge_client.call.NO_FALLBACK", NO_FALLBACK._replace(slack_s=0.4))
     with cutline.connect(link.url, "tiny", fallback=False, **FIXED) as split:
         answered(split)
         link.mode = "black_hole"
@@ -138,10 +126,14 @@ def test_a_deadline_follows_its_own_input_and_not_another_threads(link):
 @pytest.mark.parametrize("refusal", [canned(413), canned(413, "too_large")], ids=["proxy", "server"])
 @pytest.mark.parametrize("cut", ["auto", "input"])
 def test_a_request_that_is_too_large_is_answered_and_not_sent_again(link, monkeypatch, refusal, cut):
-    steer(monkeypatch, "input")
+    """This process's convolutions are slowed, so that the planner would rather send the input."""
+    convolve = torch.nn.functional.conv2d
+    monkeypatch.setattr(torch.nn.functional, "conv2d", lambda *given: time.sleep(0.01) or convolve(*given))
     link.canned, link.only = refusal, larger_than(300_000)
     large, small = torch.randn(300, 3, 32, 32), torch.randn(20, 3, 32, 32)
-    with cutline.connect(link.url, "tiny", zoo.tiny_model(), cut=cut, deadline_ms=60_000) as split:
+    with cutline.connect(
+        link.url, "tiny", zoo.tiny_model(), cut=cut, edge="slowed", deadline_ms=60_000
+    ) as split:
         first = answered(split, large)
         assert first.bytes_sent > 300_000 and first.ran_locally and first.fallback
         assert all(answered(split, large).bytes_sent < 300_000 for _ in range(3))
@@ -166,13 +158,13 @@ def test_a_refusal_does_not_outlive_its_server(link, tiny, code):
         eventually(lambda: "Cannot reach" in outcome(), seconds=10)
 
 
-def test_a_bad_download_for_another_plan_leaves_calls_alone(server, link, fresh_home, monkeypatch):
-    wanted = steer(monkeypatch, "input")
-    register_profile(server, "known")
+def test_a_bad_download_for_another_plan_leaves_calls_alone(server, link, fresh_home):
+    register_profile(server, "known", layer_ms=50)
     with cutline.connect(link.url, "tiny", edge="known", max_memory_mb=0.08, device="cpu") as split:
         link.canned, link.only = canned(200), lambda head: b"/files/" in head
         link.requests.clear()
-        wanted[0] = "stem.1"
+        for _ in range(5):  # the server turns out so slow that every layer which fits is better run here
+            split._session.router.estimates.server.add(1e6)
         eventually(
             lambda: (
                 answered(split, zoo.image(height=24)) and any(link.only(sent) for _, sent in link.requests)

@@ -92,7 +92,7 @@ def test_a_rollout_and_a_rollback_lose_no_call_and_mix_no_answer(
         callers = [pool.submit(load, *item) for item in splits.items()]
         try:
             reach(first)
-            old_runner = weakref.ref(splits["local"]._client._session.runner)
+            old_runner = weakref.ref(splits["local"]._session.runner)
             operator.roll_out(retrained)
             reach(retrained.fingerprint)
             assert {name for name, row in operator.devices().items() if not row["current"]} == set(stayers)
@@ -179,9 +179,7 @@ def test_a_version_that_does_not_suit_is_declined_once_and_the_next_is_followed(
         with pytest.raises(WeightsMismatch):
             split(X)
         operator.roll_out(tiny)
-        eventually(
-            lambda: split._client._versions.remote.follows and split._client._session.router.server_is_up
-        )
+        eventually(lambda: split._session.remote.follows and split._session.router.health.state == "up")
         operator.roll_out(retrained)
         operator.http.post("/models/tiny/unload")
         eventually(lambda: version_of(split) == retrained.fingerprint)
@@ -234,11 +232,11 @@ def test_a_stand_in_names_each_answer_with_its_own_versions_labels(operator, tin
 
 
 def test_a_split_that_is_collected_on_its_own_thread_closes(operator, retrained, monkeypatch):
-    fetch, kept = Versions._fetch_new, [cutline.connect(operator.url, "tiny", cut="input", codec="raw")]
-    threads = [one._thread for one in kept[0]._client._versions._threads]
-    monkeypatch.setattr(Versions, "_fetch_new", lambda self: (kept.clear(), fetch(self))[1])
+    fetch, kept = Versions.fetch_new, [cutline.connect(operator.url, "tiny", cut="input", codec="raw")]
+    thread = kept[0]._upkeep._thread
+    monkeypatch.setattr(Versions, "fetch_new", lambda *given: (kept.clear(), fetch(*given))[1])
     operator.roll_out(retrained)
-    eventually(lambda: not any(thread.is_alive() for thread in threads))
+    eventually(lambda: not thread.is_alive())
 
 
 def test_the_server_hears_of_plans_links_and_fallbacks(operator, tiny):

@@ -1,47 +1,47 @@
-"""The router on simulated calls: the clock and every timing are made up, so that the decisions are repeatable."""
+"""The router and its jobs on simulated calls. The clock and every timing are made up, so that decisions are repeatable."""
 
 import random
+from contextlib import ExitStack
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
-from dag.planning.costs import Payload, bundle_costs
+from dag.planning.costs import Machine, Payload, bundle_costs
+from dag.planning.plan import Pass
+from edge_client.jobs import Prober, Replanner
 from edge_client.network.remote import Trip
 from edge_client.routing.deadlines import PINNED, Traffic
-from edge_client.routing.plan import Attempt, Plan, Record, Size
-from edge_client.routing.router import Router
-from edge_client.routing.setup import Setup
+from edge_client.routing.records import Record, Size
+from edge_client.routing.router import Router, Setup
+from edge_client.session import Session
+from shared import wire
 from shared.codecs import RAW
 from shared.errors import DeadlineExceeded, Overloaded, TooLarge, Unauthorized, Unavailable
+from shared.messages import Engine
 from shared.options import Goal
 
 RTT_MS, SENT_BYTES = 10, 70_000
+WALKER, ONNX = Engine("walker"), Engine("onnx")
 
 
-class World:
+class World(Session):
     """Running locally takes 200 ms. Sending the input takes 50 ms, plus 70 kB on the link."""
 
     def __init__(self, bundle, mbps, server_ms=40, cut=None, can_finish=True):
         costs, layers = bundle_costs(bundle), bundle.graph.layers
         payloads = {value: Payload(1e7) for value in costs.payloads}
         payloads |= {bundle.inputs[0]: Payload(SENT_BYTES), bundle.graph.outputs[0]: Payload(40)}
-        times = {
-            side: dict.fromkeys(layers, total / len(layers))
-            for side, total in (("device_ms", 200), ("server_ms", server_ms))
+        machines = {
+            side: Machine({engine: dict.fromkeys(layers, total / len(layers))})
+            for side, engine, total in (("device", WALKER, 200), ("server", ONNX, server_ms))
         }
         self.now, self.loaded, self.mbps, self.queue_ms, self.heat, self.error = 0.0, True, mbps, 0, 1, None
-        setup = Setup(
-            Goal(),
-            cut,
-            None,
-            "walker",
-            "onnx",
-            can_finish,
-            None,
-            lambda cut, _: self.loaded or cut == "output",
-        )
-        self.router = Router(replace(costs, payloads=payloads, **times), setup, lambda: self.now)
-        self.router.server_warmed(Plan(bundle.cut("input"), RAW, None, "onnx"), self.trip(0))
+        self.making, self.probed, self.replanner, self.prober = lambda: None, [], Replanner(), Prober()
+        self.device = SimpleNamespace(share=lambda: None)
+        setup = Setup(Goal(), cut, None, can_finish, None, lambda one: self.loaded or one.local)
+        self.router = Router(replace(costs, payloads=payloads, **machines), setup, lambda: self.now)
+        self.router.server_warmed(Pass("input", RAW, None, ONNX), self.trip(0))
         self.probe(0)
         self.probe()
         self.router.first_plan()
@@ -51,27 +51,35 @@ class World:
         return Trip(size_bytes, 0, upload_ms + RTT_MS, upload_ms, 0, self.queue_ms)
 
     def probe(self, size_bytes=10_000):
+        self.probed.append(size_bytes)
         self.router.learn_probe(size_bytes, self.trip(size_bytes), 0)
 
+    def warm(self, plan):
+        raise Unavailable("It answers probes, and has no engine.")
+
+    def make_ready(self, plan):
+        self.wanted.append(plan.first.cut)
+        yield self.making()
+
     def call(self, after_s=1.5, factor=1):
-        self.now += after_s
-        self.wanted = [plan.cut.key for plan in self.router.search()]
+        self.now, self.wanted = self.now + after_s, []
+        list(self.replanner.improve(self))
         self.decision = decision = self.router.choose(Size(factor))
-        if decision.plan.cut.local:
+        if decision.plan.first.local:
             record = Record(decision, 200 * self.heat * factor)
         elif self.error:
-            record = Record(decision, 0, Attempt(SENT_BYTES * factor, waited_ms=60_000, error=self.error))
+            record = Record(decision, sent_bytes=SENT_BYTES * factor, waited_ms=60_000, error=self.error)
         else:
-            record = Record(
-                decision, 0, Attempt(SENT_BYTES, trip=self.trip(SENT_BYTES), compute_ms=40 * factor)
-            )
+            reply = wire.Reply(engine="onnx", compute_ms=40 * factor)
+            record = Record(decision, sent_bytes=SENT_BYTES, trip=self.trip(SENT_BYTES), reply=reply)
         self.router.learn(record)
-        return decision.plan.cut.key
+        return decision.plan.first.cut
 
 
 def test_a_plan_names_its_cut_its_codec_and_the_engine_of_each_end_that_computes(tiny):
-    for mbps, cut, engines in ((20, "input", (None, "onnx")), (1, "output", ("walker", None))):
-        assert World(tiny, mbps).router.choose(Size()).plan == Plan(tiny.cut(cut), RAW, *engines)
+    for mbps, cut, engines in ((20, "input", (None, ONNX)), (1, "output", (WALKER, None))):
+        first = World(tiny, mbps).router.choose(Size()).plan.first
+        assert (first.cut, first.codec, first.device, first.server) == (cut, RAW, *engines)
 
 
 @pytest.mark.parametrize("change", [{"mbps": 2}, {"queue_ms": 400}])
@@ -112,7 +120,7 @@ def test_noise_around_a_tie_does_not_flap(tiny):
 
 def test_calls_that_are_slowed_by_making_engines_move_no_plan(tiny):
     world = World(tiny, mbps=2)
-    with world.router.making_engines(world.router.first_plan()):
+    with world.router.disturbed():
         world.heat = 3
         assert {world.call() for _ in range(10)} == {"output"}
     assert [world.call() for _ in range(5)][-1] == "input"
@@ -123,10 +131,9 @@ def test_soon_after_making_engines_only_a_large_gain_is_worth_more(tiny, mbps, w
     world = World(tiny, mbps=1.5)
     world.mbps, world.loaded = mbps, False
     world.probe()
+    world.making = lambda: setattr(world, "now", world.now + 1)
     world.call()
-    (plan,) = world.router.search()
-    with world.router.making_engines(plan):
-        world.now += 1
+    assert world.wanted == ["input"]
     world.call()
     assert world.wanted == wanted
 
@@ -135,23 +142,23 @@ def test_a_plan_whose_engines_cannot_be_made_is_put_off(tiny):
     world = World(tiny, mbps=2)
     world.mbps, world.loaded = 20, False
     world.probe()
+    world.making = lambda: world.warm(None)
     world.call()
-    with pytest.raises(Unavailable), world.router.making_engines(*world.router.search()):
-        raise Unavailable("No.")
+    world.making = lambda: None
     asked = [world.call() == "output" and world.wanted for _ in range(22)]
     assert asked[:19] == [[]] * 19 and asked[-1] == ["input"]
 
 
 def test_a_pause_within_one_upload_is_not_a_slow_link(tiny):
     router = World(tiny, mbps=1000).router
-    before = router.link().bandwidth_mbps
+    before = router.estimates.conditions(Size()).link.bandwidth_mbps
     router.learn_probe(SENT_BYTES, Trip(SENT_BYTES, 0, RTT_MS + 10, 10, 0), 0)
-    assert router.link().bandwidth_mbps > 0.75 * before
+    assert router.estimates.conditions(Size()).link.bandwidth_mbps > 0.75 * before
 
 
 def frames(world, use):
     """The cuts of four frames in a row, none of which has been answered."""
-    return [world.router.choose(Size(), use).plan.cut.key for _ in range(4)]
+    return [world.router.choose(Size(), use).plan.first.cut for _ in range(4)]
 
 
 def test_a_stream_runs_whole_frames_on_the_device_while_the_server_has_enough(tiny):
@@ -170,7 +177,7 @@ def test_a_call_moves_to_a_ready_plan_without_searching_all_cuts(tiny, monkeypat
     monkeypatch.delattr("dag.planning.planner.Planner.best")
     world.mbps = 2
     world.probe()
-    assert world.router.choose(Size()).plan.cut.key == "output"
+    assert world.router.choose(Size()).plan.first.cut == "output"
 
 
 def test_a_plan_that_no_call_follows_asks_for_no_engines(tiny):
@@ -184,18 +191,14 @@ def test_a_plan_that_no_call_follows_asks_for_no_engines(tiny):
 
 
 def probed_bytes(world, seconds, calling=True):
-    """As the monitor would, ten times a second. Each request is counted with 500 bytes of headers."""
-    sizes = []
+    """As the upkeep would, ten times a second. Each request is counted with 500 bytes of headers."""
+    world.probed = []
     for _ in range(seconds * 10):
         world.now += 0.1
         assert not calling or world.call(after_s=0) == "output"
-        due = world.router.server_is_up or world.router.look_is_due()
-        for size_bytes in world.router.probes_due() if due else ():
-            world.probe(size_bytes)
-            sizes.append(size_bytes + 500)
-        if due and not world.router.server_is_up:
-            world.router.server_failed(Unavailable("It answers probes, and has no engine."))
-    return sizes
+        world.prober.find_server(world)
+        world.prober.measure_link(world)
+    return [size_bytes + 500 for size_bytes in world.probed]
 
 
 @pytest.mark.parametrize("down", [False, True], ids=["slow link", "failing server"])
@@ -241,9 +244,9 @@ def test_the_servers_states(tiny):
     world = World(tiny, mbps=20, cut=tiny.cut("input"))
     router, world.error = world.router, Overloaded("Busy.", retry_after_s=5)
     assert (world.call(), world.call(), world.decision.reason) == ("input", "output", "Busy.")
-    assert not router.look_is_due()
+    assert not world.misses_server
     world.now += 5
-    assert router.look_is_due()
+    assert world.misses_server
     router.server_failed(Unauthorized("Wrong token."))
     with pytest.raises(Unauthorized):
         world.call()
@@ -254,9 +257,9 @@ def test_the_servers_states(tiny):
 
 
 def test_requests_that_share_the_link_wait_longer_only_while_the_server_is_heard():
-    traffic = Traffic()
+    traffic, under_way = Traffic(), ExitStack()
     for _ in range(32):
-        traffic.begin(wait_s=0.1, now=100)
+        under_way.enter_context(traffic.request(wait_s=0.1, now=100))
     assert traffic.deadline(PINNED, 100, 0.1) == pytest.approx(101.3)
     assert not traffic.is_overdue(100.05) and traffic.is_overdue(100.2)
     traffic.heard(101)

@@ -4,16 +4,13 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import pytest
 import torch
 
 import cutline
 from benchmarks.faults import FaultyLink
-from edge_client.api import open_client
 from edge_client.routing.sharing import MAX_IN_FLIGHT
-from shared.options import ClientOptions
 from tests import zoo
 from tests.edge_client.links import larger_than
 from tests.zoo import assert_same, eventually
@@ -97,13 +94,14 @@ def test_frames_overlap_and_closing_abandons_those_in_flight(server):
 def test_a_stream_uses_its_server_and_outlives_its_link(server):
     with (
         FaultyLink(server.port) as link,
-        closing(open_client(link.url, "tiny", None, ClientOptions.of(cut="block", codec="raw"))) as client,
+        cutline.connect(link.url, "tiny", cut="block", codec="raw") as split,
     ):
         results = []
-        for result in client.stream((((zoo.image(seed),), {}) for seed in range(30)), client.run):
+        for result in split.stream(map(zoo.image, range(30)), results=True):
             link.mode = "black_hole" if len(results) > 5 else "pass"
             results.append(result)
     assert_same([result.output for result in results], [MODEL(zoo.image(seed)) for seed in range(30)])
+    assert [result.index for result in results] == list(range(30))
     assert not any(result.ran_locally for result in results[:6])
     assert any(result.bytes_sent and result.ran_locally for result in results)
     assert all("did not answer in time" in result.fallback for result in results[6 + MAX_IN_FLIGHT + 2 :])

@@ -1,4 +1,4 @@
-"""What earlier releases stored and sent must still work. Never regenerate these files: add a folder.
+"""What earlier releases stored must still work. Never regenerate these files: add a folder.
 
 Every model has random weights. In `v1`, it is `zoo.Tiny`, and `scores.json` is its answer to the bundle's example.
 `v2` is from 6253c8b, and `answers.json` has each model's output for `photo.png`. `pets` gives logits, `finder` is a detector
@@ -24,6 +24,7 @@ import torch
 import cutline
 from cutline.server_process import ServerProcess
 from dag.bundle.reader import Bundle
+from dag.engines.backend import open_backend
 from dag.pytorch.tensors import to_tensors
 from dag.tables.costs import read_costs
 from shared import codecs, wire
@@ -49,6 +50,15 @@ def test_a_bundle_opens_whole(url, engine):
         assert split(*to_tensors(bundle.example_inputs()))[0].tolist() == pytest.approx(SCORES, abs=1e-5)
 
 
+def stored_request(codec):
+    """With today's wire version. The records in it have not changed."""
+    return (
+        (V1 / f"request-{codec}.msgpack")
+        .read_bytes()
+        .replace(b"cutline\1", b"cutline%c" % wire.WIRE_VERSION, 1)
+    )
+
+
 @pytest.mark.parametrize(
     ("codec", "error"),
     {
@@ -61,13 +71,13 @@ def test_a_bundle_opens_whole(url, engine):
         "q4": 0.05,
     }.items(),
 )
-def test_a_request_is_answered(url, codec, error):
-    reply = msgpack.unpackb(
-        httpx.post(f"{url}/models/tiny/infer", content=(V1 / f"request-{codec}.msgpack").read_bytes()).content
-    )
+def test_each_codecs_bytes_are_answered(url, codec, error):
+    body = stored_request(codec)
+    headers = {wire.CHECKSUM: wire.checksum(body)}
+    reply = msgpack.unpackb(httpx.post(f"{url}/models/tiny/infer", content=body, headers=headers).content)
     (record,) = reply["tensors"]
     assert (reply["cutline"], record["dtype"], record["shape"], record["codec"]) == (
-        1,
+        wire.WIRE_VERSION,
         "float32",
         [1, 10],
         "raw",
@@ -84,7 +94,7 @@ def test_a_raw_request_is_written_byte_for_byte():
         shapes=[list(x.shape)],
         tensors=[codecs.encode(x, codecs.RAW)],
     )
-    assert wire.pack(request) == (V1 / "request-raw.msgpack").read_bytes()
+    assert wire.pack(request) == stored_request("raw")
     torch.testing.assert_close(torch.from_numpy(x), zoo.image())
 
 
@@ -94,7 +104,7 @@ def test_a_profile_and_a_calibration_still_plan(url):
     plan = httpx.post(f"{url}/partition/best", params=query, json=profile).json()
     assert plan["edge"] == "golden" and plan["codec"].startswith("q")
     costs = read_costs(V1 / "tiny" / "dag", None, V1 / "profile.csv", V1 / "profile.csv")
-    assert costs.device_ms == pytest.approx(
+    assert costs.device.layer_ms == pytest.approx(
         {layer["name"]: layer["time_ms"] for layer in profile["layers"]}, abs=1e-4
     )
 
@@ -147,8 +157,8 @@ def test_a_registered_profile_and_a_calibration_plan_a_draft(http, name, metric)
     calibration = http.get(f"/models/{name}").json()["calibration"]
     stored = json.loads((V2 / name / "calibration.json").read_text())
     assert (Bundle(V2 / name).calibration().metric, calibration["samples"]) == (metric, 120)
-    assert calibration["int8"]["ranges"] == stored["int8"]["ranges"]
-    trials = calibration["trials"] + calibration.get("precision_trials", [])
+    assert calibration["ranges"] == stored["int8"]["ranges"]
+    trials = calibration["trials"]
     assert sorted(t["sent_bytes"] for t in trials) == sorted(
         t["sent_bytes"] for t in stored["trials"] + stored["precision_trials"]
     )
@@ -218,3 +228,14 @@ def test_stored_labels_are_put_right_or_left_out(tmp_path, name, change, labels)
     change(manifest := json.loads(path.read_bytes()))
     path.write_text(json.dumps(manifest))
     assert Bundle(path.parent).manifest.labels == labels
+
+
+@pytest.mark.parametrize("dropped", [None, "relu"])
+def test_a_graph_from_before_the_list_of_trusted_operators_is_held_to_it(monkeypatch, dropped):
+    from dag.engines.onnxruntime.operators import TRUSTED
+
+    monkeypatch.setattr("dag.engines.onnxruntime.operators.TRUSTED", TRUSTED - {(dropped, "float")})
+    bundle = Bundle(V1 / "tiny")
+    assert open_backend(bundle).name == ("walker" if dropped else "onnx")
+    told = json.loads(bundle.served_manifest)["no_onnx"]  # a device may have no torch to find out with
+    assert "operator relu" in told if dropped else told is None

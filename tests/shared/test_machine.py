@@ -146,7 +146,7 @@ def test_only_a_command_changes_the_allocators_settings(user, place):
     assert printed.split()[-1] == place
 
 
-@pytest.mark.parametrize("first", ["dag.engines.runtime", "cutline"])
+@pytest.mark.parametrize("first", ["dag.engines.onnxruntime.session", "cutline"])
 def test_onnx_runtime_keeps_no_telemetry(tmp_path, first):
     """With it on, ONNX Runtime stores a device id and a queue of events in the user's cache."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(("ORT_", "XDG_", "CI"))}

@@ -37,7 +37,7 @@ function axis(level) {
 // Those at the inspected cut come first, and then the surest.
 function trialsOf(calibration, inspectedCut) {
   const elsewhere = (trial) => trial.cut !== inspectedCut;
-  return [...calibration.trials, ...calibration.precision_trials]
+  return calibration.trials
     .filter((trial) => trial.low >= LOWEST)
     .sort((a, b) => elsewhere(a) - elsewhere(b) || b.low - a.low || a.sent_bytes - b.sent_bytes)
     .map(({ cut, codec, precisions: [device_precision, server_precision], sent_bytes, low, agreement }) => ({

@@ -110,7 +110,7 @@ def test_calibration_reaches_a_running_server_and_loss_stays_opt_in(cli, tiny, t
     chosen = ["block.relu@1", lossy["codec"], [lossy["device_precision"], lossy["server_precision"]]]
     (trial,) = (
         trial
-        for trial in calibration["trials"] + calibration["precision_trials"]
+        for trial in calibration["trials"]
         if [trial["cut"], trial["codec"], trial["precisions"]] == chosen
     )
     assert lossy["codec"].startswith("q") and lossy["bytes_sent"] == trial["sent_bytes"]

@@ -6,7 +6,7 @@ from torch import nn
 
 from cutline.models.pytorchtool import load_layers
 from dag.capture.build import Recipe, build_bundle
-from dag.engines.select import Engine
+from dag.engines.backend import open_backend
 from dag.graph.cuts import layer_states
 from shared.errors import BadInput
 
@@ -58,7 +58,7 @@ def test_a_bundle_carries_their_names_and_takes_their_layer_maps(tmp_path):
     for end in range(len(names) - 1):
         states = {name: 0 if at < end else 1 if at == end else 2 for at, name in enumerate(names)}
         assert layer_states(bundle.graph, bundle.cut(states)) == states
-    (y,) = Engine(bundle).part(bundle.inputs, bundle.graph.outputs)([x], [x.shape])
+    (y,) = open_backend(bundle).part(bundle.inputs, bundle.graph.outputs)([x], [x.shape])
     torch.testing.assert_close(y, whole(layers)(x))
 
 

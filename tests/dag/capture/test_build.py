@@ -9,9 +9,9 @@ from torch import nn
 import cutline
 from dag.bundle.calls import bind
 from dag.bundle.reader import Bundle
+from dag.engines.backend import open_backend
 from dag.engines.pickles import bundle_layer
-from dag.engines.select import Engine
-from dag.engines.walker import Walker
+from dag.engines.walker.walk import Walker
 from dag.graph.cuts import make_cut, resolve_cut
 from dag.graph.nodes import Graph
 from dag.layers import OpLayer
@@ -102,7 +102,7 @@ def test_the_callers_autocast_is_captured(tmp_path):
         bundle = cutline.prepare(model, (torch.randn(1, 6),), tmp_path / "m")
         expected = model(x)
     assert expected.dtype == torch.bfloat16
-    zoo.assert_same(zoo.run_split(bundle, Engine(bundle), bundle.cuts[2], x), expected)
+    zoo.assert_same(zoo.run_split(bundle, open_backend(bundle), bundle.cuts[2], x), expected)
 
 
 def test_a_branch_on_batch_one_is_kept_even_where_the_example_shows_no_difference(tmp_path):

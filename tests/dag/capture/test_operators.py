@@ -8,8 +8,8 @@ import cutline
 from benchmarks import differential, sizes
 from benchmarks.differential import compare
 from benchmarks.operator_cases import CASES
-from dag.capture.onnx_operators import TRUSTED
-from dag.engines.select import Engine
+from dag.engines.backend import open_backend
+from dag.engines.onnxruntime.operators import TRUSTED
 from tests import zoo
 
 
@@ -59,7 +59,7 @@ def test_special_values_get_torchs_answer_or_its_error_at_every_cut(tmp_path):
     model, ids = Special(), torch.tensor([[1, 2]])
     bundle = cutline.prepare(model, (torch.randn(1, 8), torch.tensor([[7, 8, 9]]), ids), tmp_path / "special")
     x, n = torch.tensor([[0, 1, 2, 3, 4, torch.nan, 6, 7]]), torch.tensor([[67108900, -7, -(2**63)]])
-    engine = Engine(bundle, "onnx")
+    engine = open_backend(bundle, "onnx")
     for cut in bundle.cuts:
         highest, quotient, flipped, _ = zoo.run_split(bundle, engine, cut, x, n, ids)
         assert highest.isnan().all() and quotient.tolist() == [[22369633, -2, -(2**63 // 3)]]

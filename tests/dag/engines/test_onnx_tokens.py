@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import cutline
-from dag.engines.onnx import OnnxGraph
+from dag.engines.onnxruntime.graph import OnnxGraph
 from tests.zoo import assert_every_cut
 
 

@@ -6,19 +6,24 @@ import pytest
 
 from dag.graph.cuts import resolve_cut
 from dag.graph.nodes import Graph
-from dag.planning.costs import Costs, Payload
+from dag.planning.costs import Costs, Machine, Payload
 from dag.planning.planner import Planner
 from dag.planning.report import make_plan
 from dag.planning.timing import Conditions
 from edge_client.network.remote import Trip
-from edge_client.routing.plan import Record, Size
+from edge_client.routing.records import Record, Size
 from edge_client.routing.router import Router, Setup
-from shared.calibration import Calibration, Check, Precisions, Trial
+from shared.calibration import Calibration, Precisions, Threshold, Trial
 from shared.errors import Unavailable
+from shared.messages import Engine
 from shared.options import Goal, Link
 
 GRAPH = Graph({"input": [], "a": [("input", 0)], "b": [("a", 0)], "output": [("b", 0)]})
-CHECKS = [Check(0, 0, 12, 0.04, 0.06), Check(0.2, 0.1, 2, 0.005, 0.0095), Check(0.4, 0.2, 0, 0.002, 0.004)]
+CHECKS = [
+    Threshold(0, 0, 12, 0.04, 0.06),
+    Threshold(0.2, 0.1, 2, 0.005, 0.0095),
+    Threshold(0.4, 0.2, 0, 0.002, 0.004),
+]
 
 
 def trial(cut, codec, sent_bytes, checks=CHECKS, **precisions):
@@ -39,22 +44,22 @@ def trial(cut, codec, sent_bytes, checks=CHECKS, **precisions):
     )
 
 
+def machine(**times):
+    return Machine({Engine("onnx", precision): layer_ms for precision, layer_ms in times.items()})
+
+
 def costs_with(*trials):
-    plain = [one for one in trials if one.precisions == Precisions()]
-    mixed = [one for one in trials if one not in plain]
-    calibration = Calibration(
-        fingerprint="", metric="top1", samples=400, rows=400, scores=0, trials=plain, precision_trials=mixed
-    )
+    calibration = Calibration(fingerprint="", metric="top1", samples=400, rows=400, scores=0, trials=trials)
     payloads = {
         ("input", 0): Payload(100_000, exposes_input=True),
         ("a", 0): Payload(200_000),
         ("b", 0): Payload(0),
     }
-    device, server, third = ({"a": ms, "b": ms} for ms in (100, 20, 100 / 3))
-    others = {"device_ms_at": {"int8": third}, "server_ms_at": {"int8": {"a": 5, "b": 5}}}
-    return Costs(
-        GRAPH, device, server, payloads, {"a": 1e6, "b": 1e6}, calibration=calibration, by_row=True, **others
+    device, server = (
+        machine(float32={"a": ms, "b": ms}, int8={"a": less, "b": less})
+        for ms, less in ((100, 100 / 3), (20, 5))
     )
+    return Costs(GRAPH, device, server, payloads, {"a": 1e6, "b": 1e6}, calibration=calibration, by_row=True)
 
 
 LOCAL, REMOTE = trial("output", "raw", 0, device="int8"), trial("input", "raw", 0, server="int8")
@@ -96,10 +101,10 @@ def test_a_redo_on_the_server_costs_no_trip():
 
 
 def test_a_device_that_holds_only_the_head_may_redo_with_a_finer_codec_within_the_same_budget():
-    surer = trial("a", "q6", 20_000, [Check(0, 0, 0, 0.002, 0.005)])
+    surer = trial("a", "q6", 20_000, [Threshold(0, 0, 0, 0.002, 0.005)])
     costs = costs_with(trial("a", "q2", 5_000), surer)
     assert plan(costs, 0.3, cut="a", min_agreement=0.99).redo.cut == "output"
-    best = plan(replace(costs, device_ms={"a": 100}), 0.3, cut="a", min_agreement=0.99)
+    best = plan(replace(costs, device=machine(float32={"a": 100})), 0.3, cut="a", min_agreement=0.99)
     assert (best.codec, best.redo.codec, best.redo.margin, best.bytes_sent) == ("q2", "q6", 0.4, 9_000)
 
 
@@ -122,7 +127,11 @@ def test_a_redo_keeps_every_limit():
 
 def test_int8_that_is_slower_or_was_not_profiled_is_not_used():
     for times in ({"int8": {"a": 95, "b": 95}}, {}):
-        best = plan(replace(costs_with(LOCAL), device_ms_at=times), 1, min_agreement=0.99)
+        best = plan(
+            replace(costs_with(LOCAL), device=machine(float32={"a": 100, "b": 100}, **times)),
+            1,
+            min_agreement=0.99,
+        )
         assert (best.device_precision, best.redo) == ("float32", None)
 
 
@@ -134,9 +143,7 @@ def test_a_slower_device_sends_its_work_away():
 
 def router_with(*trials, mbps):
     clock = [0.0]
-    router = Router(
-        costs_with(*trials), Setup(Goal(min_agreement=0.99), None, None, "onnx", "onnx"), lambda: clock[0]
-    )
+    router = Router(costs_with(*trials), Setup(Goal(min_agreement=0.99)), lambda: clock[0])
     router.learn_probe(0, Trip(0, 0, 10, 0, 0), 0)
     router.learn_probe(100_000, Trip(100_000, 0, 10 + 800 / mbps, 800 / mbps, 0), 0)
     for one in router.first_plan().passes:
@@ -145,7 +152,8 @@ def router_with(*trials, mbps):
     def call(close_rows=0):
         clock[0] += 1
         decision = router.choose(Size())
-        router.learn(Record(decision, close_rows=close_rows if decision.plan.redo else 0))
+        router.learn(Record(decision))
+        router.learn_check(Record(decision), close_rows if decision.plan.redo else 0)
         return decision.plan
 
     return router, call
@@ -160,7 +168,7 @@ def test_inputs_that_are_always_redone_end_the_drafting_and_it_is_tried_again_la
 
 def test_without_the_server_the_device_drafts_by_itself():
     router, call = router_with(LOCAL, REMOTE, mbps=80)
-    assert call().precisions == Precisions(server="int8")
+    assert call().first.precisions == Precisions(server="int8")
     router.server_failed(Unavailable("Gone."))
     alone = call()
-    assert (alone.cut.key, alone.precisions.device, alone.redo.plan.cut.key) == ("output", "int8", "output")
+    assert (alone.first.cut, alone.first.precisions.device, alone.redo.cut) == ("output", "int8", "output")

@@ -7,15 +7,19 @@ import pytest
 
 from dag.graph.cuts import resolve_cut
 from dag.graph.nodes import Graph
-from dag.planning.costs import Costs, Payload
+from dag.planning.costs import Costs, Machine, Payload
 from dag.planning.energy import power_on
 from dag.planning.planner import Planner
 from dag.planning.report import make_plan
 from dag.planning.timing import Conditions
 from shared.calibration import Calibration, Trial
 from shared.errors import BadOption, NoPlan, UnknownCut
-from shared.messages import CodecSpeed
+from shared.messages import CodecSpeed, Engine
 from shared.options import LINKS, Goal, Link, resolve_link
+
+
+def machine(layer_ms, codecs=None):
+    return Machine({Engine(): layer_ms}, codecs or {})
 
 
 def random_costs(chance):
@@ -44,7 +48,7 @@ def random_costs(chance):
         }
 
     device, server = ({layer: 10 ** chance.uniform(-1, top) for layer in graph.layers} for top in (2.5, 1.5))
-    return Costs(graph, device, server, payloads, {}, speeds(), speeds())
+    return Costs(graph, machine(device, speeds()), machine(server, speeds()), payloads)
 
 
 def price(costs, goal, link, device, codec):
@@ -52,10 +56,10 @@ def price(costs, goal, link, device, codec):
     graph = costs.graph
     compute, up, wait, down = power_on(link, goal.power_w) if goal.objective == "energy" else (1, 1, 1, 1)
     remote = [layer for layer in graph.layers if layer not in device]
-    total = compute * sum(costs.device_ms[layer] for layer in graph.layers if layer in device)
+    total = compute * sum(costs.device.layer_ms[layer] for layer in graph.layers if layer in device)
     if not remote:
         return total
-    total += wait * (link.rtt_ms + sum(costs.server_ms[layer] for layer in remote))
+    total += wait * (link.rtt_ms + sum(costs.server.layer_ms[layer] for layer in remote))
     for value in {value for layer in remote for value in graph.args[layer] if value[0] in device}:
         payload = costs.payloads[value]
         if goal.keep_input and payload.exposes_input:
@@ -64,8 +68,8 @@ def price(costs, goal, link, device, codec):
         total += up * payload.packed_bytes.get(used, payload.size_bytes) * 8e-3 / link.bandwidth_mbps
         if used != "raw":
             coding = (
-                compute * costs.device_codecs[used].encode_ms_per_mb
-                + wait * costs.server_codecs[used].decode_ms_per_mb
+                compute * costs.device.codecs[used].encode_ms_per_mb
+                + wait * costs.server.codecs[used].decode_ms_per_mb
             )
             total += coding * payload.size_bytes / 1e6
     for value in {value for value in graph.outputs if value[0] in remote}:
@@ -75,8 +79,8 @@ def price(costs, goal, link, device, codec):
             down * (payload.packed_bytes["zstd"] if packs else payload.size_bytes) * 8e-3 / link.downlink_mbps
         )
         coding = (
-            compute * costs.device_codecs["zstd"].decode_ms_per_mb
-            + wait * costs.server_codecs["zstd"].encode_ms_per_mb
+            compute * costs.device.codecs["zstd"].decode_ms_per_mb
+            + wait * costs.server.codecs["zstd"].encode_ms_per_mb
         )
         total += packs * coding * payload.size_bytes / 1e6
     return total
@@ -127,8 +131,8 @@ def chain(trials=None, offered=None):
     sizes = {"input": 50_000, "a": 400_000, "b": 100_000, "c": 100}
     return Costs(
         graph,
-        {"a": 20, "b": 20, "c": 200},
-        {"a": 20, "b": 20, "c": 40},
+        machine({"a": 20, "b": 20, "c": 200}),
+        machine({"a": 20, "b": 20, "c": 40}),
         {(name, 0): Payload(size, {}, name == "input") for name, size in sizes.items()},
         {"a": 1e6, "b": 2e6, "c": 50e6},
         calibration=trials and Calibration(fingerprint="", metric="top1", samples=400, trials=trials),
@@ -189,7 +193,7 @@ def test_a_lossy_codec_is_chosen_only_where_its_lower_bound_meets_the_budget():
 
 
 def test_a_busy_server_moves_work_to_the_device():
-    assert Planner(chain(), Goal()).best(Conditions(LINKS["lan"], queue_ms=500)).cut == "output"
+    assert Planner(chain(), Goal()).best(Conditions(LINKS["lan"], queue_ms=500)).first.cut == "output"
 
 
 @pytest.mark.parametrize("rate", [0, -1, math.inf, math.nan])
@@ -211,7 +215,12 @@ def test_a_long_tangle_gets_the_plan_that_a_flow_over_all_of_it_gives():
             "input": 5e5
         }
         device, server = ({layer: chance.uniform(0, top) for layer in graph.layers} for top in (9, 6))
-        costs = Costs(graph, device, server, {(name, 0): Payload(size) for name, size in sizes.items()})
+        costs = Costs(
+            graph,
+            machine(device),
+            machine(server),
+            {(name, 0): Payload(size) for name, size in sizes.items()},
+        )
         link = Link(bandwidth_mbps=10 ** chance.uniform(0.5, 2.5), rtt_ms=0, downlink_mbps=1e9)
         network = nx.DiGraph()
         for layer in graph.layers:

@@ -40,8 +40,8 @@ import sys, pathlib, numpy
 sys.modules["torch"] = None
 import dag.planning.report, dag.tables.costs, edge_client.server, edge_client.routing.router
 from dag.bundle.reader import Bundle
-from dag.engines.onnx import OnnxGraph
-from dag.engines.runtime import OnnxPart
+from dag.engines.onnxruntime.graph import OnnxGraph
+from dag.engines.onnxruntime.session import OnnxPart
 from shared import codecs
 bundle = Bundle(pathlib.Path(sys.argv[1]))
 graph, cut, (x,) = OnnxGraph(bundle), bundle.cut("block"), bundle.example_inputs()

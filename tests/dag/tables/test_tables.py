@@ -72,8 +72,8 @@ def test_pytorchtools_sample_gives_the_known_cuts(mbps, cut):
 )
 def test_a_cost_table_reads_the_same_however_it_was_saved(tmp_path, text):
     costs = read(tmp_path, text)
-    assert costs.device_ms == {"conv": 1234.5, "flatten": 0, "fc": 3}
-    assert costs.server_ms == {"conv": 1.125, "flatten": 0, "fc": 0.5}
+    assert costs.device.layer_ms == {"conv": 1234.5, "flatten": 0, "fc": 3}
+    assert costs.server.layer_ms == {"conv": 1.125, "flatten": 0, "fc": 0.5}
     assert costs.payloads["flatten", 0].size_bytes == 2**18
 
 
@@ -98,7 +98,7 @@ def test_a_faulty_cost_table_is_refused_with_its_cause(tmp_path, text, message):
 def test_pytorchtools_profiles_are_read_unless_shifted(tmp_path):
     good = PROFILE + "input,0,0,0.5,0.01\nconv,1,1,0.25,8\nfc,1,1,0.125,2\n"
     costs = read(tmp_path, good, good.replace(",8", ",4"))
-    assert (costs.device_ms["conv"], costs.server_ms["conv"]) == (8, 4)
+    assert (costs.device.layer_ms["conv"], costs.server.layer_ms["conv"]) == (8, 4)
     with pytest.raises(BadInput, match="three values under four headers"):
         read(tmp_path, PROFILE + "input,0,0,0.5,0.01\nconv,1,0.25,8,\nfc,1,0.125,2,\n", good)
     with pytest.raises(BadInput, match="same model and input size"):

@@ -1,4 +1,4 @@
-"""Making a bundle's int8 engines: the ranges of its values on some samples, and the answers that check a machine."""
+"""Finding the ranges of a model's values on some samples, which its int8 slices are made from."""
 
 from __future__ import annotations
 
@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 import onnx
 
-from dag.engines.int8_check import distance, sampled_answer
-from dag.engines.onnx_int8 import ranged_values, to_int8, uses_int8
-from dag.engines.runtime import OnnxPart
-from dag.engines.select import Engine, Part
-from dag.graph.cuts import Cut
+from dag.engines.onnxruntime.graph import OnnxGraph
+from dag.engines.onnxruntime.int8 import ranged_values, to_int8, uses_int8
+from dag.engines.onnxruntime.session import OnnxPart
+from dag.engines.trust import short
 from dag.graph.sizes import holds
-from shared.calibration import Answer, Int8
 
 _SAMPLES = 32  # more only widen the ranges for the rarest values, which coarsens all others
 _FEWEST_SAMPLES, _PASS_BYTES = 8, 800_000_000
 
 
-def make_int8(engine: Engine, samples: Sequence[Sequence[Any]]) -> Int8 | None:
-    """None if ONNX Runtime cannot run the samples, or nothing in the model can use int8. It has no answers yet."""
-    bundle, graph = engine.bundle, engine.onnx_graph
+def int8_ranges(
+    graph: OnnxGraph, samples: Sequence[Sequence[Any]], threads: int
+) -> dict[str, tuple[float, float]] | None:
+    """None if ONNX Runtime cannot run the samples, or nothing in the model can use int8."""
+    bundle = graph.bundle
     guards = bundle.manifest.onnx_guards
     usable = [
         leaves for leaves in samples if all(holds(guard, [x.shape for x in leaves]) for guard in guards)
@@ -44,7 +44,7 @@ def make_int8(engine: Engine, samples: Sequence[Sequence[Any]]) -> Int8 | None:
         known = {value.name for value in watched.graph.output}
         watched.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in known)
         program = graph.program_of(watched, bundle.inputs, bundle.graph.outputs)._replace(wanted=names)
-        part = OnnxPart(bundle, program, engine.threads)
+        part = OnnxPart(bundle, program, threads)
         for leaves in picked:
             made = part([leaf.numpy(force=True) for leaf in leaves], [leaf.shape for leaf in leaves])
             for name, values in zip(names, made, strict=True):
@@ -53,17 +53,6 @@ def make_int8(engine: Engine, samples: Sequence[Sequence[Any]]) -> Int8 | None:
                     float(values.min(initial=low, where=finite)),
                     float(values.max(initial=high, where=finite)),
                 )
-    ranges = {name: (_short(low), _short(high)) for name, (low, high) in ranges.items() if low <= high}
+    ranges = {name: (short(low), short(high)) for name, (low, high) in ranges.items() if low <= high}
     to_int8(whole, ranges, graph.reader())
-    return Int8(ranges=ranges, answers={}) if uses_int8(whole) else None
-
-
-def store_answer(engine: Engine, int8: Int8, cut: Cut, exact: Part, rounded: Part) -> None:
-    """From the cut's head in float32 and in int8."""
-    values = sampled_answer(engine.bundle, rounded)
-    noise = distance(values, sampled_answer(engine.bundle, exact))
-    int8.answers[cut.key] = Answer(values=list(map(_short, values)), noise=_short(noise))
-
-
-def _short(value: float) -> float:
-    return float(f"{value:.4g}")
+    return ranges if uses_int8(whole) else None

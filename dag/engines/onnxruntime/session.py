@@ -1,4 +1,4 @@
-"""The tuned CPU engine: a slice of the bundle's ONNX graph, run by ONNX Runtime on arrays."""
+"""One slice of the bundle's ONNX graph, loaded into ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -14,8 +14,11 @@ import onnxruntime as ort
 
 from dag.bundle.reader import Bundle
 from dag.graph.sizes import Expression, Shapes, evaluate
+from dag.values import is_tensor, to_numpy, to_tensor
+from shared.calibration import FLOAT32, INT8
 from shared.errors import LayerFailed, Unusual, naming_shortages, one_line, shortage
 from shared.heap import returning_large_blocks
+from shared.messages import Engine
 
 ort.disable_telemetry_events()  # for a program that imported ONNX Runtime before Cutline
 
@@ -93,12 +96,37 @@ def _session(bundle: Bundle, program: Program, threads: int, trace_to: Path | No
 class OnnxPart:
     """Computes a slice's wanted values from its given ones, as the walker does."""
 
-    def __init__(self, bundle: Bundle, program: Program, threads: int, trace_to: Path | None = None) -> None:
-        self._program = program._replace(model=b"", weights={})
-        self.engine, self.mixes_rows = "onnx-int8" if program.int8_probe else "onnx", program.mixes_rows
+    def __init__(
+        self,
+        bundle: Bundle,
+        program: Program,
+        threads: int,
+        trace_to: Path | None = None,
+        by_row: bool = False,
+    ) -> None:
+        """`by_row` says that the rows of a batch may be run apart."""
+        self._program, self._by_row = program._replace(model=b"", weights={}), by_row and program.mixes_rows
+        self._engine = Engine("onnx", INT8 if program.int8_probe else FLOAT32)
         self.session: Any = _session(bundle, program, threads, trace_to) if program.outputs else None
 
+    def engine_for(self, shapes: Shapes) -> Engine:
+        return self._engine
+
     def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
+        arrays = list(map(to_numpy, inputs))
+        if (
+            self._by_row and shapes[0][0] > 1
+        ):  # calibration saw each sample alone, so a batch must not round more coarsely
+            single = [(1, *shape[1:]) for shape in shapes]
+            rows = [
+                self._run([leaf[row : row + 1] for leaf in arrays], single) for row in range(shapes[0][0])
+            ]
+            made = [np.concatenate(column) for column in zip(*rows, strict=True)]
+        else:
+            made = self._run(arrays, shapes)
+        return list(map(to_tensor, made)) if any(map(is_tensor, inputs)) else made
+
+    def _run(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
         program = self._program
         values = dict(zip(program.given, inputs, strict=True))
         if self.session:

@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from dag.engines.onnx_tokens import inputs_of
+from dag.engines.onnxruntime.tokens import inputs_of
 
 Ranges = Mapping[str, tuple[float, float]]
 

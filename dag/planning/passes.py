@@ -1,88 +1,27 @@
-"""A cut and a codec, with everything about them that does not depend on the link."""
+"""Pricing a pass: everything about a cut and a codec that does not depend on the link."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from dag.graph.cuts import Cut, cut_names
 from dag.graph.nodes import INPUT, OUTPUT, Value
-from dag.planning.costs import Costs
-from shared.calibration import FLOAT32, Check, Precisions, Trial
+from dag.planning.costs import Costs, Machine
+from dag.planning.plan import Pass, Transfer
+from shared.calibration import Trial
 from shared.codecs import PIXELS, RAW, ZSTD, Codec
 from shared.messages import CodecSpeed
 
 _FREE = CodecSpeed()
 
 
-class Transfer(NamedTuple):
-    """Moving some values one way: their bytes on the link, and the coding time at each end."""
-
-    size_bytes: float = 0
-    device_ms: float = 0
-    server_ms: float = 0
-    raw_bytes: float = 0
-
-
-class Redo(NamedTuple):
-    plan: Candidate
-    check: Check
-    sure_agreement: float  # of both passes together
-    by_row: bool
-
-
-class Candidate(NamedTuple):
-    """One pass through the model, and for a draft the redo of its close calls."""
-
-    cut: str
-    codec: Codec
-    device_ms: float  # infinite if the device has no cost for one of its layers
-    server_ms: float
-    up: Transfer
-    down: Transfer
-    memory_bytes: float
-    exposes_input: bool
-    reaches_earliest: bool
-    precisions: Precisions
-    call_ms: tuple[float, float]
-    trial: Trial | None = None
-    redo: Redo | None = None
-
-    @property
-    def local(self) -> bool:
-        """Of the first pass."""
-        return self.cut == OUTPUT
-
-    @property
-    def passes(self) -> tuple[Candidate, ...]:
-        return (self, self.redo.plan) if self.redo else (self,)
-
-    @property
-    def redoes_on_server(self) -> bool:
-        """Whether the redo needs only the exact tensors that the draft has sent."""
-        if self.redo is None or self.local or not self.codec.exact or self.precisions.device != FLOAT32:
-            return False
-        return self.redo.plan.cut == self.cut and self.redo.plan.trial is None
-
-    @property
-    def agreement(self) -> float | None:
-        if self.redo:
-            return (self.redo.plan.agreement or 0) - self.redo.check.miss_rate
-        return self.trial.agreement if self.trial else 1.0 if self.codec.exact else None
-
-    @property
-    def sure_agreement(self) -> float:
-        if self.redo:
-            return self.redo.sure_agreement
-        return self.trial.low if self.trial else float(self.codec.exact)
-
-
-def _speed(speeds: Mapping[str, CodecSpeed], codec: Codec) -> CodecSpeed:
-    return speeds.get(codec.timed_as, _FREE)
+def _speed(machine: Machine, codec: Codec) -> CodecSpeed:
+    return machine.codecs.get(codec.timed_as, _FREE)
 
 
 def upload(costs: Costs, value: Value, codec: Codec) -> Transfer:
@@ -90,8 +29,8 @@ def upload(costs: Costs, value: Value, codec: Codec) -> Transfer:
     used, megabytes = ZSTD if codec.for_images and not payload.is_image else codec, payload.size_bytes / 1e6
     return Transfer(
         used.expected_bytes(payload.size_bytes, payload.packed_bytes),
-        _speed(costs.device_codecs, used).encode_ms_per_mb * megabytes,
-        _speed(costs.server_codecs, used).decode_ms_per_mb * megabytes,
+        _speed(costs.device, used).encode_ms_per_mb * megabytes,
+        _speed(costs.server, used).decode_ms_per_mb * megabytes,
         payload.size_bytes,
     )
 
@@ -101,8 +40,8 @@ def download(costs: Costs, value: Value, codec: Codec) -> Transfer:
     used, megabytes = codec.for_reply(payload.size_bytes), payload.size_bytes / 1e6
     return Transfer(
         used.expected_bytes(payload.size_bytes, payload.packed_bytes),
-        _speed(costs.device_codecs, used).decode_ms_per_mb * megabytes,
-        _speed(costs.server_codecs, used).encode_ms_per_mb * megabytes,
+        _speed(costs.device, used).decode_ms_per_mb * megabytes,
+        _speed(costs.server, used).encode_ms_per_mb * megabytes,
         payload.size_bytes,
     )
 
@@ -133,46 +72,50 @@ def head_memory(costs: Costs, layers: Iterable[str]) -> Iterator[float]:
         yield weights + peak
 
 
-def candidate_for(costs: Costs, cut: Cut, codec: Codec, earliest: frozenset[str]) -> Candidate:
+def _pass(costs: Costs, cut: str, codec: Codec, **figures: Any) -> Pass:
+    device, server = costs.device, costs.server
+    engines = None if cut == INPUT else device.engine, None if cut == OUTPUT else server.engine
+    return Pass(cut, codec, *engines, device_call_ms=device.call_ms, server_call_ms=server.call_ms, **figures)
+
+
+def pass_at(costs: Costs, cut: Cut, codec: Codec, earliest: frozenset[str]) -> Pass:
     head = [layer for layer in costs.graph.layers if layer in cut.device]
+    tail = [layer for layer in costs.graph.layers if layer not in cut.device]
     *_, memory_bytes = head_memory(costs, head)
-    unsent = Candidate(
+    unsent = _pass(
+        costs,
         cut.key,
         RAW,
-        sum(costs.device_ms.get(layer, math.inf) for layer in head),
-        sum(costs.server_ms.get(layer, 0) for layer in costs.graph.layers if layer not in cut.device),
-        Transfer(),
-        Transfer(),
-        memory_bytes,
-        any(costs.payloads[value].exposes_input for value in cut.crossing),
-        earliest <= cut.device,
-        Precisions(server=FLOAT32 if cut.local else costs.server_precision),
-        costs.call_ms,
+        device_ms=sum(costs.device.layer_ms.get(layer, math.inf) for layer in head),
+        server_ms=sum(costs.server.layer_ms.get(layer, 0) for layer in tail),
+        memory_bytes=memory_bytes,
+        exposes_input=any(costs.payloads[value].exposes_input for value in cut.crossing),
+        reaches_earliest=earliest <= cut.device,
     )
     return with_codec(costs, unsent, cut, codec)
 
 
-def with_codec(costs: Costs, candidate: Candidate, cut: Cut, codec: Codec) -> Candidate:
-    return candidate._replace(
+def with_codec(costs: Costs, one: Pass, cut: Cut, codec: Codec) -> Pass:
+    return one._replace(
         codec=RAW if cut.local else codec,
         up=_total(upload(costs, value, codec) for value in cut.crossing),
         down=_total(download(costs, value, codec) for value in cut.returned),
     )
 
 
-def with_trial(candidate: Candidate, trial: Trial) -> Candidate:
-    """The candidate with the agreement that calibration measured, and for a lossy codec the sizes."""
-    if not candidate.codec.exact:
+def with_trial(one: Pass, trial: Trial | None) -> Pass:
+    """The pass with the agreement that calibration measured, and for a lossy codec the sizes."""
+    if trial and not one.codec.exact:
         up, down = (
-            candidate.up._replace(size_bytes=trial.sent_bytes),
-            candidate.down._replace(size_bytes=trial.reply_bytes),
+            one.up._replace(size_bytes=trial.sent_bytes),
+            one.down._replace(size_bytes=trial.reply_bytes),
         )
-        candidate = candidate._replace(up=up, down=down)
-    return candidate._replace(trial=trial, precisions=trial.precisions)
+        one = one._replace(up=up, down=down)
+    return one._replace(trial=trial) if trial else one
 
 
-def prefix_candidates(costs: Costs, codecs: Sequence[Codec], earliest: frozenset[str]) -> Iterator[Candidate]:
-    """For each codec, one candidate per prefix of the stored order that uses the server.
+def prefix_passes(costs: Costs, codecs: Sequence[Codec], earliest: frozenset[str]) -> Iterator[Pass]:
+    """For each codec, one pass per prefix of the stored order that uses the server.
 
     `pixels` is left out where it would do just what `zstd` does.
     """
@@ -197,12 +140,13 @@ def prefix_candidates(costs: Costs, codecs: Sequence[Codec], earliest: frozenset
 
     payloads = [costs.payloads[span[0]] for span in sent]
     kinds = totals(sent, [(one.exposes_input, one.is_image) for one in payloads], 2)
-    device_ms = accumulate((costs.device_ms.get(node, math.inf) for node in nodes[1:]), initial=0.0)
-    server_ms = list(accumulate(costs.server_ms.get(layer, 0) for layer in reversed(graph.layers)))[::-1]
+    device_ms = accumulate((costs.device.layer_ms.get(node, math.inf) for node in nodes[1:]), initial=0.0)
+    server_ms = list(accumulate(costs.server.layer_ms.get(layer, 0) for layer in reversed(graph.layers)))[
+        ::-1
+    ]
     memory_bytes = head_memory(costs, graph.layers)
     prefixes = list(zip(nodes, device_ms, server_ms, memory_bytes, kinds, strict=False))
     first_allowed = max((order[node] for node in earliest), default=0)
-    precisions = Precisions(server=costs.server_precision)
     for codec in codecs:
         twin = codec is PIXELS and ZSTD in codecs
         wanted = [index for index, (_, images) in enumerate(kinds) if images or not twin]
@@ -211,7 +155,15 @@ def prefix_candidates(costs: Costs, codecs: Sequence[Codec], earliest: frozenset
         down = totals(returned, [download(costs, span[0], codec) for span in returned], len(Transfer()))
         for index in wanted:
             node, device, server, memory, (exposed, _) = prefixes[index]
-            figures = device, server, Transfer(*up[index]), Transfer(*down[index]), memory
-            yield Candidate(
-                node, codec, *figures, exposed > 0, index >= first_allowed, precisions, costs.call_ms
+            yield _pass(
+                costs,
+                node,
+                codec,
+                device_ms=device,
+                server_ms=server,
+                memory_bytes=memory,
+                exposes_input=exposed > 0,
+                reaches_earliest=index >= first_allowed,
+                up=Transfer(*up[index]),
+                down=Transfer(*down[index]),
             )

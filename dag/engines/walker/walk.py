@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,9 +14,11 @@ from dag.devices import device_kind
 from dag.graph.nodes import Graph, Value
 from dag.graph.sizes import Shapes
 from dag.layers import OpLayer, knows_precision
-from dag.pytorch.devices import plain_arithmetic, precision
+from dag.pytorch.devices import at_precision, plain_arithmetic, precision
 from dag.values import is_array, to_array, to_tensor
+from shared.calibration import FLOAT32
 from shared.errors import BadOption, LayerFailed, one_line, shortage
+from shared.messages import Engine
 
 Observer = Callable[[str, tuple[Any, ...]], None]
 
@@ -45,7 +48,10 @@ class Walker:
         wanted: Sequence[Value],
         layers: Mapping[str, nn.Module],
         device: torch.device | str,
+        rounding: str = FLOAT32,
     ) -> None:
+        """With float32 as its `rounding`, it computes as its caller has set."""
+        self._engine = Engine("walker", rounding)
         self._given, self.wanted, self._device = given, wanted, device
         self._constant = graph.constant
         nodes = graph.between(given, wanted)
@@ -57,13 +63,14 @@ class Walker:
         self.layers = [layers[node] for node in nodes]
         self._steps = [(node, layers[node], graph.args[node], spent[node]) for node in nodes]
 
-    def engine_for(self, shapes: Shapes) -> str:
-        return "walker"
+    def engine_for(self, shapes: Shapes) -> Engine:
+        return self._engine
 
     def __call__(self, inputs: Sequence[Any], shapes: Shapes, observe: Observer | None = None) -> list[Any]:
         if not self._steps:  # the head of the `input` cut, whose tensors should stay where they are
             return [inputs[self._given.index(value)] for value in self.wanted]
-        with torch.no_grad():
+        rounding = self._engine.precision
+        with torch.no_grad(), nullcontext() if rounding == FLOAT32 else at_precision(rounding, self._device):
             if any(map(is_array, inputs)):
                 return list(map(to_array, self._walk(list(map(to_tensor, inputs)), shapes, observe)))
             return self._walk(inputs, shapes, observe)

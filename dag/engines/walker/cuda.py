@@ -13,13 +13,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from cloud_server.lookups import CheckedLookups, refuse_strays
-from dag.engines.walker import Walker, is_dense
+from dag.engines.walker.lookups import CheckedLookups, refuse_strays
+from dag.engines.walker.walk import Walker, is_dense
 from dag.graph.sizes import Shapes
 from dag.pytorch import private
 from dag.pytorch.compare import leaf_difference
 from dag.pytorch.devices import at_precision
 from shared.errors import CutlineError, LayerFailed, one_line
+from shared.messages import Engine
 
 log = logging.getLogger("cutline")
 
@@ -77,19 +78,13 @@ def capture_graph(run: Forward, inputs: Sequence[Any]) -> Forward | None:
     return _Captured(graph, slots, outputs)
 
 
-def use_device(device: torch.device) -> None:
-    """The current device is per thread, and captures and pinned buffers go to it."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-
-
 class GpuTail:
-    """Only the holder of the scheduler's `running` lock may call this."""
+    """Only one thread at a time may use the GPU through these."""
 
     def __init__(
         self,
         walker: Walker,
-        device: torch.device,
+        device: torch.device | str,
         precision: str,
         capture: Callable[[Forward, Sequence[Any]], Forward | None] = capture_graph,
     ) -> None:
@@ -104,12 +99,12 @@ class GpuTail:
                 ):
                     module.to(memory_format=torch.channels_last)
 
-    def engine_for(self, shapes: Shapes) -> str:
-        return "walker"
+    def engine_for(self, shapes: Shapes) -> Engine:
+        return Engine("walker", self._precision)
 
-    def run_at(self, precision: str, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
+    def _walk(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
         """The results, and after them whether an index was out of range, if any was looked up."""
-        with at_precision(precision, self._device), CheckedLookups() as lookups:
+        with at_precision(self._precision, self._device), CheckedLookups() as lookups:
             results = self._walker(inputs, shapes)
         return [leaf.contiguous() if is_dense(leaf) else leaf for leaf in results] + lookups.verdict()
 
@@ -136,7 +131,7 @@ class GpuTail:
         if key in self._graphs:
             self._graphs.move_to_end(key)
             return self._graphs[key](inputs)
-        results = self.run_at(self._precision, inputs, shapes)
+        results = self._walk(inputs, shapes)
         if len(self._calls) >= _MAX_SHAPES:
             self._calls.clear()
         self._calls[key] = self._calls.get(key, 0) + 1
@@ -153,7 +148,7 @@ class GpuTail:
             return -math.inf
         try:
             graph = self._capture(
-                lambda slots: self.run_at(self._precision, slots, shapes),
+                lambda slots: self._walk(slots, shapes),
                 [torch.zeros_like(t) for t in inputs],
             )
             if graph is None:
@@ -168,13 +163,3 @@ class GpuTail:
         if len(self._graphs) > _MAX_GRAPHS:
             self._calls[self._graphs.popitem(last=False)[0]] = -_COOL_OFF
         return 0
-
-
-def precision_agreement(whole: GpuTail, example: Sequence[Any], shapes: Shapes) -> float:
-    """1 - the relative L2 error of the server's precision against float32."""
-    answer = whole(example, shapes)
-    exact, rounded = (
-        torch.cat([torch.as_tensor(leaf).double().cpu().flatten() for leaf in leaves])
-        for leaves in (whole.run_at("float32", example, shapes)[: len(answer)], answer)
-    )
-    return float((1 - (rounded - exact).norm() / exact.norm().clamp(min=1e-30)).nan_to_num(0, 0, 0))

@@ -19,10 +19,10 @@ import onnx
 
 from dag.bundle.manifest import ONNX
 from dag.bundle.reader import Bundle
-from dag.engines.onnx_checks import add_checks
-from dag.engines.onnx_int8 import Ranges, mixes_rows, to_int8, uses_int8
-from dag.engines.onnx_tokens import drop_unread_tokens, inputs_of
-from dag.engines.runtime import PROBE_SIZE, OnnxPart, Place, Program, weight_reader
+from dag.engines.onnxruntime.checks import add_checks
+from dag.engines.onnxruntime.int8 import Ranges, mixes_rows, to_int8, uses_int8
+from dag.engines.onnxruntime.session import PROBE_SIZE, OnnxPart, Place, Program, weight_reader
+from dag.engines.onnxruntime.tokens import drop_unread_tokens, inputs_of
 from dag.graph.nodes import Value
 from shared.errors import Unusual
 

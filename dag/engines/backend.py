@@ -1,0 +1,113 @@
+"""What every backend provides, and the list of them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, ClassVar, Protocol
+
+from dag.bundle.reader import Bundle
+from dag.devices import device_kind, pick_device, usable_threads
+from dag.graph.nodes import Value
+from dag.graph.sizes import Shapes
+from shared.calibration import FLOAT32, Calibration
+from shared.errors import BadOption
+from shared.messages import Engine
+
+# In the order that `auto` tries them. Each package has a `BACKEND`, and imports its library only when that is first used.
+BACKENDS = {
+    "onnx": "dag.engines.onnxruntime",
+    "walker": "dag.engines.walker",
+}
+
+Runs = list[dict[str, float]]  # milliseconds per layer, for each run
+
+
+class Part(Protocol):
+    """One side of one cut, ready to run. Tensors in give tensors out, and arrays give arrays."""
+
+    def engine_for(self, shapes: Shapes) -> Engine:
+        """The engine that really runs inputs of these shapes."""
+
+    def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]: ...
+
+
+class Backend(ABC):
+    """Makes and times the parts of one bundle, on one device."""
+
+    name: ClassVar[str]
+    title: ClassVar[str]  # for messages
+    device_kinds: ClassVar[tuple[str, ...]] = ("cpu",)
+    files: ClassVar[tuple[str, ...]] = ()  # of the bundle, that it reads besides the layers
+    compiles: ClassVar[bool] = (
+        True  # a part then fuses layers, has its own threads, and keeps its largest run's memory
+    )
+
+    def __init__(self, bundle: Bundle, device: Any = "cpu", calibration: Calibration | None = None) -> None:
+        self.bundle, self.device, self.calibration = bundle, str(device), calibration
+        self.threads = usable_threads()
+        self.load_ms: dict[str, float] = {}
+
+    def obstacle(self) -> str | None:
+        """Why it cannot run this bundle on this device."""
+        kinds = self.device_kinds
+        return (
+            None
+            if device_kind(self.device) in kinds
+            else f"it is used on the {' or '.join(kinds).upper()} only"
+        )
+
+    def check_installed(self, why: str) -> None:  # noqa: B027 (the base install may be enough)
+        """Raise MissingExtra, which says `why` this backend is needed, if its library is missing."""
+
+    @property
+    @abstractmethod
+    def precisions(self) -> Sequence[str]:
+        """Those that it can compute in here, from float32 down."""
+
+    @abstractmethod
+    def part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str = FLOAT32) -> Part:
+        """Computes `wanted` from `given`. It is safe to call from several threads."""
+
+    def serving_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
+        """The same for a server, which calls it from one thread at a time and wants no first call to be slow."""
+        return self.part(given, wanted, precision)
+
+    @abstractmethod
+    def time_layers(self, wanted: Sequence[Value], precision: str, runs: int) -> Runs:
+        """Of the layers that make `wanted` from the example."""
+
+    def example(self) -> list[Any]:
+        """The example's inputs, in the form that its parts take without converting."""
+        return self.bundle.example_inputs()
+
+    def calibrate(self, samples: Sequence[Sequence[Any]]) -> Sequence[str]:
+        """Add to its calibration whatever its drafts are made from. Returns their precisions."""
+        return ()
+
+
+def backend_named(name: str) -> type[Backend]:
+    if name not in BACKENDS:
+        raise BadOption(
+            f"The engine {name[:40]!r} cannot run a bundle's layers. Use auto, {' or '.join(BACKENDS)}."
+        )
+    return import_module(BACKENDS[name]).BACKEND
+
+
+def open_backend(
+    bundle: Bundle, name: str = "auto", device: Any = "cpu", calibration: Calibration | None = None
+) -> Backend:
+    """The one that is named, or the first that can run the bundle on this device."""
+    kinds = [backend_named(one) for one in (BACKENDS if name == "auto" else [name])]
+    if device == "auto":
+        device = pick_device("auto") if any("cuda" in kind.device_kinds for kind in kinds) else "cpu"
+    for kind in kinds:
+        if not (obstacle := (backend := kind(bundle, device, calibration)).obstacle()):
+            return backend
+    raise BadOption(f"{bundle.name} cannot run on {kind.title}: {obstacle}. Use the engine auto.")
+
+
+def usable_backends(bundle: Bundle, device: Any, calibration: Calibration | None) -> list[Backend]:
+    backends = (backend_named(name)(bundle, device, calibration) for name in BACKENDS)
+    return [backend for backend in backends if not backend.obstacle()]

@@ -1,0 +1,145 @@
+"""The tuned CPU backend: slices of the bundle's ONNX graph on ONNX Runtime, in float32 or int8.
+
+Its modules are imported when they are first used, since importing ONNX Runtime can abort a Jetson.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dag.bundle.manifest import ONNX
+from dag.engines.backend import Backend, Part, Runs
+from dag.engines.walker import WalkerBackend
+from dag.graph.nodes import Value
+from dag.graph.sizes import Shapes, evaluate, holds
+from shared.calibration import FLOAT32, INT8
+from shared.errors import CutlineError, LayerFailed, Unusual, one_line
+from shared.messages import Engine
+from shared.wire import checksum
+
+if TYPE_CHECKING:
+    from dag.engines.onnxruntime.graph import OnnxGraph
+    from dag.engines.onnxruntime.int8 import Ranges
+
+log = logging.getLogger("cutline")
+
+
+@cache
+def _slicing_code() -> str:
+    """A kept slice must not outlive the code that made it, and a checkout changes without a new version number."""
+    return checksum(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py*"))))
+
+
+class OnnxBackend(Backend):
+    name, title, files = "onnx", "ONNX Runtime", (ONNX,)
+
+    def obstacle(self) -> str | None:
+        return self.bundle.manifest.no_onnx or super().obstacle()
+
+    @property
+    def precisions(self) -> Sequence[str]:
+        return (FLOAT32, INT8) if self.calibration else (FLOAT32,)
+
+    @cached_property
+    def graph(self) -> OnnxGraph:
+        from dag.engines.onnxruntime.graph import OnnxGraph
+
+        return OnnxGraph(self.bundle)
+
+    @cached_property
+    def _walker(self) -> WalkerBackend:
+        return WalkerBackend(self.bundle)
+
+    def stand_in(self, given: Sequence[Value], wanted: Sequence[Value], why: str) -> Part:
+        self._walker.check_installed(why)
+        log.warning("The walker runs part of %s, because %s.", self.bundle.name, why)
+        return self._walker.part(given, wanted)
+
+    def _ranges(self, precision: str) -> Ranges | None:
+        return self.calibration.ranges if self.calibration and precision == INT8 else None
+
+    def part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str = FLOAT32) -> Part:
+        try:
+            return _WithinGuards(self, given, wanted, self._session(given, wanted, precision))
+        except CutlineError:
+            raise
+        except Exception as error:  # this ONNX Runtime may be older than the one that checked it
+            return self.stand_in(given, wanted, f"ONNX Runtime refused it ({one_line(error)})")
+
+    def _session(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
+        """A session loads as a whole, so its load time is shared out by weight."""
+        from dag.engines.onnxruntime.session import OnnxPart, Program
+
+        bundle, ranges, started = self.bundle, self._ranges(precision), time.perf_counter()
+        digest = self.calibration.digest if self.calibration and ranges is not None else None
+        name = repr((_slicing_code(), tuple(given), tuple(wanted), digest))
+        program = Program.unpacked(
+            bundle.derived(name, lambda: self.graph.program(given, wanted, ranges).packed())
+        )
+        part = OnnxPart(bundle, program, self.threads, by_row=bundle.by_row([*given, *wanted]))
+        sizes = {
+            node: bundle.manifest.nodes[node].weight_bytes for node in bundle.graph.between(given, wanted)
+        }
+        ms_per_byte = (time.perf_counter() - started) * 1000 / (sum(sizes.values()) or 1)
+        self.load_ms.update({node: size * ms_per_byte for node, size in sizes.items()})
+        return part
+
+    def serving_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
+        """ONNX Runtime's first run allocates, so it makes one on zeros."""
+        part, shapes = self.part(given, wanted, precision), [leaf.shape for leaf in self.example()]
+        infos = map(self.bundle.info, given)
+        zeros = [np.zeros([evaluate(size, shapes) for size in info.shape], info.dtype) for info in infos]
+        if isinstance(part, _WithinGuards):
+            with suppress(LayerFailed):
+                part.session(zeros, shapes)
+        return part
+
+    def time_layers(self, wanted: Sequence[Value], precision: str, runs: int) -> Runs:
+        from dag.engines.onnxruntime.graph import kernel_times
+
+        return kernel_times(self.graph, wanted, self.threads, runs + 1, self._ranges(precision))[1:]
+
+    def calibrate(self, samples: Sequence[Sequence[Any]]) -> Sequence[str]:
+        from dag.engines.onnxruntime.ranges import int8_ranges
+
+        assert self.calibration is not None
+        ranges = int8_ranges(self.graph, samples, self.threads)
+        self.calibration.ranges = ranges or {}
+        return () if ranges is None else (INT8,)
+
+
+class _WithinGuards:
+    """ONNX Runtime for the sizes and values that its graph holds for, and the walker, loaded on demand, for others."""
+
+    def __init__(
+        self, backend: OnnxBackend, given: Sequence[Value], wanted: Sequence[Value], session: Part
+    ) -> None:
+        self._backend, self._span, self.session = backend, (given, wanted), session
+        self._walker: Part | None = None
+
+    def _admits(self, shapes: Shapes) -> bool:
+        return all(holds(guard, shapes) for guard in self._backend.bundle.manifest.onnx_guards)
+
+    def engine_for(self, shapes: Shapes) -> Engine:
+        return self.session.engine_for(shapes) if self._admits(shapes) else Engine(WalkerBackend.name)
+
+    def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
+        try:
+            if self._admits(shapes):
+                return self.session(inputs, shapes)
+            why = f"the ONNX graph does not hold for the shapes {shapes}"
+        except Unusual:
+            why = Unusual.why
+        self._walker = self._walker or self._backend.stand_in(*self._span, why)
+        return self._walker(inputs, shapes)
+
+
+BACKEND = OnnxBackend

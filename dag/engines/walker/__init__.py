@@ -1,0 +1,80 @@
+"""The reference backend: torch, layer by layer. It runs every bundle, on any device."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+from dag.devices import device_kind, has_torch
+from dag.engines.backend import Backend, Part, Runs
+from dag.graph.nodes import Value
+from dag.profiling.stopwatch import Stopwatch
+from dag.values import to_tensor
+from shared.calibration import FLOAT32
+from shared.errors import MissingExtra, require
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from dag.engines.walker.walk import Walker
+
+
+class WalkerBackend(Backend):
+    name, title = "walker", "the walker"
+    device_kinds, compiles = ("cpu", "cuda", "mps"), False
+
+    def check_installed(self, why: str) -> None:
+        if not has_torch():
+            raise MissingExtra(
+                f"Only the walker can run this, because {why}. The walker needs torch. "
+                'In the Cutline checkout, run: pip install ".[torch]"'
+            )
+
+    @property
+    def precisions(self) -> Sequence[str]:
+        return (FLOAT32, "tf32", "float16", "bfloat16") if device_kind(self.device) == "cuda" else (FLOAT32,)
+
+    def part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str = FLOAT32) -> Walker:
+        walk = require("dag.engines.walker.walk", "torch")
+        layers = {node: self._layer(node) for node in self.bundle.graph.between(given, wanted)}
+        return walk.Walker(self.bundle.graph, given, wanted, layers, self.device, precision)
+
+    def serving_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
+        if device_kind(self.device) != "cuda":
+            return self.part(given, wanted, precision)
+        from dag.engines.walker.cuda import GpuTail
+
+        return GpuTail(self.part(given, wanted), self.device, precision)
+
+    @cached_property
+    def _layers(self) -> WeakValueDictionary[str, nn.Module]:
+        """Parts share their layers, which are freed with the last one to use them."""
+        return WeakValueDictionary()
+
+    def _layer(self, node: str) -> nn.Module:
+        from dag.engines.pickles import bundle_layer
+
+        layer = self._layers.get(node)
+        if layer is None:
+            (file,) = self.bundle.layer_files([node])
+            started = time.perf_counter()
+            layer = self._layers[node] = bundle_layer(self.bundle, file).to(self.device)
+            self.load_ms[node] = (time.perf_counter() - started) * 1000
+        return layer
+
+    def example(self) -> list[Any]:
+        return list(map(to_tensor, super().example()))
+
+    def time_layers(self, wanted: Sequence[Value], precision: str, runs: int) -> Runs:
+        walker, inputs, times = self.part(self.bundle.inputs, wanted, precision), self.example(), []
+        for _ in range(runs):
+            watch = Stopwatch(self.device)
+            walker(inputs, [leaf.shape for leaf in inputs], watch.lap)
+            times.append(watch.read())
+        return times
+
+
+BACKEND = WalkerBackend
