@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from edge_client.network.remote import Remote
 from shared.messages import PlanReport
@@ -17,9 +17,7 @@ if TYPE_CHECKING:
     from dag.planning.plan import Plan
     from edge_client.device import Device, LocalDevice
     from edge_client.network.store import Store
-    from edge_client.split import Split
-
-Opened = TypeVar("Opened", bound="Split")
+    from edge_client.split import Opened, Split
 
 
 def ask_plan(url: str, name: str, connection: Connection, query: Mapping[str, Any]) -> PlanReport:

@@ -37,8 +37,8 @@ def ping_crowded_link(session: Session) -> None:
 class Prober:
     """Spends a budget on probes. A ping comes first, since it tells a dead link from a slow one."""
 
-    def __init__(self) -> None:
-        self._spent_at = self._paid_at = -math.inf
+    def __init__(self, now: float) -> None:
+        self._spent_at = self._paid_at = now
 
     def _send(self, session: Session, with_body: bool) -> None:
         for size_bytes in (PING, _PROBE) if with_body else (PING,):

@@ -35,6 +35,7 @@ _OPEN: WeakSet[Split] = WeakSet()
 
 Frame = TypeVar("Frame")
 Answer = TypeVar("Answer")
+Opened = TypeVar("Opened", bound="Split")
 
 
 class Split:
@@ -49,7 +50,7 @@ class Split:
         self._swapping, self._closing = threading.Lock(), threading.Lock()
         self._streams: WeakSet[Stream[Any, Any]] = WeakSet()
         self._reporter = counts = reporter.Reporter()
-        prober = Prober()
+        prober = Prober(session.router.clock())
         jobs = [
             Job(ping_crowded_link),
             Job(prober.find_server),
@@ -215,7 +216,7 @@ class Split:
             if self._versions and self._session.bundle:
                 self._session.bundle.close()
 
-    def __enter__(self) -> Split:
+    def __enter__(self: Opened) -> Opened:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -75,7 +75,7 @@ def run_split(bundle, engine, cut, *args, **kwargs):
         zip(cut.head_values, engine.part(bundle.inputs, cut.head_values)(leaves, shapes), strict=True)
     )
     tail = engine.part(cut.crossing, cut.returned)
-    assert tail.engine_for([leaf.shape for leaf in bundle.example_inputs()]) == engine.name
+    assert tail.engine_for([leaf.shape for leaf in bundle.example_inputs()]).backend == engine.name
     values.update(zip(cut.returned, tail([values[value] for value in cut.crossing], shapes), strict=True))
     return unflatten(bundle.manifest.signature.result, [values[value] for value in bundle.graph.outputs])
 

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,24 +8,14 @@ import typer
 from cutline.cli import flags, show
 from dag.scores import MIN_SCORE
 from shared.errors import (
-    BadInput,
     BadOption,
     CutlineError,
-    LayerFailed,
-    MissingExtra,
-    ReplayDiverged,
-    TooLarge,
     require,
 )
 from shared.options import ClientOptions, Connection, Goal, Placement
 
 if TYPE_CHECKING:
-    from dag.bundle.calls import Arguments
     from dag.bundle.manifest import Meaning
-    from edge_client.call import Result
-
-# These spoil one file, not the run.
-_OWN_FAULTS = (BadInput, LayerFailed, TooLarge, ReplayDiverged, MissingExtra)
 
 
 @flags.with_options(Placement, Goal, Connection)
@@ -55,12 +44,10 @@ def infer(
 ) -> None:
     """Run files through a served model. Several files overlap on the device, the link and the server."""
     from cutline.cli.answers import Answers
-    from cutline.files.inputs import expand, read_input
+    from cutline.cli.batch import OWN_FAULTS, FileSplit
+    from cutline.files.inputs import expand
     from cutline.files.outputs import save_output
-    from dag.values import map_leaves, to_tensor
     from edge_client.api import open_split
-    from edge_client.split import Split
-    from edge_client.stream import Slot
 
     paths = expand(files)
     targets = _targets(paths, out)
@@ -72,28 +59,15 @@ def infer(
         require("torch", "torch")
     own = flags.own_model(source, weights, num_classes, random_weights)
     failures = 0
-    with open_split(Split, server, model, own.model if own else None, ClientOptions.of(**options)) as split:
-        client = split._session
-        described = client.bundle.manifest if client.bundle else own
+    with open_split(
+        FileSplit, server, model, own.model if own else None, ClientOptions.of(**options)
+    ) as split:
+        described = split.bundle.manifest if split.bundle else own
         assert described is not None
-        meaning = client.bundle.manifest.meaning if client.bundle else _own_meaning(own, paths[0])
+        meaning = split.bundle.manifest.meaning if split.bundle else _own_meaning(own, paths[0])
         answers = Answers(described.preprocess, meaning, top, min_score, as_json)
 
-        def frames() -> Iterator[Arguments | CutlineError]:
-            for path in paths:
-                try:
-                    arguments = client.runner.as_taken(read_input(path, described.preprocess))
-                    yield map_leaves(to_tensor, arguments) if saves_tensors else arguments
-                except BadInput as error:
-                    yield error
-
-        def run(frame: Arguments | CutlineError, slot: Slot) -> Result | CutlineError:
-            try:
-                return frame if isinstance(frame, CutlineError) else split._run(frame, slot)
-            except _OWN_FAULTS as error:
-                return error
-
-        results = split._overlap(frames(), run) if len(paths) > 1 else (run(one, Slot()) for one in frames())
+        results = split.run_files(paths, described.preprocess, saves_tensors)
         for path, result in zip(paths, results, strict=True):
             try:
                 if isinstance(result, CutlineError):
@@ -104,7 +78,7 @@ def infer(
                 if pictures:
                     answers.draw(path, result.output, pictures[path])
                 answers.print(path, result, saved)
-            except _OWN_FAULTS as error:
+            except OWN_FAULTS as error:
                 failures += 1
                 message = f"error: {error}" if str(path) in str(error) else f"error: {path}: {error}"
                 show.err.print(show.plain(message), style="red")

@@ -139,7 +139,7 @@ def _index_column(titles: list[str], columns: list[list[str]], label: int) -> li
     if label and {0, 1} & {*numbers[0]}:
         return numbers[0]
     for at, column in enumerate(numbers):
-        is_shuffled = None not in column and column != sorted(filter(lambda one: one is not None, column))
+        is_shuffled = None not in column and column != sorted(column, key=lambda one: one or 0)
         if at != label and is_shuffled and ({*column} == {*order}) == (at > label):
             raise ValueError(
                 f"the column {titles[at]!r} may hold the indices. Head it 'index' if so, or remove it"

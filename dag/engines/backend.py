@@ -55,7 +55,7 @@ class Backend(ABC):
         return (
             None
             if device_kind(self.device) in kinds
-            else f"it is used on the {' or '.join(kinds).upper()} only"
+            else f"it is used on the {' or '.join(map(str.upper, kinds))} only"
         )
 
     def check_installed(self, why: str) -> None:  # noqa: B027 (the base install may be enough)

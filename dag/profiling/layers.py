@@ -42,10 +42,11 @@ def layer_costs(
     repeats: int | None = None,
 ) -> list[LayerCost]:
     """Of the layers on the device side of `head`. `part` is that head, if the caller has made it already."""
-    bundle, inputs = backend.bundle, backend.example()
+    bundle = backend.bundle
     if not (nodes := bundle.graph.between(bundle.inputs, head.head_values)):
         return []
     part = part or backend.part(bundle.inputs, head.head_values, precision)
+    inputs = backend.example()
     shapes = [leaf.shape for leaf in inputs]
     totals = _whole_times(partial(part, inputs, shapes), backend.device, repeats)
     if (running := part.engine_for(shapes)).backend != backend.name:  # another has stepped in

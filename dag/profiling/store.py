@@ -29,16 +29,16 @@ _writing = threading.Lock()  # or writers that count together would pass the lim
 class ProfileStore:
     """Bundles that differ only in their weights share one. Every read goes to the disk, so servers can share it too."""
 
-    def __init__(self, bundle: Bundle, first_release: Path) -> None:
-        """The first release had a folder for each fingerprint. It is copied once into this one's, beside it."""
-        self._fingerprint, self._folder = bundle.fingerprint, first_release.with_name(bundle.architecture)
-        copied = self._folder / f"{first_release.name}.copied"
+    def __init__(self, bundle: Bundle, by_fingerprint: Path) -> None:
+        """A folder that is named by the fingerprint is copied once into the architecture's, beside it."""
+        self._fingerprint, self._folder = bundle.fingerprint, by_fingerprint.with_name(bundle.architecture)
+        copied = self._folder / f"{by_fingerprint.name}.copied"
         try:
-            if first_release.is_dir() and not copied.exists():
-                shutil.copytree(first_release, self._folder, dirs_exist_ok=True)
+            if by_fingerprint.is_dir() and not copied.exists():
+                shutil.copytree(by_fingerprint, self._folder, dirs_exist_ok=True)
                 copied.touch()
         except OSError:
-            self._folder = first_release
+            self._folder = by_fingerprint
 
     def _stats(self, *wanted: str | None) -> Iterator[tuple[Path, os.stat_result]]:
         """The files with this edge, engine and device. An operator may delete one at any moment."""

@@ -50,11 +50,11 @@ def metric(http, name, **labels):
     return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
 
-def send_by_hand(port, body, length=None):
+def send_by_hand(port, body, length=None, rest=b""):
     """An open socket that has sent `body`, which may be only the start of what it announced."""
     link = socket.create_connection(("127.0.0.1", port), timeout=30)
     head = f"POST /models/tiny/infer HTTP/1.1\r\nhost: x\r\ncontent-length: {length or len(body)}\r\n"
-    link.sendall(f"{head}{wire.CHECKSUM}: {wire.checksum(body)}\r\n\r\n".encode() + body)
+    link.sendall(f"{head}{wire.CHECKSUM}: {wire.checksum(body + rest)}\r\n\r\n".encode() + body)
     return link
 
 

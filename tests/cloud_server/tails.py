@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dag.engines.backend import open_backend
+from dag.engines.walker import WalkerBackend
 from dag.engines.walker import cuda as gpu
 from tests.zoo import needs_gpu
 
@@ -12,7 +12,7 @@ DEVICES = [CPU, pytest.param(CUDA, marks=needs_gpu)]
 
 
 def whole(bundle, device=CPU, precision="float32", engine=None, **options):
-    walker = (engine or open_backend(bundle, "walker", device)).part(bundle.inputs, bundle.graph.outputs)
+    walker = (engine or WalkerBackend(bundle, device)).part(bundle.inputs, bundle.graph.outputs)
     return gpu.GpuTail(walker, device, precision, **options)
 
 

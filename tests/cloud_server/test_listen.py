@@ -118,7 +118,7 @@ def test_profiles_survive_kill_9_and_sigterm_drains(tiny, fresh_home):
     with ServerProcess(tiny.folder) as second, httpx.Client(base_url=second.url, trust_env=False) as http:
         assert http.get("/models/tiny/profiles/pi").json() == profile
         body = msgpack.packb(fields(tiny))
-        with send_by_hand(second.port, body[:100], len(body)) as link:
+        with send_by_hand(second.port, body[:100], len(body), body[100:]) as link:
             zoo.eventually(lambda: metric(http, "cutline_queue_bytes") == 100)
             second.process.terminate()
             zoo.eventually(lambda: _refuses_connections(second.port))

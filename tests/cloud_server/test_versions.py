@@ -92,10 +92,10 @@ def test_profiles_outlive_weights_but_not_an_architecture_or_a_delete(
 ):
     profile = operator.model()["profile"] | {"edge": "by the gate"}
     (folder := fresh_home / "registered/tiny" / tiny.fingerprint).mkdir(parents=True)
-    (folder / "first%20release=onnx=cpu.json").write_text(json.dumps(profile))
+    (folder / "by%20the%20gate=onnx=cpu.json").write_text(json.dumps(profile))
     operator.http.put("/models/tiny/profiles/door", json=profile)
     operator.roll_out(retrained)
-    assert sorted(operator.model()["edges"]) == ["door", "by the gate"]
+    assert sorted(operator.model()["edges"]) == ["by the gate", "door"]
     assert operator.http.get("/partition/best?model=tiny&link=4g&edge=door").status_code == 200
     assert [operator.http.delete("/models/tiny/profiles/by the gate").status_code for _ in range(2)] == [
         204,

@@ -99,7 +99,7 @@ def test_detection(example, cli, tmp_path):
             inputs = processor(Image.open(PHOTO), return_tensors="pt")
             assert list(split(**inputs, return_dict=True)) == ["logits", "pred_boxes"]
     assert Image.open("drawn/turned.jpg").size == (200, 300)
-    assert json.loads((tmp_path / "bundles/detr/calibration.json").read_text())["metric"] == "none"
+    assert json.loads((tmp_path / "bundles/detr/calibration.json").read_text())["metric"] == "boxes"
 
 
 @torch.no_grad()

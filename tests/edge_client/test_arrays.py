@@ -99,7 +99,7 @@ def test_the_whole_client_works_without_importing_torch(served, cli, tmp_path, f
         cli("calibrate", served.folder / "tiny", tmp_path, "--cuts", "block", "--device", "cpu").returncode
         == 0
     )
-    done = run_without("httpx", _EVERYTHING % torch.cuda.is_available(), served)
+    done = run_without("fastapi", _EVERYTHING % torch.cuda.is_available(), served)
     x, answers = json.loads(done.stdout.splitlines()[-1])
     expected = zoo.tiny_model()(torch.tensor(x)).detach()
     zoo.assert_same(list(map(torch.tensor, answers)), [expected] * 17)

@@ -106,12 +106,13 @@ def test_clearing_spares_what_is_in_use_and_what_others_need(link, cli):
     assert listed(cli, "--clear") == {"versions": [], "size_bytes": 0, "limit_bytes": 2 * 10**9}
 
 
-def test_the_first_releases_cache_is_used_listed_and_cleared(link, cli, fresh_home):
+def test_a_cache_of_version_1_is_used_listed_and_cleared(link, cli, fresh_home):
     key = sha256(sha256((GOLDEN / "manifest.json").read_bytes()).hexdigest().encode()).hexdigest()[:32]
     old = shutil.copytree(GOLDEN, fresh_home / "bundles" / key)
     assert len(listed(cli)["versions"]) == 1
-    assert downloads(link, "tiny") == set() and not held(Bundle(GOLDEN), "layers/fc.pkl").exists()
-    assert [row["model"] for row in listed(cli)["versions"]] == ["tiny"]
+    assert downloads(link, "tiny") == {"manifest.json"}  # in today's format
+    assert not held(Bundle(GOLDEN), "layers/fc.pkl").exists()
+    assert "tiny" in [row["model"] for row in listed(cli)["versions"]]
     assert listed(cli, "--clear")["size_bytes"] == 0 and not old.exists()
 
 

@@ -256,7 +256,9 @@ def test_the_server_hears_of_plans_links_and_fallbacks(operator, tiny):
     assert operator.devices()["brief"]["calls"] == 1
 
 
-def test_a_version_whose_classes_changed_places_is_declined(operator, tiny, retrained, monkeypatch):
+def test_a_version_whose_classes_changed_places_is_declined(
+    operator, tiny, retrained, version_of, monkeypatch
+):
     warnings = []
     monkeypatch.setattr("edge_client.versions.log.warning", lambda text, *args: warnings.append(text % args))
     with cutline.connect(operator.url, "tiny", cut="input", codec="raw") as split:

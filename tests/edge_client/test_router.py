@@ -37,7 +37,7 @@ class World(Session):
             for side, engine, total in (("device", WALKER, 200), ("server", ONNX, server_ms))
         }
         self.now, self.loaded, self.mbps, self.queue_ms, self.heat, self.error = 0.0, True, mbps, 0, 1, None
-        self.making, self.probed, self.replanner, self.prober = lambda: None, [], Replanner(), Prober()
+        self.making, self.probed, self.replanner, self.prober = lambda: None, [], Replanner(), Prober(0)
         self.device = SimpleNamespace(share=lambda: None)
         setup = Setup(Goal(), cut, None, can_finish, None, lambda one: self.loaded or one.local)
         self.router = Router(replace(costs, payloads=payloads, **machines), setup, lambda: self.now)

@@ -17,7 +17,7 @@ NOT_TORCHS = {"_replace", "_asdict", "_fields", "_getframe"}  # named tuples, an
 
 def private_names(tree):
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") not in ("self", "cls"):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "super()"):
             yield node.attr
         elif isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
             yield from (*node.module.split("."), *(alias.name for alias in node.names))
@@ -38,7 +38,7 @@ def test_the_layers_below_torch_answer_the_example_without_it(tiny):
     code = """
 import sys, pathlib, numpy
 sys.modules["torch"] = None
-import dag.planning.report, dag.tables.costs, edge_client.server, edge_client.routing.router
+import dag.planning.report, dag.tables.costs, edge_client.call, edge_client.routing.router
 from dag.bundle.reader import Bundle
 from dag.engines.onnxruntime.graph import OnnxGraph
 from dag.engines.onnxruntime.session import OnnxPart
