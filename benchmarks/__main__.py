@@ -1,6 +1,6 @@
 """Run every benchmark, or the named ones: python -m benchmarks DATA [NAME ...]
 
-DATA is a folder with `photos/` and `traces/`. Those that time nothing run first, side by side with a thread
+DATA is a folder with `photos/`, `traces/` and `videos/`. Those that time nothing run first, side by side with a thread
 each. The others then have the machine to themselves.
 """
 
@@ -13,7 +13,7 @@ from pathlib import Path
 
 if len(sys.argv) < 2:
     sys.exit(__doc__)
-photos, traces = (str(Path(sys.argv[1], name)) for name in ("photos", "traces"))
+photos, traces, videos = (str(Path(sys.argv[1], name)) for name in ("photos", "traces", "videos"))
 UNTIMED = {  # the longest first
     "agreement": [photos],  # the grid uses its calibration
     "coverage": [],
@@ -27,6 +27,7 @@ UNTIMED = {  # the longest first
 }
 TIMED = {
     "grid": [photos],
+    "camera": [videos],
     "prediction": [photos],
     "overhead": [],
     "small_device": [photos],

@@ -54,12 +54,20 @@ def command(*arguments: Any) -> str:
     return subprocess.run(line, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def bundle_for(spec: str, random_weights: bool = False) -> Path:
+def bundle_for(spec: str, random_weights: bool = False, size: int | None = None) -> Path:
     """Prepared once, and kept under CUTLINE_HOME. Delete `benchmarks` there to start afresh."""
     folder = home() / "benchmarks" / re.sub(r"\W+", "-", spec.rpartition("/")[2].rpartition(":")[2])
+    folder = folder.with_name(f"{folder.name}-{size}") if size else folder
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
-            command("prepare", spec, "--out", folder, *["--random-weights"] * random_weights)
+            command(
+                "prepare",
+                spec,
+                "--out",
+                folder,
+                *["--random-weights"] * random_weights,
+                *["--size", size] * bool(size),
+            )
     return folder
 
 

@@ -36,7 +36,11 @@ def export(model: Any, example: Any, mean: Any, std: Any, path: Path) -> None:
         def forward(self, picture: torch.Tensor) -> torch.Tensor:
             scaled = (picture.float() / 255 - torch.tensor(mean)) / torch.tensor(std)
             scores = self.model(scaled.permute(2, 0, 1)[None].contiguous())
-            return getattr(scores, "logits", scores)
+            return (
+                (scores.logits, scores.pred_boxes)
+                if hasattr(scores, "pred_boxes")
+                else getattr(scores, "logits", scores)
+            )
 
     torch.onnx.export(Normalising().eval(), (torch.from_numpy(example),), path, dynamo=True, verbose=False)
 

@@ -13,13 +13,16 @@ from starlette.requests import ClientDisconnect
 from cloud_server.jobs import Job
 from cloud_server.models.served import Served
 from cloud_server.state import State
-from dag.bundle.calls import Arguments
+from dag.answers import FOUND_TASKS, findings_in
+from dag.bundle.calls import Arguments, photo_arguments
 from dag.graph.cuts import Cut
-from dag.graph.structure import Structure
-from shared import wire
+from dag.graph.nodes import INPUT
+from dag.graph.structure import Structure, unflatten
+from dag.values import like
+from shared import codecs, wire
 from shared.calibration import FLOAT32
 from shared.codecs.records import declared_bytes
-from shared.errors import WeightsMismatch
+from shared.errors import BadInput, MissingExtra, WeightsMismatch
 
 Value = TypeVar("Value")
 
@@ -62,7 +65,8 @@ class Exchange:
             state.loader.submit(state.load, served, cut, precision)
         )
 
-    async def run(self, request: wire.Request) -> wire.Reply:
+    async def run(self, request: wire.Request, ready_at: float | None = None) -> wire.Reply:
+        """It counts as queued from when it was `ready_at`, by default the arrival of its body."""
         tail = exact_tail = None
         while tail is None or exact_tail is None:  # again only if the model was reloaded meanwhile
             served = self._state.model(self._name, request.fingerprint)
@@ -74,7 +78,7 @@ class Exchange:
         else:
             size_bytes = sum(map(declared_bytes, request.tensors))
             reply = self._reply = await self._queued(
-                Job(served, cut, request, tail, exact_tail, self._arrived, size_bytes)
+                Job(served, cut, request, tail, exact_tail, ready_at or self._arrived, size_bytes)
             )
         reply.receive_ms, reply.server_ms = (self._arrived - self._opened) * 1000, self.server_ms
         return reply
@@ -113,6 +117,44 @@ class Exchange:
         except WeightsMismatch:  # a rollout let this version go meanwhile
             return await self.run_whole(version, read, write)
         return await aside(pool, lambda: write(served, *served.whole_result(inputs, reply)))
+
+    async def run_source(self, request: wire.Request, source: wire.Source) -> wire.Reply:
+        """As if the device had decoded the picture itself, and sent its tensor."""
+        served, aside = (
+            self._state.model(self._name, request.fingerprint),
+            asyncio.get_running_loop().run_in_executor,
+        )
+        bundle, pool, meaning = served.bundle, self._state.converters, served.bundle.manifest.meaning
+        is_found = source.min_score is not None
+        if request.cut != INPUT or not bundle.takes_photos or (is_found and meaning.task not in FOUND_TASKS):
+            raise wire.BadSource(
+                "A source is for the cut input of a model that takes photos, and only boxes and masks are findings."
+            )
+        read = await self._state.sources.reader(source)
+
+        def decode() -> tuple[tuple[int, int], list[Any], wire.Request]:
+            try:
+                image = read()
+                return (image.height, image.width), *served.whole_request(
+                    photo_arguments(bundle.manifest, image)
+                )
+            except (BadInput, MissingExtra) as error:
+                raise wire.BadSource(str(error)) from error
+
+        def find() -> list[dict[str, Any]]:
+            leaves, structure = served.whole_result(inputs, reply)
+            found = findings_in(unflatten(structure, like(leaves, ())), meaning, source.min_score or 0)
+            return [codecs.encode(array, codecs.ZSTD) for array in found.arrays]
+
+        size, inputs, whole = await aside(pool, decode)
+        asked = {name: getattr(request, name) for name in ("timeout_ms", "precision", "ranges", "check")}
+        reply = await self.run(
+            whole.model_copy(update=asked | {"codec": "raw" if is_found else "zstd"}), time.perf_counter()
+        )
+        if is_found:
+            reply.tensors, reply.structure = await aside(pool, find), None
+        reply.picture, reply.server_ms = size, self.server_ms
+        return reply
 
     @property
     def server_ms(self) -> float:

@@ -24,6 +24,7 @@ from cloud_server.models.replayed import ReplayedModel
 from cloud_server.models.served import Served
 from cloud_server.models.versions import Versions
 from cloud_server.scheduler import Scheduler
+from cloud_server.sources import Sources
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT
 from dag.profiling.store import ProfileStore
@@ -55,6 +56,7 @@ class State:
         self.loader = ThreadPoolExecutor(1, "cutline-loader", use_device, (self.device,))
         # For photos and JSON. A large photo takes hundreds of megabytes, so only two are decoded at once.
         self.converters = ThreadPoolExecutor(2, "cutline-converter")
+        self.sources = Sources(settings.max_body_mb)
         self.versions, self.fleet, self._folders = Versions(), Fleet(), Folders(folders)
         self._reloading, self._closed = threading.Lock(), threading.Event()
         found = self._folders.bundles()

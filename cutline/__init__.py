@@ -9,10 +9,15 @@ from shared.errors import CutlineError
 
 if TYPE_CHECKING:
     from edge_client.call import Result
+    from edge_client.pictures.prediction import Prediction
     from edge_client.split import Split
 else:
     # Imported when they are first used, so that a command starts quickly.
-    _HOMES = {"Result": "edge_client.call", "Split": "edge_client.split"}
+    _HOMES = {
+        "Prediction": "edge_client.pictures.prediction",
+        "Result": "edge_client.call",
+        "Split": "edge_client.split",
+    }
 
     def __getattr__(name: str) -> type:
         if name not in _HOMES:
@@ -20,4 +25,4 @@ else:
         return getattr(import_module(_HOMES[name]), name)
 
 
-__all__ = ["CutlineError", "Result", "Split", "connect", "create_app", "prepare"]
+__all__ = ["CutlineError", "Prediction", "Result", "Split", "connect", "create_app", "prepare"]

@@ -10,9 +10,12 @@ import numpy as np
 
 from dag.bundle.manifest import Meaning
 from dag.bundle.tasks import has_rows
-from dag.detections import detections_in
-from dag.scores import MIN_SCORE, chosen, class_scores, main_tensor, ranked
+from dag.detections import Detections, detections_in
+from dag.scores import MIN_SCORE, chosen, class_scores, embedding_in, main_tensor, ranked
+from shared.errors import BadOption
 from shared.preprocess import Preprocess, Window
+
+FOUND_TASKS = ("detection", "segmentation")
 
 
 class View(NamedTuple):
@@ -75,28 +78,79 @@ class Answer:
         return fields
 
 
-def read_answer(
-    output: Any, meaning: Meaning, view: View | None = None, top: int | None = 5, min_score: float = MIN_SCORE
-) -> Answer:
-    """Only a detector needs the `view`. The answer is empty for a batch of several, and where the task is unknown."""
+class Wanted(NamedTuple):
+    """How much of an answer is listed."""
+
+    top: int | None
+    min_score: float
+
+    @classmethod
+    def of(cls, top: int, min_score: float) -> Wanted:
+        if top < 1 or not 0 <= min_score <= 1:
+            raise BadOption(f"top must be 1 or more and min_score from 0 to 1, not {top} and {min_score}.")
+        return cls(top, float(min_score))
+
+
+class Findings(NamedTuple):
+    """A detector's or a segmenter's output for one picture, cut down to what its answer needs."""
+
+    arrays: list[np.ndarray]  # those of `Detections`, or the classes that are present and their masks
+
+
+def findings_in(output: Any, meaning: Meaning, min_score: float) -> Findings:
+    """They are empty for a batch of several."""
     if meaning.task == "detection":
         found, *others = detections_in(output, meaning, min_score)
+        return Findings([] if others else [np.asarray(part) for part in found if part is not None])
+    if len(scores := class_scores(output, meaning)) != 1:
+        return Findings([])
+    masks = chosen(scores, meaning)[0]
+    present = np.flatnonzero(masks.any((1, 2)))
+    return Findings([present, masks[present]])
+
+
+def read_answer(
+    output: Any,
+    meaning: Meaning,
+    view: View | None = None,
+    top: int | None = 5,
+    min_score: float = MIN_SCORE,
+    mask: np.ndarray | None = None,
+) -> Answer:
+    """A detector needs the `view`, and pooled tokens their attention `mask`.
+
+    The answer is empty for a batch of several, and where the task is unknown.
+    """
+    if meaning.task in FOUND_TASKS:
+        (arrays,) = output if isinstance(output, Findings) else findings_in(output, meaning, min_score)
+        if not arrays:
+            return Answer()
+        if meaning.task == "segmentation":
+            return Answer(segments=_segments(meaning, *arrays))
         assert view is not None
-        boxes = view.in_photo(found.boxes, found.relative).round(2).tolist()
-        masks = [None] * len(boxes) if found.masks is None else found.masks
-        rows = zip(found.classes.tolist(), found.scores.tolist(), boxes, masks, strict=True)
-        listed = [Box(index, meaning.label(index), score, box, mask) for index, score, box, mask in rows]
-        return Answer() if others else Answer(boxes=listed)
-    if meaning.task is None or not (meaning.task == "segmentation" or has_rows(main_tensor(output, meaning))):
+        return Answer(boxes=_boxes(meaning, Detections(*arrays), view))  # type: ignore[arg-type]
+    if meaning.task == "embedding":
+        return Answer(embedding=embedding_in(output, meaning, mask))
+    if meaning.task is None or not has_rows(main_tensor(output, meaning)):
         return Answer()
     if len(scores := class_scores(output, meaning)) != 1:
         return Answer()
-    if meaning.task == "embedding":
-        return Answer(embedding=scores[0].astype(np.float32))
-    if meaning.task == "segmentation":
-        masks = chosen(scores, meaning)[0]
-        shares = masks.mean((1, 2))
-        present = [index for index in ranked(shares) if shares[index]]
-        return Answer(segments=[Segment(i, meaning.label(i), shares[i].item(), masks[i]) for i in present])
     best = ranked(scores[0], None if meaning.task == "regression" else top)
     return Answer(top=[ClassScore(index, meaning.label(index), scores[0, index].item()) for index in best])
+
+
+def _boxes(meaning: Meaning, found: Detections, view: View) -> list[Box]:
+    boxes = view.in_photo(found.boxes, bool(found.relative))
+    if meaning.grid:  # its boxes may reach into the padding
+        boxes = boxes.clip(0, np.tile(view.photo[::-1], 2))
+    masks = [None] * len(boxes) if found.masks is None else found.masks
+    rows = zip(found.classes.tolist(), found.scores.tolist(), boxes.round(2).tolist(), masks, strict=True)
+    return [Box(index, meaning.label(index), score, box, mask) for index, score, box, mask in rows]
+
+
+def _segments(meaning: Meaning, classes: np.ndarray, masks: np.ndarray) -> list[Segment]:
+    shares, indices = masks.mean((1, 2)), classes.tolist()
+    return [
+        Segment(indices[at], meaning.label(indices[at]), shares[at].item(), masks[at])
+        for at in ranked(shares)
+    ]

@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dag.bundle.manifest import Meaning
-from dag.scores import MIN_SCORE, named_tensors, probabilities
+from dag.scores import MIN_SCORE, main_tensor, named_tensors, probabilities
 from dag.values import to_numpy
+
+_MOST_CANDIDATES, _MOST_BOXES = 30_000, 300
+_SAME_OBJECT = {True: 0.45, False: 0.7}  # the overlap at which v5, which has objectness, and v8 drop a box
 
 
 class Detections(NamedTuple):
@@ -23,6 +26,8 @@ class Detections(NamedTuple):
 
 def detections_in(output: Any, meaning: Meaning, min_score: float = MIN_SCORE) -> list[Detections]:
     """For each picture. Hugging Face's detectors score a fixed number of queries, and torchvision's list their boxes."""
+    if meaning.grid:
+        return [_from_grid(cells, meaning, min_score) for cells in to_numpy(main_tensor(output, meaning))]
     if meaning.scoring == "none":
         return [
             _from_lists({key: to_numpy(value) for key, value in one.items()}, min_score) for one in output
@@ -43,10 +48,39 @@ def _from_queries(shares: np.ndarray, centred: np.ndarray, meaning: Meaning, min
     else:  # the last class is "no object"
         queries = kept = _surest(scores := shares[:, :-1].max(1), min_score)
         found = shares[kept, :-1].argmax(1)
-    centres, sides = centred[queries, :2].astype(float), centred[queries, 2:]
-    return Detections(
-        np.hstack([centres - sides / 2, centres + sides / 2]), scores[kept], found, relative=True
-    )
+    return Detections(_corners(centred[queries]), scores[kept], found, relative=True)
+
+
+def _corners(centred: np.ndarray) -> np.ndarray:
+    centres, sides = centred[:, :2].astype(float), centred[:, 2:4]
+    return np.hstack([centres - sides / 2, centres + sides / 2])
+
+
+def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Each pair's intersection over union."""
+    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
+    shared = sides.clip(0).prod(-1)
+    one, other = ((boxes[:, 2:] - boxes[:, :2]).prod(-1) for boxes in (first, second))
+    return shared / np.maximum(one[:, None] + other - shared, 1e-12)
+
+
+def _from_grid(cells: np.ndarray, meaning: Meaning, min_score: float) -> Detections:
+    """Neighbouring cells find the same object, so each box drops the less sure ones of its class that overlap it."""
+    assert meaning.grid is not None
+    objectness, cells = meaning.grid.objectness, cells.T if meaning.grid.cells_last else cells
+    scores = probabilities(cells[:, 4 + objectness :].max(1), meaning)
+    scores = scores * probabilities(cells[:, 4], meaning) if objectness else scores
+    order = _surest(scores, min_score)[:_MOST_CANDIDATES]
+    boxes, classes = _corners(cells[order]), cells[order, 4 + objectness :].argmax(1)
+    left, kept = np.arange(len(order)), list[int]()
+    while len(left) and len(kept) < _MOST_BOXES:
+        kept.append(best := left[0])
+        left = left[1:]
+        is_same = (overlaps(boxes[best, None], boxes[left])[0] > _SAME_OBJECT[objectness]) & (
+            classes[left] == classes[best]
+        )
+        left = left[~is_same]
+    return Detections(boxes[kept], scores[order][kept], classes[kept], relative=False)
 
 
 def _from_lists(one: dict[str, np.ndarray], min_score: float) -> Detections:

@@ -52,6 +52,21 @@ def class_scores(output: Any, meaning: Meaning, both_sides: bool = False) -> np.
     return scores
 
 
+def embedding_in(output: Any, meaning: Meaning, mask: np.ndarray | None = None) -> np.ndarray | None:
+    """One sample's vector, pooled and normalised as its bundle says. None for a batch, or for tokens with no pooling."""
+    values = to_numpy(main_tensor(output, meaning)).astype(np.float32)
+    if values.ndim > 1 and len(values) != 1:
+        return None
+    if meaning.pooling and values.ndim == 3:
+        tokens = values[0] if mask is None else values[0][np.ravel(mask) != 0]
+        pooled = {"cls": tokens[0], "mean": tokens.mean(0), "max": tokens.max(0), "lasttoken": tokens[-1]}
+        values = np.concatenate([pooled[mode] for mode in meaning.pooling])
+    elif any(size != 1 for size in values.shape[2:]):
+        return None
+    vector = values.ravel()
+    return vector / max(np.linalg.norm(vector), np.float32(1e-12)) if meaning.normalised else vector
+
+
 def chosen(scores: np.ndarray, meaning: Meaning) -> np.ndarray:
     """Which of `class_scores` the model says yes to."""
     if meaning.scoring == "sigmoid" and (meaning.task != "classification" or scores.shape[1] == 1):

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from dag.answers import Findings
 from dag.engines.rows import Rows, redo_close_rows
 from dag.graph.structure import flatten, unflatten
 from dag.planning.timing import Times
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from dag.bundle.calls import Arguments
     from edge_client.heads.base import Call, Head
     from edge_client.network.transport import Deadline
+    from edge_client.pictures.call import PictureCall
     from edge_client.session import Session
     from edge_client.stream import Slot
 
@@ -45,12 +48,13 @@ class Result:
     index: int | None = None  # in a stream, which of the inputs this answers, counted from 0
 
 
-def run_call(session: Session, arguments: Arguments, slot: Slot) -> Result:
+def run_call(session: Session, given: Arguments | PictureCall, slot: Slot) -> Result:
     """The caller holds `slot`. It is given up while the server works, so that a stream's frames overlap."""
     runner, router, started = session.runner, session.router, time.perf_counter()
     until = started + (session.deadline_ms or math.inf) / 1000
-    call = runner.bind(arguments)
-    session.inputs.notice(call)
+    call = runner.bind(given) if isinstance(given, tuple) else given.bind(session)
+    if not call.source:
+        session.inputs.notice(call)
     decision = router.choose(call.size, slot.use, call.change)
     records, plan = [Record(decision)], decision.plan
 
@@ -75,43 +79,77 @@ def run_call(session: Session, arguments: Arguments, slot: Slot) -> Result:
 
 def _run_pass(session: Session, call: Call, record: Record, slot: Slot, until: float) -> Any:
     """The model's output. `until` is the caller's own deadline, by perf_counter."""
-    decision = record.decision
+    decision, runner = record.decision, session.runner
     try:
-        with session.runner.run(decision.plan, call, decision.can_finish) as head:
-            record.head_ms, record.engine = _ms_since(decision.at), head.engine
-            if head.crossing is not None and (reply := _ask_server(session, head, record, slot, until)):
-                return head.assemble(reply)
+        if call.source and decision.plan.first.codec is not codecs.SOURCE:
+            call = call.source.decoded()._replace(is_redo=call.is_redo)
+        begun = time.perf_counter()
+        with runner.run(decision.plan, call, decision.can_finish) as head:
+            record.head_ms, record.engine = _ms_since(begun), head.engine
+            if head.crossing is not None and (
+                reply := _ask_server(session, head, call.source, record, slot, until)
+            ):
+                return (
+                    Findings(reply.values)
+                    if call.source and call.source.asks_findings
+                    else head.assemble(reply)
+                )
             if record.error and (not decision.can_finish or isinstance(record.error, REFUSALS + OWN_FAULTS)):
                 raise record.error
             slot.acquire()
+            if not call.source:
+                return head.finish_locally()
+        with runner.run(session.router.local, call.source.decoded(), with_tail=True) as head:
             return head.finish_locally()
     finally:
         session.router.learn(record)
 
 
-def _ask_server(session: Session, head: Head, record: Record, slot: Slot, until: float) -> Reply | None:
+def _ask_server(
+    session: Session, head: Head, source: PictureCall | None, record: Record, slot: Slot, until: float
+) -> Reply | None:
     """The server's part of the answer. If there is none, the record's error says why."""
     assert session.bundle is not None and head.crossing is not None
-    decision, bundle, traffic, begun = (
-        record.decision,
-        session.bundle,
-        session.router.traffic,
-        time.perf_counter(),
-    )
-    first = decision.plan.first
+    decision, begun, first = record.decision, time.perf_counter(), record.decision.plan.first
     if len(head.crossing) > wire.MAX_TENSORS:
         raise TooLarge(
             f"The cut {first.cut!r} sends {len(head.crossing):,} tensors; the limit is {wire.MAX_TENSORS:,}."
         )
-    tensors = [codecs.encode(value, first.codec) for value in head.crossing]
+    ask = partial(_exchange, session, record, slot, until, begun)
+    try:
+        if source:
+            reply = source.send(ask, decision)
+        else:
+            tensors = [codecs.encode(value, first.codec) for value in head.crossing]
+            wait_s = decision.wait_s(sum(map(codecs.encoded_bytes, tensors)))
+            reply = ask(wait_s, shapes=decision.size.shapes, tensors=tensors, trace=head.trace)
+        answered_at, is_free = time.perf_counter(), head.trace or (source and source.asks_findings)
+        values = _decode(reply, None if is_free else len(session.bundle.cut(first.cut).returned))
+    except CutlineError as error:
+        if slot.cancelled.is_set():
+            raise Unavailable("The call was cancelled.") from None
+        error.__cause__ = error.__context__ = None  # their frames would keep the request until a collection
+        record.error, record.trip = error.with_traceback(None), None
+        return None
+    record.reply, record.coding_ms = reply, record.coding_ms + _ms_since(answered_at)
+    return Reply(values, reply.structure)
+
+
+def _exchange(
+    session: Session, record: Record, slot: Slot, until: float, begun: float, wait_s: float, **fields: Any
+) -> wire.Reply:
+    """One request, whose reply is expected after `wait_s`."""
+    assert session.bundle is not None
+    decision, bundle, traffic = record.decision, session.bundle, session.router.traffic
     allowance = NO_FALLBACK if not decision.can_finish else PINNED if session.router.setup.cut else PLANNED
-    wait_s = decision.wait_s(sum(map(codecs.encoded_bytes, tensors)))
     timeout_s = (
         until - time.perf_counter() if until < math.inf else allowance.seconds(traffic.wait_s + wait_s)
     )
-    fields = {"shapes": decision.size.shapes, "tensors": tensors, "timeout_ms": max(timeout_s, 0) * 1000}
-    body = wire.pack(decision.plan.request(bundle, bundle.served, **fields, trace=head.trace))
-    record.sent_bytes, record.coding_ms, sent_at = len(body), _ms_since(begun), time.perf_counter()
+    body = wire.pack(
+        decision.plan.request(bundle, bundle.served, timeout_ms=max(timeout_s, 0) * 1000, **fields)
+    )
+    record.sent_bytes, sent_at = record.sent_bytes + len(body), time.perf_counter()
+    record.coding_ms = _ms_since(begun) - record.waited_ms
     slot.release()
 
     def left_s() -> float:
@@ -126,20 +164,13 @@ def _ask_server(session: Session, head: Head, record: Record, slot: Slot, until:
     try:
         with traffic.request(wait_s, sent_at):
             if decision.can_finish:
-                reply, trip = _send(session, body, left_s)
+                reply, record.trip = _send(session, body, left_s)
             else:
-                reply, trip = _send_with_retries(session, body, first_try_s, left_s, slot)
-            traffic.heard(answered_at := time.perf_counter())
-        values = _decode(reply, None if head.trace else len(bundle.cut(first.cut).returned))
-    except CutlineError as error:
-        if slot.cancelled.is_set():
-            raise Unavailable("The call was cancelled.") from None
-        error.__cause__ = error.__context__ = None  # their frames would keep the request until a collection
-        record.error, record.waited_ms = error.with_traceback(None), _ms_since(sent_at)
-        return None
-    record.reply, record.trip, record.waited_ms = reply, trip, (answered_at - sent_at) * 1000
-    record.coding_ms += _ms_since(answered_at)
-    return Reply(values, reply.structure)
+                reply, record.trip = _send_with_retries(session, body, first_try_s, left_s, slot)
+            traffic.heard(time.perf_counter())
+        return reply
+    finally:
+        record.waited_ms += _ms_since(sent_at)
 
 
 def _send(session: Session, body: bytes, deadline: Deadline) -> tuple[wire.Reply, Trip]:
@@ -193,7 +224,9 @@ def _result(session: Session, output: Any, records: list[Record], redone: bool, 
     return Result(
         output=output,
         cut=session.cut_name(one.cut),
-        codec=one.codec.name,
+        codec=(
+            codecs.PIXELS if one.codec is codecs.SOURCE and not first.decision.size.source else one.codec
+        ).name,
         engines={
             "device": first.engine if one.device or not first.reply else None,
             "server": first.reply.engine if first.reply else None,

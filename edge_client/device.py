@@ -188,7 +188,12 @@ class Device(LocalDevice):
             if engine.precision in (FLOAT32, *runner.checked)
         }
         offered = self.bundle.kind.cuts_for(runner.engine)
-        return replace(costs, device=replace(costs.device, times=times), offered=offered)
+        return replace(
+            costs,
+            device=replace(costs.device, times=times),
+            offered=offered,
+            takes_photos=self.bundle.takes_photos,
+        )
 
     def costs_for(self, profile: Profile, inputs: Sequence[Arguments]) -> tuple[Costs, float]:
         """The costs of calls like these, and their mean size over the example's."""

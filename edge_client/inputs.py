@@ -24,10 +24,11 @@ class InputSampler:
         self._due_at = float("inf")
         self._sample: list[Any] | None = None
 
-    def notice(self, call: Call) -> None:
-        if self._first.acquire(blocking=False):
+    def notice(self, call: Call, at_once: bool = True) -> None:
+        is_first = self._first.acquire(blocking=False)
+        if is_first and at_once:
             self._learn(list(map(to_array, call.leaves)), weight=0)
-        elif time.monotonic() > self._due_at:
+        elif is_first or time.monotonic() > self._due_at:
             self._sample, self._due_at = list(map(to_array, call.leaves)), float("inf")
 
     def catch_up(self) -> None:

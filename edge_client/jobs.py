@@ -13,7 +13,7 @@ from edge_client.network.transport import within
 from edge_client.routing.records import REFUSALS
 from edge_client.routing.selection import MARGIN
 from edge_client.session import PING, PING_S, Session
-from shared.codecs import RAW
+from shared.codecs import RAW, SOURCE
 from shared.errors import CutlineError
 
 _BUDGET_BYTES_PER_S = 8_000  # for watching a link that calls do not use
@@ -55,7 +55,13 @@ class Prober:
         if not (rested and is_used and router.setup.adaptive and router.health.state == "up"):
             return
         try:
-            if not router.in_flight and now - router.estimates.link_timed_at > _PROBE_EVERY_S:
+            # A video's requests may be too small to time, and probes would then be much of what it sends.
+            sends_source = router.size.source and router.plan and router.plan.first.codec is SOURCE
+            if (
+                not router.in_flight
+                and not sends_source
+                and now - router.estimates.link_timed_at > _PROBE_EVERY_S
+            ):
                 router.learn_idle()
                 self._send(session, with_body=router.could_use_server())
             elif router.estimates.rtt_in_doubt:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from dag.graph.cuts import resolve_cut
 from dag.graph.nodes import INPUT, OUTPUT, Graph
 from dag.planning.costs import Costs, Machine
-from dag.planning.plan import Plan
+from dag.planning.plan import Pass, Plan
 from dag.planning.planner import Planner
 from dag.planning.timing import Conditions
 from dag.profiling.codecs import codec_speeds
@@ -25,7 +25,7 @@ from edge_client.routing.deadlines import NO_FALLBACK
 from edge_client.routing.records import REFUSALS
 from edge_client.routing.router import Router, Setup
 from shared import wire
-from shared.codecs import codec_named
+from shared.codecs import SOURCE, codec_named
 from shared.errors import CutlineError, DeadlineExceeded, TooLarge
 from shared.messages import Engine
 from shared.options import LINKS, ClientOptions, Goal
@@ -180,6 +180,10 @@ def _reach_server(session: Session, device: Device) -> None:
     load_s = sum(layer.load_ms for layer in device.bundle.served.profile.layers) / 1000
     seconds = NO_FALLBACK.seconds(load_s) if router.setup.can_finish else _ENGINE_S
     session.warm(router.first_plan(), within(seconds))
+    if (
+        device.bundle.takes_photos
+    ):  # a server starts with the whole model, so a first photo need not wait to be told so
+        router.server_warmed(Pass(INPUT, SOURCE, None, router.costs.server.engine))
 
 
 def _time_device(device: Device, router: Router) -> None:

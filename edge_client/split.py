@@ -6,25 +6,34 @@ import atexit
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 from weakref import WeakSet
 
+from dag.answers import Findings, View, Wanted, read_answer
 from dag.bundle.calls import Arguments
-from dag.bundle.manifest import Outline
+from dag.bundle.manifest import Meaning, Outline
+from dag.scores import MIN_SCORE
 from dag.values import copied, map_leaves
 from edge_client import reporter
 from edge_client.call import Result, run_call
 from edge_client.jobs import Prober, Replanner, ping_crowded_link
 from edge_client.network.remote import Outdated
+from edge_client.pictures.call import PictureCall
+from edge_client.pictures.picture import Picture, picture_from
+from edge_client.pictures.prediction import LateResult, Prediction
+from edge_client.pictures.sources import Frames, Video
 from edge_client.routing.records import Use
 from edge_client.session import Session
 from edge_client.stream import Slot, Stream, as_arguments
 from edge_client.upkeep import THREAD_NAME, Job, Upkeep
 from edge_client.versions import Versions
-from shared.errors import BadOption, Unavailable, require
+from shared.errors import BadInput, BadOption, Unavailable, require
 from shared.photos import Photo, photo_array
+from shared.preprocess import Preprocess
+from shared.video import BadFrame
+from shared.wire import BadSource
 
 if TYPE_CHECKING:
     from torch import nn
@@ -76,7 +85,7 @@ class Split:
         """The same answer, with how it was made."""
         return self._run((args, kwargs), Slot())
 
-    def _run(self, arguments: Arguments, slot: Slot) -> Result:
+    def _run(self, arguments: Arguments | PictureCall, slot: Slot) -> Result:
         if self._closing.locked():
             raise BadOption("This split model is closed. Call cutline.connect again.")
         if os.getpid() != self._pid:  # two processes on one socket would read each other's answers
@@ -151,26 +160,97 @@ class Split:
         self, frames: Iterable[Frame], run: Callable[[Frame, Slot], Answer], latest: bool = False
     ) -> Generator[Answer, None, None]:
         if self._session.runner.stays_on_caller:
-            return (run(frame, Slot()) for frame in frames)
+            newest = (
+                Stream(frames, lambda frame, _: frame, lambda: 1, "latest").answers() if latest else frames
+            )
+            return (run(frame, Slot()) for frame in newest)
         use: Use = "latest" if latest else "stream"
         stream = Stream(frames, run, lambda: self._session.router.frames_in_flight(use), use)
         self._streams.add(stream)
         return stream.answers()
 
-    def preprocess(self, photo: Photo) -> Any:
-        """The model's input for a photo's path, its file's bytes or a PIL image, in NumPy arrays."""
+    def predict(self, photo: Photo, *, top: int = 5, min_score: float = MIN_SCORE) -> Prediction:
+        """The answer for a photo's path, its file's bytes, a PIL image or an RGB array.
+
+        It has the `top` best classes, or the boxes that score at least `min_score`.
+        """
+        return self._predict(picture_from(photo), Slot(), Wanted.of(top, min_score))
+
+    def watch(
+        self,
+        source: Video | Iterable[Photo],
+        fps: float | None = None,
+        *,
+        top: int = 5,
+        min_score: float = MIN_SCORE,
+    ) -> Generator[Prediction, None, None]:
+        """The answer for each frame of a video file, an rtsp:// camera, a camera's number or an iterable of pictures.
+
+        `fps` thins the frames. A live source skips those that come while there is no room, and is opened again if it drops.
+        """
+        wanted, frames = Wanted.of(top, min_score), Frames(source, fps)
+
+        def run(picture: Picture, slot: Slot) -> Prediction | None:
+            try:
+                return self._predict(picture, slot, wanted)
+            except BadFrame as error:
+                if frames.is_live:
+                    return None
+                raise BadInput(f"Cannot read {frames.name} at frame {picture.index}. {error}") from None
+
+        with closing(frames), closing(self._overlap(frames, run, frames.is_live)) as predictions:
+            yield from filter(None, predictions)
+
+    def _predict(self, picture: Picture, slot: Slot, wanted: Wanted, whole: bool = False) -> Prediction:
+        call = PictureCall(picture, None if whole else wanted.min_score, self._described()[0])
+        try:
+            result = self._run(call, slot)
+        except BadSource:
+            slot.acquire()
+            picture.decode()  # this raises if the fault is the picture's
+            picture.refused()
+            result = self._run(call, slot)
+        finally:
+            picture.done()
+        bundle = call.session.bundle
+        preprocess, meaning = (
+            (bundle.manifest.preprocess, bundle.manifest.meaning) if bundle else self._described()
+        )
+        view = View.of(*call.size, preprocess)
+        answer = read_answer(result.output, meaning, view, *wanted)
+        if isinstance(result.output, Findings):
+            result = LateResult(result, lambda: self(self.preprocess(picture.image())))
+        return Prediction(
+            **vars(answer),
+            result=result,
+            index=picture.index,
+            time_s=picture.time_s,
+            view=view,
+            picture=picture,
+        )
+
+    def _described(self) -> tuple[Preprocess | None, Meaning]:
         if self._versions:
             self._versions.takes_photos = True
         with self._turn():
-            session = self._current(in_call=True)
-        if session.bundle is None:
+            bundle = self._current(in_call=True).bundle
+        if bundle is None:
             raise Unavailable(
                 "The preprocessing comes with the bundle, and the server has not been reached yet."
             )
-        args, kwargs = session.runner.as_taken(
-            ((photo_array(session.bundle.manifest.preprocess, photo),), {})
-        )
+        return bundle.manifest.preprocess, bundle.manifest.meaning
+
+    def preprocess(self, photo: Photo) -> Any:
+        """The model's input for a photo, in NumPy arrays."""
+        array = photo_array(self._described()[0], photo)
+        args, kwargs = self._session.runner.as_taken(((array,), {}))
         return args[0] if args else next(iter(kwargs.values()))
+
+    @property
+    def labels(self) -> list[str] | None:
+        """The classes' names by index, if the bundle has them."""
+        bundle = self._session.bundle
+        return list(bundle.manifest.labels) if bundle and bundle.manifest.labels else None
 
     def module(self) -> nn.Module:
         """A module to put where the model was, such as in a pipeline or inside another model. It holds no weights."""

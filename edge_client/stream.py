@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future
@@ -14,6 +15,9 @@ from edge_client.routing.sharing import MAX_IN_FLIGHT
 from shared.errors import Unavailable
 
 _READER_GRACE_S = 0.5  # a reader blocked inside the caller's iterator cannot be interrupted
+_STALE_S = (
+    0.5  # with `latest`, an answer that has waited this long for a slow caller gives way to a newer one
+)
 _NEVER = threading.Event()
 
 Frame = TypeVar("Frame")
@@ -60,8 +64,8 @@ class Stream(Generic[Frame, Answer]):
         self._latest = use == "latest"
         self._changed = threading.Condition()
         self._device, self._closed = threading.Lock(), threading.Event()
-        self._flying: deque[Future[Answer]] = deque()
-        self._jobs: queue.SimpleQueue[tuple[Frame, Future[Answer]] | None] = queue.SimpleQueue()
+        self._flying: deque[Future[tuple[Answer, float]]] = deque()
+        self._jobs: queue.SimpleQueue[tuple[Frame, Future[tuple[Answer, float]]] | None] = queue.SimpleQueue()
         self._workers: list[threading.Thread] = []
         self._newest: list[Frame] = []
         self._error: BaseException | None = None
@@ -86,7 +90,7 @@ class Stream(Generic[Frame, Answer]):
             slot = Slot(self._use, self._device, self._closed)
             try:
                 slot.acquire()  # first, since a frame's plan depends on what the server has in hand by then
-                future.set_result(self._run(frame, slot))
+                future.set_result((self._run(frame, slot), time.monotonic()))
             except BaseException as error:
                 future.set_exception(error)
             finally:
@@ -123,12 +127,18 @@ class Stream(Generic[Frame, Answer]):
                     if self._closed.is_set() or not self._flying:
                         break
                     future = self._flying[0]
-                answer = future.result()
+                answer, done_at = future.result()
                 with self._changed:
                     self._flying.popleft()
+                    is_stale = (
+                        self._latest
+                        and (self._flying or self._newest)
+                        and time.monotonic() - done_at > _STALE_S
+                    )
                     self._launch()
                     self._changed.notify_all()
-                yield answer
+                if not is_stale:
+                    yield answer
             if self._error:
                 raise self._error
         finally:

@@ -92,7 +92,9 @@ class Placement(Options):
     """What to run on the device."""
 
     cut: str | dict[str, int] = Field(default="auto", description="A layer, a block, input, output or auto.")
-    codec: str = Field(default="auto", description="raw, zstd, pixels, float16, q8 to q2, jpegNN or auto.")
+    codec: str = Field(
+        default="auto", description="raw, zstd, pixels, source, float16, q8 to q2, jpegNN or auto."
+    )
     engine: str = Field(
         default="auto", description="onnx, walker, or auto: onnx on a CPU where the bundle allows."
     )
@@ -119,6 +121,14 @@ class Placement(Options):
     def _known_codec(cls, codec: str) -> str:
         codec_named(codec)
         return codec
+
+    @model_validator(mode="after")
+    def _source_is_the_input(self) -> Placement:
+        if self.codec == "source" and self.cut not in ("auto", "input", "output"):
+            raise ValueError(
+                "the codec source sends the photo or the video itself, so it needs the cut input"
+            )
+        return self
 
 
 class Connection(Options):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import warnings
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from shared.errors import BadInput, one_line
 from shared.preprocess import MAX_SIDE, Preprocess
 from shared.resample import resampled
 
-Photo = str | os.PathLike[str] | bytes | bytearray | Image.Image
+Photo = str | os.PathLike[str] | bytes | bytearray | Image.Image | np.ndarray
 
 MAX_PIXELS = 300_000_000
 HEIC = {".heic", ".heif"}  # found in folders too, so that they fail aloud rather than go missing
@@ -56,12 +57,19 @@ def _name_of(photo: Photo) -> str:
 
 
 def read_photo(
-    photo: Photo, max_pixels: int | None = None, formats: tuple[str, ...] | None = None
+    photo: Photo,
+    max_pixels: int | None = None,
+    formats: tuple[str, ...] | None = None,
+    name: str | None = None,
 ) -> Image.Image:
     """The photo as a viewer shows it: upright, 8-bit RGB, and white where it is transparent."""
+    if isinstance(photo, np.ndarray):
+        photo = _from_array(photo)
     if not isinstance(photo, str | os.PathLike | bytes | bytearray | Image.Image):
-        raise BadInput(f"A photo is a path, a file's bytes or a PIL image, not a {type(photo).__name__}.")
-    name, max_pixels = _name_of(photo), max_pixels or MAX_PIXELS
+        raise BadInput(
+            f"A photo is a path, a file's bytes, a PIL image or an RGB array, not a {type(photo).__name__}."
+        )
+    name, max_pixels = name or _name_of(photo), max_pixels or MAX_PIXELS
     source = io.BytesIO(photo) if isinstance(photo, bytes | bytearray) else photo
     if Image.MAX_IMAGE_PIXELS:  # Pillow warns above this, and refuses above twice this
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels // 2)
@@ -71,9 +79,9 @@ def read_photo(
             with nullcontext(source) if isinstance(source, Image.Image) else _open(source, formats) as image:
                 if image.width * image.height > max_pixels:
                     raise Image.DecompressionBombError
-                rgb, turn = _to_rgb(image), _UPRIGHT.get(_orientation(image))
+                rgb = _to_rgb(image)
                 rgb.info = {}  # or it would be turned again, when it is read again
-                return rgb if turn is None else rgb.transpose(turn)
+                return upright(rgb, _orientation(image))
     except Image.DecompressionBombError as error:
         raise BadInput(f"{name} has more than {max_pixels / 1e6:g} megapixels. Scale it down.") from error
     except UnidentifiedImageError as error:
@@ -86,6 +94,39 @@ def read_photo(
         ) from error
     except Exception as error:  # Pillow's decoders raise many kinds
         raise unreadable(name, error) from error
+
+
+def _from_array(pixels: np.ndarray) -> Image.Image:
+    if (
+        pixels.dtype != np.uint8
+        or pixels.shape[2:] not in ((), (3,), (4,))
+        or pixels.ndim < 2
+        or not pixels.size
+    ):
+        raise BadInput(
+            f"A picture's array is uint8 with the shape (height, width, 3), not {pixels.dtype} {pixels.shape}. "
+            "To run an array that is preprocessed already, call the split itself."
+        )
+    return Image.fromarray(pixels)
+
+
+def upright(image: Image.Image, orientation: int) -> Image.Image:
+    return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
+
+
+def upright_size(height: int, width: int, orientation: int) -> tuple[int, int]:
+    return (width, height) if orientation >= 5 else (height, width)
+
+
+def peek(file: bytes, formats: tuple[str, ...]) -> tuple[tuple[int, int], int] | None:
+    """A photo's upright height and width, and its orientation, without decoding it. None if it has another format."""
+    with suppress(Exception), warnings.catch_warnings(), _open(io.BytesIO(file), formats) as image:
+        warnings.simplefilter("ignore")
+        # To find a PNG's orientation Pillow decodes it, since that may come last.
+        is_plain = image.format == "PNG" and not re.search(rb"eXIf|tEXt[RrX]|[iz]TXt", file)
+        orientation = 1 if is_plain or (found := _orientation(image)) not in _UPRIGHT else found
+        return upright_size(image.height, image.width, orientation), orientation
+    return None
 
 
 def _open(source: Any, formats: tuple[str, ...] | None) -> Image.Image:
@@ -157,14 +198,18 @@ def _grey_levels(image: Image.Image, tags: Any) -> Image.Image:
     return Image.fromarray(levels.astype(np.uint8))
 
 
-def photo_array(preprocess: Preprocess | None, photo: Photo) -> np.ndarray:
-    image = read_photo(photo)
+def needed(preprocess: Preprocess | None, name: str = "The photo") -> Preprocess:
     if preprocess is None:
         raise BadInput(
-            f"{_name_of(photo)} is a picture, but the model has no preprocessing. "
+            f"{name} is a picture, but the model has no preprocessing. "
             "Send arrays, or prepare the model again with the --size, --mean and --std that it was trained with."
         )
-    return preprocessed(preprocess, image, _name_of(photo))
+    return preprocess
+
+
+def photo_array(preprocess: Preprocess | None, photo: Photo) -> np.ndarray:
+    image, name = read_photo(photo), _name_of(photo)
+    return preprocessed(needed(preprocess, name), image, name)
 
 
 def preprocessed(preprocess: Preprocess, image: Image.Image, name: str = "The photo") -> np.ndarray:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgpack
 import xxhash
 from pydantic import BaseModel, Field, ValidationError
 
-from shared.errors import BadMessage, TooLarge, Unavailable, one_line
+from shared.errors import BadInput, BadMessage, TooLarge, Unavailable, one_line
 from shared.options import NonNegative
 
 WIRE_VERSION = 2
@@ -38,6 +38,53 @@ class WireMismatch(Unavailable):
         )
 
 
+class BadSource(BadInput):
+    """The server will not or cannot decode this photo or frame. The device then decodes it."""
+
+    code = "bad_source"
+
+
+class MissingPackets(BadInput):
+    """The server lacks packets that the device had sent. The device then sends them again."""
+
+    code, status = "missing_packets", 409
+
+
+Number = Annotated[int, Field(ge=0, lt=2**48)]
+
+
+class Track(NamedTuple):
+    """A video, and what its decoder must know besides the packets. The colours have FFmpeg's numbers."""
+
+    id: Annotated[bytes, Field(min_length=8, max_length=32)]  # random, so that no other client can name it
+    codec: Literal["h264", "hevc", "vp9"]
+    colorspace: Annotated[int, Field(ge=0, le=17)]
+    color_range: Annotated[int, Field(ge=0, le=2)]
+
+
+class Frame(NamedTuple):
+    """The frame of the packet `number`, which needs those from `key` to `last`."""
+
+    track: Track
+    key: Number
+    last: Number
+    number: Number
+    patience_ms: Annotated[
+        int, Field(ge=0, le=60_000)
+    ]  # how long to wait for those that other requests bring
+
+
+class Source(NamedTuple):
+    """In place of the input's tensor: a photo's file, or the packets that end with a frame's `last`."""
+
+    data: list[bytes]
+    orientation: Annotated[int, Field(ge=1, le=8)]  # as in EXIF
+    frame: Frame | None = None
+    min_score: Annotated[float, Field(ge=0, le=1)] | None = (
+        None  # asks for the findings in place of the outputs
+    )
+
+
 class Request(BaseModel):
     fingerprint: str = Field(max_length=256)
     cut: str = Field(max_length=16384)
@@ -53,6 +100,7 @@ class Request(BaseModel):
         None  # the scores' place in the reply, and a margin
     )
     trace: list[Any] | None = None  # replay: the call's structure, then each module call so far
+    source: Source | None = None
 
 
 class Reply(BaseModel):
@@ -64,6 +112,7 @@ class Reply(BaseModel):
     server_ms: float = 0  # from the body's last byte to the reply, queueing included
     redone: int | None = None  # how many rows failed the request's check, and were answered in float32
     structure: Any = None  # replay: how the tensors nest
+    picture: tuple[Number, Number] | None = None  # a source's upright height and width
 
 
 Message = TypeVar("Message", Request, Reply)

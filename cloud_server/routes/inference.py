@@ -30,7 +30,9 @@ async def infer(name: str, http: Request) -> Response:
         request = wire.unpack(wire.Request, await exchange.receive())
         if wire.CHECKSUM not in http.headers:
             raise Damaged(f"The request has no {wire.CHECKSUM} header, which holds its body's checksum.")
-        reply = await exchange.run(request)
+        reply = await (
+            exchange.run_source(request, request.source) if request.source else exchange.run(request)
+        )
     return exchange.respond(wire.pack(reply), wire.MEDIA_TYPE)
 
 

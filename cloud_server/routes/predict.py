@@ -9,19 +9,19 @@ from pydantic import BaseModel, Field
 
 from cloud_server.exchange import Exchange, binary_schema
 from cloud_server.models.served import Served
+from cloud_server.sources import PIXELS_PER_MB
 from dag.answers import ClassScore, View, read_answer
-from dag.bundle.calls import Arguments, as_example_takes
+from dag.bundle.calls import Arguments, photo_arguments
 from dag.graph.nodes import INPUT
 from dag.graph.structure import Structure, unflatten
 from dag.scores import MIN_SCORE
 from dag.values import like
 from shared.errors import BadInput
-from shared.photos import preprocessed, read_photo
+from shared.photos import read_photo
 
 router = APIRouter(tags=["any client"])
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # Pillow hands some others to other programs
-_PIXELS_PER_MB = 500_000  # of the body's limit
 
 
 class Box(BaseModel):
@@ -80,9 +80,9 @@ async def predict(
             raise BadInput(
                 "The body must be the photo's file itself, as curl --data-binary @cat.jpg sends it."
             )
-        image = read_photo(body, int(served.settings.max_body_mb * _PIXELS_PER_MB), _FORMATS)
+        image = read_photo(body, int(served.settings.max_body_mb * PIXELS_PER_MB), _FORMATS)
         view = View.of(image.height, image.width, manifest.preprocess)
-        return as_example_takes(manifest, (preprocessed(manifest.preprocess, image),), {})
+        return photo_arguments(manifest, image)
 
     def write(served: Served, leaves: list[Any], structure: Structure) -> Prediction:
         output, bundle = unflatten(structure, like(leaves, ())), served.bundle

@@ -8,26 +8,19 @@ import numpy as np
 
 from cutline.calibration.agreement import USELESS_BELOW, Estimate, Tally, bootstrapped, most_certifiable
 from dag.bundle.manifest import Meaning
-from dag.detections import Detections, detections_in
+from dag.detections import Detections, detections_in, overlaps
 
 _MIN_OVERLAP = 0.75  # intersection over union
 _HOPELESS_BELOW, _FEW_BOXES, _MANY_BOXES = 0.6, 20, 100
 
 
-def _overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
-    shared = sides.clip(0).prod(-1)
-    one, other = ((boxes[:, 2:] - boxes[:, :2]).prod(-1) for boxes in (first, second))
-    return shared / np.maximum(one[:, None] + other - shared, 1e-12)
-
-
 def count_matches(first: Detections, second: Detections) -> int:
     """Each box, from the surest on, takes the free one of its class that it overlaps most."""
-    overlaps = _overlaps(first.boxes, second.boxes) * (first.classes[:, None] == second.classes)
+    shares = overlaps(first.boxes, second.boxes) * (first.classes[:, None] == second.classes)
     matches = 0
-    for row in overlaps:
+    for row in shares:
         if row.size and row.max() >= _MIN_OVERLAP:
-            overlaps[:, row.argmax()], matches = 0, matches + 1
+            shares[:, row.argmax()], matches = 0, matches + 1
     return matches
 
 

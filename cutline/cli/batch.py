@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from cutline.files.inputs import read_input
-from dag.bundle.reader import Bundle
+from cutline.files.inputs import is_arrays, read_input
+from dag.answers import View, Wanted, read_answer
+from dag.bundle.manifest import Meaning
+from dag.graph.structure import tensors_in
 from dag.values import map_leaves, to_tensor
-from edge_client.call import Result
+from edge_client.pictures.picture import picture_from
+from edge_client.pictures.prediction import Prediction
 from edge_client.split import Split
 from edge_client.stream import Slot
 from shared.errors import BadInput, CutlineError, LayerFailed, MissingExtra, ReplayDiverged, TooLarge
@@ -19,20 +22,37 @@ OWN_FAULTS = (BadInput, LayerFailed, TooLarge, ReplayDiverged, MissingExtra)
 
 
 class FileSplit(Split):
-    @property
-    def bundle(self) -> Bundle | None:
-        return self._session.bundle
+    _own: tuple[Preprocess | None, Meaning] | None = None
 
-    def run_files(
-        self, paths: list[Path], preprocess: Preprocess | None, as_tensors: bool
-    ) -> Iterator[Result | CutlineError]:
-        runner = self._session.runner
+    def meaning(self, of_own_model: Callable[[], tuple[Preprocess | None, Meaning]]) -> Meaning:
+        """The user's own model must tell, for as long as the server, which has the bundle, has never been reached."""
+        self._own = None if self._session.bundle else of_own_model()
+        return self._described()[1]
 
-        def run(path: Path, slot: Slot) -> Result | CutlineError:
+    def _described(self) -> tuple[Preprocess | None, Meaning]:
+        return self._own if self._own and not self._session.bundle else super()._described()
+
+    def predict_files(
+        self, paths: list[Path], wanted: Wanted, saved_as: str | None
+    ) -> Iterator[Prediction | CutlineError]:
+        """`saved_as` is the suffix of the files that the outputs will go to."""
+
+        def run(path: Path, slot: Slot) -> Prediction | CutlineError:
             try:
-                arguments = runner.as_taken(read_input(path, preprocess))
-                return self._run(map_leaves(to_tensor, arguments) if as_tensors else arguments, slot)
+                if is_arrays(path):
+                    return self._predict_arrays(path, slot, wanted, as_tensors=saved_as == ".pt")
+                return self._predict(picture_from(path), slot, wanted, whole=saved_as is not None)
             except OWN_FAULTS as error:
                 return error
 
         return self._overlap(paths, run) if len(paths) > 1 else (run(path, Slot()) for path in paths)
+
+    def _predict_arrays(self, path: Path, slot: Slot, wanted: Wanted, as_tensors: bool) -> Prediction:
+        given = read_input(path, None)
+        arguments, meaning = self._session.runner.as_taken(given), self._described()[1]
+        result = self._run(map_leaves(to_tensor, arguments) if as_tensors else arguments, slot)
+        height, width = (1, 1, *next(tensors_in(given, arrays=True)).shape)[-2:]
+        answer = read_answer(
+            result.output, meaning, View.of(height, width, None), *wanted, given[1].get("attention_mask")
+        )
+        return Prediction(**vars(answer), result=result)

@@ -142,7 +142,7 @@ def own_model(
 ) -> Source | None:
     """The model that `--source` names, if it is given."""
     if spec is None:
-        if weights or num_classes or random_weights:
+        if weights or num_classes is not None or random_weights:
             raise BadOption(
                 "--weights, --num-classes and --random-weights describe the model of --source, which is not given."
             )

@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import itertools
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,21 +9,24 @@ import typer
 
 from cutline.cli import flags, show
 from dag.scores import MIN_SCORE
-from shared.errors import (
-    BadOption,
-    CutlineError,
-    require,
-)
+from shared.errors import CutlineError, require
 from shared.options import ClientOptions, Connection, Goal, Placement
 
 if TYPE_CHECKING:
+    from cutline.cli.batch import FileSplit
+    from cutline.cli.report import Report
+    from dag.answers import Wanted
     from dag.bundle.manifest import Meaning
+    from shared.preprocess import Preprocess
 
 
 @flags.with_options(Placement, Goal, Connection)
 def infer(
     files: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="Photos, .npy or .npz files, or folders of them.")
+        list[str],
+        typer.Argument(
+            metavar="FILE...", help="Photos, .npy or .npz files, or folders of them; videos; cameras."
+        ),
     ],
     server: flags.Server,
     model: flags.Model,
@@ -31,95 +36,91 @@ def infer(
     num_classes: flags.NumClasses = None,
     random_weights: flags.RandomWeights = False,
     top: Annotated[int, typer.Option(min=1, help="How many classes to list with --json.")] = 5,
+    fps: Annotated[
+        float | None, typer.Option(help="Run at most this many of a video's frames a second.")
+    ] = None,
     out: Annotated[
-        Path | None, typer.Option(help="Save the output: a .npy, .npz or .pt file, or a folder.")
+        Path | None,
+        typer.Option(
+            help="Save the output: a .npy, .npz or .pt file, or a folder. Embeddings go into one .npz."
+        ),
     ] = None,
     min_score: Annotated[
         float, typer.Option(min=0, max=1, help="Leave out boxes, and further labels, below this.")
     ] = MIN_SCORE,
     draw: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Save each photo here, with its boxes or masks.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Save each photo or video here, with its boxes or masks."),
     ] = None,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Run files through a served model. Several files overlap on the device, the link and the server."""
-    from cutline.cli.answers import Answers
-    from cutline.cli.batch import OWN_FAULTS, FileSplit
-    from cutline.files.inputs import expand
-    from cutline.files.outputs import save_output
+    """Run photos, arrays, videos or a camera through a served model."""
+    from cutline.cli.answers import LISTED, Answers
+    from cutline.cli.batch import FileSplit
+    from cutline.cli.report import Report
+    from cutline.cli.targets import output_files, picture_files
+    from cutline.files.inputs import expand, is_video
+    from dag.answers import Wanted
     from edge_client.api import open_split
 
-    paths = expand(files)
-    targets = _targets(paths, out)
-    if draw and any(path.resolve().parent == draw.resolve() for path in paths):
-        raise BadOption(f"{draw} holds the photos themselves. Choose another folder for --draw.")
-    pictures = _files_in(draw, paths, ".jpg", "--draw") if draw else {}
-    show.refuse_overwrite(out, weights)
-    if saves_tensors := bool(out and out.suffix.lower() == ".pt"):
+    names = [str(one) for given in files for one in ([given] if is_video(given) else expand([Path(given)]))]
+    is_many = names != [str(Path(files[0]))] or is_video(files[0])
+    may_be_matrix = out is not None and out.suffix.lower() == ".npz" and is_many
+    outputs = output_files(names, out) if out and not may_be_matrix else {}
+    pictures = picture_files(names, draw) if draw else {}
+    show.refuse_overwrite(out, weights, *map(Path, names))
+    if out and out.suffix.lower() == ".pt":
         require("torch", "torch")
     own = flags.own_model(source, weights, num_classes, random_weights)
-    failures = 0
     with open_split(
         FileSplit, server, model, own.model if own else None, ClientOptions.of(**options)
     ) as split:
-        described = split.bundle.manifest if split.bundle else own
-        assert described is not None
-        meaning = split.bundle.manifest.meaning if split.bundle else _own_meaning(own, paths[0])
-        answers = Answers(described.preprocess, meaning, top, min_score, as_json)
-
-        results = split.run_files(paths, described.preprocess, saves_tensors)
-        for path, result in zip(paths, results, strict=True):
-            try:
-                if isinstance(result, CutlineError):
-                    raise result
-                saved = {key: files[path] for key, files in (("out", targets), ("drawn", pictures)) if files}
-                if targets:
-                    save_output(result.output, targets[path])
-                if pictures:
-                    answers.draw(path, result.output, pictures[path])
-                answers.print(path, result, saved)
-            except OWN_FAULTS as error:
-                failures += 1
-                message = f"error: {error}" if str(path) in str(error) else f"error: {path}: {error}"
-                show.err.print(show.plain(message), style="red")
+        meaning = split.meaning(lambda: _own_meaning(own, Path(names[0])))
+        matrix = out if may_be_matrix and meaning.task == "embedding" else None
+        if out and may_be_matrix and not matrix:
+            outputs = output_files(names, out)
+        with closing(Report(Answers(meaning, min_score, as_json), outputs, pictures, matrix)) as report:
+            failures = _run(split, names, Wanted(top if as_json else LISTED + 1, min_score), fps, report)
     if failures:
         raise typer.Exit(1)
 
 
-def _own_meaning(source: Any, sample: Path) -> Meaning:
-    """For as long as the server, which has the bundle, has never been reached."""
+def _run(split: FileSplit, names: list[str], wanted: Wanted, fps: float | None, report: Report) -> int:
+    """Returns how many inputs failed."""
+    from cutline.cli.batch import OWN_FAULTS
+    from cutline.files.inputs import is_video
+    from edge_client.pictures.sources import name_of
+
+    failures, saved_as = 0, next((file.suffix.lower() for file in report.outputs.values()), None)
+    for are_videos, group in ((key, list(group)) for key, group in itertools.groupby(names, is_video)):
+        predictions = split.predict_files([] if are_videos else list(map(Path, group)), wanted, saved_as)
+        for name in group:
+            try:
+                if are_videos:
+                    video = int(name) if name.isdecimal() else name
+                    report.video(
+                        name, video, split.watch(video, fps, top=wanted.top or 1, min_score=wanted.min_score)
+                    )
+                elif isinstance(prediction := next(predictions), CutlineError):
+                    raise prediction
+                else:
+                    report.file(name, prediction)
+            except OWN_FAULTS as error:
+                failures, shown = failures + 1, name_of(name)
+                show.err.print(
+                    show.plain(f"error: {error}" if shown in str(error) else f"error: {shown}: {error}"),
+                    style="red",
+                )
+    return failures
+
+
+def _own_meaning(source: Any, sample: Path) -> tuple[Preprocess | None, Meaning]:
     from cutline.models.example import example_for
     from dag.pytorch.meaning import meaning_of
 
     args, kwargs = example_for(source, source.preprocess, None if source.preprocess else sample, None)
     shape = (*args, *kwargs.values())[0].shape
-    return meaning_of(source.model, lambda: source.model(*args, **kwargs), shape, source.task, source.labels)
-
-
-def _targets(paths: list[Path], out: Path | None) -> dict[Path, Path]:
-    from cutline.files.outputs import SUFFIXES
-
-    if out is None:
-        return {}
-    if out.suffix.lower() in SUFFIXES:
-        if len(paths) > 1:
-            raise BadOption(f"There are {len(paths)} inputs, so --out must be a folder, not {out}.")
-        show.refuse_overwrite(out, *paths)
-        return {paths[0]: out}
-    if out.is_file() or (out.suffix and not out.is_dir()):
-        raise BadOption(
-            f"--out takes a folder, or a file that ends in {', '.join(SUFFIXES)}; {out} is neither."
-        )
-    return _files_in(out, paths, ".npz", "--out")
-
-
-def _files_in(folder: Path, paths: list[Path], suffix: str, flag: str) -> dict[Path, Path]:
-    targets: dict[Path, Path] = {}
-    inputs, taken = {path.resolve() for path in paths}, set()
-    for number, path in enumerate(paths):
-        stem = path.stem if path.stem.lower() not in taken else f"{path.stem}-{number}"
-        taken.add(stem.lower())
-        targets[path] = folder / f"{stem}{suffix}"
-        if targets[path].resolve() in inputs:
-            raise BadOption(f"{targets[path]} is an input, so it is not overwritten. Choose another {flag}.")
-    return targets
+    meaning = meaning_of(
+        source.model, lambda: source.model(*args, **kwargs), shape, source.task, source.labels
+    )
+    return source.preprocess, meaning.model_copy(update=source.embedding)

@@ -62,10 +62,9 @@ def prepare(
 
     capture = require("dag.capture.build", "prepare")
     from cutline.files.labels import read_labels
-    from cutline.models.example import example_for
+    from cutline.models.example import example_for, preprocess_for
     from cutline.models.pytorchtool import load_layers
     from cutline.models.sources import load_model
-    from cutline.models.transforms import override
 
     names = read_labels(labels) if labels else None
     if layers and dag:
@@ -77,7 +76,7 @@ def prepare(
         )
     for note in source.notes:
         show.err.print(note)
-    preprocess = override(source.preprocess, size=sides, mean=means, std=stds, input_shape=shape)
+    preprocess = preprocess_for(source, size=sides, mean=means, std=stds, input_shape=shape)
     args, kwargs = example_for(source, preprocess, example, shape)
     recipe = capture.Recipe(
         depth,
@@ -90,6 +89,7 @@ def prepare(
         flags.names(outputs) or source.outputs,
         task or (None if outputs else source.task),
         public_example=example is None,
+        embedding=source.embedding,
     )
     bundle = capture.build_bundle(source.model, args, kwargs, out, recipe)
 
@@ -124,5 +124,11 @@ def _describe(meaning: Meaning) -> str:
     line = f"Task: {meaning}" + f", {count:,} {noun[count > 1]}" * bool(count)
     if labels := meaning.labels:
         line += f" ({', '.join(labels[:3] + ['...'] * (len(labels) > 3))})"
+    if grid := meaning.grid:
+        line += f", in the layout of YOLO{'v5' if grid.objectness else 'v8'}"
+    line += (
+        f", pooled by {' and '.join(meaning.pooling)}" * bool(meaning.pooling)
+        + ", normalised" * meaning.normalised
+    )
     line += f", in {meaning.output}" * (meaning.output != "output" and meaning.task != "detection")
     return f"{line}." + " The model does not say so: give --task if it is wrong." * meaning.assumed

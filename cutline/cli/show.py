@@ -57,14 +57,19 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode(), flush=True)
 
 
-def progress() -> Progress:
+def progress(below_results: bool = False) -> Progress:
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         MofNCompleteColumn(),
         TimeRemainingColumn(),
     )
-    return Progress(*columns, console=Console(stderr=True), redirect_stdout=False, refresh_per_second=2)
+    return Progress(
+        *columns,
+        console=Console(stderr=True),
+        redirect_stdout=below_results and out.is_terminal,
+        refresh_per_second=2,
+    )
 
 
 def save(path: Path, data: str | bytes) -> None:

@@ -16,6 +16,8 @@ from shared.photos import HEIC, photo_array, unreadable
 from shared.preprocess import Preprocess
 
 _ARRAYS = {".npy", ".npz"}
+_VIDEOS = ".mp4 .m4v .mov .mkv .webm .avi .ts .mts .m2ts .flv .mpg .mpeg .wmv .3gp .ogv .h264 .264 .h265 .hevc .mjpeg"
+VIDEOS = set(_VIDEOS.split())
 _PHOTOS = {
     ".jpg",
     ".jpeg",
@@ -50,6 +52,14 @@ def expand(paths: Iterable[Path]) -> list[Path]:
             raise BadInput(f"The folder {path} holds no photos, .npy or .npz files. Check the path.")
         files += found
     return files
+
+
+def is_video(given: str) -> bool:
+    """By its name: a video file, an address, or a camera's number or device."""
+    is_camera = re.match(r"\w+://|/dev/video|video=", given) or (
+        given.isdecimal() and not Path(given).exists()
+    )
+    return bool(is_camera) or (Path(given).suffix.lower() in VIDEOS and not Path(given).is_dir())
 
 
 def is_arrays(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""A photo with a detector's boxes or a segmenter's masks drawn on it."""
+"""A photo with its boxes, its masks or its best label drawn on it."""
 
 from __future__ import annotations
 
@@ -47,10 +47,7 @@ class _Canvas:
         self._draw.text((x + self.line, y), text, "black", self._font)
 
 
-def drawn(photo: Image.Image, answer: Answer, view: View) -> Image.Image | None:
-    """None if the task gives neither boxes nor segments."""
-    if answer.boxes is None and answer.segments is None:
-        return None
+def drawn(photo: Image.Image, answer: Answer, view: View) -> Image.Image:
     canvas, boxes = _Canvas(photo, view), (answer.boxes or ())[::-1]  # the surest on top
     for one in boxes:
         if one.mask is not None:
@@ -66,4 +63,6 @@ def drawn(photo: Image.Image, answer: Answer, view: View) -> Image.Image | None:
     for line, part in enumerate(segments):
         if part.share >= _NAMED_SHARE and (y := line * canvas.tag_height) < 0.9 * photo.height:
             canvas.tag(0, y, f"{part.label} ({part.share:.1%})", _colour(part.index))
+    for best in answer.top[:1]:
+        canvas.tag(0, 0, f"{best.label} {best.score:.0%}", _colour(best.index))
     return canvas.image

@@ -57,7 +57,7 @@ class _Wire:
 
 class _Proxy:
     def __init__(self, target: tuple[str, int], shaping: Shaping) -> None:
-        self._target = target
+        self._target, self.up_bytes = target, 0
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.reshape(shaping)
 
@@ -89,6 +89,7 @@ class _Proxy:
         with suppress(OSError):
             while data := source.recv(self._wires[direction].slice_bytes):
                 now = time.perf_counter()
+                self.up_bytes += 0 if direction else len(data)
                 left_at = self._wires[direction].send(len(data), now)
                 slices.put((left_at + self._delay_s, data))
                 time.sleep(max(left_at - now - 10 * _TICK_S, 0))
@@ -110,6 +111,7 @@ class ShapedLink:
     port: int
     pid: int
     reshape: Callable[[Shaping], object]  # also restarts a trace
+    up_bytes: Callable[[], int]  # all that has gone towards the target
 
 
 @contextmanager
@@ -124,24 +126,25 @@ def shaped_link(target: tuple[str, int], shaping: Shaping) -> Iterator[ShapedLin
         assert process.stdin and process.stdout
         orders, replies = process.stdin, process.stdout
 
-        def reshape(shaping: Shaping) -> int:
-            orders.write(json.dumps({"target": target, "shaping": vars(shaping)}).encode() + b"\n")
+        def ask(shaping: Shaping | None) -> list[int]:
+            orders.write(
+                json.dumps({"target": target, "shaping": shaping and vars(shaping)}).encode() + b"\n"
+            )
             orders.flush()
-            return int(replies.readline())
+            return json.loads(replies.readline())
 
-        yield ShapedLink(reshape(shaping), process.pid, reshape)
+        yield ShapedLink(ask(shaping)[0], process.pid, ask, lambda: ask(None)[1])
 
 
 def _main() -> None:
     proxy = None
-    for line in sys.stdin:
-        order = json.loads(line)
-        shaping = Shaping(**order["shaping"])
+    for order in map(json.loads, sys.stdin):
         if proxy is None:
-            proxy = _Proxy(tuple(order["target"]), shaping)
+            proxy = _Proxy(tuple(order["target"]), Shaping(**order["shaping"]))
             threading.Thread(target=proxy.accept, daemon=True).start()
-        proxy.reshape(shaping)
-        print(proxy.listener.getsockname()[1], flush=True)
+        elif order["shaping"]:
+            proxy.reshape(Shaping(**order["shaping"]))
+        print(json.dumps([proxy.listener.getsockname()[1], proxy.up_bytes]), flush=True)
 
 
 if __name__ == "__main__":

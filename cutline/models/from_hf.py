@@ -16,6 +16,7 @@ import torch
 
 from cutline.models import checkpoints
 from cutline.models.example import PHOTO
+from cutline.models.pooling import with_pooling
 from cutline.models.request import Labels, Request, Source
 from cutline.models.transforms import Unstorable
 from shared.errors import BadOption, UnknownModel, one_line, require
@@ -72,7 +73,7 @@ def load(repo: str, request: Request) -> Source:
             source = replace(source, outputs=["last_hidden_state"])
         if model.main_input_name == "pixel_values":
             return _for_photos(transformers, repo, source)
-        return _with_example(transformers, repo, source)
+        return _with_example(transformers, repo, with_pooling(repo, source))
 
 
 def _class_of(transformers: Any, config: Any, request: Request) -> tuple[Any, str]:

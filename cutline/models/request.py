@@ -28,6 +28,7 @@ class Source:
     outputs: list[str] | None = None  # the fields that are kept unless --outputs says otherwise
     # classification, multi-label, detection, segmentation, embedding or regression, where the source knows it
     task: str | None = None
+    embedding: dict[str, Any] | None = None  # the publisher's pooling, as fields of `Meaning`
     unstorable: str | None = None  # why a bundle cannot hold the publisher's preprocessing
 
     def for_photos(self, transform: Any, channels: int | None = None) -> Source:
@@ -61,6 +62,8 @@ class Request:
         )
 
     def notes(self, published_classes: int) -> list[str]:
+        if self.num_classes == 0:
+            return []
         if self.pretrained and self.changes_head(published_classes):
             return [
                 f"The new head for {self.num_classes} classes is random. Give --weights for a trained one."

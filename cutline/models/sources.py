@@ -29,8 +29,10 @@ def load_model(
     """
     if weights and random_weights:
         raise BadOption("--weights and --random-weights contradict each other. Give only one of them.")
-    if num_classes is not None and num_classes < 1:
-        raise BadOption(f"--num-classes must be 1 or more, not {num_classes}.")
+    if num_classes is not None and num_classes < (not spec.startswith("timm:")):
+        raise BadOption(
+            f"--num-classes must be 1 or more, or 0 for the embedding of a timm model, not {num_classes}."
+        )
     family, _, name = spec.partition(":")
     if family in _FAMILIES and name:
         load = _FAMILIES[family]

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from dag.bundle.keywords import as_prepared
 from dag.bundle.manifest import Manifest, Signature, ValueInfo
@@ -15,6 +16,7 @@ from dag.graph.sizes import Shapes, describe, evaluate, holds
 from dag.graph.structure import Structure, flatten, unflatten
 from shared.arrays import FLOATS, Tagged, dtype_name, from_float32
 from shared.errors import BadInput
+from shared.photos import needed, preprocessed
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -96,6 +98,10 @@ def as_example_takes(manifest: Manifest, args: Sequence[Any], kwargs: Mapping[st
             leaf = leaf[None]
         leaves.append(_cast(leaf, info.dtype or "float32"))
     return unbind(signature, leaves)
+
+
+def photo_arguments(manifest: Manifest, image: Image.Image) -> Arguments:
+    return as_example_takes(manifest, (preprocessed(needed(manifest.preprocess), image),), {})
 
 
 def _cast(leaf: np.ndarray, dtype: str) -> Any:

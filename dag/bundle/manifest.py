@@ -73,6 +73,13 @@ class Outline(BaseModel):
     attributes: dict[str, dict[str, Any]] = {}  # plain ones, of the model ("") and of its children
 
 
+class Grid(BaseModel):
+    """YOLO's output: for each cell a box's centre and sides, and then its scores."""
+
+    objectness: bool  # v5 has one more score, for there being an object at all
+    cells_last: bool  # v8 has a column for each cell, and v5 a row
+
+
 class Meaning(BaseModel):
     """What the model's answer means. It is decided once, in dag/bundle/tasks.py, and is no part of the fingerprint."""
 
@@ -83,6 +90,11 @@ class Meaning(BaseModel):
     classes: int | None = None
     labels: list[str] | None = None  # by index. One logit may have two, for no and for yes
     assumed: bool = False  # neither the user, the publisher nor the model said what the task is
+    grid: Grid | None = None
+    pooling: list[
+        Literal["cls", "mean", "max", "lasttoken"]
+    ] = []  # of an embedding's tokens, joined in this order
+    normalised: bool = False  # an embedding is then scaled to a length of 1
 
     def label(self, index: int) -> str:
         return self.labels[index] if self.labels and 0 <= index < len(self.labels) else str(index)

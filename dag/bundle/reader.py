@@ -118,6 +118,12 @@ class Bundle:
     def inputs(self) -> tuple[Value, ...]:
         return tuple((INPUT, index) for index in range(len(self.manifest.nodes[INPUT].outputs)))
 
+    @cached_property
+    def takes_photos(self) -> bool:
+        """Whether a server can make the model's whole answer from a photo."""
+        is_returned = any(value in self.inputs for value in self.graph.outputs) and self.kind.has_layers
+        return self.manifest.preprocess is not None and len(self.inputs) == 1 and not is_returned
+
     def cut(self, spec: str | Mapping[str, int]) -> Cut:
         return self._named_cut(spec) if isinstance(spec, str) else resolve_cut(self.graph, spec)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from dag.bundle.endings import LINEAR, LOG_SOFTMAX, SIGMOID, SOFTMAX, Ending
+from dag.bundle.grids import grid_meaning
 from dag.bundle.labels import published
 from dag.bundle.manifest import Meaning, Task
 from shared.errors import BadOption, suggest
@@ -26,7 +27,7 @@ _SCORES = ("logits", "out")
 _VECTORS = ("sentence_embedding", "image_embeds", "text_embeds", "embedding", "embeddings")
 _QUERIES, _LISTS = {"logits", "pred_boxes"}, {"0.boxes", "0.scores", "0.labels"}
 _NEEDS = {
-    "detection": "logits and pred_boxes, or a list of boxes, scores and labels",
+    "detection": "logits and pred_boxes, a list of boxes, scores and labels, or YOLO's grid",
     "segmentation": "scores of shape (batch, classes, height, width)",
     "embedding": "a vector of floating-point values",
     "regression": "floating-point values",
@@ -59,6 +60,10 @@ def decide(seen: Evidence, task: Task | None, labels: list[str] | None) -> Meani
     names = seen.outputs.keys()
     if task in (None, "detection") and (names >= _QUERIES or names >= _LISTS):
         return _detector(seen, labels)
+    if task in (None, "detection") and (
+        found := grid_meaning(seen.outputs, seen.input_shape, labels, task is not None)
+    ):
+        return found
     vectors = (
         *_VECTORS,
         *["pooler_output"] * (len(seen.input_shape) == 4),
@@ -75,6 +80,8 @@ def decide(seen: Evidence, task: Task | None, labels: list[str] | None) -> Meani
         )
     if output is None:
         return Meaning(labels=labels or None)
+    if task == "embedding" and seen.outputs[output].ndim == 3:
+        return Meaning(task=task, output=output, pooling=["mean"])
     assumed = False
     if task is None:
         task, assumed = _likely_task(seen, output, bool(labels))

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dag.bundle.grids import letterboxed
 from dag.bundle.labels import Labels
 from dag.bundle.manifest import ONNX, Manifest
 from dag.bundle.reader import Bundle
@@ -65,6 +66,7 @@ class Recipe:
     outputs: Sequence[str] | None = None
     task: str | None = None
     public_example: bool = False  # it is Cutline's own, and is stored as it is
+    embedding: Mapping[str, Any] | None = None  # the publisher's pooling, as fields of `Meaning`
 
 
 class Prepared(Bundle):
@@ -154,6 +156,10 @@ def _run_example(model: nn.Module, manifest: Manifest, example: Leaves, recipe: 
     check_history(model, signature, example, first)
     with preserved(model, parameters=False):
         manifest.meaning = meaning_of(model, call, example[0].shape, recipe.task, recipe.labels)
+    if manifest.meaning.grid:
+        manifest.preprocess = letterboxed(manifest.preprocess)
+    if manifest.meaning.task == "embedding":
+        manifest.meaning = manifest.meaning.model_copy(update=recipe.embedding)
     with preserved(model, parameters=False), TensorsRead() as read:
         probes.try_model(model, signature, probes.varied(example, seed=1))
     leaves = example if recipe.public_example else made_up(model, manifest, example)

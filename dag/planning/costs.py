@@ -46,6 +46,10 @@ class Machine:
     def layer_ms(self) -> Mapping[str, float]:
         return self.times[self.engine]
 
+    def decode_ms(self, pixels: float) -> float:
+        """A first guess at decoding and resizing a picture, from the JPEG codec, whose pixels are 12 bytes each."""
+        return self.codecs.get("jpeg98", CodecSpeed()).decode_ms_per_mb * pixels * 12e-6
+
     def at(self, precision: str) -> Machine | None:
         engine = next((engine for engine in self.times if engine.precision == precision), None)
         return engine and replace(self, times={engine: self.times[engine], **self.times})
@@ -65,6 +69,7 @@ class Costs:
     by_row: bool = False  # whether some rows of a batch can be run without the others
     warnings: Sequence[str] = ()
     input_names: Sequence[str] = ()
+    takes_photos: bool = False  # whether a call may have a source to send
 
     def at(self, precisions: Precisions) -> Costs | None:
         """These costs at other precisions, if both machines can run them."""

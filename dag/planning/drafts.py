@@ -7,11 +7,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, partial
 
 from dag.graph.cuts import resolve_cut
+from dag.graph.nodes import INPUT
 from dag.planning.costs import Costs
 from dag.planning.passes import pass_at, with_codec, with_trial
 from dag.planning.plan import Check, Pass, Plan
 from shared.calibration import Precisions, sure_agreement
-from shared.codecs import CODECS, RAW, Codec
+from shared.codecs import CODECS, RAW, SOURCE, Codec
 
 
 def calibrated_passes(
@@ -39,7 +40,7 @@ def calibrated_passes(
         if not (codec and is_wanted and (base := unsent(trial.cut, trial.precisions))):
             continue
         if codec.exact and not base.local:
-            suitable = [one for one in codecs if one.exact]
+            suitable = [one for one in codecs if one.exact and (one is not SOURCE or trial.cut == INPUT)]
         else:
             suitable = [codec] * (base.local or pinned in (None, codec))
         yield from (with_trial(with_codec(costs, base, cut_named(trial.cut), one), trial) for one in suitable)

@@ -14,7 +14,7 @@ from dag.graph.nodes import INPUT, OUTPUT, Value
 from dag.planning.costs import Costs, Machine
 from dag.planning.plan import Pass, Transfer
 from shared.calibration import Trial
-from shared.codecs import PIXELS, RAW, ZSTD, Codec
+from shared.codecs import PIXELS, RAW, SOURCE, ZSTD, Codec
 from shared.messages import CodecSpeed
 
 _FREE = CodecSpeed()
@@ -117,7 +117,7 @@ def with_trial(one: Pass, trial: Trial | None) -> Pass:
 def prefix_passes(costs: Costs, codecs: Sequence[Codec], earliest: frozenset[str]) -> Iterator[Pass]:
     """For each codec, one pass per prefix of the stored order that uses the server.
 
-    `pixels` is left out where it would do just what `zstd` does.
+    `pixels` is left out where it would do just what `zstd` does, and `source` is for the input alone.
     """
     graph = costs.graph
     if not graph.layers:
@@ -150,6 +150,7 @@ def prefix_passes(costs: Costs, codecs: Sequence[Codec], earliest: frozenset[str
     for codec in codecs:
         twin = codec is PIXELS and ZSTD in codecs
         wanted = [index for index, (_, images) in enumerate(kinds) if images or not twin]
+        wanted = wanted[:1] if codec is SOURCE else wanted
         needed = [span for span in sent if wanted and span[1] <= wanted[-1]]
         up = totals(needed, [upload(costs, span[0], codec) for span in needed], len(Transfer()))
         down = totals(returned, [download(costs, span[0], codec) for span in returned], len(Transfer()))

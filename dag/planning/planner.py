@@ -16,7 +16,7 @@ from dag.planning.passes import pass_at, prefix_passes, with_codec, with_trial
 from dag.planning.plan import Pass, Plan
 from dag.planning.timing import Conditions, plan_times
 from shared.calibration import Precisions
-from shared.codecs import CODECS, PIXELS, RAW, ZSTD, Codec
+from shared.codecs import CODECS, PIXELS, RAW, SOURCE, ZSTD, Codec
 from shared.errors import NoPlan
 from shared.options import LINKS, Goal, Link
 
@@ -58,6 +58,8 @@ class Planner:
 
     def _useful_lossless_codecs(self) -> list[Codec]:
         measured = {name for payload in self.costs.payloads.values() for name in payload.packed_bytes}
+        if self.costs.takes_photos and (self._pinned_cut is None or self._pinned_cut.key == INPUT):
+            measured.add(SOURCE.name)
         return [codec for name, codec in CODECS.items() if codec is RAW or name in measured]
 
     def plan_at(self, cut: Cut, codec: Codec) -> Plan:
@@ -122,7 +124,7 @@ class Planner:
         if self._pinned_cut is None and self.costs.offered is None and self._codecs[0].exact:
             # `pixels` differs from `zstd` only on images.
             twins = PIXELS in self._codecs and not self._branches.hold_images
-            for codec in (one for one in self._codecs if not (twins and one is ZSTD)):
+            for codec in (one for one in self._codecs if one is not SOURCE and not (twins and one is ZSTD)):
                 best = self._across_branches(codec, now, best)
         best = min([*filter(None, [best]), *self._drafted(now, best)], key=score, default=None)
         if best is None:

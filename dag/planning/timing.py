@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from operator import add
 from typing import NamedTuple
 
 from dag.planning.energy import Power
-from dag.planning.plan import Pass, Plan
+from dag.planning.plan import Pass, Plan, Transfer
+from shared.codecs import SOURCE
 from shared.options import Link
 
 
@@ -58,6 +60,15 @@ class Times(NamedTuple):
 STAGES = [field.removesuffix("_ms") for field in Times._fields]
 
 
+class SourceCost(NamedTuple):
+    """Of an input that is still a photo's file or a video's packets. One end or the other must decode it."""
+
+    size_bytes: float
+    device_ms: float
+    server_ms: float
+    reply_bytes: float = math.inf  # if the server is asked for its findings alone
+
+
 @dataclass(frozen=True)
 class Conditions:
     """The link, and how far the present differs from the profiles and the calibration."""
@@ -69,17 +80,23 @@ class Conditions:
     size_factor: float = 1  # the inputs' size over the example's
     rows: int = 1  # in a call's batch
     redo_factor: float = 1  # 2 when twice as many rows are too close to call as among the samples
+    source: SourceCost | None = None
 
 
 def pass_times(one: Pass, now: Conditions, share: float = 1, trips: float = 1) -> Times:
     """For `share` of the call's rows."""
     size = now.size_factor * share
     device, server = now.device_factor * size, now.server_factor * size
+    source, up, down = now.source, one.up, one.down
+    decode_ms = source.device_ms * now.device_factor * trips if source else 0
     if one.local:
-        return Times(device_ms=one.device_ms * device)
-    up, down = one.up, one.down
+        return Times(device_ms=one.device_ms * device + decode_ms)
+    if source and one.codec is SOURCE:  # its figures are the call's own, and the others are the example's
+        decode_ms, whole = 0, now.size_factor
+        up = Transfer(source.size_bytes / whole, 0, source.server_ms / whole)
+        down = Transfer(source.reply_bytes / whole) if source.reply_bytes < math.inf else down
     return Times(
-        device_ms=one.device_ms * device,
+        device_ms=one.device_ms * device + decode_ms,
         encode_ms=max(up.device_ms + down.device_ms, 0) * device
         + one.device_call_ms * now.device_factor * trips,
         upload_ms=now.link.upload_ms(max(up.size_bytes, 0) * size),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dag.bundle.calls import Arguments, as_example_takes, unbind
 from dag.bundle.reader import Bundle
@@ -20,6 +20,9 @@ from edge_client.routing.records import Change, Size
 from shared.errors import BadInput
 from shared.messages import Profile
 
+if TYPE_CHECKING:
+    from edge_client.pictures.call import PictureCall
+
 
 class Call(NamedTuple):
     arguments: Arguments
@@ -28,6 +31,7 @@ class Call(NamedTuple):
     change: Change | None = None
     deliver: Callable[[Any], Any] = lambda output: output  # as its caller expects it
     is_redo: bool = False
+    source: PictureCall | None = None  # then its leaves are blank until that is decoded
 
 
 class Reply(NamedTuple):
@@ -49,6 +53,7 @@ class Head(NamedTuple):
 
 class Runner(ABC):
     engine: str
+    trusts_server = True  # False if it must see each reply before that counts
 
     def __init__(self, device: Any) -> None:
         self.device, self.device_kind = str(device), device_kind(device)

@@ -86,7 +86,7 @@ class WholeModelRunner(Runner):
 
 
 class HookRunner(BundleRunner):
-    engine = "hooks"
+    engine, trusts_server = "hooks", False
 
     def __init__(self, bundle: Bundle, model: nn.Module) -> None:
         super().__init__(bundle, device_of(model))

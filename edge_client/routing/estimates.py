@@ -78,6 +78,7 @@ class Estimates:
         self.link_timed_at = self._device_timed_at = self._doubted_at = -math.inf
         self.rtt_in_doubt = False
         self.redos = RedoRate()
+        self.decoding = Typical(1)  # the time that pictures take to decode, over the first guess
 
     def conditions(self, size: Size) -> Conditions:
         """What to plan for."""
@@ -92,7 +93,9 @@ class Estimates:
         down = max(rate / self._down_over_up, _SLOWEST_MBPS) if self._down_over_up else None
         link = Link(bandwidth_mbps=rate, rtt_ms=self.rtt_ms, downlink_mbps=down)
         machines = self._device.value, self.server.value
-        return Conditions(link, self._queue.value, *machines, size.factor, size.rows, self.redos.value)
+        return Conditions(
+            link, self._queue.value, *machines, size.factor, size.rows, self.redos.value, size.source
+        )
 
     def add_pass(self, record: Record, others: int, quiet: bool, now: float) -> None:
         """`others` of this device's requests overlapped it. Unless it was `quiet`, engines were being made."""
@@ -119,6 +122,9 @@ class Estimates:
         self._device.add(factor)
         self._device_timed_at = now
         return 0.8 < factor / self._device.value < 1.25
+
+    def add_decoding(self, taken_ms: float, guessed_ms: float) -> None:
+        self.decoding.add(taken_ms / max(guessed_ms * self._device.value, 1e-3))
 
     def _is_stale(self, now: float) -> bool:
         return self._device.value > _SLOWED and now - self._device_timed_at > _STALE_S

@@ -16,6 +16,7 @@ from dag.planning.plan import Pass, Plan
 from edge_client.routing.records import Size
 from shared.arrays import STORAGE
 from shared.calibration import FLOAT32
+from shared.codecs import SOURCE
 from shared.errors import NoPlan
 
 _PREDICTION_ERROR = 1.2  # a request may be this much larger than predicted
@@ -42,7 +43,7 @@ class MemoryLimit:
         self._at = lru_cache(32)(partial(_costs_at, bundle))
 
     def need_mb(self, cut: str, size: Size) -> float:
-        costs, needs = self._at(size)
+        costs, needs = self._at(Size(size.factor, size.shapes))
         if cut not in needs:
             head = self._bundle.cut(cut).device
             *_, needs[cut] = head_memory(costs, [layer for layer in costs.graph.layers if layer in head])
@@ -75,9 +76,12 @@ class RequestLimit:
 
     def learn(self, refused: Pass, size: Size, sent_bytes: int, why: str) -> None:
         self._sent_bytes = min(self._sent_bytes, sent_bytes / _PREDICTION_ERROR)
-        self._raw_bytes = min(self._raw_bytes, refused.up.raw_bytes * size.factor)
+        if not (size.source and refused.codec is SOURCE):
+            self._raw_bytes = min(self._raw_bytes, refused.up.raw_bytes * size.factor)
         self.why = why
 
     def admits(self, one: Pass, size: Size) -> bool:
         sent_bytes, raw_bytes = one.up.size_bytes * size.factor, one.up.raw_bytes * size.factor
+        if size.source and one.codec is SOURCE:
+            sent_bytes = size.source.size_bytes
         return one.local or (sent_bytes < self._sent_bytes and raw_bytes < self._raw_bytes)

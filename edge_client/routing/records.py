@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from dag.planning.plan import Plan
-from dag.planning.timing import Conditions, pass_times
+from dag.planning.timing import Conditions, SourceCost, pass_times
 from edge_client.network.remote import Trip
 from shared import wire
 from shared.errors import BadInput, CutlineError, LayerFailed, Unauthorized, WeightsMismatch
@@ -23,6 +23,7 @@ class Size(NamedTuple):
 
     factor: float = 1  # their bytes over the example's. Costs are taken to grow in step.
     shapes: tuple[tuple[int, ...], ...] = ()
+    source: SourceCost | None = None
 
     @property
     def rows(self) -> int:

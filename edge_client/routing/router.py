@@ -16,7 +16,7 @@ from dag.graph.nodes import OUTPUT, Value
 from dag.planning.costs import Costs, Payload
 from dag.planning.plan import Pass, Plan
 from dag.planning.planner import Planner, Test
-from dag.planning.timing import Conditions, pass_times, plan_times
+from dag.planning.timing import Conditions, SourceCost, pass_times, plan_times
 from edge_client.network.remote import Trip
 from edge_client.routing.deadlines import Traffic
 from edge_client.routing.estimates import Estimates
@@ -180,6 +180,15 @@ class Router:
             times = plan_times(selection.current, self._conditions())
         return round(times.total_ms / max(times.slowest_ms, 1e-3) + 0.4) + 1
 
+    def source_cost(self, size_bytes: float, pixels: float, reply_bytes: float) -> SourceCost:
+        factor, costs = self.estimates.decoding.value, self.costs
+        return SourceCost(
+            size_bytes,
+            factor * costs.device.decode_ms(pixels),
+            factor * costs.server.decode_ms(pixels),
+            reply_bytes,
+        )
+
     def with_tail(self) -> bool:
         """Whether calls like the last one may be finished on the device."""
         return self.setup.can_finish and self._fits(self.local, self.size)
@@ -264,6 +273,10 @@ class Router:
         with self._lock:
             return self.estimates.add_device(local_ms, self.local.first.device_ms, self.clock())
 
+    def learn_decoding(self, taken_ms: float, pixels: float) -> None:
+        with self._lock:
+            self.estimates.add_decoding(taken_ms, self.costs.device.decode_ms(pixels))
+
     def learn_payloads(self, payloads: dict[Value, Payload]) -> None:
         """Plan from now on for inputs that compress like these."""
         costs, setup = self.costs.with_payloads(payloads), self.setup
@@ -275,10 +288,11 @@ class Router:
             for use, planner in planners.items():
                 self._selections[use] = Selection(planner, planner.repriced(self._selections[use].current))
 
-    def server_warmed(self, one: Pass, trip: Trip) -> None:
+    def server_warmed(self, one: Pass, trip: Trip | None = None) -> None:
         with self._lock:
             self.health.made_engine(one)
-            self.estimates.add_trip(trip, self.clock(), overlapped=self.in_flight > 0)
+            if trip:
+                self.estimates.add_trip(trip, self.clock(), overlapped=self.in_flight > 0)
 
     def server_found(self) -> None:
         with self._lock:

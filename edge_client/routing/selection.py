@@ -20,7 +20,15 @@ State = tuple[float, ...]
 
 def _state(now: Conditions) -> State:
     link, factors = now.link, (now.device_factor, now.server_factor, now.size_factor, now.redo_factor)
-    return link.bandwidth_mbps, link.downlink_mbps or 1, link.rtt_ms + now.queue_ms + 5, now.rows, *factors
+    source = (now.source.size_bytes + 2000, now.source.device_ms + 2) if now.source else (1, 1)
+    return (
+        *source,
+        link.bandwidth_mbps,
+        link.downlink_mbps or 1,
+        link.rtt_ms + now.queue_ms + 5,
+        now.rows,
+        *factors,
+    )
 
 
 def _is_like(old: State, new: State, drift: float) -> bool:

@@ -104,6 +104,23 @@ class Pixels(FloatCodec):
         return images.unpack_pixels(parts, shape)
 
 
+class Source(Pixels):
+    """The photo's own file or the video's own packets, which a request carries in place of tensors.
+
+    A call that has only a tensor gets `pixels`.
+    """
+
+    @property
+    def fallback(self) -> Codec:
+        return PIXELS
+
+    def pack(self, array: np.ndarray, dtype: str) -> None:
+        return None
+
+    def expected_bytes(self, size_bytes: float, packed_bytes: Mapping[str, float]) -> float:
+        return PIXELS.expected_bytes(size_bytes, packed_bytes)
+
+
 class Jpeg(FloatCodec):
     exact, for_images = False, True
 
@@ -189,10 +206,11 @@ def _from_bytes(data: np.ndarray, dtype: str, shape: Shape) -> np.ndarray:
 
 
 RAW, ZSTD, PIXELS = Raw("raw"), Zstd("zstd"), Pixels("pixels")
+SOURCE = Source("source", timed_as="pixels")
 CODECS: dict[str, Codec] = {
     codec.name: codec
     for codec in (
-        *(RAW, ZSTD, PIXELS, Float16("float16")),
+        *(RAW, ZSTD, PIXELS, SOURCE, Float16("float16")),
         *map(Quantised, range(8, 1, -1)),
         *map(Jpeg, (100, 99, 98, 97, 95, 90, 75)),
     )

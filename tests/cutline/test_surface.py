@@ -21,7 +21,7 @@ COMMANDS = {
     "serve": "host port tls-cert tls-key insecure device engine token trust-code precision max-batch max-queue "
     "max-queue-mb max-body-mb engine-cache-mb keep-old-s",
     "infer": f"{ACCESS} {GOAL} source {MODEL} cut codec engine device deadline-ms fallback version "
-    "top out min-score draw json",
+    "top fps out min-score draw json",
     "profile": f"{ACCESS} source {MODEL} engine device max-memory-mb repeats csv json",
     "plan": f"{ACCESS} {GOAL} {LINK} slowdown cut codec engine dag costs device-costs server-costs json",
     "bench": f"{ACCESS} {GOAL} {LINK} slowdown source {MODEL} codec engine device trace cuts inputs repeats csv plot json",
@@ -51,7 +51,15 @@ def parameters(function):
 
 
 def test_python_names():
-    assert cutline.__all__ == ["CutlineError", "Result", "Split", "connect", "create_app", "prepare"]
+    assert cutline.__all__ == [
+        "CutlineError",
+        "Prediction",
+        "Result",
+        "Split",
+        "connect",
+        "create_app",
+        "prepare",
+    ]
     assert list(parameters(cutline.prepare)) == [
         "model",
         "args",
@@ -72,10 +80,13 @@ def test_python_names():
     assert [name for name in dir(Split) if not name.startswith("_")] == [
         "close",
         "cuts",
+        "labels",
         "module",
+        "predict",
         "preprocess",
         "run",
         "stream",
+        "watch",
     ]
     fields = " ".join(field.name for field in dataclasses.fields(Result))
     assert fields == "output cut codec engines bytes_sent ran_locally timings fallback redone version index"

@@ -16,6 +16,8 @@ SEEN = {
     "split.run(1)": "Result",
     "split.run(1).timings": "dict[str, float]",
     "split.run(1).fallback": "str | None",
+    "split.predict('cat.jpg').top[0].score": "float",
+    "next(split.watch(0))": "Prediction",
     "split.cuts": "list[str]",
     "next(split.stream([1], results=True))": "Result",
     "cutline.prepare(model, (), 'out').cuts": "list[str]",

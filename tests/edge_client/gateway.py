@@ -32,9 +32,9 @@ class Visit(BaseHTTPRequestHandler):
             while data := (ready := select.select(other, [], [])[0][0]).recv(65536):
                 other[ready].sendall(data)
 
-    def ask(self):
+    def ask(self, port=None):
         """The server's status, headers and body."""
-        link, parts = HTTPConnection("127.0.0.1", self.server.behind), urlsplit(self.path)
+        link, parts = HTTPConnection("127.0.0.1", port or self.server.behind), urlsplit(self.path)
         link.request(self.command, f"{parts.path}?{parts.query}", self.body, dict(self.headers))
         with link.getresponse() as reply:
             answer = reply.status, {name.lower(): value for name, value in reply.getheaders()}, reply.read()
@@ -49,8 +49,8 @@ class Visit(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    def relay(self):
-        self.answer(*self.ask())
+    def relay(self, port=None):
+        self.answer(*self.ask(port))
 
 
 @contextmanager

@@ -1,0 +1,114 @@
+"""Decoding the photos and videos that clients send. What is kept of a video is only a cache."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from PIL import Image
+
+from shared import wire
+from shared.metadata import PHOTO_FORMATS, bare_photo
+from shared.photos import read_photo, upright
+from shared.video import MAX_PACKET_BYTES, MAX_PACKETS, Decoder, picture_of
+
+PIXELS_PER_MB = 500_000  # a picture's limit, for each megabyte of the body's
+_MAX_FRAME_PIXELS = 4096 * 2304
+_MAX_STREAMS, _MAX_HELD_BYTES, _IDLE_S = 64, 2 * 2**30, 60
+_DECODER_BYTES_PER_PIXEL = 30  # some twenty frames, between its references and those that wait
+_DECODE_S = 10  # for one frame, with all the packets that it needs
+_RECENT_REQUESTS = 32  # their packets are kept, since requests overtake each other
+
+
+class _Stream:
+    def __init__(self, track: wire.Track, max_pixels: int) -> None:
+        self.decoder, self.arrived = Decoder(track, max_pixels), asyncio.Event()
+        self.packets: dict[int, bytes] = {}
+        self._keys: deque[int] = deque(maxlen=_RECENT_REQUESTS)
+        self.packet_bytes, self.pixels, self.used_at = 0, 0, time.monotonic()
+
+    def add(self, frame: wire.Frame, data: list[bytes]) -> None:
+        self._keys.append(frame.key)
+        is_full = self.packet_bytes > 2 * MAX_PACKET_BYTES or len(self.packets) > 2 * MAX_PACKETS
+        oldest = frame.key if is_full else min(self._keys)
+        self.packets = {
+            number: one
+            for number, one in self.packets.items()
+            if oldest <= number and (number <= frame.last or not is_full)
+        }
+        self.packets.update(enumerate(data, frame.last + 1 - len(data)))
+        self.packet_bytes, self.used_at = sum(map(len, self.packets.values())), time.monotonic()
+        self.decoder.want(frame.number)
+        self.arrived.set()
+        self.arrived = asyncio.Event()
+
+    def decode(self, frame: wire.Frame, packets: list[bytes], orientation: int) -> Image.Image:
+        try:
+            decoded = self.decoder.frame(frame.key, packets, frame.number, _DECODE_S)
+        finally:
+            self.decoder.forget(frame.number)
+        self.pixels = decoded.width * decoded.height
+        return picture_of(decoded, orientation)
+
+
+class Sources:
+    """It belongs to the event loop. The functions that it returns are slow, and may run on any thread."""
+
+    def __init__(self, max_body_mb: float) -> None:
+        self._max_pixels = int(max_body_mb * PIXELS_PER_MB)
+        self._streams: OrderedDict[wire.Track, _Stream] = OrderedDict()
+
+    async def reader(self, source: wire.Source) -> Callable[[], Image.Image]:
+        if (frame := source.frame) is None:
+            return partial(self._photo, source)
+        if not frame.key <= frame.number <= frame.last < frame.key + 2 * MAX_PACKETS:
+            raise wire.BadSource(
+                f"A frame lies between its keyframe and its last packet, of {2 * MAX_PACKETS} at most."
+            )
+        stream, numbers = self._stream(frame.track), range(frame.key, frame.last + 1)
+        stream.add(frame, source.data[-len(numbers) :])
+        self._evict()
+        until = time.monotonic() + frame.patience_ms / 1000
+        while not all(map(stream.packets.__contains__, numbers)):
+            if (left_s := until - time.monotonic()) <= 0:
+                stream.decoder.forget(frame.number)
+                raise wire.MissingPackets(
+                    "The server lacks some of this frame's packets. Send them from the keyframe on."
+                )
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(stream.arrived.wait(), left_s)
+        return partial(
+            stream.decode, frame, [stream.packets[number] for number in numbers], source.orientation
+        )
+
+    def _photo(self, source: wire.Source) -> Image.Image:
+        try:
+            file = bare_photo(b"".join(source.data))
+        except ValueError as error:
+            raise wire.BadSource(f"The photo cannot be read: {error}.") from error
+        return upright(read_photo(file, self._max_pixels, PHOTO_FORMATS), source.orientation)
+
+    def _stream(self, track: wire.Track) -> _Stream:
+        if track not in self._streams:
+            self._streams[track] = _Stream(track, min(self._max_pixels, _MAX_FRAME_PIXELS))
+        self._streams.move_to_end(track)
+        return self._streams[track]
+
+    def _evict(self) -> None:
+        """The longest unused go first."""
+        streams, now = self._streams, time.monotonic()
+        held_bytes = sum(one.packet_bytes + one.pixels * _DECODER_BYTES_PER_PIXEL for one in streams.values())
+        while len(streams) > 1:
+            oldest = next(iter(streams.values()))
+            if (
+                len(streams) <= _MAX_STREAMS
+                and held_bytes <= _MAX_HELD_BYTES
+                and now - oldest.used_at < _IDLE_S
+            ):
+                return
+            held_bytes -= oldest.packet_bytes + oldest.pixels * _DECODER_BYTES_PER_PIXEL
+            streams.popitem(last=False)

@@ -1,0 +1,97 @@
+"""What `infer` does with each prediction: it prints it, saves it and draws it."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from cutline.cli import show
+from cutline.cli.answers import Answers
+from cutline.files.outputs import save_output
+from cutline.files.videos import video_writer
+from edge_client.pictures.prediction import Prediction
+from edge_client.pictures.sources import Video, is_camera, name_of, open_video
+from shared.errors import BadInput, BadOption
+
+
+@dataclass
+class Report:
+    answers: Answers
+    outputs: dict[str, Path]
+    pictures: dict[str, Path]
+    matrix: Path | None  # for every embedding, in place of `outputs`
+    _rows: list[tuple[str, int | None, float | None, np.ndarray]] = field(default_factory=list)
+
+    def file(self, name: str, prediction: Prediction) -> None:
+        saved = {
+            key: files[name] for key, files in (("out", self.outputs), ("drawn", self.pictures)) if files
+        }
+        if self.outputs:
+            save_output(prediction.result.output, self.outputs[name])
+        if self.pictures:
+            if prediction.view is None:
+                raise BadInput(f"{name} holds arrays, so there is no photo to draw on.")
+            if prediction.boxes is None and prediction.segments is None:
+                raise BadOption(
+                    "--draw needs a detector or a segmenter, and this model gives no boxes or masks."
+                )
+            _drawn(prediction).save(file := io.BytesIO(), "JPEG", quality=92)
+            show.save(self.pictures[name], file.getvalue())
+        self._print(name, prediction, saved)
+
+    def video(self, name: str, video: Video, predictions: Iterable[Prediction]) -> None:
+        with ExitStack() as stack:
+            write = stack.enter_context(video_writer(self.pictures[name])) if self.pictures else None
+            total = _seconds(video)
+            bar = stack.enter_context(show.progress(below_results=True))
+            task = bar.add_task(f"Seconds of {show.plain(name_of(video))}", total=total)
+            for prediction in predictions:
+                if write:
+                    write(_drawn(prediction), prediction.time_s or 0)
+                self._print(name_of(video), prediction, {})
+                bar.update(task, completed=int(prediction.time_s or 0))
+            bar.update(task, completed=total)
+        if write:
+            show.err.print(show.plain(f"Wrote {self.pictures[name]}."))
+
+    def _print(self, name: str, prediction: Prediction, saved: dict[str, Path]) -> None:
+        if self.matrix:
+            if prediction.embedding is None:
+                raise BadInput(
+                    f"{name} gives no single vector. Give one sample in each file, and a model that pools."
+                )
+            if self._rows and prediction.embedding.shape != self._rows[0][3].shape:
+                raise BadInput(f"{name} gives a vector of another length than {self._rows[0][0]}.")
+            self._rows.append((name, prediction.index, prediction.time_s, prediction.embedding))
+        self.answers.print(name, prediction, saved | ({"out": self.matrix} if self.matrix else {}))
+
+    def close(self) -> None:
+        if self.matrix and self._rows:
+            names, frames, times, vectors = zip(*self._rows, strict=True)
+            arrays = {"embeddings": np.stack(vectors), "files": np.array(names)}
+            if any(frame is not None for frame in frames):
+                arrays |= {
+                    "frames": np.array([frame or 0 for frame in frames]),
+                    "times_s": np.array([at or 0.0 for at in times]),
+                }
+            save_output(arrays, self.matrix)
+
+
+def _drawn(prediction: Prediction) -> Image.Image:
+    from cutline.files.pictures import drawn
+
+    assert prediction.view is not None
+    return drawn(prediction.image, prediction, prediction.view)
+
+
+def _seconds(video: Video) -> int | None:
+    if is_camera(video) or not Path(str(video)).is_file():
+        return None
+    with open_video(video) as container:
+        return container.duration and max(round(container.duration / 1e6), 1)
