@@ -28,6 +28,7 @@ UNTIMED = {  # the longest first
 TIMED = {
     "grid": [photos],
     "camera": [videos],
+    "camera_faults": [videos],
     "prediction": [photos],
     "overhead": [],
     "small_device": [photos],

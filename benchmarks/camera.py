@@ -98,12 +98,12 @@ def time_cell(url: str, spec: str, bundle: Bundle, clip: Path, link: str, count:
         with (
             slowed(),
             application(url, bundle.name, Scenario(link, LINKS[link]), **options) as (split, proxy),
+            closing(split.watch(clip)) as frames,
         ):
-            with closing(split.watch(clip)) as frames:
-                list(itertools.islice(frames, WARM_UP))
-                started, sent_bytes = time.perf_counter(), proxy.up_bytes()
-                predictions = list(itertools.islice(frames, count))
-                seconds, sent_bytes = time.perf_counter() - started, proxy.up_bytes() - sent_bytes
+            list(itertools.islice(frames, WARM_UP))
+            started, sent_bytes = time.perf_counter(), proxy.up_bytes()
+            predictions = list(itertools.islice(frames, count))
+            seconds, sent_bytes = time.perf_counter() - started, proxy.up_bytes() - sent_bytes
         relayed_s += relay_s(count - count // 2)
     plans = Counter("on the device" if one.result.ran_locally else one.result.codec for one in predictions)
     return Cell(

@@ -66,7 +66,7 @@ class Exchange:
         )
 
     async def run(self, request: wire.Request, ready_at: float | None = None) -> wire.Reply:
-        """It counts as queued from when it was `ready_at`, by default the arrival of its body."""
+        """`ready_at` is when its source had been decoded."""
         tail = exact_tail = None
         while tail is None or exact_tail is None:  # again only if the model was reloaded meanwhile
             served = self._state.model(self._name, request.fingerprint)
@@ -77,8 +77,10 @@ class Exchange:
             reply = wire.Reply(engine=served.engine_of(tail, ()), queue_ms=self._state.scheduler.queue_ms)
         else:
             size_bytes = sum(map(declared_bytes, request.tensors))
+            # On a CPU a batch of pictures saves nothing, and its replies would come in a burst that stalls their stream.
+            is_alone = ready_at is not None and served.device.type == "cpu"
             reply = self._reply = await self._queued(
-                Job(served, cut, request, tail, exact_tail, ready_at or self._arrived, size_bytes)
+                Job(served, cut, request, tail, exact_tail, ready_at or self._arrived, size_bytes, is_alone)
             )
         reply.receive_ms, reply.server_ms = (self._arrived - self._opened) * 1000, self.server_ms
         return reply

@@ -33,6 +33,7 @@ class Job:
     exact_tail: Any  # for the rows that fail the request's check
     arrived: float  # perf_counter, at the body's last byte
     decoded_bytes: int
+    is_alone: bool = False  # it is never batched
     done: Future[wire.Reply] = field(default_factory=Future)
     grown_bytes: int = 0  # see Served.grown_bytes
 
@@ -42,7 +43,11 @@ class Job:
         return timeout_ms is not None and (time.perf_counter() - self.arrived) * 1000 > timeout_ms
 
     def batches_with(self, other: Job) -> bool:
-        return self.tail is other.tail and self.request.shapes == other.request.shapes
+        return (
+            not (self.is_alone or other.is_alone)
+            and self.tail is other.tail
+            and self.request.shapes == other.request.shapes
+        )
 
 
 def run_batch(jobs: list[Job]) -> None:

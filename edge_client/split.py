@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 _LAST_REPORT_S = 0.5
+_STREAMED_FRAMES = 32  # in flight for all of a client's streams together, which is half a server's queue
 _ONE_CALLER = threading.RLock()
 _OPEN: WeakSet[Split] = WeakSet()
 
@@ -165,7 +166,13 @@ class Split:
             )
             return (run(frame, Slot()) for frame in newest)
         use: Use = "latest" if latest else "stream"
-        stream = Stream(frames, run, lambda: self._session.router.frames_in_flight(use), use)
+
+        def window() -> int:
+            return min(
+                self._session.router.frames_in_flight(use), max(_STREAMED_FRAMES // len(self._streams), 2)
+            )
+
+        stream = Stream(frames, run, window, use)
         self._streams.add(stream)
         return stream.answers()
 

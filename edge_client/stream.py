@@ -8,16 +8,17 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from edge_client.routing.records import Use
-from edge_client.routing.sharing import MAX_IN_FLIGHT
 from shared.errors import Unavailable
 
 _READER_GRACE_S = 0.5  # a reader blocked inside the caller's iterator cannot be interrupted
 _STALE_S = (
     0.5  # with `latest`, an answer that has waited this long for a slow caller gives way to a newer one
 )
+_FIRST_WINDOW = 3
 _NEVER = threading.Event()
 
 Frame = TypeVar("Frame")
@@ -63,18 +64,18 @@ class Stream(Generic[Frame, Answer]):
         self._frames, self._run, self._window, self._use = iter(frames), run, window, use
         self._latest = use == "latest"
         self._changed = threading.Condition()
-        self._device, self._closed = threading.Lock(), threading.Event()
+        self._device, self._in_order, self._closed = threading.Lock(), threading.Lock(), threading.Event()
         self._flying: deque[Future[tuple[Answer, float]]] = deque()
         self._jobs: queue.SimpleQueue[tuple[Frame, Future[tuple[Answer, float]]] | None] = queue.SimpleQueue()
         self._workers: list[threading.Thread] = []
         self._newest: list[Frame] = []
         self._error: BaseException | None = None
-        self._exhausted = False
+        self._exhausted, self._answered = False, 0
         self._reader = threading.Thread(target=self._read, name="cutline-frames", daemon=True)
 
     def _has_room(self) -> bool:
-        # A frame that only waits for its slot grows stale, so `latest` goes without the spare one.
-        return len(self._flying) < min(max(self._window() - self._latest, 1), MAX_IN_FLIGHT)
+        """It starts with a few, so that cameras which start together do not fill the server's queue."""
+        return len(self._flying) < min(self._window(), _FIRST_WINDOW + self._answered)
 
     def _launch(self) -> None:
         if self._newest and not self._closed.is_set() and self._has_room():
@@ -86,16 +87,21 @@ class Stream(Generic[Frame, Answer]):
             self._changed.notify_all()
 
     def _work(self) -> None:
-        for frame, future in iter(self._jobs.get, None):
+        while True:
             slot = Slot(self._use, self._device, self._closed)
+            with self._in_order:  # a video's packets are sent once only if its frames start in order
+                if (job := self._jobs.get()) is None:
+                    return
+                with suppress(Unavailable):
+                    slot.acquire()  # first, since a frame's plan depends on what the server has in hand by then
             try:
-                slot.acquire()  # first, since a frame's plan depends on what the server has in hand by then
-                future.set_result((self._run(frame, slot), time.monotonic()))
+                slot.acquire()
+                job[1].set_result((self._run(job[0], slot), time.monotonic()))
             except BaseException as error:
-                future.set_exception(error)
+                job[1].set_exception(error)
             finally:
                 slot.release()
-                del frame, future
+                del job
 
     def _read(self) -> None:
         try:
@@ -130,6 +136,7 @@ class Stream(Generic[Frame, Answer]):
                 answer, done_at = future.result()
                 with self._changed:
                     self._flying.popleft()
+                    self._answered += 1
                     is_stale = (
                         self._latest
                         and (self._flying or self._newest)

@@ -24,7 +24,7 @@ from edge_client.routing.health import Health
 from edge_client.routing.limits import MemoryLimit, RequestLimit
 from edge_client.routing.records import OWN_FAULTS, REFUSALS, Change, Decision, Record, Size, Use
 from edge_client.routing.selection import MARGIN, Selection
-from edge_client.routing.sharing import MAX_IN_FLIGHT, SharingPlanner
+from edge_client.routing.sharing import MAX_IN_FLIGHT, SharingPlanner, most_in_flight
 from shared.codecs import Codec
 from shared.errors import CutlineError, ReplayDiverged, TooLarge, WeightsMismatch
 from shared.options import Goal
@@ -174,11 +174,17 @@ class Router:
     def frames_in_flight(self, use: Use) -> int:
         """Enough to keep the slowest stage busy."""
         with self._lock:
-            selection = self._selection(use)
+            selection, now = self._selection(use), self._conditions()
             if self._backlog(selection) < math.inf:
-                return MAX_IN_FLIGHT
-            times = plan_times(selection.current, self._conditions())
-        return round(times.total_ms / max(times.slowest_ms, 1e-3) + 0.4) + 1
+                return most_in_flight(now)
+            times = plan_times(selection.current, now)
+        # A keyframe takes the link for many frames' time. With `latest`, a frame that only waits would grow stale.
+        spare = (
+            0 if use == "latest" else MAX_IN_FLIGHT if now.source and now.queue_ms < times.server_ms else 1
+        )
+        return min(
+            max(round(times.total_ms / max(times.slowest_ms, 1e-3) + 0.4) + spare, 1), most_in_flight(now)
+        )
 
     def source_cost(self, size_bytes: float, pixels: float, reply_bytes: float) -> SourceCost:
         factor, costs = self.estimates.decoding.value, self.costs

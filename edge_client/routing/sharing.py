@@ -16,8 +16,12 @@ from dag.planning.planner import Planner
 from dag.planning.timing import Conditions, plan_times
 from shared.options import LINKS
 
-MAX_IN_FLIGHT = 8  # a stream's frames
+MAX_IN_FLIGHT = 8  # a stream's frames; twice as many while they are still packets
 _OWN_ENGINES = 1.1  # an inner cut must be this much better than `input`, whose engines both ends have
+
+
+def most_in_flight(now: Conditions) -> int:
+    return MAX_IN_FLIGHT * (2 if now.source else 1)
 
 
 class Pace(NamedTuple):
@@ -46,5 +50,10 @@ class SharingPlanner(Planner):
         backlog = math.ceil((local_ms + times.total_ms) / sent_ms - 0.5)
         # Answers leave in order, so each frame keeps its place in flight until the slower kind is done.
         stay_ms = max(backlog * sent_ms, times.total_ms) + local_ms
-        shared_ms = max(1 / (1 / sent_ms + idle_share / local_ms), stay_ms / MAX_IN_FLIGHT)
-        return Pace(shared_ms, backlog) if shared_ms < 0.95 * sent_ms else Pace(sent_ms)
+        shared_ms = max(1 / (1 / sent_ms + idle_share / local_ms), stay_ms / most_in_flight(now))
+        # With a video, a local frame also holds up the packets of the next ones, so a small gain turns into a loss.
+        return (
+            Pace(shared_ms, backlog)
+            if shared_ms < (0.75 if now.source else 0.95) * sent_ms
+            else Pace(sent_ms)
+        )
