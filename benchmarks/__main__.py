@@ -27,6 +27,7 @@ UNTIMED = {  # the longest first
 }
 TIMED = {
     "grid": [photos],
+    "drift": [photos],
     "camera": [videos],
     "camera_faults": [videos],
     "prediction": [photos],

@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from cloud_server.jobs import Job
 from cloud_server.models.served import Served
 from cloud_server.state import State
+from dag.agreement import input_traits
 from dag.answers import FOUND_TASKS, findings_in
 from dag.bundle.calls import Arguments, photo_arguments
 from dag.graph.cuts import Cut
@@ -87,6 +88,9 @@ class Exchange:
 
     async def _queued(self, job: Job) -> wire.Reply:
         scheduler, done = self._state.scheduler, asyncio.wrap_future(job.done)
+        if job.request.aside:
+            scheduler.submit_aside(job)
+            return await done
         scheduler.submit(job)
         if scheduler.admitted == 1:
             return await done
@@ -149,12 +153,15 @@ class Exchange:
             return [codecs.encode(array, codecs.ZSTD) for array in found.arrays]
 
         size, inputs, whole = await aside(pool, decode)
-        asked = {name: getattr(request, name) for name in ("timeout_ms", "precision", "ranges", "check")}
+        asked = {
+            name: getattr(request, name) for name in ("timeout_ms", "precision", "ranges", "check", "aside")
+        }
         reply = await self.run(
             whole.model_copy(update=asked | {"codec": "raw" if is_found else "zstd"}), time.perf_counter()
         )
         if is_found:
             reply.tensors, reply.structure = await aside(pool, find), None
+        reply.traits = input_traits(inputs) if request.ranges else None
         reply.picture, reply.server_ms = size, self.server_ms
         return reply
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from cloud_server.models.served import Served
-from dag.engines.rows import Rows, redo_close_rows
+from dag.engines.rows import Checked, Rows, redo_close_rows
 from dag.graph.cuts import Cut
 from dag.graph.structure import Structure
 from dag.pytorch.tensors import decode_tensors, to_array
@@ -104,13 +104,11 @@ def _run(job: Job, tail: Any, request: wire.Request, inputs: list[Any]) -> tuple
     return outputs, structure
 
 
-def _checked(job: Job, inputs: list[Any], outputs: list[Any]) -> tuple[list[Any], int | None]:
-    """A draft's outputs with its close rows redone exactly, and how many those were."""
+def _checked(job: Job, inputs: list[Any], outputs: list[Any]) -> tuple[list[Any], Checked | None]:
+    """A draft's outputs, with its close rows redone exactly."""
     request, cut = job.request, job.cut
-    if not request.check:
+    if not request.check or job.tail is job.exact_tail:
         return outputs, None
-    if job.tail is job.exact_tail:
-        return outputs, 0
 
     def redo(rows: Rows) -> list[Any]:
         return _run(
@@ -118,7 +116,7 @@ def _checked(job: Job, inputs: list[Any], outputs: list[Any]) -> tuple[list[Any]
         )[0]
 
     (place, margin), values = request.check, [*cut.crossing, *cut.returned]
-    return redo_close_rows(job.served.bundle, values, request.shapes, outputs, outputs[place], margin, redo)
+    return redo_close_rows(job.served.bundle, values, request.shapes, outputs, place, margin, redo)
 
 
 def _answer(
@@ -129,14 +127,14 @@ def _answer(
     compute_ms: float,
     structure: Structure = None,
 ) -> None:
-    outputs, redone = _checked(job, inputs, outputs)
+    outputs, checked = _checked(job, inputs, outputs)
     codec = codecs.CODECS[job.request.codec]
     reply = wire.Reply(
         tensors=[codecs.encode_reply(leaf, codec) for leaf in map(to_array, outputs)],
         engine=job.served.engine_of(job.tail, job.request.shapes),
         queue_ms=(started - job.arrived) * 1000,
         compute_ms=compute_ms,
-        redone=redone,
+        checked=checked,
         structure=structure,
     )
     job.done.set_result(reply)

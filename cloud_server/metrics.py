@@ -1,18 +1,47 @@
-"""The server's Prometheus metrics. Labels come from fixed sets and served names, never from a request."""
+"""The server's Prometheus metrics. Labels come from fixed sets, served names and the bounded list of devices."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from shared import wire
+from shared.messages import DeviceStatus
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
 
+class _Audits(Collector):
+    def __init__(self, devices: Callable[[], Iterable[DeviceStatus]]) -> None:
+        self._devices = devices
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        labels = ["device", "model"]
+        agreement = GaugeMetricFamily(
+            "cutline_audited_agreement", "Of drafts, with its 95% interval.", labels=[*labels, "bound"]
+        )
+        drafting = GaugeMetricFamily("cutline_drafting", "0 while a device answers exactly.", labels=labels)
+        for device in self._devices():
+            if audited := device.audited:
+                drafting.add_metric([device.name, device.model], audited.drafting)
+                if audited.agreement is not None:
+                    for bound, value in (
+                        ("mean", audited.agreement),
+                        ("low", audited.low),
+                        ("high", audited.high),
+                    ):
+                        agreement.add_metric([device.name, device.model, bound], value)
+        yield from (agreement, drafting)
+
+
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, devices: Callable[[], Iterable[DeviceStatus]]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        registry.register(_Audits(devices))
         self._stages = Histogram(
             "cutline_stage_seconds",
             "Latency by stage.",

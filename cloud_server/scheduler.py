@@ -14,6 +14,7 @@ from cloud_server.jobs import DeviceBroken, Job, run_batch
 from dag.pytorch.devices import use_device
 from shared.errors import DeadlineExceeded, Overloaded
 from shared.options import Serving
+from shared.wire import Declined
 
 _MAX_BATCH_BYTES = 64 * 2**20
 _MAX_BATCH_MS = 250  # beyond this, a batch costs its first request more than it saves
@@ -33,7 +34,7 @@ class Scheduler:
         self.held_bytes = 0
         self._jobs: deque[Job] = deque()
         self._wake = threading.Condition()
-        self._closed = False
+        self._closed, self._aside = False, threading.Lock()
         self._job_ms = 0.0
         self._wait = (0.0, time.perf_counter())  # a recent wait in the queue, and when it was seen
         threading.Thread(target=self._work, args=(device,), name="cutline-scheduler", daemon=True).start()
@@ -62,6 +63,24 @@ class Scheduler:
         with self._wake:
             self._jobs.append(job)
             self._wake.notify()
+
+    def submit_aside(self, job: Job) -> None:
+        """On a CPU it runs beside the queue, so that no call waits for it. A GPU takes one thread, and is quick."""
+        is_busy = self.waiting or self.queue_ms > self._job_ms / 2 or self._aside.locked()
+        if is_busy or (self.running.locked() and job.served.device.type != "cpu"):
+            raise Declined("The server is busy.")
+        if job.served.device.type != "cpu" or not job.served.bundle.kind.has_layers:
+            return self.submit(job)
+
+        def work() -> None:
+            try:
+                if job.done.set_running_or_notify_cancel():
+                    run_batch([job])
+            finally:
+                self._aside.release()
+
+        self._aside.acquire()
+        return threading.Thread(target=work, name="cutline-aside", daemon=True).start()
 
     def withdraw(self, job: Job) -> bool:
         """Drop a job that has not started."""

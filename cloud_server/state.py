@@ -50,7 +50,7 @@ class State:
             )
         use_device(self.device)
         self._home = home()
-        self.metrics = Metrics()
+        self.metrics = Metrics(lambda: self.fleet.statuses({}, None))
         self.engines = EngineCache(int(settings.engine_cache_mb * 1e6), self.device)
         # Making an engine must not hold up other cuts.
         self.loader = ThreadPoolExecutor(1, "cutline-loader", use_device, (self.device,))

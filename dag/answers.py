@@ -94,7 +94,7 @@ class Wanted(NamedTuple):
 class Findings(NamedTuple):
     """A detector's or a segmenter's output for one picture, cut down to what its answer needs."""
 
-    arrays: list[np.ndarray]  # those of `Detections`, or the classes that are present and their masks
+    arrays: list[Any]  # those of `Detections`, or the classes that are present and their masks
 
 
 def findings_in(output: Any, meaning: Meaning, min_score: float) -> Findings:
@@ -128,7 +128,9 @@ def read_answer(
         if meaning.task == "segmentation":
             return Answer(segments=_segments(meaning, *arrays))
         assert view is not None
-        return Answer(boxes=_boxes(meaning, Detections(*arrays), view))  # type: ignore[arg-type]
+        return Answer(
+            boxes=[one for one in _boxes(meaning, Detections(*arrays), view) if one.score >= min_score]
+        )
     if meaning.task == "embedding":
         return Answer(embedding=embedding_in(output, meaning, mask))
     if meaning.task is None or not has_rows(main_tensor(output, meaning)):

@@ -9,13 +9,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from dag.answers import Findings
-from dag.engines.rows import Rows, redo_close_rows
+from dag.engines.rows import Checked, Rows, redo_close_rows
 from dag.graph.structure import flatten, unflatten
 from dag.planning.timing import Times
+from edge_client.audits import audit
 from edge_client.heads.base import Reply
 from edge_client.network.remote import MAX_REPLY_BYTES, Outdated, Trip
 from edge_client.routing.deadlines import NO_FALLBACK, PINNED, PLANNED
-from edge_client.routing.records import OWN_FAULTS, REFUSALS, Record
+from edge_client.routing.records import OWN_FAULTS, REFUSALS, Decision, Record
+from edge_client.stream import Slot
 from shared import codecs, wire
 from shared.errors import BadMessage, CutlineError, Overloaded, ReplayDiverged, TooLarge, Unavailable
 
@@ -25,7 +27,6 @@ if TYPE_CHECKING:
     from edge_client.network.transport import Deadline
     from edge_client.pictures.call import PictureCall
     from edge_client.session import Session
-    from edge_client.stream import Slot
 
 _RETRY_PAUSES_S = (0.05, 0.4)  # only where the device cannot finish by itself
 
@@ -58,23 +59,40 @@ def run_call(session: Session, given: Arguments | PictureCall, slot: Slot) -> Re
     decision = router.choose(call.size, slot.use, call.change)
     records, plan = [Record(decision)], decision.plan
 
+    def run(decision: Decision, call: Call) -> Any:
+        records.append(Record(decision))
+        return _run_pass(session, call, records[-1], slot, until)
+
     def redo(rows: Rows) -> list[Any]:
         slot.acquire()
         again = runner.rows_of(call, rows)
-        records.append(Record(router.choose_redo(decision, again.size, -_ms_since(until))))
-        return flatten(_run_pass(session, again, records[-1], slot, until), arrays=True)[0]
+        return flatten(run(router.choose_redo(decision, again.size, -_ms_since(until)), again), arrays=True)[
+            0
+        ]
 
     output, first = _run_pass(session, call, records[0], slot, until), records[0]
-    close_rows = (first.reply and first.reply.redone) or 0
+    checked = Checked(*first.reply.checked) if first.reply and first.reply.checked else None
     if plan.check and session.bundle and not plan.redoes_on_server and not first.error:  # a fallback is exact
         bundle, (drafted, structure) = session.bundle, flatten(output, arrays=True)
-        scores, margin = drafted[plan.check.scores], plan.check.margin
-        merged, close_rows = redo_close_rows(
-            bundle, bundle.graph.outputs, call.size.shapes, drafted, scores, margin, redo
+        merged, checked = redo_close_rows(
+            bundle,
+            bundle.graph.outputs,
+            call.size.shapes,
+            drafted,
+            plan.check.scores,
+            plan.check.margin,
+            redo,
         )
-        output = unflatten(structure, merged) if close_rows else output
-    router.learn_check(first, close_rows)
-    return _result(session, call.deliver(output), records, close_rows > 0, started)
+        output = unflatten(structure, merged) if checked.errors else output
+    if router.auditor and not first.error:
+        output = audit(session, call, first, output, checked, slot, run, partial(_run_aside, session))
+    return _result(
+        session, call.deliver(output), records, len(records) > 1 or bool(checked and checked.errors), started
+    )
+
+
+def _run_aside(session: Session, decision: Decision, call: Call) -> Any:
+    return _run_pass(session, call, Record(decision), Slot(), math.inf)
 
 
 def _run_pass(session: Session, call: Call, record: Record, slot: Slot, until: float) -> Any:
@@ -145,6 +163,10 @@ def _exchange(
     timeout_s = (
         until - time.perf_counter() if until < math.inf else allowance.seconds(traffic.wait_s + wait_s)
     )
+    fields |= {
+        "is_drafting": session.router.setup.goal.min_agreement is not None,
+        "aside": decision.is_aside or None,
+    }
     body = wire.pack(
         decision.plan.request(bundle, bundle.served, timeout_ms=max(timeout_s, 0) * 1000, **fields)
     )

@@ -48,6 +48,7 @@ class Reporter:
             model=session.remote.name,
             version=device.bundle.fingerprint,
             plan=plan,
+            audited=router.audited(),
             link=router.estimates.conditions(router.size).link
             if router.estimates.link_timed_at > -math.inf
             else None,

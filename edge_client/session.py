@@ -15,6 +15,7 @@ from dag.planning.plan import Pass, Plan
 from dag.planning.planner import Planner
 from dag.planning.timing import Conditions
 from dag.profiling.codecs import codec_speeds
+from edge_client.aside import Aside
 from edge_client.device import Device
 from edge_client.heads.base import Runner
 from edge_client.inputs import InputSampler
@@ -52,7 +53,7 @@ class Session:
         self.runner, self.router, self.remote = runner, router, remote
         self.device, self.deadline_ms = device, deadline_ms
         self.bundle: CachedBundle | None = device.bundle if device else None
-        self.inputs = InputSampler(router, self.bundle)
+        self.inputs, self.aside = InputSampler(router, self.bundle), Aside()
 
     @property
     def is_active(self) -> bool:

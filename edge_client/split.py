@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Generator, Iterable
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 from weakref import WeakSet
 
@@ -24,11 +25,13 @@ from edge_client.pictures.call import PictureCall
 from edge_client.pictures.picture import Picture, picture_from
 from edge_client.pictures.prediction import LateResult, Prediction
 from edge_client.pictures.sources import Frames, Video
+from edge_client.pictures.stills import Stills
 from edge_client.routing.records import Use
 from edge_client.session import Session
 from edge_client.stream import Slot, Stream, as_arguments
 from edge_client.upkeep import THREAD_NAME, Job, Upkeep
 from edge_client.versions import Versions
+from shared.calibration import SURE_SCORE
 from shared.errors import BadInput, BadOption, Unavailable, require
 from shared.photos import Photo, photo_array
 from shared.preprocess import Preprocess
@@ -196,10 +199,12 @@ class Split:
         `fps` thins the frames. A live source skips those that come while there is no room, and is opened again if it drops.
         """
         wanted, frames = Wanted.of(top, min_score), Frames(source, fps)
+        stills = self._stills()
 
         def run(picture: Picture, slot: Slot) -> Prediction | None:
             try:
-                return self._predict(picture, slot, wanted)
+                predict = partial(self._predict, picture, slot, wanted)
+                return stills.answer(picture, slot, predict) if stills else predict()
             except BadFrame as error:
                 if frames.is_live:
                     return None
@@ -207,6 +212,15 @@ class Split:
 
         with closing(frames), closing(self._overlap(frames, run, frames.is_live)) as predictions:
             yield from filter(None, predictions)
+
+    def _stills(self) -> Stills | None:
+        level, bundle = self._session.router.setup.goal.min_agreement, self._session.bundle
+        if bundle is None or level in (None, 1):
+            return None
+        calibration = bundle.calibration()
+        return Stills(
+            level or 1, bundle.manifest.meaning, calibration.sure_score if calibration else SURE_SCORE
+        )
 
     def _predict(self, picture: Picture, slot: Slot, wanted: Wanted, whole: bool = False) -> Prediction:
         call = PictureCall(picture, None if whole else wanted.min_score, self._described()[0])
@@ -299,6 +313,7 @@ class Split:
             self._reporter.send(session, _LAST_REPORT_S)
         session.remote.close()
         self._upkeep.stop()
+        self._session.aside.finish()
         with self._swapping:
             if self._versions and self._session.bundle:
                 self._session.bundle.close()

@@ -8,9 +8,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 from weakref import WeakMethod
 
-from edge_client.session import Session
+if TYPE_CHECKING:
+    from edge_client.session import Session
 
 THREAD_NAME = "cutline-upkeep"
 _AFTER_FAULT_S = 5.0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, Field, model_validator
 
 FLOAT32, INT8 = "float32", "int8"
+SURE_SCORE, CLOSE_SHARE = 0.9, 0.25
 
 
 class Precisions(NamedTuple):
@@ -28,6 +30,13 @@ class Threshold(NamedTuple):
     most_missed: float  # the upper end of that rate's interval
 
 
+class Drift(NamedTuple):
+    """How many times worse the drafts do on the live inputs than on the samples."""
+
+    errors: float = 1  # in the size of their errors
+    misses: float = 1  # in their misses and their close calls, once each margin is scaled by `errors`
+
+
 class Trial(BaseModel):
     """What one pass did on the calibration samples. The four figures of agreement are for it alone, with no redo."""
 
@@ -43,6 +52,37 @@ class Trial(BaseModel):
     checks: list[Threshold] = Field(
         default=[], description="By rising margin, from 0. Only class scores have any."
     )
+    error: float = Field(
+        default=0, description="How far it moves the margin between the best two classes, on average."
+    )
+
+    @property
+    def usual_error(self) -> float:
+        """Format 1 does not store it. Half of the errors point the wrong way, and miss wherever the margin is smaller."""
+        first, last = self.checks[0], self.checks[-1]
+        return self.error or (2 * first.miss_rate * last.margin / last.redo_share if last.redo_share else 0)
+
+    def drifted(self, drift: Drift) -> Trial:
+        """As it would do on inputs that differ from the samples in this way."""
+        worse, expected = drift.misses, max(1 - self.agreement, (1 - self.low) / 2)
+        checks = [
+            Threshold(
+                one.margin * drift.errors,
+                min(one.redo_share * worse, 1),
+                math.floor(one.misses * worse),
+                min(one.miss_rate * worse, 1),
+                min(one.most_missed * worse, 1),
+            )
+            for one in self.checks
+        ]
+        lost = (worse - 1) * expected
+        return self.model_copy(
+            update={
+                "checks": checks,
+                "agreement": max(self.agreement - lost, 0),
+                "low": max(self.low - lost, 0),
+            }
+        )
 
 
 class Answer(BaseModel):
@@ -70,6 +110,16 @@ class Calibration(BaseModel):
         default=None, description="Which of the model's outputs holds the class scores."
     )
     rows: int = Field(default=0, description="Of class scores, over all samples.")
+    close_margin: float = Field(default=0, description="A quarter of those rows have a smaller margin.")
+    traits: list[tuple[float, float]] = Field(
+        default=[], description="The mean and spread of each of the samples' traits."
+    )
+    sure_score: float = Field(
+        default=SURE_SCORE, description="A box that scores this much must be in both answers."
+    )
+
+    def drifted(self, drift: Drift) -> Calibration:
+        return self.model_copy(update={"trials": [trial.drifted(drift) for trial in self.trials]})
 
     @cached_property
     def digest(self) -> str:

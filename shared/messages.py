@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, model_validator
 
@@ -188,12 +188,26 @@ class ModelInfo(ModelSummary):
     )
 
 
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Audited(BaseModel):
+    """How the last few hundred accepted drafts that were also run exactly agreed."""
+
+    audits: int = Field(ge=0, le=10**6)
+    agreement: Share | None = Field(description="Null before the first audit.")
+    low: Share = Field(description="The 95% interval's lower end.")
+    high: Share
+    drafting: bool = Field(description="False while the device answers exactly.")
+
+
 class _DeviceState(BaseModel):
     name: EdgeName
     model: str = Field(max_length=255)
     version: str = Field(max_length=64)
     plan: PassSummary | None = Field(default=None, description="The first pass of the plan that it follows.")
     link: Link | None = Field(default=None, description="Null for a device that has not measured it.")
+    audited: Audited | None = Field(default=None, description="Null for a device that has made no draft.")
 
 
 class DeviceReport(_DeviceState):

@@ -50,6 +50,12 @@ class MissingPackets(BadInput):
     code, status = "missing_packets", 409
 
 
+class Declined(BadInput):
+    """The server is too busy for a request that no caller waits for."""
+
+    code, status = "declined", 409
+
+
 Number = Annotated[int, Field(ge=0, lt=2**48)]
 
 
@@ -101,6 +107,9 @@ class Request(BaseModel):
     )
     trace: list[Any] | None = None  # replay: the call's structure, then each module call so far
     source: Source | None = None
+    aside: bool | None = (
+        None  # no caller waits for it: it must hold up no call, and a busy server declines it
+    )
 
 
 class Reply(BaseModel):
@@ -110,9 +119,11 @@ class Reply(BaseModel):
     queue_ms: float = 0
     compute_ms: float = 0
     server_ms: float = 0  # from the body's last byte to the reply, queueing included
-    redone: int | None = None  # how many rows failed the request's check, and were answered in float32
+    # After a check: each row's margin, and the error of each that was too close and was answered in float32.
+    checked: tuple[list[float], list[float]] | None = None
     structure: Any = None  # replay: how the tensors nest
     picture: tuple[Number, Number] | None = None  # a source's upright height and width
+    traits: list[float] | None = None  # and its tensor's, if the request names a calibration's `ranges`
 
 
 Message = TypeVar("Message", Request, Reply)

@@ -13,6 +13,7 @@ import torch
 
 from cloud_server.models.folders import KeptBundle
 from cloud_server.models.served import Served
+from dag.agreement import l2_agreement
 from dag.bundle.calls import Arguments, check_shapes, has_shape
 from dag.bundle.manifest import ValueInfo
 from dag.bundle.reader import Bundle
@@ -28,7 +29,6 @@ from dag.graph.structure import Structure
 from dag.layers import knows_precision
 from dag.profiling.layers import assemble_profile, layer_costs
 from dag.profiling.load import watching_load
-from dag.pytorch.compare import l2_agreement
 from dag.pytorch.tensors import DTYPES, to_tensors
 from shared import codecs, wire
 from shared.calibration import FLOAT32, Calibration

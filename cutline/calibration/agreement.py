@@ -8,10 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from dag.agreement import agreement
 from dag.bundle.manifest import Meaning
 from dag.graph.structure import flatten
-from dag.pytorch.compare import l2_agreement
-from dag.scores import chosen, class_scores, main_tensor
+from dag.scores import main_tensor
 from shared.calibration import Threshold
 from shared.errors import BadOption
 
@@ -34,6 +34,7 @@ class Estimate(NamedTuple):
     low: float
     high: float
     checks: Sequence[Threshold] = ()
+    error: float = 0
 
 
 def most_certifiable(samples: int) -> float:
@@ -83,17 +84,10 @@ class MeanTally(Tally):
 
     def __init__(self, metric: Metric, meaning: Meaning | None = None) -> None:
         self._metric, self._meaning = metric, meaning or Meaning()
-        if metric == "pixels":
-            self._meaning = self._meaning.model_copy(update={"task": "segmentation"})
         self._scores: list[float] = []
 
     def add(self, reference: Any, output: Any) -> None:
-        if self._metric == "l2":
-            return self._scores.append(l2_agreement(reference, output))
-        exact, lossy = (
-            chosen(class_scores(one, self._meaning), self._meaning) for one in (reference, output)
-        )
-        return self._scores.append(float((exact == lossy).all(1).mean()))
+        self._scores.append(agreement(self._metric, self._meaning, reference, output))
 
     def useless(self) -> bool:
         least = _FEWEST_VERDICTS if self._metric == "labels" else 4

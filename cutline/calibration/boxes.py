@@ -1,42 +1,44 @@
-"""A detector's agreement: the share of the confident boxes, of both answers, that the other answer has too."""
+"""A detector's agreement: the share of the sure boxes, of both answers, that the other answer has too."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from cutline.calibration.agreement import USELESS_BELOW, Estimate, Tally, bootstrapped, most_certifiable
+from dag.agreement import count_sure_boxes
 from dag.bundle.manifest import Meaning
-from dag.detections import Detections, detections_in, overlaps
+from dag.detections import detections_in
+from shared.calibration import SURE_SCORE
 
-_MIN_OVERLAP = 0.75  # intersection over union
+_LEAST_SURE = 0.6
 _HOPELESS_BELOW, _FEW_BOXES, _MANY_BOXES = 0.6, 20, 100
 
 
-def count_matches(first: Detections, second: Detections) -> int:
-    """Each box, from the surest on, takes the free one of its class that it overlaps most."""
-    shares = overlaps(first.boxes, second.boxes) * (first.classes[:, None] == second.classes)
-    matches = 0
-    for row in shares:
-        if row.size and row.max() >= _MIN_OVERLAP:
-            shares[:, row.argmax()], matches = 0, matches + 1
-    return matches
+def sure_score(outputs: Iterable[Any], meaning: Meaning) -> float:
+    """Some detectors seldom score 0.9, and would have no sure box."""
+    scores = [
+        score for output in outputs for found in detections_in(output, meaning) for score in found.scores
+    ]
+    return round(float(np.clip(np.median(scores), _LEAST_SURE, SURE_SCORE)), 2) if scores else SURE_SCORE
 
 
 class BoxTally(Tally):
-    """A photo in which neither answer has a box shows nothing, and is not counted."""
+    """A photo in which neither answer has a sure box shows nothing, and is not counted."""
 
-    def __init__(self, meaning: Meaning) -> None:
-        self._meaning = meaning
+    def __init__(self, meaning: Meaning, sure_score: float = SURE_SCORE) -> None:
+        self._meaning, self._sure_score = meaning, sure_score
         self._scores: list[float] = []
         self._boxes: list[int] = []
 
     def add(self, reference: Any, output: Any) -> None:
         exact, lossy = (detections_in(result, self._meaning) for result in (reference, output))
         for first, second in zip(exact, lossy, strict=True):
-            if boxes := len(first.boxes) + len(second.boxes):
-                self._scores.append(2 * count_matches(first, second) / boxes)
+            agreeing, boxes = count_sure_boxes(first, second, self._sure_score)
+            if boxes:
+                self._scores.append(agreeing / boxes)
                 self._boxes.append(boxes)
 
     def useless(self) -> bool:

@@ -107,4 +107,11 @@ class FlipTally(Tally):
         observed, low = 1 - len(flips) / count, sure_agreement(checks[:1], count)
         high = max(min(1 - rates[0] + _SIGMAS * spreads[0], 1), observed)
         kept = [check for check in checks if check.redo_share <= _MOST_REDONE]
-        return Estimate(observed, max(1 - rates[0], low), low, high, kept)
+        return Estimate(
+            observed,
+            max(1 - rates[0], low),
+            low,
+            high,
+            kept,
+            float(f"{np.abs(self._errors)[:, 0].mean():.4g}"),
+        )

@@ -13,17 +13,18 @@ import numpy as np
 import torch
 
 from cutline.calibration.agreement import MeanTally, Metric, Tally, metric_for
-from cutline.calibration.boxes import BoxTally
+from cutline.calibration.boxes import BoxTally, sure_score
 from cutline.calibration.flips import FlipTally, margins_of
+from dag.agreement import input_traits, score_traits
 from dag.engines.backend import Backend, Part, usable_backends
-from dag.engines.trust import answer_of
+from dag.engines.trust import answer_of, short
 from dag.graph.cuts import Cut
 from dag.graph.nodes import OUTPUT
 from dag.graph.structure import flatten, unflatten
 from dag.pytorch.tensors import decode_tensors, to_array
 from dag.scores import main_tensor
 from shared import codecs
-from shared.calibration import FLOAT32, INT8, Calibration, Precisions, Trial
+from shared.calibration import CLOSE_SHARE, FLOAT32, INT8, Calibration, Precisions, Trial
 from shared.codecs import CODECS, RAW, Codec
 
 _FEATURE_CODECS = [CODECS[name] for name in ("float16", "q8", "q6", "q5", "q4", "q3", "q2")]
@@ -32,6 +33,7 @@ _IMAGE_CODECS = [codec for codec in CODECS.values() if codec.for_images and not 
 _COARSE_CODECS = ("q6", "q4", "q3", "q2", "jpeg98", "jpeg95", "jpeg90", "jpeg75")
 # This takes the figures of int8 at both ends, which has the same noise and more. Measuring it would double the time.
 _INT8_HEAD = Precisions(INT8, FLOAT32)
+_SCORED_SAMPLES = 24  # show what a detector usually scores
 
 Leaves = Sequence[torch.Tensor]
 Mix = tuple[Codec, Precisions]
@@ -97,6 +99,18 @@ class Calibrator:
             self._samples = sorted(zip(smallest, samples, scores, strict=True), key=lambda sample: sample[0])
         else:
             tick(len(samples))
+        traits = [
+            input_traits(leaves) + (score_traits(main) if self._scores is not None else [])
+            for _, leaves, main in self._samples
+        ]
+        if len(set(map(len, traits))) == 1:
+            self._found.traits = [
+                (short(np.mean(one)), short(np.std(one))) for one in zip(*traits, strict=True)
+            ]
+        if self.metric == "boxes":
+            self._found.sure_score = sure_score(
+                self._in_order(answer, samples[:: len(samples) // _SCORED_SAMPLES + 1]), meaning
+            )
 
     def run(self, cuts: Sequence[Cut]) -> Calibration:
         """At `cuts`, and with all of the model in int8 on the device."""
@@ -115,6 +129,9 @@ class Calibrator:
             answers={precision: answers for precision, answers in found.answers.items() if precision in used},
             scores=self._scores,
             rows=len(self._margins),
+            close_margin=short(np.quantile(self._margins[:, 0], CLOSE_SHARE)) if len(self._margins) else 0,
+            traits=found.traits,
+            sure_score=found.sure_score,
         )
 
     def _in_order(self, work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
@@ -161,7 +178,7 @@ class Calibrator:
     def _tally(self) -> Tally:
         meaning = self._bundle.manifest.meaning
         if self.metric == "boxes":
-            return BoxTally(meaning)
+            return BoxTally(meaning, self._found.sure_score)
         return FlipTally(self._margins, meaning) if self.metric == "top1" else MeanTally(self.metric, meaning)
 
     def _try(self, cut: Cut) -> Iterator[Trial]:

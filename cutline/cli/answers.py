@@ -12,6 +12,7 @@ from dag.answers import Answer
 from dag.bundle.manifest import Meaning
 from dag.graph.structure import tensors_in
 from edge_client.pictures.prediction import Prediction
+from shared.messages import Audited
 
 LISTED = 6  # labels in one line
 
@@ -35,6 +36,7 @@ class Answers:
             else f"cut {result.cut}, {result.codec}, {result.bytes_sent / 1000:.1f} kB"
         )
         route += " as the server gave no answer" * bool(result.fallback) + ", redone" * result.redone
+        route = "as before" if prediction.reused else route
         answer = self._summary(prediction) or _shapes(prediction, saved.get("out"))
         answer += f"; drawn in {saved['drawn']}" if "drawn" in saved else ""
         place = (
@@ -74,7 +76,11 @@ class Answers:
 
 def _as_json(name: str, prediction: Prediction) -> dict[str, Any]:
     result = prediction.result
-    frame = {} if prediction.index is None else {"frame": prediction.index, "time_s": prediction.time_s}
+    frame = (
+        {}
+        if prediction.index is None
+        else {"frame": prediction.index, "time_s": prediction.time_s, "reused": prediction.reused}
+    )
     line = {"file": name, **frame, **prediction.as_json(), "cut": result.cut, "codec": result.codec}
     line |= {"bytes_sent": result.bytes_sent, "ran_locally": result.ran_locally}
     line |= {
@@ -95,3 +101,13 @@ def _shapes(prediction: Prediction, saved: Path | None) -> str:
         else f"an embedding of {len(prediction.embedding):,} values"
     )
     return f"{what}, " + (f"saved as {saved}" if saved else "not saved (use --out)")
+
+
+def print_audits(audited: Audited | None) -> None:
+    if audited and audited.agreement is not None:
+        interval = f"95% interval {audited.low:.1%} to {audited.high:.1%}"
+        show.err.print(
+            f"Audited agreement: {audited.agreement:.1%} in {audited.audits:,} audits of drafts ({interval})."
+        )
+    elif audited:
+        show.err.print("Audited agreement: unknown, since too few drafts were made for one to be audited.")

@@ -15,6 +15,7 @@ from edge_client.pictures.prediction import Prediction
 from edge_client.split import Split
 from edge_client.stream import Slot
 from shared.errors import BadInput, CutlineError, LayerFailed, MissingExtra, ReplayDiverged, TooLarge
+from shared.messages import Audited
 from shared.preprocess import Preprocess
 
 # These spoil one file, not the run.
@@ -28,6 +29,9 @@ class FileSplit(Split):
         """The user's own model must tell, for as long as the server, which has the bundle, has never been reached."""
         self._own = None if self._session.bundle else of_own_model()
         return self._described()[1]
+
+    def audited(self) -> Audited | None:
+        return self._session.router.audited()
 
     def _described(self) -> tuple[Preprocess | None, Meaning]:
         return self._own if self._own and not self._session.bundle else super()._described()

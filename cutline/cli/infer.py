@@ -55,7 +55,7 @@ def infer(
     as_json: flags.AsJson = False,
 ) -> None:
     """Run photos, arrays, videos or a camera through a served model."""
-    from cutline.cli.answers import LISTED, Answers
+    from cutline.cli.answers import LISTED, Answers, print_audits
     from cutline.cli.batch import FileSplit
     from cutline.cli.report import Report
     from cutline.cli.targets import output_files, picture_files
@@ -81,6 +81,7 @@ def infer(
             outputs = output_files(names, out)
         with closing(Report(Answers(meaning, min_score, as_json), outputs, pictures, matrix)) as report:
             failures = _run(split, names, Wanted(top if as_json else LISTED + 1, min_score), fps, report)
+    print_audits(split.audited())
     if failures:
         raise typer.Exit(1)
 

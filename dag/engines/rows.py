@@ -7,12 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dag.agreement import margin_errors, margins_in
 from dag.bundle.calls import check_shapes
 from dag.bundle.reader import Bundle
 from dag.graph.nodes import Value
 from dag.graph.sizes import Shapes
-from dag.values import copied, is_tensor, to_numpy
+from dag.values import copied, is_tensor
 from shared.errors import BadInput
+
+
+class Checked(NamedTuple):
+    """What a draft's check showed."""
+
+    margins: list[float]  # of each row
+    errors: list[float]  # of the margins of the rows that were too close to call
 
 
 def redo_close_rows(
@@ -20,21 +28,22 @@ def redo_close_rows(
     values: Sequence[Value],
     shapes: Shapes,
     drafted: list[Any],
-    scores: Any,
+    scores: int,
     margin: float,
     redo: Callable[[Rows], Sequence[Any]],
-) -> tuple[list[Any], int]:
-    """A draft's outputs, with the rows whose `scores` are too close to call replaced, and how many those were.
+) -> tuple[list[Any], Checked]:
+    """A draft's outputs, with the rows replaced that are too close to call. `scores` says which output has those.
 
-    Scores that are not numbers count as close. `values` are those that `redo` takes rows of, or makes.
+    `values` are those that `redo` takes rows of, or makes.
     """
-    best = np.partition(to_numpy(scores).astype(np.float32, copy=False), -2, axis=1)[:, -2:]
-    with np.errstate(invalid="ignore"):
-        close = np.flatnonzero(~(best[:, 1] - best[:, 0] >= margin)).tolist()
-    if not close:
-        return drafted, 0
+    margins = margins_in(drafted[scores])
+    if not (close := np.flatnonzero((margins < margin) | (margins == 0)).tolist()):
+        return drafted, Checked(margins.tolist(), [])
     rows = Rows.of(bundle, values, shapes, close)
-    return rows.put(drafted, redo(rows)), len(close)
+    merged = rows.put(drafted, redo(rows))
+    return merged, Checked(
+        margins.tolist(), margin_errors(merged[scores][close], drafted[scores][close]).tolist()
+    )
 
 
 class Rows(NamedTuple):

@@ -107,7 +107,9 @@ class Plan(NamedTuple):
             return self.check.sure_agreement
         return self.first.trial.low if self.first.trial else float(self.first.codec.exact)
 
-    def request(self, bundle: Bundle, served: ModelInfo, **fields: Any) -> wire.Request:
+    def request(
+        self, bundle: Bundle, served: ModelInfo, is_drafting: bool = True, **fields: Any
+    ) -> wire.Request:
         """For the server's part of the first pass."""
         first = self.first
         if self.check and self.redoes_on_server:
@@ -118,6 +120,6 @@ class Plan(NamedTuple):
             cut=first.cut,
             codec=first.codec.name,
             precision=first.precisions.server,
-            ranges=served.calibration.digest if served.calibration else None,
+            ranges=served.calibration.digest if served.calibration and is_drafting else None,
             **fields,
         )

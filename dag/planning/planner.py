@@ -51,10 +51,18 @@ class Planner:
         self.allowed = [plan for plan, limit in limits if not limit]
         inexact = (plan for plan, limit in limits if limit == "min_agreement")
         self.drafts = [plan for plan in inexact if plan.first.trial and plan.first.trial.checks]
-        surer = (
-            Planner(costs, goal, cut).allowed if self.drafts and codec and not codec.exact else self.allowed
-        )
-        self._redos = surer + [self.local] * (cut is not None and not self.breaks(self.local))
+
+    @cached_property
+    def exact(self) -> list[Plan]:
+        """The plans within the limits that a draft can be compared with."""
+        return [plan for plan in self._redos if plan.first.trial is None and plan.first.codec.exact]
+
+    @cached_property
+    def _redos(self) -> list[Plan]:
+        """A pinned codec does not bind them, and nor does a pinned cut if the device can hold the whole model."""
+        cut, is_lossy = self._pinned_cut, not self._codecs[0].exact
+        plans = Planner(self.costs, self.goal, cut).allowed if is_lossy else self.allowed
+        return plans + [self.local] * (cut is not None and not self.breaks(self.local))
 
     def _useful_lossless_codecs(self) -> list[Codec]:
         measured = {name for payload in self.costs.payloads.values() for name in payload.packed_bytes}

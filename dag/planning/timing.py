@@ -43,6 +43,15 @@ class Times(NamedTuple):
         """Of the stages that overlap in a stream."""
         return max(self.busy_ms, self.upload_ms, self.server_ms + self.queue_ms, self.download_ms)
 
+    def overlap(self, other: Times) -> float:
+        """How long this would keep the device, the link or the server from calls that take `other`."""
+        pairs = (
+            (self.busy_ms, other.busy_ms),
+            (self.upload_ms, other.upload_ms),
+            (self.server_ms, other.server_ms),
+        )
+        return sum(ours * theirs for ours, theirs in pairs) / max(other.total_ms, 1e-9) + 1e-3 * self.total_ms
+
     def energy_mj(self, power: Power) -> float:
         waiting_ms = self.round_trip_ms + self.queue_ms + self.server_ms
         return (
@@ -71,7 +80,7 @@ class SourceCost(NamedTuple):
 
 @dataclass(frozen=True)
 class Conditions:
-    """The link, and how far the present differs from the profiles and the calibration."""
+    """The link, and how far the present differs from the profiles."""
 
     link: Link
     queue_ms: float = 0
@@ -79,7 +88,6 @@ class Conditions:
     server_factor: float = 1
     size_factor: float = 1  # the inputs' size over the example's
     rows: int = 1  # in a call's batch
-    redo_factor: float = 1  # 2 when twice as many rows are too close to call as among the samples
     source: SourceCost | None = None
 
 
@@ -111,7 +119,7 @@ def redo_shares(plan: Plan, now: Conditions) -> tuple[float, float]:
     """The expected shares of rows and of calls that are redone."""
     if plan.check is None:
         return 0, 0
-    row = min(plan.check.redo_share * now.redo_factor, 1)
+    row = plan.check.redo_share
     call = 1 - (1 - row) ** now.rows
     return row if plan.check.by_row else call, call
 

@@ -42,19 +42,3 @@ def leaf_difference(wanted: Sequence[Any], got: Sequence[Any], slack: float = 1)
         if not torch.allclose(b, a, rtol=tolerance, atol=tolerance * scale, equal_nan=True):
             return f"tensor {index} is off by up to {(a - b).abs().max().item():.3g}, on values up to {scale:.3g}"
     return None
-
-
-def l2_agreement(reference: Any, output: Any) -> float:
-    """Of the output tensor that agrees least, so that a large one cannot hide a small one's error."""
-    worst = 1.0
-    for first, second in zip(flatten(reference)[0], flatten(output)[0], strict=True):
-        if first.shape != second.shape:
-            return 0.0
-        exact, lossy = (
-            leaf.to("cpu", torch.complex128 if leaf.is_complex() else torch.float64)
-            for leaf in (first, second)
-        )
-        error = torch.where((exact == lossy) | (exact.isnan() & lossy.isnan()), 0, exact - lossy).abs().norm()
-        size = exact.abs().nan_to_num(0, 0, 0).norm().clamp(min=1e-30)
-        worst = min(worst, 1 - (error / size).nan_to_num(1).clamp(max=1).item())
-    return worst

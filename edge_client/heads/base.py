@@ -15,7 +15,7 @@ from dag.graph.cuts import Cut
 from dag.graph.nodes import OUTPUT, Value
 from dag.graph.structure import Structure, unflatten
 from dag.planning.plan import Pass, Plan
-from dag.values import is_tensor, like, to_array, to_tensor
+from dag.values import copied, is_tensor, like, to_array, to_tensor
 from edge_client.routing.records import Change, Size
 from shared.errors import BadInput
 from shared.messages import Profile
@@ -53,7 +53,9 @@ class Head(NamedTuple):
 
 class Runner(ABC):
     engine: str
-    trusts_server = True  # False if it must see each reply before that counts
+    has_own_model = (
+        False  # then it must see each reply before that counts, and runs only inside the user's calls
+    )
 
     def __init__(self, device: Any) -> None:
         self.device, self.device_kind = str(device), device_kind(device)
@@ -62,6 +64,16 @@ class Runner(ABC):
     def stays_on_caller(self) -> bool:
         """torch's MPS backend can kill the process when two threads use it, and one may be the application's."""
         return self.device_kind == "mps"
+
+    @property
+    def may_run_aside(self) -> bool:
+        return not (self.has_own_model or self.stays_on_caller)
+
+    def copy_of(self, call: Call) -> Call:
+        """For a further pass, after the caller has gone on to reuse its arrays."""
+        return call._replace(
+            leaves=call.leaves if call.source else list(map(copied, call.leaves)), is_redo=True
+        )
 
     @property
     def cuts(self) -> list[str]:

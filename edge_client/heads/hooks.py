@@ -86,7 +86,7 @@ class WholeModelRunner(Runner):
 
 
 class HookRunner(BundleRunner):
-    engine, trusts_server = "hooks", False
+    engine, has_own_model = "hooks", True
 
     def __init__(self, bundle: Bundle, model: nn.Module) -> None:
         super().__init__(bundle, device_of(model))
@@ -226,7 +226,9 @@ class HookRunner(BundleRunner):
     @contextmanager
     def run(self, plan: Plan, call: Call, with_tail: bool) -> Iterator[Head]:
         cut = self.bundle.cut(plan.first.cut)
-        if plan.redo and plan.first.device:  # the model may write to its input, which a redo needs as it was
+        if (
+            plan.first.trial and plan.first.device
+        ):  # the model may write to its input, which a redo needs as it was
             call = self._call_of([leaf.clone() for leaf in call.leaves])
 
         def forward(pause: Pause) -> Any:

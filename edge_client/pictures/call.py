@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dag.answers import FOUND_TASKS
+from dag.scores import MIN_SCORE
 from edge_client.heads.base import Call
 from edge_client.pictures.picture import PACKET_SHARE, Offer, Picture
 from edge_client.routing.records import Decision
@@ -58,7 +59,7 @@ class PictureCall:
             sum(bundle.info(one).size_bytes for one in bundle.graph.outputs),
         )
         is_large = task in FOUND_TASKS and output_bytes > _LARGE_REPLY_BYTES
-        self.asks_findings = is_large and runner.trusts_server and self._min_score is not None
+        self.asks_findings = is_large and not runner.has_own_model and self._min_score is not None
         found_bytes = _FINDINGS_BYTES + _MASK_SHARE * output_bytes * (task == "segmentation")
         cost = session.router.source_cost(
             offer.size_bytes, offer.pixels, found_bytes if self.asks_findings else math.inf
@@ -97,7 +98,9 @@ class PictureCall:
                     frame=source.frame._replace(patience_ms=min(round(patience_s * 1000), 60_000))
                 )
                 patience_s += len(source.data) * PACKET_SHARE * cost.server_ms / 1000
-            source = source._replace(min_score=self._min_score if self.asks_findings else None)
+            source = source._replace(
+                min_score=min(self._min_score or 0, MIN_SCORE) if self.asks_findings else None
+            )
             reply = ask(decision.wait_s(sum(map(len, source.data))) + patience_s / 2, source=source)
         self.size = reply.picture or self.size
         return reply

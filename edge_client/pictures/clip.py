@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 from PIL import Image
 
 from edge_client.pictures.picture import PACKET_SHARE, Offer, Parcel, Picture
@@ -101,6 +102,12 @@ class CodedFrame(Picture):
 
     def image(self) -> Image.Image:
         return self._decode(self._clip.for_user)
+
+    def thumbnail(self) -> np.ndarray:
+        self._clip.for_calls.want(self._number)
+        frame = self._clip.for_calls.frame(self._key, self._packets, self._number)
+        size = {"width": max(frame.width // 4, 1), "height": max(frame.height // 4, 1)}
+        return frame.to_ndarray(**size, format="yuv444p", interpolation="AREA", threads=1)
 
     def offer(self) -> Offer | None:
         self._clip.for_calls.want(self._number)

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from shared import wire
@@ -47,6 +48,10 @@ class Picture:
     def image(self) -> Image.Image:
         """For the user, who asks later and may draw on it."""
         return self._read()
+
+    def thumbnail(self) -> np.ndarray:
+        """Its brightness and colour, averaged over cells of 4 by 4 pixels."""
+        return np.asarray(self.decode().reduce(4).convert("YCbCr"))
 
     def offer(self) -> Offer | None:
         return None

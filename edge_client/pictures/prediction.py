@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image
 
-from dag.answers import Answer, View
+from dag.answers import Answer, Findings, View
 from edge_client.call import Result
 from edge_client.pictures.picture import Picture
 
@@ -21,6 +21,7 @@ class Prediction(Answer):
     result: Result = field(repr=False)
     index: int | None = None  # from `watch`: the frame's place in its source, counted from 0
     time_s: float | None = None  # and its time since the first frame
+    reused: bool = False  # nothing had changed, so it has the answer of an earlier frame
     view: View | None = field(default=None, repr=False)
     picture: Picture | None = field(default=None, repr=False, compare=False)
 
@@ -34,10 +35,15 @@ class Prediction(Answer):
 class LateResult(Result):
     """The server sent only what it found, so the model's whole output is fetched if it is ever asked for."""
 
+    findings: Findings
     _fetch: Callable[[], Any]
 
     def __init__(self, result: Result, fetch: Callable[[], Any]) -> None:
-        vars(self).update({one.name: getattr(result, one.name) for one in fields(Result)[1:]}, _fetch=fetch)
+        vars(self).update(
+            {one.name: getattr(result, one.name) for one in fields(Result)[1:]},
+            findings=result.output,
+            _fetch=fetch,
+        )
 
     @cached_property
     def output(self) -> Any:
@@ -45,3 +51,8 @@ class LateResult(Result):
 
     def __repr__(self) -> str:
         return f"Result(cut={self.cut!r}, codec={self.codec!r}, bytes_sent={self.bytes_sent}, ...)"
+
+
+def brief_output(result: Result) -> Any:
+    """Its output, or its findings if the output would have to be fetched."""
+    return result.findings if isinstance(result, LateResult) else result.output

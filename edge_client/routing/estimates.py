@@ -17,7 +17,6 @@ _TIMED_REPLY_BYTES = 128 * 1024  # and a smaller reply arrives in a read or two
 _NOISE_MS = 1.0
 _PAUSE_MS = 15.0  # a busy core at either end can hold an upload up for this long
 _SLOWEST_MBPS = 1e-3
-_MEMORY = 0.98  # per call
 _TIMED_MS = 2.0  # a shorter run says nothing about a machine's speed
 # A device that was this much slower than its profile, this long ago, may have cooled.
 _SLOWED, _STALE_S = (1.3, 30.0)
@@ -50,21 +49,6 @@ class Typical:
         self.value = statistics.median(self._samples)
 
 
-class RedoRate:
-    """How much more often rows are redone than calibration said. It rises only on evidence, and fades without any."""
-
-    def __init__(self) -> None:
-        self._seen = self._expected = 0.0
-
-    def add(self, seen: int, expected: float) -> None:
-        self._seen, self._expected = _MEMORY * self._seen + seen, _MEMORY * self._expected + expected
-
-    @property
-    def value(self) -> float:
-        evident = self._seen - 2 * math.sqrt(self._seen) > self._expected
-        return self._seen / max(self._expected, 0.01) if evident else 1
-
-
 class Estimates:
     """Until it is measured, the link is taken to be slow, so that a first deadline is generous. Its owner guards it."""
 
@@ -77,7 +61,6 @@ class Estimates:
         self._queue, self._device, self.server = Typical(0), Typical(1), Typical(1)
         self.link_timed_at = self._device_timed_at = self._doubted_at = -math.inf
         self.rtt_in_doubt = False
-        self.redos = RedoRate()
         self.decoding = Typical(1)  # the time that pictures take to decode, over the first guess
 
     def conditions(self, size: Size) -> Conditions:
@@ -93,9 +76,7 @@ class Estimates:
         down = max(rate / self._down_over_up, _SLOWEST_MBPS) if self._down_over_up else None
         link = Link(bandwidth_mbps=rate, rtt_ms=self.rtt_ms, downlink_mbps=down)
         machines = self._device.value, self.server.value
-        return Conditions(
-            link, self._queue.value, *machines, size.factor, size.rows, self.redos.value, size.source
-        )
+        return Conditions(link, self._queue.value, *machines, size.factor, size.rows, size.source)
 
     def add_pass(self, record: Record, others: int, quiet: bool, now: float) -> None:
         """`others` of this device's requests overlapped it. Unless it was `quiet`, engines were being made."""

@@ -47,6 +47,8 @@ class Decision(NamedTuple):
     measured: Conditions
     at: float  # by the router's clock
     others: int  # this device's requests that were under way
+    is_trial: bool = False  # its draft is not trusted, and runs only to be compared
+    is_aside: bool = False  # no caller waits for it
 
     def wait_s(self, size_bytes: int) -> float:
         """From sending a request of this size to its reply, if it had the link and the server to itself."""

@@ -19,7 +19,7 @@ State = tuple[float, ...]
 
 
 def _state(now: Conditions) -> State:
-    link, factors = now.link, (now.device_factor, now.server_factor, now.size_factor, now.redo_factor)
+    link, factors = now.link, (now.device_factor, now.server_factor, now.size_factor)
     source = (now.source.size_bytes + 2000, now.source.device_ms + 2) if now.source else (1, 1)
     return (
         *source,

@@ -23,7 +23,7 @@ from shared.calibration import Precisions
 from shared.messages import Engine
 from shared.options import ClientOptions, Goal
 from tests import zoo
-from tests.cloud_server.live import fields, infer, refusal, unpacked
+from tests.cloud_server.live import fields, infer, metric, refusal, unpacked
 
 LEVEL, CUT = 0.99, "block.relu@1"
 SAMPLES = [[zoo.image(seed)] for seed in range(200)]
@@ -233,3 +233,42 @@ def test_the_commands_show_a_drafts_redos(cli, served, model, tmp_path):
     assert {json.loads(line)["redone"] for line in answers} == {True, False}
     _, row = json.loads(cli("evaluate", tmp_path, *at, "--cuts", CUT, "--json").stdout)["rows"]
     assert 0 < row["redo_share"] < 0.6 and row["agreement"] > 0.97
+
+
+def other_kind(x):
+    """Far outside the samples' range, so that int8 clips them and is confidently wrong."""
+    return x * 30 + 40
+
+
+@pytest.mark.parametrize("own", [False, True], ids=["fetched", "hooks"])
+def test_drafts_stop_for_inputs_unlike_the_samples_and_come_back(served, model, monkeypatch, own):
+    logged = []
+    monkeypatch.setattr("edge_client.routing.router.log.warning", logged.append)
+    options = {"cut": CUT, "codec": "q6", "min_agreement": LEVEL, "fallback": False, "edge": f"audited {own}"}
+    with cutline.connect(served.url, "tiny", model if own else None, **options) as split:
+
+        def calls(inputs):
+            results = [split.run(x[None]) for x in inputs]
+            same = torch.cat([result.output for result in results]).argmax(1) == model(inputs).argmax(1)
+            return same.double().mean(), np.mean([r.codec == "q6" and not r.redone for r in results[-50:]])
+
+        assert calls(UNSEEN)[1] > 0.3 and not logged
+        agreeing, drafted = calls(other_kind(UNSEEN))
+        assert agreeing >= 0.985 and not drafted and "Drafts have stopped" in logged[0]
+        assert calls(UNSEEN)[1] > 0.3 and "resumed" in logged[-1]
+
+
+@pytest.mark.parametrize("codec", ["q6", "float16"])
+def test_audits_are_reported_and_hold_up_no_call(served, bundle, model, monkeypatch, codec):
+    monkeypatch.setattr("edge_client.routing.auditor._AUDITED_SHARE", 0.5)
+    options = {"cut": CUT, "codec": codec, "min_agreement": LEVEL, "fallback": False, "edge": codec}
+    with cutline.connect(served.url, "tiny", **options) as split:
+        buffer = UNSEEN[:1].clone()
+        assert np.mean([split.run(buffer.copy_(x)).redone for x in UNSEEN[:100]]) < 0.45
+    with httpx.Client(base_url=served.url, trust_env=False) as http:
+        (audited,) = (row["audited"] for row in http.get("/devices").json() if row["name"] == codec)
+        assert (
+            metric(http, "cutline_audited_agreement", device=codec, model="tiny", bound="low")
+            == audited["low"]
+        )
+    assert audited["audits"] >= 5 and audited["drafting"] and 0.5 < audited["low"] < audited["agreement"]

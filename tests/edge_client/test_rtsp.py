@@ -13,7 +13,9 @@ import cutline
 from tests.clips import pictures, write_clip
 from tests.edge_client.gateway import gateway
 
-_IMPORT = "import gi, sys; gi.require_version('GstRtspServer', '1.0'); from gi.repository import GstRtspServer as R"
+_IMPORT = (
+    "import gi, sys; gi.require_version('GstRtspServer', '1.0'); from gi.repository import GstRtspServer as R"
+)
 _SERVER = f"""{_IMPORT}
 from gi.repository import GLib, Gst
 Gst.init(None)

@@ -200,3 +200,24 @@ def test_keyframes_that_are_too_far_apart_leave_the_decoding_to_the_device(remot
     predictions = list(remote.watch(clip))
     assert_answers(predictions, pictures(clip), local)
     assert [predictions[index].result.codec for index in (0, -1)] == ["source", "pixels"]
+
+
+def room(index):
+    """Nothing moves, until a dot of 3 by 3 pixels appears at frame 40, and a corner starts to creep brighter at 60."""
+    picture = scene(0) // 2
+    picture[20:23, 30:33] += np.uint8(120 * (index >= 40))
+    picture[:8, :8] += np.uint8(2 * max(index - 60, 0))
+    return picture
+
+
+def test_still_frames_reuse_an_answer_only_with_min_agreement_and_only_for_a_while(server, local, tmp_path):
+    path = write_clip(tmp_path / "room.mp4", 90, draw=room, g="100", qp="5")
+    assert not any(one.reused for one in local.watch(path))
+    with cutline.connect(server.url, "tiny", min_agreement=0.99, **SOURCE) as split:
+        predictions = list(split.watch(path))
+    run = [one.index for one in predictions if not one.reused]
+    assert [one.index for one in predictions] == list(range(90)) and len(run) < 40
+    assert 40 in run and max(np.diff(run)) <= 20 and max(np.diff([index for index in run if index > 60])) <= 8
+    assert [one.top[0].index for one in predictions] == [one.top[0].index for one in local.watch(path)]
+    assert not any(one.result.bytes_sent for one in predictions if one.reused)
+    assert_pictures(predictions, pictures(path))

@@ -10,6 +10,14 @@ const UNKNOWN = "–";
 // One more than is shown, to learn whether there are more.
 export const loadDevices = () => json("devices", { limit: MAX_ROWS + 1 });
 
+function audits(audited) {
+  if (!audited) return [UNKNOWN];
+  const { agreement, low, high, audits: count, drafting } = audited;
+  const interval = element("span", { class: "note", title: `${count} audits` }, ` ${percent(low)} to ${percent(high)}`);
+  const figures = agreement === null ? [UNKNOWN] : [percent(agreement), interval];
+  return drafting ? figures : [...figures, element("mark", {}, "exact")];
+}
+
 function row(device, models) {
   const { name, model, version, current, plan, link, calls } = device;
   const cell = (...children) => element("td", {}, ...children);
@@ -28,6 +36,7 @@ function row(device, models) {
     cell(calls.toLocaleString("en")),
     share(device.fallback_share),
     share(device.redo_share),
+    cell(...audits(device.audited)),
     cell(...(hasProfile ? [button] : [])),
   );
 }

@@ -149,21 +149,31 @@ def router_with(*trials, mbps):
     for one in router.first_plan().passes:
         router.server_warmed(one, Trip(0, 0, 10, 0, 0))
 
-    def call(close_rows=0):
+    def call():
         clock[0] += 1
         decision = router.choose(Size())
         router.learn(Record(decision))
-        router.learn_check(Record(decision), close_rows if decision.plan.redo else 0)
         return decision.plan
 
     return router, call
 
 
-def test_inputs_that_are_always_redone_end_the_drafting_and_it_is_tried_again_later():
-    _, call = router_with(LOCAL, mbps=1)
-    assert all(call(close_rows=number % 10 == 0).redo for number in range(200))
-    assert None in [call(close_rows=1).redo for _ in range(100)]
-    assert [call().redo for _ in range(200)][-1]
+def test_errors_that_grow_raise_the_margin_then_end_the_drafting_and_it_comes_back():
+    router, _ = router_with(LOCAL, mbps=1)
+
+    def calls(count, times_the_usual_error):
+        for _ in range(count):
+            decision = router.choose(Size())
+            router.learn(Record(decision))
+            if decision.plan.first.trial:
+                router.learn_comparison(decision.plan, [times_the_usual_error * LOCAL.usual_error], 1, True)
+            router.follow_drift()
+        return router.plan
+
+    usual = calls(50, 1).check.margin
+    assert calls(50, 1.6).check.margin > 1.6 * usual
+    assert calls(50, 40).first.trial is None and not router.audited().drafting
+    assert calls(300, 1).check.margin == usual and router.audited().drafting
 
 
 def test_without_the_server_the_device_drafts_by_itself():
