@@ -66,8 +66,8 @@ def cutline_method(run: Callable[[Any], Result], inputs: Sequence[Any]) -> Metho
         started = time.perf_counter()
         result = run(inputs[index])
         ms = (time.perf_counter() - started) * 1000
-        int8 = [f"int8 {end}" for end, engine in result.engines.items() if engine == "onnx-int8"]
-        plan = ", ".join([result.cut, *[result.codec] * (result.codec != "raw"), *int8])
+        lower = [f"{engine} {end}" for end, engine in result.engines.items() if "-" in (engine or "")]
+        plan = ", ".join([result.cut, *[result.codec] * (result.codec != "raw"), *lower])
         scores = main_tensor(result.output)  # a bench keeps none
         return Call(ms, plan, None if scores is None else int(scores.argmax()), result.redone)
 
@@ -122,22 +122,23 @@ def classic_methods(stack: ExitStack, classic: Bench, scenario: Scenario, limit:
 
 
 def time_cell(
-    count: int, ours: Mapping[str, Method], classic: Sequence[Method], rivals: Sequence[Method] = ()
+    count: int, ours: Mapping[str, Method], classic: Sequence[Method], rivals: Mapping[str, Sequence[Method]]
 ) -> dict[str, Timing]:
-    """Each of `ours` on `count` photos, and the fastest of the `classic` and of the `rival` methods.
+    """Each of `ours` on `count` photos, and the fastest of the `classic` methods and of each rival's.
 
     They take turns, so that a drift in the machine's speed falls on all alike.
     """
-    tried = {method: min(method(index).ms for index in range(3)) for method in rivals}
-    rivals = [method for method, ms in tried.items() if ms < _CONTENDER * min(tried.values())]
-    calls: dict[Method, list[Call]] = {method: [] for method in (*ours.values(), *classic, *rivals)}
+    groups = {name: [method] for name, method in ours.items()}
+    for name, methods in rivals.items():
+        tried = {method: min(method(index).ms for index in range(3)) for method in methods}
+        groups[name] = [method for method, ms in tried.items() if ms < _CONTENDER * min(tried.values())]
+    groups |= {"classic": list(classic)} if classic else {}
+    calls: dict[Method, list[Call]] = {method: [] for group in groups.values() for method in group}
     for start in range(0, count, _TURN):
-        for group, size in ((ours.values(), _TURN), (rivals, _TURN), (classic, 1)):
-            for method in group:
-                calls[method] += map(method, range(start, min(start + size, count)))
-                time.sleep(_SETTLE_S * (method in ours.values()))
-    timings = {name: Timing(calls[method]) for name, method in ours.items()}
-    for name, group in (("classic", classic), ("rival", rivals)):
-        if group:
-            timings[name] = min((Timing(calls[method]) for method in group), key=lambda timing: timing.ms)
-    return timings
+        for method, made in calls.items():
+            made += map(method, range(start, min(start + (1 if method in classic else _TURN), count)))
+            time.sleep(_SETTLE_S * (method in ours.values()))
+    return {
+        name: min((Timing(calls[one]) for one in group), key=lambda timing: timing.ms)
+        for name, group in groups.items()
+    }

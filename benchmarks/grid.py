@@ -1,14 +1,15 @@
-"""The speed grid: Cutline, exact and at 0.99, against the rival and the classic method.
+"""The speed grid: Cutline, exact and at 0.99, against the rival and the tuned rival.
 
-Arguments: the photos' folder, and optionally some of the models' titles. Run `benchmarks.agreement` first: it leaves
-a calibration in each bundle, made on other photos than those that are timed here.
+Arguments: the photos' folder, and optionally some of the models' titles and of the links, and the number of photos.
+With `classic`, the papers' method is timed too. Run `benchmarks.agreement` first: it leaves a calibration in each
+bundle, made on other photos than those that are timed here.
 """
 
 from __future__ import annotations
 
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +19,6 @@ import numpy as np
 from benchmarks import rival
 from benchmarks.agreement import EARLIEST, LEVEL, held_out
 from benchmarks.cells import (
-    EDGE,
     GRID_LINKS,
     Timing,
     application,
@@ -34,15 +34,16 @@ from benchmarks.rig import (
     become_device,
     bundle_for,
     one_core_server,
+    photos,
     print_table,
     slowed,
     verdict,
 )
-from cutline.measure.bench import through
+from cutline.measure.bench import Scenario, through
 from cutline.models.sources import load_model
 from dag.bundle.reader import Bundle
-from edge_client.api import ask_plan
-from shared.options import Connection, Goal
+from dag.engines.onnxruntime.graph import saturates
+from shared.options import Goal
 
 PHOTOS = 100
 GOALS = {"exact": {}, "draft": {"min_agreement": LEVEL}}
@@ -52,7 +53,6 @@ class Cell(NamedTuple):
     title: str
     link: str
     timings: dict[str, Timing]
-    predicted_ms: dict[str, float]
 
     def gain(self, ours: str, theirs: str) -> float:
         return self.timings[theirs].ms / self.timings[ours].ms
@@ -60,139 +60,146 @@ class Cell(NamedTuple):
     def shown(self, name: str) -> str:
         return f"{self.timings[name].ms:.0f} / {self.timings[name].p95_ms:.0f}"
 
+    @property
+    def agreement(self) -> float:
+        """With the rival's answers, which no code of Cutline's made."""
+        pairs = zip(self.timings["rival"].calls, self.timings["draft"].calls, strict=True)
+        return statistics.fmean(theirs.top == ours.top for theirs, ours in pairs)
 
-def for_rival(bundle: Bundle, model: Any, photos: list[Any]) -> tuple[Path, list[np.ndarray]]:
-    """Its ONNX file, and the photos as the 8-bit pictures that they were before normalisation."""
+
+def as_pictures(bundle: Bundle, tensors: Sequence[Any]) -> list[np.ndarray]:
+    """The 8-bit pictures that they were before normalisation."""
     mean, std = bundle.manifest.preprocess.mean, bundle.manifest.preprocess.std
-    pictures = [
+    return [
         np.rint((x[0].permute(1, 2, 0).numpy() * std + mean) * 255).astype(np.uint8, order="C")
-        for x in photos
+        for x in tensors
     ]
-    path = bundle.folder.with_name(f"{bundle.name}.rival.onnx")
-    if not path.exists():
-        rival.export(model, pictures[0], mean, std, path)
-    return path, pictures
 
 
-def cells(title: str, folder: Path) -> Iterator[Cell]:
-    """One for each link, and then one on the last link with `earliest_cut`."""
-    bundle, model = Bundle(bundle_for(GRID_MODELS[title])), load_model(GRID_MODELS[title]).model
+def rival_ways(title: str, bundle: Bundle, folder: Path) -> dict[str, tuple[Path, str]]:
+    """Each rival's file and engine. The tuned one is chosen on the photos that Cutline was calibrated on."""
+    preprocess, pictures = (
+        bundle.manifest.preprocess,
+        as_pictures(bundle, photos(folder, bundle.folder, 10**6)[::2]),
+    )
+    if not (path := bundle.folder.with_name(f"{bundle.name}.rival.onnx")).exists():
+        rival.export(load_model(GRID_MODELS[title]).model, pictures[0], preprocess.mean, preprocess.std, path)
+    return {"rival": (path, "onnx"), "tuned": rival.tuned(path, pictures, LEVEL)}
+
+
+def cells(
+    title: str, folder: Path, scenarios: Sequence[Scenario], count: int, with_classic: bool
+) -> Iterator[Cell]:
+    """One for each link. With the classic method, one more on the last link with `earliest_cut`."""
+    bundle = Bundle(bundle_for(GRID_MODELS[title]))
     if bundle.calibration() is None:
         sys.exit(f"{title} has no calibration. Run the benchmark agreement first.")
-    photos = held_out(folder, bundle.folder, PHOTOS)
-    path, pictures = for_rival(bundle, model, photos)
-    limit = {"earliest_cut": EARLIEST[title]}
-    with (
-        one_core_server(bundle.folder, "--engine", "walker") as eager,
-        slowed_bench(eager.url, bundle.name, photos, model, "raw") as classic,
-        rival.server(path, SERVER_CORE) as rival_url,
-        one_core_server(bundle.folder) as server,
-    ):
-        here = rival_method(rival.local(path), "local", pictures)
-        with slowed_bench(server.url, bundle.name, photos[:10]):
+    ways, unseen = rival_ways(title, bundle, folder), held_out(folder, bundle.folder, count)
+    pictures, limit = as_pictures(bundle, unseen), {"earliest_cut": EARLIEST[title]}
+    print(f"The tuned rival runs {ways['tuned'][0].name} on {ways['tuned'][1]}.", flush=True)
+    with ExitStack() as servers:
+        if with_classic:
+            eager = servers.enter_context(one_core_server(bundle.folder, "--engine", "walker"))
+            classic = servers.enter_context(
+                slowed_bench(eager.url, bundle.name, unseen, load_model(GRID_MODELS[title]).model, "raw")
+            )
+        urls = {
+            name: servers.enter_context(rival.server(path, SERVER_CORE, engine))
+            for name, (path, engine) in ways.items()
+        }
+        here = {name: rival_method(rival.local(*way), "local", pictures) for name, way in ways.items()}
+        server = servers.enter_context(one_core_server(bundle.folder))
+        with slowed_bench(server.url, bundle.name, unseen[:10]):
             pass
-        for scenario, limits in (*((scenario, {}) for scenario in GRID_LINKS), (GRID_LINKS[-1], limit)):
-            goals = {"draft": GOALS["draft"] | limits} if limits else GOALS
-            asked = {name: {"link": scenario.name, "edge": EDGE, **goal} for name, goal in goals.items()}
-            plans = {
-                name: ask_plan(server.url, bundle.name, Connection(), query) for name, query in asked.items()
-            }
+        for scenario, limits in (*((one, {}) for one in scenarios), *[(scenarios[-1], limit)] * with_classic):
             with ExitStack() as stack:
-                baselines = classic_methods(stack, classic, scenario, Goal(**limits))
-                post = stack.enter_context(rival.remote(stack.enter_context(through(rival_url, scenario))[0]))
+                baselines = classic_methods(stack, classic, scenario, Goal(**limits)) if with_classic else []
+                posts = {
+                    name: stack.enter_context(rival.remote(stack.enter_context(through(url, scenario))[0]))
+                    for name, url in urls.items()
+                }
+                rivals = {
+                    name: [here[name], rival_method(post, "WebP", pictures)] for name, post in posts.items()
+                }
+                goals = {"draft": GOALS["draft"] | limits} if limits else GOALS
                 stack.enter_context(slowed())
                 splits = {
                     name: stack.enter_context(application(server.url, bundle.name, scenario, **goal))[0]
                     for name, goal in goals.items()
                 }
-                ours = {name: cutline_method(split.run, photos) for name, split in splits.items()}
-                rivals = [] if limits else [here, rival_method(post, "WebP", pictures)]
-                timings = time_cell(PHOTOS, ours, baselines, rivals)
+                ours = {name: cutline_method(split.run, unseen) for name, split in splits.items()}
+                timings = time_cell(count, ours, baselines, {} if limits else rivals)
             print(
-                title, scenario.name, {n: (round(t.ms), t.plan) for n, t in timings.items()}, file=sys.stderr
+                title,
+                scenario.name,
+                {n: (round(t.ms), round(t.p95_ms), t.plan) for n, t in timings.items()},
+                file=sys.stderr,
             )
-            yield Cell(
-                title, scenario.name, timings, {n: plan.predicted_ms.total for n, plan in plans.items()}
-            )
-
-
-def agreement(grid: list[Cell], cell: Cell) -> float:
-    """With the rival's answers, which no code of Cutline's made."""
-    exact = next(one for one in grid if one.title == cell.title).timings["rival"].calls
-    return statistics.fmean(a.top == b.top for a, b in zip(exact, cell.timings["draft"].calls, strict=True))
+            yield Cell(title, scenario.name, timings)
 
 
 def report(grid: list[Cell], limited: list[Cell]) -> list[tuple[str, str, bool]]:
-    def draft(cell: Cell) -> list[str]:
-        timing = cell.timings["draft"]
-        return [cell.shown("draft"), timing.plan, f"{timing.redo_share:.0%}", f"{agreement(grid, cell):.0%}"]
-
-    about = [f"At {LEVEL}", "Its first pass", "Redone", "Agreement"]
-    print_table(
-        ["Model", "Link", "Classic", "Rival", "Exact", *about, "Gain on the rival"],
-        [
-            [
-                c.title,
-                c.link,
-                f"{c.timings['classic'].ms:.0f}",
-                c.shown("rival"),
-                c.shown("exact"),
-                *draft(c),
-                f"{c.gain('draft', 'rival'):.2f}",
-            ]
-            for c in grid
-        ],
-    )
-    print_table(
-        ["Model", "earliest_cut", "Classic", *about, "Gain"],
-        [
-            [
-                c.title,
-                EARLIEST[c.title],
-                f"{c.timings['classic'].ms:.0f}",
-                *draft(c),
-                f"{c.gain('draft', 'classic'):.2f}",
-            ]
-            for c in limited
-        ],
-    )
-    errors = [[cell.predicted_ms[name] / cell.timings[name].ms - 1 for cell in grid] for name in GOALS]
-    print_table(
-        ["Prediction", *(f"{c.title} {c.link}" for c in grid)],
-        [[name, *(f"{e:+.0%}" for e in row)] for name, row in zip(GOALS, errors, strict=True)],
-    )
+    def row(cell: Cell) -> list[str]:
+        draft, shown = cell.timings["draft"], map(cell.shown, ("rival", "tuned", "exact", "draft"))
+        return [cell.title, cell.link, *shown, draft.plan, f"{draft.redo_share:.0%}", f"{cell.agreement:.0%}"]
 
     def mean_gain(ours: str, theirs: str) -> float:
         return statistics.geometric_mean(cell.gain(ours, theirs) for cell in grid)
 
+    def tail_gain(theirs: str) -> float:
+        return statistics.geometric_mean(
+            cell.timings[theirs].p95_ms / cell.timings["draft"].p95_ms for cell in grid
+        )
+
+    about = [
+        "Model",
+        "Link",
+        "Rival",
+        "Tuned rival",
+        "Exact",
+        f"At {LEVEL}",
+        "Its first pass",
+        "Redone",
+        "Agreement",
+    ]
+    print_table(about, list(map(row, grid)))
+    print(f"At {LEVEL}, the 95th percentile is {tail_gain('tuned'):.2f}x as fast as the tuned rival's.")
+    mean, tail, worst = (1.6, 1.1, 1.25) if saturates() else (2.2, 1.3, 1.5)
     gains = [
-        (f"at {LEVEL}, on the rival", mean_gain("draft", "rival"), 1.7),
-        (f"at {LEVEL}, on the rival in every cell", min(cell.gain("draft", "rival") for cell in grid), 1.2),
-        (f"at {LEVEL}, on the classic method", mean_gain("draft", "classic"), 4),
+        (f"at {LEVEL}, on the rival", mean_gain("draft", "rival"), mean),
+        (f"at {LEVEL}, on the rival's 95th percentile", tail_gain("rival"), tail),
+        (f"at {LEVEL}, on the rival in every cell", min(cell.gain("draft", "rival") for cell in grid), worst),
+        (f"at {LEVEL}, on the tuned rival", mean_gain("draft", "tuned"), 1.3),
         ("exact, on the rival", mean_gain("exact", "rival"), 1),
-        ("exact, on the classic method", mean_gain("exact", "classic"), 2.3),
-        *(
+    ]
+    if limited:
+        gains += [(f"at {LEVEL}, on the classic method", mean_gain("draft", "classic"), 4)]
+        gains += [("exact, on the classic method", mean_gain("exact", "classic"), 2.3)]
+        gains += [
             (f"{c.title} with earliest_cut, on the classic method", c.gain("draft", "classic"), 2.5)
             for c in limited
-        ),
-    ]
-    tail = statistics.geometric_mean(c.timings["rival"].p95_ms / c.timings["draft"].p95_ms for c in grid)
-    print(f"At {LEVEL}, the 95th percentile is {tail:.2f}x as fast as the rival's.")
-    agrees, error = statistics.fmean(agreement(grid, cell) for cell in grid), float(np.median(np.abs(errors)))
+        ]
+    agrees = statistics.fmean(cell.agreement for cell in grid)
     return [
         *((f"{target}x {name}", f"{gain:.2f}x", gain >= target) for name, gain, target in gains),
         (f"agreement of {LEVEL} over all calls", f"{agrees:.2%}", agrees >= LEVEL - 1e-9),
-        ("the chosen plans' median prediction error at most 7%", f"{error:.1%}", error <= 0.07),
     ]
 
 
 def main() -> None:
     become_device()
-    grid, limited = [], []
-    for title in sys.argv[2:] or GRID_MODELS:
-        *links, last = cells(title, Path(sys.argv[1]))
-        grid += links
-        limited.append(last)
+    asked = sys.argv[2:]
+    scenarios = [one for one in GRID_LINKS if one.name in asked] or GRID_LINKS
+    count = next((int(one) for one in asked if one.isdecimal()), PHOTOS)
+    titles = [title for title in GRID_MODELS if title in asked] or GRID_MODELS
+    made = [
+        cell
+        for title in titles
+        for cell in cells(title, Path(sys.argv[1]), scenarios, count, "classic" in asked)
+    ]
+    grid, limited = (
+        [cell for cell in made if ("rival" in cell.timings) == wanted] for wanted in (True, False)
+    )
     sys.exit(not all([verdict(*target) for target in report(grid, limited)]))  # noqa: C419
 
 

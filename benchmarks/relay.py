@@ -9,6 +9,8 @@ import os
 import sys
 import time
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 import av
 import numpy as np
 import onnxruntime as ort

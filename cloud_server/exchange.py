@@ -72,8 +72,12 @@ class Exchange:
         while tail is None or exact_tail is None:  # again only if the model was reloaded meanwhile
             served = self._state.model(self._name, request.fingerprint)
             cut = served.check(request)
-            tail = await self._tail(served, cut, served.precision_for(request))
-            exact_tail = await self._tail(served, cut, FLOAT32) if request.check else tail
+            first, surer = (
+                served.precision_for(one, request.ranges)
+                for one in (request.precision, request.redo_precision or FLOAT32)
+            )
+            tail = await self._tail(served, cut, first)
+            exact_tail = await self._tail(served, cut, surer) if request.check and first != FLOAT32 else tail
         if request.warm:
             reply = wire.Reply(engine=served.engine_of(tail, ()), queue_ms=self._state.scheduler.queue_ms)
         else:
@@ -154,7 +158,8 @@ class Exchange:
 
         size, inputs, whole = await aside(pool, decode)
         asked = {
-            name: getattr(request, name) for name in ("timeout_ms", "precision", "ranges", "check", "aside")
+            name: getattr(request, name)
+            for name in ("timeout_ms", "precision", "ranges", "check", "redo_precision", "aside")
         }
         reply = await self.run(
             whole.model_copy(update=asked | {"codec": "raw" if is_found else "zstd"}), time.perf_counter()

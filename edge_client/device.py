@@ -183,7 +183,7 @@ class Device(LocalDevice):
         served, runner = self.bundle.served, self.runner
         costs = bundle_costs(self.bundle, profile, served.profile, served.calibration)
         times = {
-            Engine(runner.engine, engine.precision): layer_ms
+            Engine(runner.engine) if engine.precision == FLOAT32 else engine: layer_ms
             for engine, layer_ms in costs.device.times.items()
             if engine.precision in (FLOAT32, *runner.checked)
         }

@@ -17,7 +17,7 @@ from shared.codecs import RAW, SOURCE
 from shared.errors import CutlineError
 
 _BUDGET_BYTES_PER_S = 8_000  # for watching a link that calls do not use
-_PROBE = 10_000  # the body's size in bytes
+_PROBE = 4_500  # bytes. Small ones can come often, so a link that speeds up is soon noticed
 _HEADER_BYTES = 500  # a generous figure for one request and its reply
 _PROBE_EVERY_S = (_PROBE + 2 * _HEADER_BYTES) / _BUDGET_BYTES_PER_S
 # Making engines takes time from the calls at both ends. For this many times as long as that took, only a
@@ -50,18 +50,17 @@ class Prober:
 
     def measure_link(self, session: Session) -> None:
         router, now = session.router, session.router.clock()
-        rested = now >= self._paid_at and now - self._spent_at > _PROBE_EVERY_S
+        is_stale = router.estimates.rate_in_doubt or now - router.estimates.link_timed_at > _PROBE_EVERY_S
+        rested = now >= self._paid_at and (
+            router.estimates.rate_in_doubt or now - self._spent_at > _PROBE_EVERY_S
+        )
         is_used = router.called_at > self._spent_at and session.is_active
         if not (rested and is_used and router.setup.adaptive and router.health.state == "up"):
             return
         try:
             # A video's requests may be too small to time, and probes would then be much of what it sends.
             sends_source = router.size.source and router.plan and router.plan.first.codec is SOURCE
-            if (
-                not router.in_flight
-                and not sends_source
-                and now - router.estimates.link_timed_at > _PROBE_EVERY_S
-            ):
+            if is_stale and not router.in_flight and not sends_source:
                 router.learn_idle()
                 self._send(session, with_body=router.could_use_server())
             elif router.estimates.rtt_in_doubt:

@@ -80,7 +80,7 @@ class LayerFailed(CutlineError):
 class Unusual(LayerFailed):
     """Only the walker gives torch's answer, or its error, for these values."""
 
-    why = "a NaN, an infinity or a negative index reaches an operator that ONNX Runtime computes differently"
+    why = "a NaN, an infinity or a negative index reaches an operator that the engine computes differently"
 
 
 class ReplayDiverged(CutlineError):

@@ -63,6 +63,9 @@ class Profile(BaseModel):
     precisions: dict[str, dict[str, NonNegative]] = Field(
         default_factory=dict, max_length=8, description="Each layer's time_ms at the others that it can run."
     )
+    backends: dict[str, str] = Field(
+        default_factory=dict, max_length=8, description="What runs each of those."
+    )
     busy_share: float = Field(
         default=0, ge=0, le=1, description="How much of its cores other programs took during the measurement."
     )
@@ -83,7 +86,10 @@ class Profile(BaseModel):
             self.precision: {layer.name: layer.time_ms for layer in self.layers},
             **self.precisions,
         }
-        return {Engine(self.engine, precision): layer_ms for precision, layer_ms in by_precision.items()}
+        return {
+            Engine(self.backends.get(precision, self.engine), precision): layer_ms
+            for precision, layer_ms in by_precision.items()
+        }
 
     @property
     def total_ms(self) -> float:

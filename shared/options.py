@@ -96,7 +96,7 @@ class Placement(Options):
         default="auto", description="raw, zstd, pixels, source, float16, q8 to q2, jpegNN or auto."
     )
     engine: str = Field(
-        default="auto", description="onnx, walker, or auto: onnx on a CPU where the bundle allows."
+        default="auto", description="onnx, openvino, walker, or auto: onnx on a CPU where the bundle allows."
     )
     device: str = Field(default="auto", description="auto, cpu, cuda, cuda:N or mps.")
 
@@ -157,7 +157,7 @@ class Serving(Options):
 
     device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
     engine: str = Field(
-        default="auto", description="onnx, walker, or auto: onnx on a CPU where the bundle allows."
+        default="auto", description="onnx, openvino, walker, or auto: onnx on a CPU where the bundle allows."
     )
     token: Token | None = Field(
         default=None, repr=False, description="The bearer token. Prefer the environment variable."

@@ -105,6 +105,7 @@ class Request(BaseModel):
     check: tuple[Annotated[int, Field(ge=0)], NonNegative] | None = (
         None  # the scores' place in the reply, and a margin
     )
+    redo_precision: str | None = Field(default=None, max_length=16)
     trace: list[Any] | None = None  # replay: the call's structure, then each module call so far
     source: Source | None = None
     aside: bool | None = (
@@ -119,7 +120,7 @@ class Reply(BaseModel):
     queue_ms: float = 0
     compute_ms: float = 0
     server_ms: float = 0  # from the body's last byte to the reply, queueing included
-    # After a check: each row's margin, and the error of each that was too close and was answered in float32.
+    # After a check: each row's margin, and the error of each that was too close and was redone.
     checked: tuple[list[float], list[float]] | None = None
     structure: Any = None  # replay: how the tensors nest
     picture: tuple[Number, Number] | None = None  # a source's upright height and width

@@ -17,9 +17,9 @@ from dag.agreement import l2_agreement
 from dag.bundle.calls import Arguments, check_shapes, has_shape
 from dag.bundle.manifest import ValueInfo
 from dag.bundle.reader import Bundle
-from dag.engines.backend import Part, open_backend
+from dag.engines.backend import Backend, Part, open_backend
 from dag.engines.pickles import bundle_layer
-from dag.engines.trust import calibrated_cuts, checked_head
+from dag.engines.trust import drafters
 from dag.engines.walker.cuda import GpuTail
 from dag.engines.walker.walk import UNKNOWN_PRECISION
 from dag.graph.cuts import Cut
@@ -53,6 +53,7 @@ class CapturedModel(Served):
             knows_precision(bundle_layer(bundle, file)) for file in bundle.layer_files(bundle.graph.args)
         ]
         self._backend = open_backend(bundle, settings.engine, device)
+        self._drafters: dict[str, Backend] = {}  # by precision
         self.engine_name, self.precision = self._backend.name, settings.precision
         if self.precision != FLOAT32 and not all(known):
             log.warning("%s: %s", bundle.name, UNKNOWN_PRECISION)
@@ -94,15 +95,18 @@ class CapturedModel(Served):
     def check_precisions(self, calibration: Calibration | None, quiet: threading.Lock) -> None:
         backend, times = copy.copy(self._backend), {}
         backend.calibration = calibration
-        for precision, cut in calibrated_cuts(backend, self.bundle.cut(OUTPUT)):
-            if cut.local and (whole := checked_head(backend, precision, cut)):
+        chosen: dict[str, Backend] = {}
+        for drafter, precision, cut, whole in drafters(backend, self.bundle.cut(OUTPUT)):
+            if cut.local:
+                chosen[precision] = drafter
                 with quiet:
                     times[precision] = {
-                        one.name: one.time_ms for one in layer_costs(backend, cut, whole, precision)
+                        one.name: one.time_ms for one in layer_costs(drafter, cut, whole, precision)
                     }
         exact = {one: layer_ms for one, layer_ms in self.profile.precisions.items() if one == FLOAT32}
-        self._backend, self.checked = backend, dict.fromkeys(times, calibration.digest if calibration else "")
-        self.profile = self.profile.model_copy(update={"precisions": exact | times})
+        self._drafters, self.checked = chosen, dict.fromkeys(times, calibration.digest if calibration else "")
+        backends = {precision: drafter.name for precision, drafter in chosen.items()}
+        self.profile = self.profile.model_copy(update={"precisions": exact | times, "backends": backends})
 
     def tail_key(self, cut: Cut) -> str:
         return cut.key
@@ -121,7 +125,9 @@ class CapturedModel(Served):
         return _TENSORS_HELD * self._check_sizes(cut.key, tuple(map(tuple, shapes)))
 
     def make_tail(self, cut: Cut, precision: str) -> Part:
-        return self._backend.serving_part(cut.crossing, cut.returned, precision)
+        return self._drafters.get(precision, self._backend).serving_part(
+            cut.crossing, cut.returned, precision
+        )
 
     def engine_of(self, tail: Part, shapes: Shapes) -> str:
         return str(tail.engine_for(shapes or self._example_shapes))

@@ -124,12 +124,11 @@ class Served(ABC):
     def check_precisions(self, calibration: Calibration | None, quiet: threading.Lock) -> None:  # noqa: B027
         """Check and profile the calibration's lower precisions, if it has any. Holding `quiet` pauses requests."""
 
-    def precision_for(self, request: wire.Request) -> str:
+    def precision_for(self, wanted: str | None, digest: str | None) -> str:
         """One that this server cannot give, or not as the device's calibration knows it, becomes float32."""
-        if request.precision in (None, self.precision):
+        if wanted is None or wanted == self.precision:
             return self.precision
-        is_known = request.precision in self.checked and self.checked[request.precision] == request.ranges
-        return str(request.precision) if is_known else FLOAT32
+        return wanted if digest and self.checked.get(wanted) == digest else FLOAT32
 
     def check(self, request: wire.Request) -> Cut:
         """The request's cut, once its records are known to be what that cut sends. Allocates nothing."""

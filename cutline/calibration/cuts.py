@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from dag.bundle.reader import Bundle
@@ -41,8 +43,18 @@ def promising_cuts(bundle: Bundle) -> list[str]:
             wanted = False
             if here.up.size_bytes > _SMALL_BYTES:
                 chosen.append(here.cut)
+    chosen = _without_repeats(chosen, {one.cut: one.up.size_bytes for one in prefixes})
     half = _MAX_CUTS // 2  # early cuts are the ones that limits ask for, so the later ones are thinned
     return chosen[:half] + chosen[half :: -(-len(chosen[half:]) // half) or 1] if prefixes else []
+
+
+def _without_repeats(cuts: list[str], size_bytes: dict[str, float]) -> list[str]:
+    """A cut that sends as much as the one before can win only where a limit rules that out.
+
+    Of a run of them, as in a transformer, the first, second, fourth and eighth are kept.
+    """
+    runs = (list(run) for _, run in itertools.groupby(cuts, size_bytes.get))
+    return [cut for run in runs for place, cut in enumerate(run, 1) if place.bit_count() == 1]
 
 
 def _detector_cuts(bundle: Bundle) -> list[str]:

@@ -21,6 +21,8 @@ from shared.calibration import Threshold, sure_agreement
 _RIVALS = 3  # the runners-up that are watched for overtaking the best class
 _CLOSE_CALLS = 48  # errors are taken from at least this many of the smallest margins
 _FIRST_LOOK = 12  # errors seen before a draft can be dropped
+_FAR = 3  # times the largest error
+_MANY_FLIPS = 0.03  # of all rows
 _MOST_FLIPS, _MOST_REDONE = 0.2, 0.6  # beyond these shares a draft saves nothing
 _SIGMAS = 1.96  # to each end of a 95% interval
 # A check is kept for each of these rates of misses. Those under a caller's level leave room for a lossy redo.
@@ -62,7 +64,16 @@ class FlipTally(Tally):
         return self._hopeless
 
     def settled(self, next_margin: float) -> bool:
-        return len(self._errors) >= _CLOSE_CALLS and next_margin > 1.25 * self._largest
+        """A draft whose errors are far smaller than the margins needs few samples.
+
+        One whose errors are large is used only behind a check, which a sample with a wide margin cannot wrongly pass.
+        """
+        if len(self._errors) < _CLOSE_CALLS:
+            return len(self._errors) >= _FIRST_LOOK and next_margin > _FAR * self._largest
+        return (
+            next_margin
+            > (1.25 if len(self._flips) < _MANY_FLIPS * len(self._margins) else 0.25) * self._largest
+        )
 
     def _miss_rates(self, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each threshold the expected rate, and its standard error. Half of the errors point the wrong way."""

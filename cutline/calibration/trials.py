@@ -19,20 +19,18 @@ from dag.agreement import input_traits, score_traits
 from dag.engines.backend import Backend, Part, usable_backends
 from dag.engines.trust import answer_of, short
 from dag.graph.cuts import Cut
-from dag.graph.nodes import OUTPUT
+from dag.graph.nodes import INPUT, OUTPUT
 from dag.graph.structure import flatten, unflatten
 from dag.pytorch.tensors import decode_tensors, to_array
 from dag.scores import main_tensor
 from shared import codecs
-from shared.calibration import CLOSE_SHARE, FLOAT32, INT8, Calibration, Precisions, Trial
+from shared.calibration import CLOSE_SHARE, FLOAT32, INT7, INT8, Calibration, Precisions, Trial
 from shared.codecs import CODECS, RAW, Codec
 
 _FEATURE_CODECS = [CODECS[name] for name in ("float16", "q8", "q6", "q5", "q4", "q3", "q2")]
 _IMAGE_CODECS = [codec for codec in CODECS.values() if codec.for_images and not codec.exact]
-# Beside int8's own noise, the finer ones cost bytes and gain nothing.
+# Beside a lower precision's own noise, the finer ones cost bytes and gain nothing.
 _COARSE_CODECS = ("q6", "q4", "q3", "q2", "jpeg98", "jpeg95", "jpeg90", "jpeg75")
-# This takes the figures of int8 at both ends, which has the same noise and more. Measuring it would double the time.
-_INT8_HEAD = Precisions(INT8, FLOAT32)
 _SCORED_SAMPLES = 24  # show what a detector usually scores
 
 Leaves = Sequence[torch.Tensor]
@@ -69,7 +67,15 @@ class Calibrator:
             precision: one
             for one in usable_backends(bundle, "cpu", self._found)
             for precision in one.calibrate(samples)
+            if precision != served_at
         }
+        # Inner cuts are tried only at the precision that is quickest on a machine like this one.
+        quickest = [
+            precision
+            for precision in (INT7, INT8)
+            if (one := self._drafters.get(precision)) and precision in one.draft_precisions
+        ]
+        self._inner = quickest[:1] or list(self._drafters)[:1]
         # A sample on each core is quicker than all cores on each sample, and the codecs then run in parallel too.
         self._workers = backend.threads if backend.compiles else 1
         for one in {self._backend, *self._drafters.values()}:
@@ -113,11 +119,18 @@ class Calibrator:
             )
 
     def run(self, cuts: Sequence[Cut]) -> Calibration:
-        """At `cuts`, and with all of the model in int8 on the device."""
+        """At `cuts`, and with all of the model on the device at each lower precision."""
         cuts = sorted([*cuts, self._bundle.cut(OUTPUT)], key=lambda cut: len(cut.device))
         trials = [trial for cut in cuts if self.metric != "none" for trial in self._try(cut)]
+        # At an inner cut, a lower precision at one end has the figures of both ends, whose noise is the same and more.
         trials += [
-            t.model_copy(update={"precisions": _INT8_HEAD}) for t in trials if t.precisions == (INT8, INT8)
+            trial.model_copy(update={"precisions": one})
+            for trial in trials
+            if trial.precisions.device == trial.precisions.server != FLOAT32
+            for one in (
+                Precisions(device=trial.precisions.device),
+                Precisions(server=trial.precisions.server),
+            )
         ]
         found, used = self._found, {precision for trial in trials for precision in trial.precisions}
         return Calibration(
@@ -125,7 +138,7 @@ class Calibrator:
             metric=self.metric,
             samples=found.samples,
             trials=trials,
-            ranges=found.ranges if INT8 in used else {},
+            ranges=found.ranges if {INT8, INT7} & used else {},
             answers={precision: answers for precision, answers in found.answers.items() if precision in used},
             scores=self._scores,
             rows=len(self._margins),
@@ -153,6 +166,8 @@ class Calibrator:
             precision: self._backend.part(cut.crossing, cut.returned, precision) for precision in served_at
         }
         for precision, backend in self._drafters.items():
+            if cut.key not in (INPUT, OUTPUT) and precision not in self._inner:
+                continue
             head = backend.part(bundle.inputs, cut.head_values, precision)
             tail = backend.part(cut.crossing, cut.returned, precision)
             if head.engine_for(shapes).precision == precision:
@@ -169,11 +184,15 @@ class Calibrator:
         crossing = heads[FLOAT32](leaves, [leaf.shape for leaf in leaves])[: len(cut.crossing)]
         images = [codecs.encode(to_array(leaf), codecs.PIXELS).get("codec") == "pixels" for leaf in crossing]
         lossy = [] if cut.local else _IMAGE_CODECS if all(images) else _FEATURE_CODECS
+        both = (heads.keys() & tails.keys()) - {FLOAT32}
         for precisions in (Precisions(device, server) for device in heads for server in tails):
-            if precisions == _INT8_HEAD and INT8 in tails:
+            if both & {*precisions} and FLOAT32 in precisions:
                 continue
+            is_rounded = self._drafters.keys() & {*precisions}
             yield from [(RAW, precisions)] * (precisions != Precisions())
-            yield from ((c, precisions) for c in lossy if INT8 not in precisions or c.name in _COARSE_CODECS)
+            yield from (
+                (codec, precisions) for codec in lossy if not is_rounded or codec.name in _COARSE_CODECS
+            )
 
     def _tally(self) -> Tally:
         meaning = self._bundle.manifest.meaning

@@ -19,6 +19,7 @@ from shared.messages import Engine
 BACKENDS = {
     "onnx": "dag.engines.onnxruntime",
     "walker": "dag.engines.walker",
+    "openvino": "dag.engines.openvino",
 }
 
 Runs = list[dict[str, float]]  # milliseconds per layer, for each run
@@ -38,6 +39,7 @@ class Backend(ABC):
 
     name: ClassVar[str]
     title: ClassVar[str]  # for messages
+    library: ClassVar[str]  # the package that computes
     device_kinds: ClassVar[tuple[str, ...]] = ("cpu",)
     files: ClassVar[tuple[str, ...]] = ()  # of the bundle, that it reads besides the layers
     compiles: ClassVar[bool] = (
@@ -48,6 +50,7 @@ class Backend(ABC):
         self.bundle, self.device, self.calibration = bundle, str(device), calibration
         self.threads = usable_threads()
         self.load_ms: dict[str, float] = {}
+        self.is_chosen = False  # by name, so no other may make its drafts
 
     def obstacle(self) -> str | None:
         """Why it cannot run this bundle on this device."""
@@ -78,6 +81,11 @@ class Backend(ABC):
     def time_layers(self, wanted: Sequence[Value], precision: str, runs: int) -> Runs:
         """Of the layers that make `wanted` from the example."""
 
+    @property
+    def draft_precisions(self) -> Sequence[str]:
+        """Those that are worth checking and timing here, if they were calibrated."""
+        return self.precisions[1:]
+
     def example(self) -> list[Any]:
         """The example's inputs, in the form that its parts take without converting."""
         return self.bundle.example_inputs()
@@ -90,7 +98,7 @@ class Backend(ABC):
 def backend_named(name: str) -> type[Backend]:
     if name not in BACKENDS:
         raise BadOption(
-            f"The engine {name[:40]!r} cannot run a bundle's layers. Use auto, {' or '.join(BACKENDS)}."
+            f"The engine {name[:40]!r} cannot run a bundle's layers. Use auto, {', '.join(BACKENDS)}."
         )
     return import_module(BACKENDS[name]).BACKEND
 
@@ -104,6 +112,7 @@ def open_backend(
         device = pick_device("auto") if any("cuda" in kind.device_kinds for kind in kinds) else "cpu"
     for kind in kinds:
         if not (obstacle := (backend := kind(bundle, device, calibration)).obstacle()):
+            backend.is_chosen = name != "auto"
             return backend
     raise BadOption(f"{bundle.name} cannot run on {kind.title}: {obstacle}. Use the engine auto.")
 

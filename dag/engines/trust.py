@@ -1,20 +1,28 @@
-"""Whether this machine's lower precisions give the answers that the calibration was measured with."""
+"""Which backend gives each lower precision here: the fastest whose answer is the one that was calibrated."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+import math
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from dag.bundle.reader import Bundle
-from dag.engines.backend import Backend, Part
+from dag.engines.backend import Backend, Part, usable_backends
 from dag.graph.cuts import Cut
+from dag.profiling.stopwatch import time_ms
 from shared.calibration import Answer
 from shared.errors import LayerFailed, MissingExtra
 
 _VALUES = 128
+_RUNS, _GAIN = 3, 0.85  # a later backend must take less than this share of the time
 _MASKED = 1e4  # an attention mask's values would drown all others
 _TOLERANCE = (
     2  # times the precision's own noise. Processors round differently, and each then has noise of its own.
@@ -46,27 +54,84 @@ def answer_of(bundle: Bundle, exact: Part, rounded: Part) -> Answer:
     return Answer(values=list(map(short, values)), noise=short(_distance(values, _sampled(bundle, exact))))
 
 
-def calibrated_cuts(backend: Backend, head: Cut) -> Iterator[tuple[str, Cut]]:
-    """Each lower precision that the backend can be checked at, with as much of `head` as has a stored answer."""
-    for precision, answers in backend.calibration.answers.items() if backend.calibration else ():
-        cuts = [cut for cut in map(backend.bundle.cut, answers) if cut.device <= head.device]
-        if cuts and precision in backend.precisions:
-            yield precision, cuts[-1]
+class Drafter(NamedTuple):
+    backend: Backend
+    precision: str
+    cut: Cut  # as far as it was checked
+    head: Part | None  # that cut's, if it was made just now
 
 
-def checked_head(backend: Backend, precision: str, cut: Cut) -> Part | None:
-    """The head of one of those cuts, or None if it cannot be trusted here."""
-    assert backend.calibration is not None
-    bundle, stored = backend.bundle, backend.calibration.answers[precision][cut.key]
+def drafters(
+    backend: Backend, head: Cut, before: Callable[[Cut], None] = lambda cut: None
+) -> Iterator[Drafter]:
+    """For each calibrated precision, on as much of `head` as has a stored answer. `before` is told what will be loaded."""
+    bundle, calibration = backend.bundle, backend.calibration
+    if calibration is None or not backend.compiles:
+        return
+    others = [] if backend.is_chosen else usable_backends(bundle, backend.device, calibration)
+    backends = {one.name: one for one in others if one.compiles} | {backend.name: backend}
+    for precision, answers in calibration.answers.items():
+        if not (cuts := [cut for cut in map(bundle.cut, answers) if cut.device <= head.device]):
+            continue
+        made: dict[str, Part] = {}
+        choose = partial(
+            _fastest, list(backends.values()), precision, cuts[-1], answers[cuts[-1].key], made, before
+        )
+        # Making every engine takes seconds, so a device keeps its choice while nothing that it depends on changes.
+        machine = uuid.getnode(), backend.threads, [_installed(one.library) for one in backends.values()]
+        name = bundle.derived(
+            repr((precision, answers[cuts[-1].key], calibration.digest, list(backends), machine)), choose
+        ).decode()
+        if name:
+            yield Drafter(backends[name], precision, cuts[-1], made.get(name))
+
+
+def _installed(library: str) -> int:
+    """When. That changes with its version, and is quicker to find out."""
+    spec = find_spec(library)
+    return Path(spec.origin).stat().st_mtime_ns if spec and spec.origin else 0
+
+
+def _fastest(
+    backends: Sequence[Backend],
+    precision: str,
+    cut: Cut,
+    stored: Answer,
+    made: dict[str, Part],
+    before: Callable[[Cut], None],
+) -> bytes:
+    """Its name, or nothing. Its head is left in `made`."""
+    able, best_ms = [one for one in backends if precision in one.draft_precisions], math.inf
+    for backend in able:
+        before(cut)
+        if (head := _checked_head(backend, precision, cut, stored)) is None:
+            continue
+        inputs = backend.example()
+        run = partial(head, inputs, [leaf.shape for leaf in inputs])
+        if (
+            ms := min(time_ms(run, backend.device) for _ in range(_RUNS)) if able[1:] else 0
+        ) < _GAIN * best_ms:
+            made.clear()
+            made[backend.name], best_ms = head, ms
+    if able and not made:
+        logging.getLogger("cutline").warning(
+            "In %s, this machine does not give the calibrated answer of %s, so it stays in float32.",
+            precision,
+            able[0].bundle.name,
+        )
+    return next(iter(made), "").encode()
+
+
+def _checked_head(backend: Backend, precision: str, cut: Cut, stored: Answer) -> Part | None:
+    bundle = backend.bundle
     with suppress(LayerFailed, MissingExtra):  # an older library may refuse it, with no walker to step in
         head = backend.part(bundle.inputs, cut.head_values, precision)
         own, wanted = _sampled(bundle, head), np.array(stored.values)
         slack = _TOLERANCE * stored.noise + 1e-3 * np.abs(wanted).mean()
-        if own.shape == wanted.shape and _distance(own, wanted) <= slack:
+        is_own = head.engine_for([leaf.shape for leaf in bundle.example_inputs()]) == (
+            backend.name,
+            precision,
+        )
+        if is_own and own.shape == wanted.shape and _distance(own, wanted) <= slack:
             return head
-    logging.getLogger("cutline").warning(
-        "In %s, this machine does not give the calibrated answer of %s, so it stays in float32.",
-        precision,
-        bundle.name,
-    )
     return None

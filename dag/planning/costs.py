@@ -103,6 +103,11 @@ def bundle_costs(
     calibration: Calibration | None = None,
 ) -> Costs:
     """Without profiles every layer takes no time, which is enough to apply the limits."""
+    if (
+        calibration and server and server.precision in calibration.answers
+    ):  # a GPU rounds otherwise than a CPU's draft did
+        trials = [trial for trial in calibration.trials if trial.precisions.server != server.precision]
+        calibration = calibration.model_copy(update={"trials": trials})
     graph = bundle.graph
     infos = {value: bundle.info(value) for value in (*bundle.inputs, *graph.consumers)}
     return Costs(

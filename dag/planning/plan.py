@@ -83,7 +83,7 @@ class Plan(NamedTuple):
         first, redo = self.first, self.redo
         if redo is None or first.local or not first.codec.exact or first.precisions.device != FLOAT32:
             return False
-        return redo.cut == first.cut and redo.trial is None
+        return redo.cut == first.cut and redo.codec.exact and redo.precisions.device == FLOAT32
 
     @property
     def memory_bytes(self) -> float:
@@ -115,6 +115,7 @@ class Plan(NamedTuple):
         if self.check and self.redoes_on_server:
             scores = bundle.graph.outputs[self.check.scores]
             fields["check"] = bundle.cut(first.cut).returned.index(scores), self.check.margin
+            fields["redo_precision"] = self.passes[-1].precisions.server
         return wire.Request(
             fingerprint=served.fingerprint,
             cut=first.cut,

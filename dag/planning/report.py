@@ -105,7 +105,11 @@ def _reason(planner: Planner, best: Plan, ends: list[Plan], now: Conditions) -> 
 def _remarks(planner: Planner, best: Plan, now: Conditions) -> Iterator[str]:
     costs, trial = planner.costs, best.first.trial
     if best.redo:
-        how = "on the server, in float32" if best.redoes_on_server else f"by {_name(best.redo)}"
+        how = (
+            f"on the server, in {best.redo.precisions.server}"
+            if best.redoes_on_server
+            else f"by {_name(best.redo)}"
+        )
         yield (
             f"The first pass is a draft: {redo_shares(best, now)[1]:.0%} of calls are too close to call and are "
             f"redone {how}. The time includes them, and only then is the agreement {best.agreement:.2%}."
@@ -120,6 +124,5 @@ def _remarks(planner: Planner, best: Plan, now: Conditions) -> Iterator[str]:
         return
     if costs.calibration is None:
         yield "Lossy codecs were not considered: run cutline calibrate on the bundle first."
-    elif costs.offered is None:
-        for precision in (one for one in costs.calibration.answers if not costs.device.at(one)):
-            yield f"The device's profile has no {precision} times; on a CPU, cutline profile adds them."
+    elif costs.offered is None and costs.calibration.answers and len(costs.device.times) == 1:
+        yield "The device's profile has no int8 times; on a CPU, cutline profile adds them."

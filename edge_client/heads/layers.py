@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from dag.devices import as_captured
 from dag.engines.backend import Backend, Part
-from dag.engines.trust import calibrated_cuts, checked_head
+from dag.engines.trust import drafters
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT, OUTPUT, Value
 from dag.graph.sizes import Shapes
@@ -53,6 +53,7 @@ class LayerRunner(BundleRunner):
         self._loaded: list[
             _Loaded
         ] = []  # the newest last. Replaced, never changed, so that calls need no lock.
+        self._drafters: dict[str, Backend] = {}  # by precision
         self._loading = threading.RLock()
         self.obstacle: MissingExtra | None = None
         try:
@@ -76,14 +77,15 @@ class LayerRunner(BundleRunner):
         return self.stays_on_caller or self._find(one.cut, one.precisions.device) is not None
 
     def check_precisions(self, head: Cut) -> None:
-        for precision, cut in calibrated_cuts(self._backend, head):
-            if self.checked.get(precision) != cut:
-                with self._loading:
-                    self.bundle.fetch(self.files(cut.key, with_tail=False))
-                    self.make_room()
-                    if part := checked_head(self._backend, precision, cut):
-                        self.checked[precision] = cut
-                        self._loaded = [*self._loaded, _Loaded(cut, precision, part)]
+        def before(cut: Cut) -> None:
+            self.bundle.fetch(self.files(cut.key, with_tail=False))
+            self.make_room()
+
+        with self._loading:
+            for backend, precision, cut, part in drafters(self._backend, head, before):
+                self.checked[precision], self._drafters[precision] = cut, backend
+                self._loaded = [*self._loaded, _Loaded(cut, precision, part)] if part else self._loaded
+                del part
 
     def make_room(self) -> None:
         if self.frugal:
@@ -149,7 +151,7 @@ class LayerRunner(BundleRunner):
     def _part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
         has_layers = self.bundle.layer_files(self.bundle.graph.between(given, wanted))
         return (
-            self._backend.part(given, wanted, precision)
+            self._drafters.get(precision, self._backend).part(given, wanted, precision)
             if has_layers
             else _Passing(given, wanted, Engine(self.engine))
         )
@@ -186,6 +188,11 @@ class LayerRunner(BundleRunner):
             loaded = self._load(cut.key, precision, with_tail=False)
             whole = loaded.tail if loaded.cut.crossing == self.bundle.inputs else None
             part = loaded.head if loaded.cut.key == cut.key else whole
-            costs[precision] = layer_costs(self._backend, cut, part, precision, repeats)
+            costs[precision] = layer_costs(
+                self._drafters.get(precision, self._backend), cut, part, precision, repeats
+            )
             del loaded, whole, part
-        return assemble_profile(self.bundle, edge, self.engine, self.device, costs)
+        backends = {precision: backend.name for precision, backend in self._drafters.items()}
+        return assemble_profile(self.bundle, edge, self.engine, self.device, costs).model_copy(
+            update={"backends": backends}
+        )

@@ -61,6 +61,7 @@ class Estimates:
         self._queue, self._device, self.server = Typical(0), Typical(1), Typical(1)
         self.link_timed_at = self._device_timed_at = self._doubted_at = -math.inf
         self.rtt_in_doubt = False
+        self.rate_in_doubt = False  # one slow upload may be a pause, and not a slower link
         self.decoding = Typical(1)  # the time that pictures take to decode, over the first guess
 
     def conditions(self, size: Size) -> Conditions:
@@ -117,6 +118,7 @@ class Estimates:
         return doubts
 
     def add_probe(self, size_bytes: int, trip: Trip | None, waited_ms: float, afresh: bool) -> None:
+        self.rate_in_doubt = False
         if trip is None:
             return self._add_timeout(size_bytes, waited_ms)
         if size_bytes:
@@ -146,7 +148,9 @@ class Estimates:
             size_bytes = trip.sent_bytes + (0 if timed_reply or overlapped else trip.received_bytes)
             # Too quick to time is still proof that the link is at least this fast.
             if upload_ms > _NOISE_MS or _NOISE_MS / size_bytes < self._up.value:
+                before = self._up.value
                 self._up.add(max(upload_ms, _NOISE_MS / 4) / size_bytes, _PAUSE_MS / size_bytes)
+                self.rate_in_doubt = self._up.value > 2 * before
         if timed_reply:
             self._down_over_up = max(trip.download_ms, _NOISE_MS / 4) / trip.received_bytes / self._up.value
 

@@ -155,14 +155,14 @@ def test_int8_that_misses_its_stored_answer_is_used_at_neither_end(served, bundl
         with open_device(served.url, "spare", None, ClientOptions.of(device="cpu")) as device:
             device.check_precisions()
             costs = device.costs(device.measure(1))
-        return tuple([engine.precision for engine in end.times][1:] for end in (costs.device, costs.server))
+        return [any(engine.precision.startswith("int") for engine in end.times) for end in (costs.device, costs.server)]
 
-    assert precisions() == (["int8"], ["int8"])
+    assert precisions() == [True, True]
     calibration = bundle.calibration()
     stored = calibration.answers["int8"]["output"]
     stored.values = [value + 5 * stored.noise for value in stored.values]
     (served.spare / "calibration.json").write_text(calibration.model_dump_json())
-    assert precisions() == ([], [])
+    assert precisions() == [False, False]
 
 
 def test_a_request_gets_int8_only_with_the_ranges_that_its_device_was_calibrated_with(served, bundle):

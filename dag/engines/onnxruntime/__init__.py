@@ -20,7 +20,7 @@ from dag.engines.backend import Backend, Part, Runs
 from dag.engines.walker import WalkerBackend
 from dag.graph.nodes import Value
 from dag.graph.sizes import Shapes, evaluate, holds
-from shared.calibration import FLOAT32, INT8
+from shared.calibration import FLOAT32, INT7, INT8
 from shared.errors import CutlineError, LayerFailed, Unusual, one_line
 from shared.messages import Engine
 from shared.wire import checksum
@@ -39,14 +39,21 @@ def _slicing_code() -> str:
 
 
 class OnnxBackend(Backend):
-    name, title, files = "onnx", "ONNX Runtime", (ONNX,)
+    name, title, library, files = "onnx", "ONNX Runtime", "onnxruntime", (ONNX,)
 
     def obstacle(self) -> str | None:
         return self.bundle.manifest.no_onnx or super().obstacle()
 
     @property
     def precisions(self) -> Sequence[str]:
-        return (FLOAT32, INT8) if self.calibration else (FLOAT32,)
+        return (FLOAT32, INT8, INT7) if self.calibration else (FLOAT32,)
+
+    @property
+    def draft_precisions(self) -> Sequence[str]:
+        """int7 is only noisier, unless int8 needs the slow kernels here."""
+        from dag.engines.onnxruntime.graph import saturates
+
+        return [one for one in self.precisions[1:] if one != INT7 or saturates()]
 
     @cached_property
     def graph(self) -> OnnxGraph:
@@ -64,15 +71,15 @@ class OnnxBackend(Backend):
         return self._walker.part(given, wanted)
 
     def _ranges(self, precision: str) -> Ranges | None:
-        return self.calibration.ranges if self.calibration and precision == INT8 else None
+        return self.calibration.ranges if self.calibration and precision in (INT8, INT7) else None
 
     def part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str = FLOAT32) -> Part:
         try:
             return _WithinGuards(self, given, wanted, self._session(given, wanted, precision))
         except CutlineError:
             raise
-        except Exception as error:  # this ONNX Runtime may be older than the one that checked it
-            return self.stand_in(given, wanted, f"ONNX Runtime refused it ({one_line(error)})")
+        except Exception as error:  # this library may be older than the one that checked it
+            return self.stand_in(given, wanted, f"{self.title} refused it ({one_line(error)})")
 
     def _session(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
         """A session loads as a whole, so its load time is shared out by weight."""
@@ -80,9 +87,9 @@ class OnnxBackend(Backend):
 
         bundle, ranges, started = self.bundle, self._ranges(precision), time.perf_counter()
         digest = self.calibration.digest if self.calibration and ranges is not None else None
-        name = repr((_slicing_code(), tuple(given), tuple(wanted), digest))
+        name = repr((_slicing_code(), tuple(given), tuple(wanted), precision, digest))
         program = Program.unpacked(
-            bundle.derived(name, lambda: self.graph.program(given, wanted, ranges).packed())
+            bundle.derived(name, lambda: self.graph.program(given, wanted, ranges, precision).packed())
         )
         part = OnnxPart(bundle, program, self.threads, by_row=bundle.by_row([*given, *wanted]))
         sizes = {
@@ -105,7 +112,9 @@ class OnnxBackend(Backend):
     def time_layers(self, wanted: Sequence[Value], precision: str, runs: int) -> Runs:
         from dag.engines.onnxruntime.graph import kernel_times
 
-        return kernel_times(self.graph, wanted, self.threads, runs + 1, self._ranges(precision))[1:]
+        return kernel_times(self.graph, wanted, self.threads, runs + 1, self._ranges(precision), precision)[
+            1:
+        ]
 
     def calibrate(self, samples: Sequence[Sequence[Any]]) -> Sequence[str]:
         from dag.engines.onnxruntime.ranges import int8_ranges
@@ -113,7 +122,7 @@ class OnnxBackend(Backend):
         assert self.calibration is not None
         ranges = int8_ranges(self.graph, samples, self.threads)
         self.calibration.ranges = ranges or {}
-        return () if ranges is None else (INT8,)
+        return () if ranges is None else (INT8, INT7)
 
 
 class _WithinGuards:

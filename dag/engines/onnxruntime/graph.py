@@ -21,9 +21,17 @@ from dag.bundle.manifest import ONNX
 from dag.bundle.reader import Bundle
 from dag.engines.onnxruntime.checks import add_checks
 from dag.engines.onnxruntime.int8 import Ranges, mixes_rows, to_int8, uses_int8
-from dag.engines.onnxruntime.session import PROBE_SIZE, OnnxPart, Place, Program, weight_reader
+from dag.engines.onnxruntime.session import (
+    PROBE_SIZE,
+    OnnxPart,
+    Place,
+    Program,
+    int8_saturates,
+    weight_reader,
+)
 from dag.engines.onnxruntime.tokens import drop_unread_tokens, inputs_of
 from dag.graph.nodes import Value
+from shared.calibration import FLOAT32, INT7, INT8
 from shared.errors import Unusual
 
 _TAG = re.compile(r"L(\d+)_\d+")  # every ONNX value carries the position of its layer
@@ -41,6 +49,10 @@ def _int8_probe() -> bytes:
     )
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)])
     return model.SerializeToString()
+
+
+def saturates() -> bool:
+    return int8_saturates(_int8_probe())
 
 
 def _place(weight: onnx.TensorProto) -> Place:
@@ -130,13 +142,21 @@ class OnnxGraph:
             read(_place(weight)) if weight.external_data else onnx.numpy_helper.to_array(weight)
         )
 
-    def program(self, given: Sequence[Value], wanted: Sequence[Value], int8: Ranges | None = None) -> Program:
+    def program(
+        self,
+        given: Sequence[Value],
+        wanted: Sequence[Value],
+        int8: Ranges | None = None,
+        precision: str = INT8,
+    ) -> Program:
         part = self.slice(given, wanted)
         if int8 is not None:
-            to_int8(part, int8, self.reader())
+            to_int8(part, int8, self.reader(), 63 if precision == INT7 else 127)
         if part.graph.output:
             add_checks(part.graph, self.sizes)
-        return self.program_of(part, given, wanted)
+        return self.program_of(part, given, wanted)._replace(
+            precision=precision if uses_int8(part) else FLOAT32
+        )
 
     def program_of(self, part: onnx.ModelProto, given: Sequence[Value], wanted: Sequence[Value]) -> Program:
         nodes = self.bundle.graph.between(given, wanted) or ["input"]
@@ -171,7 +191,12 @@ class OnnxGraph:
 
 
 def kernel_times(
-    graph: OnnxGraph, wanted: Sequence[Value], threads: int, runs: int, int8: Ranges | None = None
+    graph: OnnxGraph,
+    wanted: Sequence[Value],
+    threads: int,
+    runs: int,
+    int8: Ranges | None = None,
+    precision: str = INT8,
 ) -> list[dict[str, float]]:
     """Milliseconds per layer for each of `runs` runs of the example, from the kernels that really run after fusion.
 
@@ -181,7 +206,10 @@ def kernel_times(
     try:
         with tempfile.TemporaryDirectory() as folder:
             part = OnnxPart(
-                graph.bundle, graph.program(graph.bundle.inputs, wanted, int8), threads, Path(folder, "trace")
+                graph.bundle,
+                graph.program(graph.bundle.inputs, wanted, int8, precision),
+                threads,
+                Path(folder, "trace"),
             )
             if not part.session:
                 return [{}] * runs

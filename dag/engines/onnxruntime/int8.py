@@ -45,10 +45,12 @@ def ranged_values(graph: onnx.GraphProto) -> list[str]:
     return list(names)
 
 
-def to_int8(part: onnx.ModelProto, ranges: Ranges, read: Callable[[onnx.TensorProto], np.ndarray]) -> None:
-    """Its inputs and outputs stay float32. `read` gives a weight's values."""
+def to_int8(
+    part: onnx.ModelProto, ranges: Ranges, read: Callable[[onnx.TensorProto], np.ndarray], top: int = 127
+) -> None:
+    """Its inputs and outputs stay float32. `read` gives a weight's values, and `top` is their highest level."""
     graph = part.graph
-    rewrite = _Rewrite(graph, ranges, read)
+    rewrite = _Rewrite(graph, ranges, read, top)
     nodes = rewrite.run()
     used = {name for node in nodes for name in inputs_of(node)} | {value.name for value in graph.output}
     kept = [weight for weight in graph.initializer if weight.name in used]
@@ -71,16 +73,16 @@ def mixes_rows(part: onnx.ModelProto) -> bool:
     return any(node.op_type == "DynamicQuantizeMatMul" for node in part.graph.node)
 
 
-def _rounded(weight: np.ndarray, least_step: Any = 0) -> tuple[np.ndarray, np.ndarray]:
+def _rounded(weight: np.ndarray, top: int, least_step: Any = 0) -> tuple[np.ndarray, np.ndarray]:
     """Signed levels, and a step for each index of the first axis."""
     rows = weight.reshape(len(weight), -1)
-    step = np.maximum(np.maximum(rows.max(1), -rows.min(1)) / 127, least_step + 1e-20)
+    step = np.maximum(np.maximum(rows.max(1), -rows.min(1)) / top, least_step + 1e-20)
     step = step.astype(np.float32)  # NumPy 1 would widen it
     exact = np.divide(rows, step[:, None], order="C")
     levels = np.rint(exact)
     if (taps := math.prod(weight.shape[2:])) > 1:
         _cancel_errors(levels.reshape(-1, taps), (exact - levels).reshape(-1, taps))
-    return levels.clip(-127, 127, out=levels).astype(np.int8).reshape(weight.shape), step
+    return levels.clip(-top, top, out=levels).astype(np.int8).reshape(weight.shape), step
 
 
 def _cancel_errors(kernels: np.ndarray, errors: np.ndarray) -> None:
@@ -104,9 +106,9 @@ class _Rewrite:
     """A value may exist as floats, as levels or both, and is converted where a node first needs the other form."""
 
     def __init__(
-        self, graph: onnx.GraphProto, ranges: Ranges, read: Callable[[onnx.TensorProto], np.ndarray]
+        self, graph: onnx.GraphProto, ranges: Ranges, read: Callable[[onnx.TensorProto], np.ndarray], top: int
     ) -> None:
-        self._graph, self._ranges, self._read = graph, ranges, read
+        self._graph, self._ranges, self._read, self._top = graph, ranges, read, top
         self._weights = {weight.name: weight for weight in graph.initializer}
         self._outputs = [value.name for value in graph.output]
         self._makers = {node.output[0]: node for node in graph.node}
@@ -209,7 +211,9 @@ class _Rewrite:
             self._absorbed.add(name)
         inputs = self._as_levels(source)
         # A channel whose weights are nearly zero needs a step at which its bias still fits 32 bits.
-        levels, step = _rounded(weight, least_step=np.abs(bias) / self.constants[inputs[1]] / 2**30)
+        levels, step = _rounded(
+            weight, self._top, least_step=np.abs(bias) / self.constants[inputs[1]] / 2**30
+        )
         parts = {"weight": levels, "weight_step": step, "weight_zero": np.zeros(len(step), np.int8)}
         names = [self._constant(f"{name}_{key}", values) for key, values in parts.items()]
         sums = self._constant(
@@ -266,7 +270,7 @@ class _Rewrite:
         return True
 
     def _multiply(self, node: onnx.NodeProto, rows: np.ndarray, bias: Sequence[str], name: str) -> None:
-        levels, step = _rounded(rows)
+        levels, step = _rounded(rows, self._top)
         weight = [self._constant(f"{name}_weight", levels.T), self._constant(f"{name}_weight_step", step)]
         inputs = [self._as_floats(node.input[0]), *weight, "", *bias]
         self._add("DynamicQuantizeMatMul", inputs, name, node.name, domain=_CONTRIB)

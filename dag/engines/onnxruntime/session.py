@@ -42,6 +42,7 @@ class Program(NamedTuple):
         None  # if it computes in int8, a model whose product of 255s and 127s may saturate
     )
     mixes_rows: bool = False
+    precision: str = FLOAT32
 
     def packed(self) -> bytes:
         return msgpack.packb(self)
@@ -63,7 +64,7 @@ def weight_reader(bundle: Bundle) -> Callable[[Place], np.ndarray]:
 
 
 @cache
-def _int8_saturates(probe: bytes) -> bool:
+def int8_saturates(probe: bytes) -> bool:
     """On an x86 without VNNI the quick kernels overflow. The option that avoids them would slow a newer one too."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
@@ -80,7 +81,9 @@ def _session(bundle: Bundle, program: Program, threads: int, trace_to: Path | No
     options.log_severity_level = 4
     settings = {
         "force_spinning_stop": "1",  # idle cores belong to the application
-        "x64quantprecision": "1" if program.int8_probe and _int8_saturates(program.int8_probe) else "0",
+        "x64quantprecision": "1"
+        if program.precision == INT8 and program.int8_probe and int8_saturates(program.int8_probe)
+        else "0",
     }
     for name, value in settings.items():
         options.add_session_config_entry(f"session.{name}", value)
@@ -106,7 +109,7 @@ class OnnxPart:
     ) -> None:
         """`by_row` says that the rows of a batch may be run apart."""
         self._program, self._by_row = program._replace(model=b"", weights={}), by_row and program.mixes_rows
-        self._engine = Engine("onnx", INT8 if program.int8_probe else FLOAT32)
+        self._engine = Engine("onnx", program.precision)
         self.session: Any = _session(bundle, program, threads, trace_to) if program.outputs else None
 
     def engine_for(self, shapes: Shapes) -> Engine:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class WalkerBackend(Backend):
-    name, title = "walker", "the walker"
+    name, title, library = "walker", "the walker", "torch"
     device_kinds, compiles = ("cpu", "cuda", "mps"), False
 
     def check_installed(self, why: str) -> None:
@@ -36,6 +36,11 @@ class WalkerBackend(Backend):
     @property
     def precisions(self) -> Sequence[str]:
         return (FLOAT32, "tf32", "float16", "bfloat16") if device_kind(self.device) == "cuda" else (FLOAT32,)
+
+    @property
+    def draft_precisions(self) -> Sequence[str]:
+        """A GPU's is the operator's to set."""
+        return ()
 
     def part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str = FLOAT32) -> Walker:
         walk = require("dag.engines.walker.walk", "torch")

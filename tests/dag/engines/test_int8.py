@@ -26,7 +26,7 @@ def relative_error(actual, expected):
 @torch.no_grad()
 def test_every_cut_of_a_convolutional_model_is_near_float32(tiny, monkeypatch, saturates):
     if saturates:
-        monkeypatch.setattr("dag.engines.onnxruntime.session._int8_saturates", lambda probe: True)
+        monkeypatch.setattr("dag.engines.onnxruntime.session.int8_saturates", lambda probe: True)
     x = zoo.image(99, batch=2, width=40)
     engine, expected = calibrated(tiny, [[x], *([zoo.image(seed)] for seed in range(8))]), zoo.tiny_model()(x)
     for cut in map(tiny.cut, tiny.cuts[:-1]):

@@ -1,0 +1,85 @@
+"""A second CPU backend: slices of the same ONNX graph on OpenVINO, which has bfloat16 where the processor does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+from dag.engines.backend import Runs
+from dag.engines.onnxruntime import OnnxBackend
+from dag.graph.nodes import Value
+from shared.calibration import BFLOAT16, FLOAT32, INT8
+from shared.errors import BadOption, require
+
+if TYPE_CHECKING:
+    from dag.engines.openvino.session import OpenVinoPart
+
+_MAX_WEIGHT_BYTES = 2_000_000_000  # it is handed one protobuf message
+
+
+class OpenVinoBackend(OnnxBackend):
+    name, title, library = "openvino", "OpenVINO", "openvino"
+
+    def obstacle(self) -> str | None:
+        bundle = self.bundle
+        if not find_spec("openvino"):
+            return 'it is not installed. In the Cutline checkout, run: pip install ".[openvino]"'
+        if any(bundle.info(value).dtype != FLOAT32 for value in bundle.inputs):
+            return "it takes only float32 inputs, since it would not refuse an index that is out of range"
+        if sum(node.weight_bytes for node in bundle.manifest.nodes.values()) > _MAX_WEIGHT_BYTES:
+            return "its weights take over 2 GB"
+        return super().obstacle()
+
+    @property
+    def precisions(self) -> Sequence[str]:
+        has_bfloat16 = require("dag.engines.openvino.session", "openvino").has_bfloat16()
+        return (
+            FLOAT32,
+            *[BFLOAT16] * has_bfloat16,
+            *[INT8] * bool(self.calibration and self.calibration.ranges),
+        )
+
+    @cached_property
+    def _parts(self) -> WeakValueDictionary[Any, OpenVinoPart]:
+        """Those in use. They time their own layers, and a second copy would take seconds to compile."""
+        return WeakValueDictionary()
+
+    @cached_property
+    def _why_inexact(self) -> str | None:
+        from dag.engines.openvino.exact import objection
+
+        return objection(
+            self.bundle,
+            self.graph,
+            lambda: self._compile(self.bundle.inputs, self.bundle.graph.outputs, FLOAT32),
+        )
+
+    def _session(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> OpenVinoPart:
+        if precision == FLOAT32 and self._why_inexact:
+            raise BadOption(
+                f"{self.bundle.name} cannot run on OpenVINO: {self._why_inexact}. Use the engine auto."
+            )
+        return self._compile(given, wanted, precision)
+
+    def _compile(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> OpenVinoPart:
+        from dag.engines.openvino.session import OpenVinoPart
+
+        ranges = self._ranges(precision)
+        key = tuple(given), tuple(wanted), precision, ranges and self.calibration and self.calibration.digest
+        if (part := self._parts.get(key)) is None:
+            part = self._parts[key] = OpenVinoPart(self.graph, given, wanted, precision, ranges, self.threads)
+        return part
+
+    def time_layers(self, wanted: Sequence[Value], precision: str, runs: int) -> Runs:
+        part, inputs = self._compile(self.bundle.inputs, wanted, precision), self.example()
+        return [part.layer_times(inputs) for _ in range(runs)]
+
+    def calibrate(self, samples: Sequence[Sequence[Any]]) -> Sequence[str]:
+        """Its int8 is ONNX Runtime's, so that calibration holds for both."""
+        return [BFLOAT16] * (BFLOAT16 in self.precisions)
+
+
+BACKEND = OpenVinoBackend
