@@ -35,7 +35,7 @@ from benchmarks.rig import (
     slowed,
     verdict,
 )
-from cutline.measure.bench import Scenario
+from cutline.measure.links import Scenario
 from cutline.models.sources import load_model
 from dag.bundle.reader import Bundle
 from shared.options import LINKS

@@ -14,7 +14,8 @@ import numpy as np
 
 import cutline
 from benchmarks.rig import slowed
-from cutline.measure.bench import Bench, Case, Scenario, through
+from cutline.measure.bench import Bench, Case
+from cutline.measure.links import Scenario, through
 from dag.planning.planner import Planner
 from dag.scores import main_tensor
 from edge_client.api import open_device

@@ -39,7 +39,7 @@ from benchmarks.rig import (
     slowed,
     verdict,
 )
-from cutline.measure.bench import Scenario, through
+from cutline.measure.links import Scenario, through
 from cutline.models.sources import load_model
 from dag.bundle.reader import Bundle
 from dag.engines.onnxruntime.graph import saturates

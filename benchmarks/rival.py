@@ -1,6 +1,7 @@
 """What an engineer would build instead: float32 ONNX Runtime, here or behind FastAPI with the picture as WebP.
 
-The tuned rival does the same on the fastest engine and precision that agrees well enough. It shares no code with Cutline. Run as a program, this is its server.
+The tuned rival does the same on the fastest engine and precision that agrees well enough.
+It shares no code with Cutline. Run as a program, this is its server.
 """
 
 from __future__ import annotations

@@ -132,7 +132,7 @@ def sweep(functions: Sequence[Callable[..., Any]], folder: Path, heights: Iterab
             right = all(a.shape == b.shape and a.allclose(b, 1e-3, 1e-3, equal_nan=True) for a, b in pairs)
         except (RuntimeError, IndexError, ValueError):
             right = False
-        outcomes[whole.engine_for([x.shape]) if right else "wrong"] += 1
+        outcomes[str(whole.engine_for([x.shape])) if right else "wrong"] += 1
     return outcomes
 
 

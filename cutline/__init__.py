@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from cutline import _collisions  # noqa: F401 (it checks as it is imported)
 from cutline._api import connect, create_app, prepare
+from cutline._studies import bench, calibrate, plan
 from shared.errors import CutlineError
 
 if TYPE_CHECKING:
@@ -25,4 +26,15 @@ else:
         return getattr(import_module(_HOMES[name]), name)
 
 
-__all__ = ["CutlineError", "Prediction", "Result", "Split", "connect", "create_app", "prepare"]
+__all__ = [
+    "CutlineError",
+    "Prediction",
+    "Result",
+    "Split",
+    "bench",
+    "calibrate",
+    "connect",
+    "create_app",
+    "plan",
+    "prepare",
+]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shared.errors import BadOption, require, suggest
-from shared.options import ClientOptions, Options, Serving, build
+from shared.options import ClientOptions, Serving, build
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -21,9 +21,8 @@ if TYPE_CHECKING:
 StrPath = str | os.PathLike[str]
 
 
-def _refuse_unknown(options: Mapping[str, Any], *groups: type[Options]) -> None:
-    known = [name for group in groups for name in group.model_fields]
-    for name in options.keys() - known:
+def refuse_unknown(options: Mapping[str, Any], known: Collection[str]) -> None:
+    for name in options.keys() - set(known):
         raise BadOption(f"Unknown option {name!r}. {suggest(name, known)}")
 
 
@@ -120,7 +119,7 @@ def create_app(*bundles: StrPath | Iterable[StrPath], **options: Any) -> FastAPI
     The options are those of `cutline serve`, such as `device` and `trust_code`, and `token`, which
     defaults to CUTLINE_TOKEN.
     """
-    _refuse_unknown(options, Serving)
+    refuse_unknown(options, Serving.model_fields)
     given = [
         one
         for entry in bundles

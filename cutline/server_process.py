@@ -1,7 +1,8 @@
-"""`cutline serve` as a child process, for the demo, the tests and the benchmarks."""
+"""`cutline serve` as a child process, which does not outlive its parent."""
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import threading
@@ -20,6 +21,7 @@ class ServerProcess:
         self, *arguments: Any, port: int = 0, env: Mapping[str, str] | None = None, **popen: Any
     ) -> None:
         command = [sys.executable, "-m", "cutline", "serve", "--port", str(port), *map(str, arguments)]
+        command += ["--parent", str(os.getpid())]
         self.process = Popen(command, stderr=PIPE, text=True, env=env, **popen)
         self.log: deque[str] = deque(maxlen=1000)
         assert self.process.stderr is not None

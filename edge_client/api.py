@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,9 +20,12 @@ if TYPE_CHECKING:
     from edge_client.split import Opened, Split
 
 
-def ask_plan(url: str, name: str, connection: Connection, query: Mapping[str, Any]) -> PlanReport:
+@contextmanager
+def asking_plans(
+    url: str, name: str, connection: Connection
+) -> Iterator[Callable[[Mapping[str, Any]], PlanReport]]:
     with closing(Remote(url, name, connection)) as remote:
-        return remote.plan(query)
+        yield remote.plan
 
 
 def open_store() -> Store:

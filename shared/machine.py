@@ -9,13 +9,25 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 _PAUSES_S = (0.01, 0.05, 0.2)
+_OTHER_HOME: ContextVar[Path | None] = ContextVar("home", default=None)
 
 
 def home() -> Path:
-    return Path(os.environ.get("CUTLINE_HOME") or Path.home() / ".cache" / "cutline")
+    return _OTHER_HOME.get() or Path(os.environ.get("CUTLINE_HOME") or Path.home() / ".cache" / "cutline")
+
+
+@contextmanager
+def using_home(folder: Path) -> Iterator[None]:
+    """On this thread alone, for work that should leave nothing behind."""
+    before = _OTHER_HOME.set(folder)
+    try:
+        yield
+    finally:
+        _OTHER_HOME.reset(before)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -225,3 +226,9 @@ def resolve_link(
     if numbers["bandwidth_mbps"] is None or numbers["rtt_ms"] is None:
         raise BadOption(f"Name a link ({', '.join(LINKS)}), or give both bandwidth_mbps and rtt_ms.")
     return build(Link, **numbers)
+
+
+def names_in(given: str | Iterable[str] | None) -> list[str]:
+    """From an option that may be repeated, or have commas between them."""
+    entries = [given] if isinstance(given, str) else given or ()
+    return [name.strip() for entry in entries for name in entry.split(",") if name.strip()]

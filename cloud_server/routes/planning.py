@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated
@@ -41,9 +42,12 @@ def _answer(state: State, served: Served, question: Question, profile: Profile |
     placement, bundle = build(Placement, cut=question.cut, codec=question.codec), served.bundle
     if profile is None:
         whose = f"The device {question.edge[:64]!r} has no" if question.edge else "No device has a"
+        asked = {"--model": bundle.name, "--edge": question.edge, "--engine": question.engine}
+        flags = shlex.join(
+            word for flag, value in asked.items() if value and value != "auto" for word in (flag, value[:64])
+        )
         raise NoProfile(
-            f"{whose} profile of {bundle.name} here. "
-            f"On the device, run: cutline profile --server URL --model {bundle.name}"
+            f"{whose} profile of {bundle.name} here. On the device, run: cutline profile --server URL {flags}"
         )
     costs = bundle_costs(bundle, profile, served.profile, served.calibration)
     cut = None if placement.cut == "auto" else bundle.cut(placement.cut)

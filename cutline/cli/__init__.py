@@ -23,12 +23,14 @@ from cutline.cli import (
     prune,
     serve,
 )
+from cutline.cli.help import Command
 from cutline.cli.show import err, plain
 from shared import heap
 from shared.errors import CutlineError, naming_shortages
 
 app = typer.Typer(
     help="Run a PyTorch model partly on this device and partly on a server, cut where it is fastest.",
+    epilog="Example:\n\ncutline bench timm:resnet18.a1_in1k --link 3g,4g,wifi --slowdown 5",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -47,7 +49,7 @@ for command in (
     evaluate.evaluate,
     prune.prune,
 ):
-    app.command()(command)
+    app.command(cls=Command)(command)
 
 
 def _print_version(asked: bool) -> None:

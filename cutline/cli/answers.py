@@ -35,7 +35,7 @@ class Answers:
             if result.ran_locally
             else f"cut {result.cut}, {result.codec}, {result.bytes_sent / 1000:.1f} kB"
         )
-        route += " as the server gave no answer" * bool(result.fallback) + ", redone" * result.redone
+        route += ", redone" * result.redone + " as a fallback" * bool(result.fallback)
         route = "as before" if prediction.reused else route
         answer = self._summary(prediction) or _shapes(prediction, saved.get("out"))
         answer += f"; drawn in {saved['drawn']}" if "drawn" in saved else ""

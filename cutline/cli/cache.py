@@ -16,7 +16,11 @@ def cache(
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model's versions.")] = None,
     as_json: flags.AsJson = False,
 ) -> None:
-    """List or clear the models that this device has fetched."""
+    """List or clear the models that this device has fetched.
+
+    Example:
+        cutline cache --clear --model resnet18
+    """
     from edge_client.api import open_store
 
     store = open_store()

@@ -20,7 +20,11 @@ _CASES: dict[str, dict[str, object]] = {
 
 
 def demo() -> None:
-    """Split pretrained ResNet-18 between two processes on this machine, and classify a photo."""
+    """Split pretrained ResNet-18 between two processes on this machine, and classify a photo.
+
+    Example:
+        cutline demo
+    """
     for module in ("onnxscript", "fastapi", "timm"):
         require(module, "all")
     import cutline
@@ -66,10 +70,11 @@ def demo() -> None:
 
 def _show_slow_device(url: str) -> None:
     """Here both ends are one machine, so the server has no edge in speed until the device is made slower."""
-    from edge_client.api import ask_plan
+    from edge_client.api import asking_plans
 
     def ask(**query: object) -> PlanReport:
-        return ask_plan(url, _NAME, Connection(), query)
+        with asking_plans(url, _NAME, Connection()) as remote:
+            return remote(query)
 
     slowdown = max(round(_SLOW_DEVICE_MS / ask(link="lan", cut="output").predicted_ms.total), 1)
     rows = []
@@ -86,5 +91,5 @@ def _show_slow_device(url: str) -> None:
     )
     show.out.print(show.table(("link", "best plan", "ms", *_ENDS.values()), rows, left=2))
     show.out.print(
-        "cutline plan --slowdown N asks this for your own model. docs/two-machines.md sets up a real pair."
+        "cutline bench MODEL --slowdown N measures this for your own model. docs/two-machines.md sets up a real pair."
     )

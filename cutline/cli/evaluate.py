@@ -1,18 +1,22 @@
 from __future__ import annotations
 
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from cutline.cli import flags, show
+from cutline.models.options import Loading
 from shared.errors import BadInput, BadOption
-from shared.options import ClientOptions, Connection, Goal, Placement, build
+from shared.options import Connection, Goal, Placement, build, names_in
 
 
 @flags.with_options(
-    Placement, Goal, Connection, only=("min_agreement", "engine", "device", "edge", "token", "ca_file")
+    Placement,
+    Goal,
+    Connection,
+    Loading,
+    only=(*Loading.model_fields, "min_agreement", "engine", "device", "edge", "token", "ca_file"),
 )
 def evaluate(
     paths: Annotated[
@@ -31,12 +35,13 @@ def evaluate(
         typer.Option(help=f"{Placement.model_fields['codec'].description} Repeat it for several."),
     ] = None,
     source: flags.SourceSpec = None,
-    weights: flags.Weights = None,
-    num_classes: flags.NumClasses = None,
-    random_weights: flags.RandomWeights = False,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Measure error and agreement on labelled data: the unsplit model beside each cut and codec."""
+    """Measure error and agreement on labelled data: the unsplit model beside each cut and codec.
+
+    Example:
+        cutline evaluate bundles/resnet18 photos/labels.csv --cuts input --codec jpeg90
+    """
     *folders, data = paths
     if len(folders) != (0 if server else 1) or bool(server) != bool(model):
         raise BadOption("Name a bundle folder and the data, or the data with both --server and --model.")
@@ -45,24 +50,18 @@ def evaluate(
     codecs = [
         build(Placement, codec=name.strip()).codec for entry in codec or ["auto"] for name in entry.split(",")
     ]
-    settings = ClientOptions.of(**options)
-    level = settings.goal.min_agreement
+    level = build(Goal, **options).min_agreement
 
     from cutline.accuracy.evaluation import Evaluation
-    from cutline.server_process import ServerProcess
+    from cutline.study.pair import paired
     from dag.bundle.reader import Bundle
-    from edge_client.api import open_device
 
-    own = flags.own_model(source, weights, num_classes, random_weights)
-    with ExitStack() as stack:
-        if folders:
-            model = Bundle(folders[0]).name
-            server = stack.enter_context(ServerProcess(folders[0], "--device", options["device"])).url
-        device = stack.enter_context(
-            open_device(server or "", model or "", own.model if own else None, settings)
-        )
+    name = model or str(Bundle(folders[0]).folder)
+    with paired(name, server, options | {"source": source}) as device:
         evaluation = Evaluation(device, data)
-        routes = evaluation.routes(flags.cut_names(cuts, evaluation.cuts), codecs, level)
+        routes = evaluation.routes(
+            evaluation.cuts if names_in(cuts) == ["all"] else names_in(cuts), codecs, level
+        )
         count = len(evaluation.samples)
         with show.progress() as bar:
             task = bar.add_task("Evaluating", total=len(routes) * count)

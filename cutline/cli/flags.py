@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
-from shared.errors import BadOption, require
+from shared.errors import BadOption
 from shared.options import Options
-
-if TYPE_CHECKING:
-    from cutline.models.request import Source
 
 Server = Annotated[str, typer.Option("--server", metavar="URL", help="The server's address.")]
 OptionalServer = Annotated[str | None, typer.Option("--server", metavar="URL", help="The server's address.")]
@@ -29,20 +25,18 @@ SourceSpec = Annotated[
     str | None,
     typer.Option("--source", metavar="MODEL", help="Load this model on the device and run it with hooks."),
 ]
-Weights = Annotated[Path | None, typer.Option("--weights", help="A checkpoint: .pth, .t7 or safetensors.")]
-NumClasses = Annotated[int | None, typer.Option("--num-classes", help="The width of the classifier.")]
-RandomWeights = Annotated[
-    bool, typer.Option("--random-weights", help="Seeded random weights, for timing only.")
+Studied = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[MODEL]", help="A bundle, torchvision:NAME, timm:NAME, hf:REPO or file.py:factory."
+    ),
 ]
-InputShape = Annotated[
-    str | None, typer.Option("--input-shape", metavar="N,C,H,W", help="The input's shape.")
+TrustCode = Annotated[
+    bool, typer.Option("--trust-code", help="Run the model code that a replay bundle holds.")
 ]
-Size = Annotated[
-    str | None, typer.Option("--size", metavar="H[,W]", help="The size that photos are cropped to.")
+Links = Annotated[
+    list[str] | None, typer.Option("--link", help="3g, 4g, wifi or lan; several with commas between.")
 ]
-Mean = Annotated[str | None, typer.Option("--mean", metavar="R,G,B", help="Subtracted from pixels in 0-1.")]
-Std = Annotated[str | None, typer.Option("--std", metavar="R,G,B", help="What pixels are then divided by.")]
-Labels = Annotated[Path | None, typer.Option("--labels", help="Class names: one per line, a table, or JSON.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Csv = Annotated[Path | None, typer.Option("--csv", help="Save the rows in this file.")]
 Bandwidth = Annotated[float | None, typer.Option("--bandwidth-mbps", help="The uplink's rate.")]
@@ -59,39 +53,18 @@ Cuts = Annotated[
 Command = Callable[..., None]
 
 
-def numbers(text: str | None, flag: str, kind: type = int) -> tuple[Any, ...] | None:
-    """`1,3,224,224`, as people type it: also with spaces, brackets or an x between."""
-    if text is None:
-        return None
-    try:
-        values = tuple(kind(part) for part in re.split(r"[\s,;xX\u00d7]+", text.strip("()[] ,")))
-    except ValueError:
+def studied_model(given: str | None, served: str | None, server: str | None) -> str | None:
+    if served and (given or not server):
         raise BadOption(
-            f"{flag} takes {'whole ' * (kind is int)}numbers separated by commas, not {text!r}."
-        ) from None
-    if kind is int and min(values) < 1:
-        raise BadOption(f"{flag} takes sizes of 1 or more, not {text!r}.")
-    return values
-
-
-def names(given: list[str] | None) -> list[str]:
-    """From a flag that may be repeated, or have commas between them."""
-    return [name.strip() for entry in given or () for name in entry.split(",") if name.strip()]
-
-
-def cut_names(given: list[str] | None, every: list[str]) -> list[str]:
-    return every if names(given) == ["all"] else names(given)
-
-
-def model_path(spec: str | None) -> Path | None:
-    """The file or folder that a MODEL is read from, if it is on this machine."""
-    found = re.fullmatch(r"hf:(.+)|(.+\.py)(?::.*)?", spec or "")
-    path = Path(found[1] or found[2]).expanduser() if found else None
-    return path if path and path.exists() else None
+            f"--model is a name on a server. Give it with --server URL, or else give {given or served} alone."
+        )
+    return given or served
 
 
 def _plain_type(annotation: Any) -> Any:
     """The type that the command line parses. The option's group validates the rest."""
+    if get_origin(annotation) is tuple:
+        return str
     for kind in (bool, int, float, Path, list[str]):
         if annotation == kind:
             return kind
@@ -135,17 +108,3 @@ def with_options(*groups: type[Options], only: tuple[str, ...] = ()) -> Callable
         return run
 
     return decorate
-
-
-def own_model(
-    spec: str | None, weights: Path | None, num_classes: int | None, random_weights: bool
-) -> Source | None:
-    """The model that `--source` names, if it is given."""
-    if spec is None:
-        if weights or num_classes is not None or random_weights:
-            raise BadOption(
-                "--weights, --num-classes and --random-weights describe the model of --source, which is not given."
-            )
-        return None
-    sources = require("cutline.models.sources", "models")
-    return sources.load_model(spec, weights=weights, num_classes=num_classes, random_weights=random_weights)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from cutline.cli import flags, show
+from cutline.models.options import Loading
 from dag.scores import MIN_SCORE
 from shared.errors import CutlineError, require
 from shared.options import ClientOptions, Connection, Goal, Placement
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from shared.preprocess import Preprocess
 
 
-@flags.with_options(Placement, Goal, Connection)
+@flags.with_options(Placement, Goal, Connection, Loading)
 def infer(
     files: Annotated[
         list[str],
@@ -32,9 +33,6 @@ def infer(
     model: flags.Model,
     options: dict[str, Any],
     source: flags.SourceSpec = None,
-    weights: flags.Weights = None,
-    num_classes: flags.NumClasses = None,
-    random_weights: flags.RandomWeights = False,
     top: Annotated[int, typer.Option(min=1, help="How many classes to list with --json.")] = 5,
     fps: Annotated[
         float | None, typer.Option(help="Run at most this many of a video's frames a second.")
@@ -54,12 +52,18 @@ def infer(
     ] = None,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Run photos, arrays, videos or a camera through a served model."""
+    """Run photos, arrays, videos or a camera through a served model.
+
+    Example:
+        cutline infer cat.jpg --server http://127.0.0.1:8000 --model resnet18
+        cutline infer clip.mp4 --server http://127.0.0.1:8000 --model detr --fps 5 --draw drawn/
+    """
     from cutline.cli.answers import LISTED, Answers, print_audits
     from cutline.cli.batch import FileSplit
     from cutline.cli.report import Report
     from cutline.cli.targets import output_files, picture_files
     from cutline.files.inputs import expand, is_video
+    from cutline.study.pair import load_source
     from dag.answers import Wanted
     from edge_client.api import open_split
 
@@ -68,10 +72,10 @@ def infer(
     may_be_matrix = out is not None and out.suffix.lower() == ".npz" and is_many
     outputs = output_files(names, out) if out and not may_be_matrix else {}
     pictures = picture_files(names, draw) if draw else {}
-    show.refuse_overwrite(out, weights, *map(Path, names))
+    show.refuse_overwrite(out, options["weights"], *map(Path, names))
     if out and out.suffix.lower() == ".pt":
         require("torch", "torch")
-    own = flags.own_model(source, weights, num_classes, random_weights)
+    own = load_source(source, options)
     with open_split(
         FileSplit, server, model, own.model if own else None, ClientOptions.of(**options)
     ) as split:

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from cutline.cli import flags, show
+from cutline.models.options import Loading, Preparing
 from shared.errors import BadOption, require
+from shared.options import build
 
 if TYPE_CHECKING:
     from dag.profiling.memory import Memory
@@ -14,29 +16,31 @@ if TYPE_CHECKING:
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
+@flags.with_options(Loading, Preparing, only=(*Loading.model_fields, "size", "input_shape"))
 def memory(
+    options: dict[str, Any],
     model: Annotated[
         str, typer.Argument(help="A bundle, torchvision:NAME, timm:NAME, hf:REPO or file.py:factory.")
     ],
     batch: Annotated[
         int | None, typer.Option(min=1, help="The batch size. By default the example's.")
     ] = None,
-    size: flags.Size = None,
-    input_shape: flags.InputShape = None,
     dtype: Annotated[str | None, typer.Option(help=f"{', '.join(_DTYPES)}. By default the model's.")] = None,
-    weights: flags.Weights = None,
-    num_classes: flags.NumClasses = None,
-    random_weights: flags.RandomWeights = False,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Weights, activations and peak memory, per layer and on each side of each cut. Nothing is run."""
-    shape, sides = flags.numbers(input_shape, "--input-shape"), flags.numbers(size, "--size")
+    """Weights, activations and peak memory, per layer and on each side of each cut. Nothing is run.
+
+    Example:
+        cutline memory timm:resnet50 --batch 8 --dtype float16
+    """
+    loading, how = build(Loading, **options), build(Preparing, **options)
+    shape, sides = how.input_shape, how.size
     if shape and sides:
         raise BadOption("--size and --input-shape both set the input's size. Give only one of them.")
     if dtype not in (None, *_DTYPES):
         raise BadOption(f"Unknown --dtype {dtype!r}. Use one of {', '.join(_DTYPES)}.")
     is_bundle = Path(model).is_dir()
-    if is_bundle and (weights or num_classes or random_weights):
+    if is_bundle and loading != Loading():
         raise BadOption(f"{model} is a bundle with its own weights. Drop the flags that describe others.")
 
     torch = require("torch", "torch")
@@ -52,7 +56,7 @@ def memory(
     else:
         # Sizes do not depend on the weights' values, so none are downloaded.
         source = load_model(
-            model, weights=weights, num_classes=num_classes, random_weights=random_weights or not weights
+            model, **dict(loading.model_copy(update={} if loading.weights else {"random_weights": True}))
         )
         # The example gives only the rank and dtype where the flags give the sizes.
         tiny = [1] * len(shape) if shape else (1, 3, 1, 1) if sides and not source.input_shape else None

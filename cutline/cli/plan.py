@@ -1,101 +1,51 @@
 from __future__ import annotations
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from cutline import _studies
 from cutline.cli import flags, show
-from shared.codecs import codec_named
-from shared.errors import BadOption
-from shared.messages import PlanReport
-from shared.options import ClientOptions, Connection, Goal, Placement, WhatIf, build, resolve_link
+from cutline.models.options import Loading, Preparing
+from shared.options import Connection, Goal, Placement, WhatIf
 
 
 @flags.with_options(
-    Placement,
-    Goal,
-    WhatIf,
-    Connection,
-    only=("slowdown", "cut", "codec", "engine", *Goal.model_fields, "edge", "token", "ca_file"),
+    WhatIf, Placement, Goal, Loading, Preparing, Connection, only=("slowdown", "cut", *_studies.STUDY_OPTIONS)
 )
 def plan(
     options: dict[str, Any],
-    server: flags.OptionalServer = None,
-    model: flags.OptionalModel = None,
-    link: Annotated[str | None, typer.Option(help="3g, 4g, wifi or lan.")] = None,
+    studied: flags.Studied = None,
+    link: flags.Links = None,
     bandwidth_mbps: flags.Bandwidth = None,
     rtt_ms: flags.Rtt = None,
     downlink_mbps: flags.Downlink = None,
-    dag: Annotated[
-        Path | None, typer.Option(help="Plan with no server, from this DAG file and cost tables.")
-    ] = None,
+    server: flags.OptionalServer = None,
+    model: flags.OptionalModel = None,
+    source: flags.SourceSpec = None,
+    trust_code: flags.TrustCode = False,
+    dag: Annotated[Path | None, typer.Option(help="Plan from this DAG file and cost tables.")] = None,
     costs: Annotated[Path | None, typer.Option(help="pytorchtool's cost table.")] = None,
     device_costs: Annotated[Path | None, typer.Option(help="The device's cutline profile --csv.")] = None,
     server_costs: Annotated[Path | None, typer.Option(help="The server's cutline profile --csv.")] = None,
     as_json: flags.AsJson = False,
 ) -> None:
-    """The best cut and codec for a link, and why."""
-    offline = dag or costs or device_costs or server_costs
-    if not (dag and not server and not model if offline else server and model):
-        raise BadOption("Give --server and --model, or else --dag with its cost tables.")
-    numbers = resolve_link(link, bandwidth_mbps, rtt_ms, downlink_mbps)
-    (placement, goal, connection), slowdown = ClientOptions.of(**options), build(WhatIf, **options).slowdown
-    if dag:
-        from dag.graph.cuts import resolve_cut
-        from dag.planning.planner import Planner
-        from dag.planning.report import make_plan
-        from dag.planning.timing import Conditions
-        from dag.tables.costs import read_costs
+    """Predict the best cut and codec for each link.
 
-        known = read_costs(dag, costs, device_costs, server_costs)
-        cut = None if placement.cut == "auto" else resolve_cut(known.graph, placement.cut)
-        best = make_plan(
-            Planner(known, goal, cut, codec_named(placement.codec)), Conditions(numbers, 0, slowdown)
-        )
-    else:
-        from edge_client.api import ask_plan
-
-        pinned = {
-            "cut": options["cut"],
-            "codec": placement.codec,
-            "engine": placement.engine,
-            "edge": connection.edge,
-            "slowdown": slowdown,
-        }
-        best = ask_plan(server or "", model or "", connection, dict(numbers) | dict(goal) | pinned)
-    if as_json:
-        show.print_json(best.model_dump())
-    else:
-        print_plan(best)
-
-
-def print_plan(best: PlanReport) -> None:
-    headers = ["cut", "codec", "kB", "device", "encode", "upload", "RTT", "server", "down", "total ms"]
-    extra = {"throughput": "frames/s", "energy": "est. J"}.get(best.objective)
-    rows, drafts = [], any(choice.redo for choice in (best, *best.runners_up))
-    for choice in (best, *best.runners_up):
-        ms = choice.predicted_ms
-        times = (ms.device, ms.encode, ms.upload, ms.round_trip, ms.queue + ms.server, ms.download, ms.total)
-        figure = choice.frames_per_s if best.objective == "throughput" else choice.estimated_energy_j
-        name = f"({choice.cut})" if choice.breaks else choice.cut
-        rows.append(
-            [
-                name,
-                choice.label,
-                f"{choice.bytes_sent / 1e3:.1f}",
-                *(f"{t:.1f}" for t in times),
-                *([f"{figure:.3g}"] if extra else []),
-                *[f"{choice.redo_share:.0%}" if choice.redo else ""] * drafts,
-            ]
-        )
-    whose = f" for the edge {best.edge}" if best.edge else ""
-    whose += f" made {best.slowdown:g} times slower" * (best.slowdown != 1)
-    show.out.print(
-        show.plain(
-            f"Best cut{whose} at {best.link.bandwidth_mbps:g} Mbit/s and {best.link.rtt_ms:g} ms: {best.cut} ({best.label})"
-        ),
-        style="bold",
-    )
-    show.out.print(show.plain(best.reason))
-    show.out.print(show.table([*headers, *([extra] if extra else []), *["redone"] * drafts], rows, left=2))
+    Example:
+        cutline plan timm:resnet18.a1_in1k --link 3g,wifi --slowdown 5
+        cutline plan --server http://gpu-box:8000 --model resnet18 --bandwidth-mbps 8 --rtt-ms 30
+    """
+    options |= {"source": source, "trust_code": trust_code}
+    options |= {"dag": dag, "costs": costs, "device_costs": device_costs, "server_costs": server_costs}
+    options |= {"bandwidth_mbps": bandwidth_mbps, "rtt_ms": rtt_ms, "downlink_mbps": downlink_mbps}
+    found = _studies.plan(flags.studied_model(studied, model, server), server=server, link=link, **options)
+    if not as_json:
+        return show.verdict_first(found)
+    plans = [
+        report.model_dump() | {"verdict": asdict(verdict)}
+        for report, verdict in zip(found.reports, found.verdicts, strict=True)
+    ]
+    return show.print_json(plans[0] if len(plans) == 1 else plans)

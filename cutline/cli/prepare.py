@@ -1,97 +1,67 @@
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from cutline.cli import flags, show
+from cutline.models.options import Loading, Preparing, model_path
 from dag.bundle.manifest import Meaning
-from dag.bundle.tasks import task_named
 from shared.errors import BadOption, require
+from shared.options import build
 
 
+@flags.with_options(Loading, Preparing)
 def prepare(
+    options: dict[str, Any],
     out: Annotated[
-        Path, typer.Option(help="The bundle's folder. Its name is the name that it is served under.")
+        Path,
+        typer.Option(
+            metavar="DIR", help="The bundle's folder. Its name is the name that it is served under."
+        ),
     ],
     model: Annotated[
         str | None, typer.Argument(help="torchvision:NAME, timm:NAME, hf:REPO or file.py:factory.")
     ] = None,
-    weights: flags.Weights = None,
-    num_classes: flags.NumClasses = None,
-    random_weights: flags.RandomWeights = False,
-    input_shape: flags.InputShape = None,
-    example: Annotated[
-        Path | None, typer.Option(help="A photo, .npy or .npz. Its values are not stored.")
-    ] = None,
-    size: flags.Size = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
-    labels: flags.Labels = None,
-    task: Annotated[
-        str | None,
-        typer.Option(
-            help="What the answer means, where the model does not say: classification, multi-label, detection, "
-            "segmentation, embedding or regression."
-        ),
-    ] = None,
-    outputs: Annotated[
-        list[str] | None, typer.Option(help="The only fields of the result to keep, with commas between.")
-    ] = None,
-    depth: Annotated[int, typer.Option(help="How many levels of modules to open; -1 for all.")] = -1,
     layers: Annotated[
         Path | None, typer.Option(help="In place of MODEL: a folder of pytorchtool .pkl files.")
     ] = None,
     dag: Annotated[Path | None, typer.Option(help="The hand-written DAG for --layers.")] = None,
     trust_code: Annotated[bool, typer.Option("--trust-code", help="Unpickle --layers of any class.")] = False,
 ) -> None:
-    """Turn a model into a bundle that can be served, checked against the original."""
+    """Turn a model into a bundle that can be served, checked against the original.
+
+    Example:
+        cutline prepare timm:resnet18.a1_in1k --out bundles/resnet18
+        cutline prepare net.py:build --weights best.pt --size 224 --labels classes.txt --out bundles/net
+    """
     if bool(model) == bool(layers or dag) or bool(layers) != bool(dag):
-        raise BadOption("Name a MODEL, or give both --layers and --dag.")
-    if layers and (weights or num_classes or random_weights):
+        lacks = f"--{'layers' if layers else 'dag'} needs --{'dag' if layers else 'layers'} too."
+        raise BadOption(
+            lacks if not model and (layers or dag) else "Name either a MODEL, or both --layers and --dag."
+        )
+    loading, how = build(Loading, **options), build(Preparing, **options)
+    if layers and loading != Loading():
         raise BadOption(
             "The files in --layers hold their own weights, so --weights and --num-classes do not apply."
         )
-    for given in (flags.model_path(model), weights, example, labels, layers, dag):
+    for given in (model_path(model), loading.weights, how.example, how.labels, layers, dag):
         if given and given.resolve().is_relative_to(out.resolve()):
             raise BadOption(f"{given} is inside --out, which would be replaced. Choose another folder.")
-    shape, sides = flags.numbers(input_shape, "--input-shape"), flags.numbers(size, "--size")
-    means, stds = flags.numbers(mean, "--mean", float), flags.numbers(std, "--std", float)
-    task = None if task is None else task_named(task)
 
-    capture = require("dag.capture.build", "prepare")
-    from cutline.files.labels import read_labels
-    from cutline.models.example import example_for, preprocess_for
+    require("dag.capture.build", "prepare")
+    from cutline.models.preparing import prepare_source
     from cutline.models.pytorchtool import load_layers
     from cutline.models.sources import load_model
 
-    names = read_labels(labels) if labels else None
     if layers and dag:
         source, closed = load_layers(layers, dag, trust_code)
+        source = replace(source, closed=closed)
     else:
-        source, closed = (
-            load_model(model or "", weights=weights, num_classes=num_classes, random_weights=random_weights),
-            [],
-        )
-    for note in source.notes:
-        show.err.print(note)
-    preprocess = preprocess_for(source, size=sides, mean=means, std=stds, input_shape=shape)
-    args, kwargs = example_for(source, preprocess, example, shape)
-    recipe = capture.Recipe(
-        depth,
-        closed,
-        preprocess,
-        names or source.labels or (() if random_weights else None),
-        source.code,
-        source.notes,
-        lambda step: show.err.print(f"{step} ..."),
-        flags.names(outputs) or source.outputs,
-        task or (None if outputs else source.task),
-        public_example=example is None,
-        embedding=source.embedding,
-    )
-    bundle = capture.build_bundle(source.model, args, kwargs, out, recipe)
+        source = load_model(model or "", **dict(loading))
+    bundle = prepare_source(source, how, out)
 
     from dag.bundle.calls import describe_input
 
@@ -100,12 +70,6 @@ def prepare(
         show.out.print(notice)
     elif manifest.no_onnx:
         show.out.print(f"The walker will run it, not ONNX Runtime: {manifest.no_onnx}.")
-    if preprocess and preprocess.aspect and manifest.preprocess and not manifest.preprocess.aspect:
-        show.out.print(
-            "The model takes only some sizes, so photos are stretched to {}x{}.".format(
-                *manifest.preprocess.size[::-1]
-            )
-        )
     if manifest.signature.outputs:
         show.out.print(f"Of the model's result, it keeps {', '.join(manifest.signature.outputs)}.")
     show.out.print(show.plain(_describe(manifest.meaning)))

@@ -6,12 +6,17 @@ from typing import Annotated, Any
 import typer
 
 from cutline.cli import flags, show
+from cutline.models.options import Loading, model_path
 from shared.errors import BadOption
 from shared.options import ClientOptions, Connection, Goal, Placement
 
 
 @flags.with_options(
-    Placement, Goal, Connection, only=("engine", "device", "max_memory_mb", "edge", "token", "ca_file")
+    Placement,
+    Goal,
+    Connection,
+    Loading,
+    only=(*Loading.model_fields, "engine", "device", "max_memory_mb", "edge", "token", "ca_file"),
 )
 def profile(
     options: dict[str, Any],
@@ -21,23 +26,27 @@ def profile(
     server: flags.OptionalServer = None,
     model: flags.OptionalModel = None,
     source: flags.SourceSpec = None,
-    weights: flags.Weights = None,
-    num_classes: flags.NumClasses = None,
-    random_weights: flags.RandomWeights = False,
     repeats: flags.Repeats = None,
     csv: flags.Csv = None,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Measure each layer on this machine, and register the result with a server if one is named."""
+    """Measure each layer on this machine, and register the result with a server if one is named.
+
+    Example:
+        cutline profile --server http://127.0.0.1:8000 --model resnet18
+        cutline profile bundles/resnet18 --csv device.csv
+    """
     if bool(folder) == bool(server or model) or bool(server) != bool(model):
         raise BadOption("Name a bundle folder, or give both --server and --model.")
     settings = ClientOptions.of(**options)
-    show.refuse_overwrite(csv, weights, flags.model_path(source), *(folder.rglob("*") if folder else ()))
+    show.refuse_overwrite(csv, options["weights"], model_path(source), *(folder.rglob("*") if folder else ()))
 
+    from cutline.files.outputs import save
+    from cutline.study.pair import load_source
     from dag.tables.profiles import profile_csv
     from edge_client.api import open_device, open_folder
 
-    own = flags.own_model(source, weights, num_classes, random_weights)
+    own = load_source(source, options)
     if folder:
         device = open_folder(folder, own.model if own else None, settings)
         if not device.runner.can_finish:
@@ -58,7 +67,7 @@ def profile(
                 "To measure the other cuts, add --source."
             )
     if csv:
-        show.save(csv, profile_csv(measured, device.bundle))
+        save(csv, profile_csv(measured, device.bundle))
     if as_json:
         return show.print_json(measured.model_dump())
     headers = ("layer", "time ms", "median ms", "spread ms", "output kB", "weights kB", "load ms")

@@ -8,30 +8,32 @@ from typing import Annotated, Any
 import typer
 
 from cutline.cli import flags, show
+from cutline.models.options import Loading, Preparing, model_path
 from shared.errors import BadOption, require
-from shared.options import Placement
+from shared.options import Placement, build
 
 
-@flags.with_options(Placement, only=("device",))
+@flags.with_options(
+    Placement, Loading, Preparing, only=("device", *Loading.model_fields, "size", "mean", "std", "labels")
+)
 def prune(
     model: Annotated[str, typer.Argument(help="torchvision:NAME, timm:NAME, hf:REPO or file.py:factory.")],
     rate: Annotated[float, typer.Option(metavar="PERCENT", help="The share of convolution weights to zero.")],
-    out: Annotated[Path, typer.Option(help="The checkpoint to write, for prepare --weights.")],
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="The checkpoint to write, for prepare --weights.")
+    ],
     options: dict[str, Any],
     data: Annotated[Path | None, typer.Option(help="Class folders, a labels CSV, or CIFAR-10.")] = None,
     steps: Annotated[int, typer.Option(min=0, help="Fine-tune for this many batches of --data.")] = 0,
     batch_size: Annotated[int, typer.Option(min=2, help="Samples per step.")] = 16,
     learning_rate: Annotated[float, typer.Option(help="SGD's rate at the first step.")] = 1e-3,
-    weights: flags.Weights = None,
-    num_classes: flags.NumClasses = None,
-    random_weights: flags.RandomWeights = False,
-    size: flags.Size = None,
-    mean: flags.Mean = None,
-    std: flags.Std = None,
-    labels: flags.Labels = None,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Zero the smallest convolution weights. Devices then download less; the model runs no faster."""
+    """Zero the smallest convolution weights. Devices then download less; the model runs no faster.
+
+    Example:
+        cutline prune timm:resnet18.a1_in1k --rate 50 --out pruned.pth
+    """
     if not 0 <= rate <= 100:
         raise BadOption(f"--rate is a percentage from 0 to 100, not {rate:g}.")
     if not 0 < learning_rate <= 10:
@@ -40,29 +42,29 @@ def prune(
         raise BadOption("--steps fine-tunes on labelled data. Add --data.")
     if out.is_dir() or out.suffix.lower() == ".safetensors":
         raise BadOption(f"--out takes a PyTorch checkpoint's name, such as pruned.pth, not {out}.")
-    show.refuse_overwrite(out, weights, labels, data, flags.model_path(model))
-    for folder in (data, flags.model_path(model)):
+    loading, how = build(Loading, **options), build(Preparing, **options)
+    show.refuse_overwrite(out, loading.weights, how.labels, data, model_path(model))
+    for folder in (data, model_path(model)):
         if folder and out.exists() and out.resolve().is_relative_to(folder.resolve()):
             raise BadOption(
                 f"{out} is inside the input {folder}, so it is not overwritten. Name another file."
             )
-    sides = flags.numbers(size, "--size")
-    means, stds = flags.numbers(mean, "--mean", float), flags.numbers(std, "--std", float)
 
     torch = require("torch", "torch")
     from cutline.accuracy.pruning import Pruning
     from cutline.files.labels import read_labels
+    from cutline.files.outputs import save
     from cutline.models.sources import load_model
     from cutline.models.transforms import override
     from dag.pytorch.devices import torch_device
 
-    source = load_model(model, weights=weights, num_classes=num_classes, random_weights=random_weights)
+    source = load_model(model, **dict(loading))
     for note in source.notes:
         show.err.print(show.plain(note))
     source = replace(
         source,
-        preprocess=override(source.preprocess, size=sides, mean=means, std=stds, input_shape=None),
-        labels=read_labels(labels) if labels else source.labels,
+        preprocess=override(source.preprocess, size=how.size, mean=how.mean, std=how.std, input_shape=None),
+        labels=read_labels(how.labels) if how.labels else source.labels,
     )
     bar = show.progress()
     pruning = Pruning(source, torch_device(options["device"]), data, steps, lambda: bar.advance(task))
@@ -74,7 +76,7 @@ def prune(
         rows = list(pruning.stages(rate, batch_size, learning_rate))
     checkpoint = io.BytesIO()
     torch.save(source.model.cpu().state_dict(), checkpoint)
-    show.save(out, checkpoint.getvalue())
+    save(out, checkpoint.getvalue())
 
     if as_json:
         return show.print_json({"out": str(out), "trained_on": trained, "held_out": held_out, "rows": rows})

@@ -13,7 +13,7 @@ from PIL import Image
 
 from cutline.cli import show
 from cutline.cli.answers import Answers
-from cutline.files.outputs import save_output
+from cutline.files.outputs import save, save_output
 from cutline.files.videos import video_writer
 from edge_client.pictures.prediction import Prediction
 from edge_client.pictures.sources import Video, is_camera, name_of, open_video
@@ -42,7 +42,7 @@ class Report:
                     "--draw needs a detector or a segmenter, and this model gives no boxes or masks."
                 )
             _drawn(prediction).save(file := io.BytesIO(), "JPEG", quality=92)
-            show.save(self.pictures[name], file.getvalue())
+            save(self.pictures[name], file.getvalue())
         self._print(name, prediction, saved)
 
     def video(self, name: str, video: Video, predictions: Iterable[Prediction]) -> None:

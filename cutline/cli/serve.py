@@ -1,5 +1,9 @@
 from __future__ import annotations
 
+import os
+import threading
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,7 +27,25 @@ def serve(
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Listen beyond loopback with no token.")
     ] = False,
+    parent: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    """Serve bundles, finishing whatever part of each model a device leaves."""
+    """Serve bundles, finishing whatever part of each model a device leaves.
+
+    Example:
+        cutline serve bundles/
+        CUTLINE_TOKEN=secret cutline serve bundles/resnet18 --host 0.0.0.0
+    """
     settings = build(Serving, **options)
+    if parent:
+        threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     require("cloud_server.listen", "server").serve(bundles, settings, host, port, tls_cert, tls_key, insecure)
+
+
+def _exit_with(parent: int) -> None:
+    import psutil
+
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    os._exit(0)

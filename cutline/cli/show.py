@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from shared.errors import BadOption, naming_shortages, one_line
-from shared.machine import write_atomically
+from cutline.study import result as study
+from shared.errors import BadOption
 
 _PIPED_WIDTH = 200  # a table that goes to a file should not be squeezed for a terminal that is not there
 
@@ -72,12 +73,33 @@ def progress(below_results: bool = False) -> Progress:
     )
 
 
-def save(path: Path, data: str | bytes) -> None:
-    try:
-        with naming_shortages(path):
-            write_atomically(path, data.encode() if isinstance(data, str) else data)
-    except OSError as error:
-        raise BadOption(f"Cannot write {path}: {error.strerror or one_line(error)}.") from error
+@contextmanager
+def progress_of(title: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar that appears at its first step."""
+    with ExitStack() as stack:
+        bar = progress()
+        task = bar.add_task(title)
+
+        def update(done: int, total: int) -> None:
+            if not bar.live.is_started:
+                stack.enter_context(bar)
+            bar.update(task, completed=done, total=total)
+
+        yield update
+
+
+def blocks(*shown: str | study.Table, style: str | None = None) -> None:
+    for block in shown:
+        out.print(
+            plain(block) if isinstance(block, str) else table(*block),
+            style=style,
+            soft_wrap=not out.is_terminal,
+        )
+
+
+def verdict_first(found: study.Study) -> None:
+    blocks(*found.summary, style="bold")
+    blocks("", *found.details, *found.notes)
 
 
 def refuse_overwrite(output: Path | None, *inputs: Path | None) -> None:

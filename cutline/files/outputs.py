@@ -1,4 +1,4 @@
-"""A model's output as a file that loads without Cutline or the model's classes."""
+"""Writing results. A model's output becomes a file that loads without Cutline or the model's classes."""
 
 from __future__ import annotations
 
@@ -14,9 +14,18 @@ import numpy as np
 
 from dag.values import is_array, is_tensor, to_tensor
 from shared.arrays import NATIVE, dtype_name
-from shared.errors import BadInput, BadOption, require
+from shared.errors import BadInput, BadOption, naming_shortages, one_line, require
+from shared.machine import write_atomically
 
 SUFFIXES = (".npy", ".npz", ".pt")
+
+
+def save(path: Path, data: str | bytes) -> None:
+    try:
+        with naming_shortages(path):
+            write_atomically(path, data.encode(errors="replace") if isinstance(data, str) else data)
+    except OSError as error:
+        raise BadOption(f"Cannot write {path}: {error.strerror or one_line(error)}.") from error
 
 
 def save_output(output: object, path: Path) -> None:

@@ -5,51 +5,29 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from statistics import fmean, median
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 import numpy as np
 
-from cutline.measure.proxy import PACKET_BYTES, ShapedLink, Shaping, shaped_link
+from cutline.measure.links import Scenario, through
 from dag.bundle.calls import Arguments
 from dag.graph.cuts import Cut, block_cuts
 from dag.planning.plan import Plan
 from dag.planning.planner import Planner
-from dag.planning.timing import STAGES, Conditions, plan_times
+from dag.planning.timing import STAGES, Conditions, plan_times, redo_shares, sent_bytes
 from edge_client.api import patient_options, split_on
 from edge_client.call import Result
 from edge_client.device import Device
 from edge_client.split import Split
+from shared.calibration import Precisions
 from shared.codecs import codec_named
 from shared.messages import PassSummary
 from shared.options import LINKS, ClientOptions, Link
 
 Row = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Scenario:
-    name: str
-    link: Link
-    trace_ms: Sequence[int] = ()
-
-    @classmethod
-    def from_trace(
-        cls, name: str, trace_ms: Sequence[int], rtt_ms: float, downlink_mbps: float | None
-    ) -> Scenario:
-        """Predictions use the trace's mean rate, and so does the downlink unless its rate is given."""
-        mean_mbps = len(trace_ms) * PACKET_BYTES * 8e-3 / trace_ms[-1]
-        return cls(name, Link(bandwidth_mbps=mean_mbps, rtt_ms=rtt_ms, downlink_mbps=downlink_mbps), trace_ms)
-
-    @property
-    def shaping(self) -> Shaping:
-        link = self.link
-        return Shaping(
-            link.bandwidth_mbps, link.downlink_mbps or link.bandwidth_mbps, link.rtt_ms, self.trace_ms
-        )
 
 
 class Case(NamedTuple):
@@ -59,16 +37,6 @@ class Case(NamedTuple):
     scenario: Scenario
     plan: Plan
     chosen: bool = False
-
-
-@contextmanager
-def through(url: str, scenario: Scenario) -> Iterator[tuple[str, ShapedLink]]:
-    """The address of the server at `url` by way of the scenario's link."""
-    parts = urlsplit(url)
-    with shaped_link(
-        (parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)), scenario.shaping
-    ) as proxy:
-        yield parts._replace(netloc=f"127.0.0.1:{proxy.port}").geturl(), proxy
 
 
 def _timed(split: Split, slowdown: float, arguments: Arguments) -> Result:
@@ -92,6 +60,11 @@ def summarise(results: Sequence[Result], drafts: bool) -> Row:
     }
 
 
+def time_of(row: Row) -> float:
+    """As it was measured, or else as it is predicted."""
+    return row["p50_ms" if row["redo_share"] is None else "mean_ms"] or row["predicted_ms"]
+
+
 def label_of(row: Row) -> str:
     return row["codec"] if row["codec"] == "auto" else PassSummary.model_validate(row).label
 
@@ -106,7 +79,8 @@ class Bench:
         self._device, self._options, self.bundle = device, options, device.bundle
         self._goal, self._codec = options.goal, codec_named(options.placement.codec)
         self.calls = list(inputs) or [device.runner.example().arguments]
-        device.check_precisions()
+        if options.goal.min_agreement is not None:
+            device.check_precisions()
         # Afresh, since the prediction should be for the machine as it is now.
         self.costs, self._size_factor = device.costs_for(device.measure(), self.calls)
         self._rows = device.runner.bind(self.calls[0]).size.rows
@@ -144,26 +118,47 @@ class Bench:
     def predicted_ms(self, case: Case) -> float:
         return plan_times(case.plan, self.conditions(case.scenario.link)).total_ms
 
+    def _row(self, case: Case, figures: Row) -> Row:
+        first = case.plan.first
+        return {
+            "link": case.scenario.name,
+            "cut": case.cut.name,
+            "codec": first.codec.name,
+            **figures,
+            "predicted_ms": round(self.predicted_ms(case), 3),
+            "chosen": case.chosen,
+            "device_precision": first.precisions.device,
+            "server_precision": first.precisions.server,
+            "slowdown": self._slowdown,
+        }
+
+    def predict(self, case: Case) -> Row:
+        """The row of a case that is not run."""
+        plan, now = case.plan, self.conditions(case.scenario.link)
+        figures = {
+            "bytes_sent": round(sent_bytes(plan, now)),
+            **{stage: round(ms, 3) for stage, ms in plan_times(plan, now)._asdict().items()},
+            **dict.fromkeys(("mean_ms", "p50_ms", "p95_ms")),
+            "redo_share": round(redo_shares(plan, now)[1], 4) if plan.redo else None,
+        }
+        return self._row(case, figures)
+
     def measure(
         self, cases: Sequence[Case], repeats: int, tick: Callable[[], None] = lambda: None
     ) -> Iterator[Row]:
+        """A plan that stays on the device is run once, for all the links."""
+        alone: dict[tuple[Precisions, ...], Row] = {}
         for case in cases:
-            results, first = [], case.plan.first
-            with self.caller(case) as run:
-                for call in itertools.islice(itertools.cycle(self.calls), repeats):
-                    results.append(run(call))
-                    tick()
-            yield {
-                "link": case.scenario.name,
-                "cut": case.cut.name,
-                "codec": first.codec.name,
-                **summarise(results, case.plan.redo is not None),
-                "predicted_ms": round(self.predicted_ms(case), 3),
-                "chosen": case.chosen,
-                "device_precision": first.precisions.device,
-                "server_precision": first.precisions.server,
-                "slowdown": self._slowdown,
-            }
+            key = tuple(one.precisions for one in case.plan.passes)
+            is_local = all(one.local for one in case.plan.passes)
+            if not (figures := alone.get(key) if is_local else None):
+                with self.caller(case) as run:
+                    results = list(map(run, itertools.islice(itertools.cycle(self.calls), repeats)))
+                figures = summarise(results, case.plan.redo is not None)
+            if is_local:
+                alone[key] = figures
+            tick()
+            yield self._row(case, figures)
 
     @contextmanager
     def caller(self, case: Case) -> Iterator[Callable[[Arguments], Result]]:
@@ -176,17 +171,16 @@ class Bench:
             proxy.reshape(case.scenario.shaping)
             yield partial(_timed, split, self._slowdown)
 
-    def measure_adaptive(self, scenario: Scenario, repeats: int, tick: Callable[[], None]) -> Row:
+    def measure_adaptive(self, scenario: Scenario, repeats: int) -> Row:
         """`cut="auto"` as an application would run it, replanning and falling back as the trace goes."""
         with (
             through(self.bundle.remote.url, scenario) as (url, proxy),
             split_on(self._device, self._options, url) as split,
         ):
             proxy.reshape(scenario.shaping)  # restarts the trace
-            results = []
-            for call in itertools.islice(itertools.cycle(self.calls), repeats):
-                results.append(_timed(split, 1, call))
-                tick()
+            results = [
+                _timed(split, 1, call) for call in itertools.islice(itertools.cycle(self.calls), repeats)
+            ]
         return {
             "link": scenario.name,
             "cut": "auto",

@@ -1,4 +1,4 @@
-"""A bench's picture: measured against predicted time per cut, and the best plan across bandwidths."""
+"""A bench's picture: measured against predicted time per cut, bytes per cut, and the best plan across bandwidths."""
 
 from __future__ import annotations
 
@@ -6,18 +6,18 @@ import io
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from cutline.measure.bench import Row, time_of
+from cutline.measure.links import Scenario
+from dag.graph.cuts import block_names
 from dag.graph.nodes import INPUT, OUTPUT
 from dag.planning.planner import Planner
 from dag.planning.timing import Conditions, plan_times
 from shared.errors import BadOption, require
 from shared.options import Link
-
-if TYPE_CHECKING:
-    from cutline.measure.bench import Row, Scenario
 
 _FORMATS = ("png", "svg", "pdf")
 _INK, _DIM = "#1c2330", "#5d6778"
@@ -70,19 +70,24 @@ def draw(
     lines = -(-len(scenarios) // columns)
     per_link = [[row for row in rows if row["link"] == scenario.name] for scenario in scenarios]
     bars_inches = lines * (1.0 + 0.25 * max(map(len, per_link))) + 0.4
+    lower_inches = max(3.5, 1.0 + 0.25 * len(per_link[0]))
     with require("matplotlib", "plot").rc_context(_STYLE):
-        figure = require("matplotlib.figure", "plot").Figure((14, bars_inches + 3.9), layout="constrained")
+        figure = require("matplotlib.figure", "plot").Figure(
+            (14, bars_inches + lower_inches + 0.4), layout="constrained"
+        )
         slowdown = conditions(scenarios[0].link).device_factor
         device = f", for an emulated device {slowdown:g} times slower than the one measured" * (slowdown != 1)
         figure.suptitle(
             f"{planner.costs.model}: latency by cut{device}", x=0.01, ha="left", size=15, weight="bold"
         )
-        above, below = figure.subfigures(2, height_ratios=(bars_inches, 3.5), hspace=0.04)
+        above, below = figure.subfigures(2, height_ratios=(bars_inches, lower_inches), hspace=0.04)
         for number, (scenario, own) in enumerate(zip(scenarios, per_link, strict=True), 1):
             axes = above.add_subplot(lines, columns, number)
             _draw_cuts(axes, scenario, own)
         above.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(_STAGES) + 1)
-        _draw_sweep(below.add_subplot(), scenarios, planner, conditions)
+        sizes, sweep = below.subplots(1, 2, width_ratios=(1, 2.6))
+        _draw_bytes(sizes, scenarios[0], per_link[0])
+        _draw_sweep(sweep, scenarios, planner, conditions)
         picture = io.BytesIO()
         figure.savefig(picture, format=kind, dpi=100)
     return picture.getvalue()
@@ -93,26 +98,51 @@ def _short(name: str) -> str:
 
 
 def _draw_cuts(axes: Any, scenario: Scenario, rows: Sequence[Row]) -> None:
+    """A cut that was not run is pale, and may run off the scale."""
     places, left = np.arange(len(rows)), np.zeros(len(rows))
+    is_run = np.array([row["measured"] for row in rows])
     for stage, colour in _STAGES.items():
         times = np.array([row[f"{stage}_ms"] for row in rows])
-        axes.barh(places, times, 0.7, left, color=colour, label=stage.replace("_", " "))
+        axes.barh(
+            places[is_run], times[is_run], 0.7, left[is_run], color=colour, label=stage.replace("_", " ")
+        )
+        axes.barh(places[~is_run], times[~is_run], 0.7, left[~is_run], color=colour, alpha=0.3)
         left = left + times
     predicted = np.array([row["predicted_ms"] for row in rows], dtype=float)  # NaN where there is none
-    axes.plot(predicted, places, "D", color=_INK, mec="white", ms=6.5, label="predicted")
+    axes.plot(predicted[is_run], places[is_run], "D", color=_INK, mec="white", ms=6.5, label="predicted")
     ends = np.fmax(left, predicted)
+    widest = min(ends.max(), 3 * ends[is_run].max())
     axes.set_yticks(places, [_short(row["cut"]) for row in rows])
     for place, row, label in zip(places, rows, axes.get_yticklabels(), strict=True):
-        weight = "bold" if row["chosen"] else "normal"
+        weight, total_ms = "bold" if row["chosen"] else "normal", time_of(row)
         label.set_fontweight(weight)
-        total_ms = row["p50_ms" if row["redo_share"] is None else "mean_ms"]
         text = f"{total_ms:,.{total_ms < 10:d}f}" + "  chosen" * row["chosen"]
-        axes.annotate(
-            text, (ends[place], place), (7, -0.5), textcoords="offset points", va="center", weight=weight
-        )
-    link, drafts = scenario.link, " (for a draft, mean)" * any(row["redo_share"] is not None for row in rows)
-    axes.set_title(f"{scenario.name}: {link.bandwidth_mbps:.4g} Mbit/s, RTT {link.rtt_ms:g} ms")
-    axes.set(xlim=(0, ends.max() * 1.22), ylim=(len(rows) - 0.4, -0.6), xlabel=f"measured median{drafts}, ms")
+        style = {"weight": weight, "color": _INK if row["measured"] else _DIM, "va": "center"}
+        axes.annotate(text, (min(ends[place], widest), place), (7, -0.5), textcoords="offset points", **style)
+    drafts = " (for a draft, mean)" * any(row["redo_share"] is not None for row in rows)
+    legend = f"measured median{drafts}, ms" + "; pale is predicted" * (not is_run.all())
+    axes.set_title(str(scenario))
+    axes.set(xlim=(0, widest * 1.25), ylim=(len(rows) - 0.4, -0.6), xlabel=legend)
+    axes.tick_params(axis="y", length=0)
+    axes.grid(axis="x")
+
+
+def _draw_bytes(axes: Any, scenario: Scenario, rows: Sequence[Row]) -> None:
+    sizes_kb = [row["bytes_sent"] / 1e3 for row in rows]
+    bars = axes.barh(
+        range(len(rows)),
+        sizes_kb,
+        0.7,
+        color=_STAGES["upload"],
+        tick_label=[_short(row["cut"]) for row in rows],
+    )
+    axes.bar_label(bars, [f"{kb:,.{0 < kb < 10:d}f}" for kb in sizes_kb], padding=4)
+    axes.set_title(f"Bytes sent on {_short(scenario.name)}")
+    axes.set(
+        xlim=(0, max(*sizes_kb, 1) * 1.25),
+        ylim=(len(rows) - 0.4, -0.6),
+        xlabel="kB, with each cut's best codec",
+    )
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x")
 
@@ -127,7 +157,7 @@ def _draw_sweep(
     nows = [conditions(Link(bandwidth_mbps=rate, rtt_ms=rtt_ms)) for rate in sweep]
     plans = [planner.best(now) for now in nows]
     best = [plan_times(plan, now).total_ms for plan, now in zip(plans, nows, strict=True)]
-    ceiling = max(best) * 1.7
+    ceiling, names = max(best) * 1.7, block_names(planner.costs.graph)
     for cut, label, stage in (
         (OUTPUT, "all on the device", "device"),
         (INPUT, "all on the server", "server"),
@@ -146,14 +176,14 @@ def _draw_sweep(
         start, end = sweep[span[0]], sweep[min(span[-1] + 1, len(sweep) - 1)]
         axes.axvspan(start, end, color="#f1f3f6", alpha=number % 2, lw=0, zorder=0)
         label, middle = (
-            cut if (cut, codec) == (OUTPUT, "raw") else f"{_short(cut)}, {codec}",
+            cut if (cut, codec) == (OUTPUT, "raw") else f"{_short(names.get(cut, cut))}, {codec}",
             np.sqrt(start * end),
         )
-        if len(span) > len(label) + 4:  # a step of the sweep is about as wide as a character
+        if len(span) > 1.4 * (len(label) + 4):  # a character is about this many steps of the sweep wide
             axes.text(middle, ceiling * 0.04, f"cut: {label}", ha="center", weight="bold")
         elif len(span) > 1:
             axes.text(middle, ceiling * 0.97, label, ha="center", va="top", weight="bold", rotation=90)
-    axes.set_title(f"The best plan across bandwidths, predicted at RTT {rtt_ms:g} ms")
+    axes.set_title(f"Predicted at RTT {rtt_ms:g} ms")
     axes.set(xscale="log", xlim=sweep[[0, -1]], ylim=(0, ceiling), xlabel="bandwidth, Mbit/s", ylabel="ms")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.tick_params(axis="x", which="minor", labelbottom=False)

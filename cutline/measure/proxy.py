@@ -88,11 +88,16 @@ class _Proxy:
         """Paces: a slice is read only when the wire is nearly free, so the sender's own buffer holds the rest."""
         with suppress(OSError):
             while data := source.recv(self._wires[direction].slice_bytes):
-                now = time.perf_counter()
+                now, wire = (
+                    time.perf_counter(),
+                    self._wires[direction],
+                )  # it may have been reshaped during the read
                 self.up_bytes += 0 if direction else len(data)
-                left_at = self._wires[direction].send(len(data), now)
-                slices.put((left_at + self._delay_s, data))
-                time.sleep(max(left_at - now - 10 * _TICK_S, 0))
+                for start in range(0, len(data), wire.slice_bytes):
+                    part = data[start : start + wire.slice_bytes]
+                    left_at = wire.send(len(part), now)
+                    slices.put((left_at + self._delay_s, part))
+                time.sleep(max(left_at - time.perf_counter() - 10 * _TICK_S, 0))
         slices.put((time.perf_counter() + self._delay_s, b""))
 
     def _write(self, sink: socket.socket, slices: queue.Queue[tuple[float, bytes]]) -> None:

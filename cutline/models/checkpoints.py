@@ -151,7 +151,10 @@ def check_fit(
         counts = sorted({got[0] for got, _ in wrong.values()})
         # A detector's heads hold a multiple of the class count, which their shapes alone do not give.
         count = counts[0] if all(len(got) <= 2 for got, _ in wrong.values()) or len(counts) == 1 else "N"
-        advice = f"If it was trained for another number of classes, add --num-classes {count}."
+        advice = (
+            f"If it was trained for another number of classes, the model must have as many: --num-classes {count} "
+            "for a published model, or that number in your own code."
+        )
     raise BadInput(f"The weights in {path} do not fit the model: {'; '.join(faults)}. {advice}")
 
 

@@ -119,10 +119,8 @@ def _for_photos(transformers: Any, repo: str, source: Source) -> Source:
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(repo, trust_remote_code=False)
     except OSError:
-        source.notes.append(
-            "It has no image processor. Send .npy, or give the --size, --mean and --std that it was trained with."
-        )
-        return source
+        advice = "It has no image processor. Send .npy, or give the --size, --mean and --std that it was trained with."
+        return replace(source, advice=advice)
     except (ValueError, ImportError) as error:  # there is one, and nothing else may stand in for it
         cause = str(Unstorable(f"Its image processor cannot be loaded ({one_line(error).split('. ')[0]})"))
         return replace(source, unstorable=cause, notes=[*source.notes, cause])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
@@ -30,6 +31,9 @@ class Source:
     task: str | None = None
     embedding: dict[str, Any] | None = None  # the publisher's pooling, as fields of `Meaning`
     unstorable: str | None = None  # why a bundle cannot hold the publisher's preprocessing
+    advice: str | None = None  # for whoever gives no preprocessing of their own
+    closed: Collection[str] = ()  # modules that stay one layer at any depth
+    is_random: bool = False
 
     def for_photos(self, transform: Any, channels: int | None = None) -> Source:
         """With the publisher's whole preprocessing, or with none and the reason."""
@@ -70,7 +74,7 @@ class Request:
             ]
         if self.weights:
             kept = "preprocessing" if self.changes_head(published_classes) else "preprocessing and labels"
-            return [f"{self.weights.name} gets the publisher's {kept} unless you give your own."]
+            return [f"{self.weights.name} has no {kept} of its own, so the publisher's are the default."]
         return []
 
     def download_failed(self, error: Exception) -> Unavailable:

@@ -51,7 +51,7 @@ def load_model(
         if random_weights:
             _balance(source.model)
             note = "The weights are random: timings are real, but the answers mean nothing."
-            source = replace(source, notes=[note, *source.notes])
+            source = replace(source, notes=[note, *source.notes], is_random=True)
     source.model.eval()
     return source
 

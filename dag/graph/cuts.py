@@ -125,3 +125,10 @@ def _from_states(graph: Graph, states: Mapping[str, int]) -> Cut:
 def layer_states(graph: Graph, cut: Cut) -> dict[str, int]:
     shipped = {value[0] for value in cut.crossing}
     return {node: 1 if node in shipped else 0 if node in cut.device else 2 for node in (INPUT, *graph.layers)}
+
+
+def block_names(graph: Graph) -> dict[str, str]:
+    """For each layer that ends a block, the outermost such block."""
+    return {layer: name for name, layer in sorted(graph.aliases.items(), key=lambda pair: -len(pair[0]))} | {
+        graph.aliases.get(name, name): name for name in block_cuts(graph)
+    }

@@ -59,7 +59,10 @@ def read_costs(dag: Path, costs: Path | None, device_costs: Path | None, server_
         device, server = (_profile_side(sheet, nodes) for sheet in sheets)
         _check_same_sizes(device, server)
     else:
-        raise BadOption("Give either --costs, or both --device-costs and --server-costs.")
+        raise BadOption(
+            "--dag needs either --costs, or both --device-costs and --server-costs. Make those two with "
+            "cutline profile DIR --csv FILE on each machine. To plan for this machine alone, run cutline plan DIR."
+        )
 
     fuller = server if server.fingerprint and not device.fingerprint else device
     graph = Graph(nodes.graph().args, fuller.aliases)

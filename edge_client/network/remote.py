@@ -26,6 +26,7 @@ from shared.errors import (
     CutlineError,
     Damaged,
     DeadlineExceeded,
+    NoProfile,
     NotFound,
     Overloaded,
     TooLarge,
@@ -277,7 +278,10 @@ class Remote:
     def plan(self, query: Mapping[str, Any]) -> PlanReport:
         params = {"model": self.name, **{key: value for key, value in query.items() if value is not None}}
         url = f"{self.url}/partition/best?{urlencode(params, doseq=True)}"
-        return self._ask(PlanReport, "GET", url, NO_DEADLINE)
+        try:
+            return self._ask(PlanReport, "GET", url, NO_DEADLINE)
+        except NoProfile as error:  # the server does not know by which address it is reached
+            raise NoProfile(str(error).replace("--server URL", f"--server {self.url}")) from None
 
     def profile(
         self, edge: str, engine: str, device: str, version: str, deadline: Deadline

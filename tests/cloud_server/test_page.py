@@ -473,7 +473,7 @@ def test_300_layers_fit_a_phone_in_order_and_names_stay_text(tab, visit, api):
 
 def test_the_table_follows_the_devices_reports_and_marks_an_old_version(visit, api, tiny):
     page = visit()
-    plan = {"cut": MARKUP, "codec": "q4", "device_precision": "int8"}
+    plan = {"cut": MARKUP, "codec": "q4", "device_precision": "int8", "server_precision": "float32"}
     current = {"name": "gate (north)", "version": tiny.fingerprint, "calls": 200, "fallbacks": 5, "redos": 20}
     for report in (
         {"name": "attic", "version": "f" * 32},
@@ -490,6 +490,7 @@ def test_the_table_follows_the_devices_reports_and_marks_an_old_version(visit, a
         "200",
         "2.5%",
         "10%",
+        "\N{EN DASH}",
         "",
     ]
     expect(newest).to_have_text(["gate (north)", recently, "classifier", *cells])

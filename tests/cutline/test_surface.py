@@ -14,18 +14,21 @@ GOAL = "objective min-agreement keep-input may-send earliest-cut max-memory-mb p
 ACCESS = "server model edge token ca-file"
 MODEL = "weights num-classes random-weights"
 LINK = "link bandwidth-mbps rtt-ms downlink-mbps"
+STUDIED = (
+    f"slowdown codec engine device source trust-code {MODEL} input-shape example size mean std outputs depth"
+)
 COMMANDS = {
     "demo": "",
     "cache": "clear model json",
     "prepare": f"out {MODEL} input-shape example size mean std labels task outputs depth layers dag trust-code",
     "serve": "host port tls-cert tls-key insecure device engine token trust-code precision max-batch max-queue "
-    "max-queue-mb max-body-mb engine-cache-mb keep-old-s",
+    "max-queue-mb max-body-mb engine-cache-mb keep-old-s parent",
     "infer": f"{ACCESS} {GOAL} source {MODEL} cut codec engine device deadline-ms fallback version "
     "top fps out min-score draw json",
     "profile": f"{ACCESS} source {MODEL} engine device max-memory-mb repeats csv json",
-    "plan": f"{ACCESS} {GOAL} {LINK} slowdown cut codec engine dag costs device-costs server-costs json",
-    "bench": f"{ACCESS} {GOAL} {LINK} slowdown source {MODEL} codec engine device trace cuts inputs repeats csv plot json",
-    "calibrate": "cuts metric max-samples engine device precision json",
+    "plan": f"{ACCESS} {GOAL} {LINK} {STUDIED} cut dag costs device-costs server-costs json",
+    "bench": f"{ACCESS} {GOAL} {LINK} {STUDIED} trace cuts inputs repeats csv plot report json",
+    "calibrate": "cuts metric max-samples engine device precision all json",
     "memory": "batch size input-shape dtype weights num-classes random-weights json",
     "evaluate": f"{ACCESS} cuts codec min-agreement source {MODEL} json engine device",
     "prune": f"rate out data steps batch-size learning-rate {MODEL} size mean std labels json device",
@@ -56,8 +59,11 @@ def test_python_names():
         "Prediction",
         "Result",
         "Split",
+        "bench",
+        "calibrate",
         "connect",
         "create_app",
+        "plan",
         "prepare",
     ]
     assert list(parameters(cutline.prepare)) == [

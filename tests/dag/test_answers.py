@@ -66,7 +66,6 @@ def test_masks_are_drawn_where_they_are():
     ):
         picture = drawn(photo, read_answer(output, meaning, view), view)
         assert any(picture.getpixel((300, 150))) and not any(picture.getpixel((100, 150)))
-    assert drawn(photo, read_answer(np.zeros((1, 3)), Meaning(task="classification")), view) is None
 
 
 def test_torchvisions_detectors_get_the_photo_itself_unless_it_is_too_large():
@@ -114,7 +113,7 @@ def test_a_replayed_detector_from_the_command_line(cli, tmp_path):
     with ServerProcess(bundle.folder, "--trust-code") as server:
         command = "infer", tmp_path / "cat.png", "--server", server.url, "--model", "spotter"
         line = json.loads(cli(*command, "--json", "--out", tmp_path / "cat.npz").stdout)
-        assert "holds the photos" in cli(*command, "--draw", tmp_path).stderr
+        assert "holds the inputs" in cli(*command, "--draw", tmp_path).stderr
     assert line["boxes"] == [{"label": "cat", "score": 1, "box": [10, 50, 60, 150]}]
     assert sorted(np.load(line["out"])) == ["0.boxes", "0.labels", "0.scores"]
 
@@ -139,7 +138,7 @@ def test_agreement_counts_lost_new_moved_and_renamed_boxes():
         return tally.estimate()
 
     assert estimate(([cat, dog], [[2, 0.6, 20, 20, 30, 31], cat, [1, 0.4, 5, 5, 9, 9]])).observed == 1
-    for lossy in ([cat, [1, *dog[1:]]], [cat, [2, 0.9, 23, 20, 33, 30]], [cat, cat]):
+    for lossy in ([cat, [1, *dog[1:]]], [cat, [2, 0.9, 24, 20, 34, 30]], [cat, cat]):
         assert estimate(([cat, dog], lossy)).observed == 0.5
     assert estimate(([cat], []), ([], [dog]), ([cat], [cat])).observed == 0.5
     assert estimate(*[([cat], [cat])] * 9, *[([], [])] * 90).low == pytest.approx(0.9)

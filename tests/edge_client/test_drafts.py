@@ -155,7 +155,10 @@ def test_int8_that_misses_its_stored_answer_is_used_at_neither_end(served, bundl
         with open_device(served.url, "spare", None, ClientOptions.of(device="cpu")) as device:
             device.check_precisions()
             costs = device.costs(device.measure(1))
-        return [any(engine.precision.startswith("int") for engine in end.times) for end in (costs.device, costs.server)]
+        return [
+            any(engine.precision.startswith("int") for engine in end.times)
+            for end in (costs.device, costs.server)
+        ]
 
     assert precisions() == [True, True]
     calibration = bundle.calibration()

@@ -9,7 +9,7 @@ from PIL import Image, PngImagePlugin
 from torch import nn
 
 import cutline
-from cutline.measure.bench import Scenario, through
+from cutline.measure.links import Scenario, through
 from cutline.models.example import PHOTO
 from cutline.server_process import ServerProcess
 from shared.options import Link

@@ -12,8 +12,8 @@ from dag.engines.onnxruntime.graph import OnnxGraph
 
 # What the data may pass through, by ONNX's names. None makes an integer, which OpenVINO would hold in 32 bits.
 _TRUSTED = """Add AveragePool BatchNormalization Clip Concat Conv Div Erf Expand Flatten Gather Gelu Gemm HardSigmoid
-HardSwish Identity LayerNormalization LeakyRelu MatMul MaxPool Mul ReduceMean Relu Reshape Sigmoid Slice Softmax Split Squeeze
-Sub Tanh Transpose Unsqueeze"""
+HardSwish Identity LayerNormalization LeakyRelu MatMul MaxPool Mul ReduceMean Relu Reshape Sigmoid Slice Softmax Split
+Squeeze Sub Tanh Transpose Unsqueeze"""
 _TOLERANCE = 2e-4  # of a tensor's largest value
 
 

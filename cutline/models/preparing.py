@@ -1,0 +1,48 @@
+"""From a loaded source to its bundle."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cutline.files.labels import read_labels
+from cutline.models.example import example_for, preprocess_for
+from cutline.models.options import Preparing
+from cutline.models.request import Source
+from shared.errors import require
+from shared.options import names_in
+
+if TYPE_CHECKING:
+    from dag.capture.build import Prepared
+
+log = logging.getLogger("cutline")
+
+
+def prepare_source(source: Source, how: Preparing, out: Path) -> Prepared:
+    capture, labels = require("dag.capture.build", "prepare"), read_labels(how.labels) if how.labels else None
+    for note in source.notes:
+        log.warning("%s", note)
+    preprocess = preprocess_for(
+        source, size=how.size, mean=how.mean, std=how.std, input_shape=how.input_shape
+    )
+    if source.advice and not (how.size or how.mean or how.std):
+        log.warning("%s", source.advice)
+    args, kwargs = example_for(source, preprocess, how.example, how.input_shape)
+    recipe = capture.Recipe(
+        how.depth,
+        source.closed,
+        preprocess,
+        labels or source.labels or (() if source.is_random else None),
+        source.code,
+        source.notes,
+        lambda step: log.info("%s ...", step),
+        names_in(how.outputs) or source.outputs,
+        how.task or (None if how.outputs else source.task),
+        public_example=how.example is None,
+        embedding=source.embedding,
+    )
+    bundle = capture.build_bundle(source.model, args, kwargs, out, recipe)
+    if preprocess and preprocess.aspect and (kept := bundle.manifest.preprocess) and not kept.aspect:
+        log.warning("The model takes only some sizes, so photos are stretched to %dx%d.", *kept.size[::-1])
+    return bundle

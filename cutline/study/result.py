@@ -1,0 +1,72 @@
+"""What a study returns: verdicts, rows for pandas, and how both are shown."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from html import escape
+from typing import Any, NamedTuple, overload
+
+Row = dict[str, Any]
+Progress = Callable[[int, int], None]  # the steps that are done, and their number
+
+
+class Table(NamedTuple):
+    headers: Sequence[str]
+    lines: Sequence[Sequence[str]]
+    title: str | None = None
+    left: int = 1  # this many columns are names, and the rest are figures
+
+    def as_html(self) -> str:
+        def cells(tag: str, texts: Sequence[str]) -> str:
+            sides = ("left" if index < self.left else "right" for index in range(len(texts)))
+            written = (
+                f'<{tag} style="text-align:{side}">{escape(text)}</{tag}>'
+                for side, text in zip(sides, texts, strict=True)
+            )
+            return f"<tr>{''.join(written)}</tr>"
+
+        caption = f"<caption>{escape(self.title)}</caption>" if self.title else ""
+        body = "".join(cells("td", line) for line in self.lines)
+        return f"<table>{caption}<thead>{cells('th', self.headers)}</thead><tbody>{body}</tbody></table>"
+
+
+def as_html(blocks: Sequence[str | Table]) -> str:
+    return "\n".join(
+        f"<p>{escape(block)}</p>" if isinstance(block, str) else block.as_html() for block in blocks
+    )
+
+
+@dataclass(repr=False)
+class Study(Sequence[Row]):
+    """A sequence of its rows, so `pandas.DataFrame(study)` works."""
+
+    rows: list[Row]
+    summary: list[str]  # the verdict, in sentences
+    details: list[str | Table]
+    notes: list[str] = field(default_factory=list)
+
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Row]: ...
+
+    def __getitem__(self, index: int | slice) -> Row | list[Row]:
+        return self.rows[index]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+    def __repr__(self) -> str:
+        return "\n".join([*self.summary, *self.notes])
+
+    def _repr_html_(self) -> str:
+        return as_html([*self.summary, *self.details, *self.notes])
+
+
+def figure(ms: float | None) -> str:
+    return "" if ms is None else f"{ms:,.{ms < 100:d}f}"
