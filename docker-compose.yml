@@ -17,17 +17,25 @@ x-server: &server
   volumes: ["bundles:/bundles:ro", "server-state:/state"]
   depends_on:
     prepare: {condition: service_completed_successfully}
+    token: {condition: service_completed_successfully}
 
 x-client: &client
   build: {context: ., dockerfile: docker/client.Dockerfile}
-  environment: *token
-  volumes: ["client-state:/state"]
+  entrypoint: [sh, -c, 'CUTLINE_TOKEN=$$(cat /secrets/token) exec cutline "$$@"', cutline]
+  volumes: ["client-state:/state", "client-token:/secrets:ro"]
 
 services:
   prepare:
     <<: *server-image
     command: [prepare, "${CUTLINE_MODEL:-timm:resnet18.a1_in1k}", --out, /bundles/model]
     volumes: ["bundles:/bundles"]
+    healthcheck: {disable: true}
+
+  # The client gets a token of its own, once. The operator's stays with the server.
+  token:
+    <<: *server-image
+    entrypoint: [sh, -c, "test -s /secrets/token || cutline token add compose > /secrets/token"]
+    volumes: ["server-state:/state", "client-token:/secrets"]
     healthcheck: {disable: true}
 
   server:
@@ -37,7 +45,7 @@ services:
 
   client:
     <<: *client
-    command: [infer, /photos/chelsea.png, --server, "http://server:8000", --model, model, --edge, compose]
+    command: [infer, /photos/chelsea.png, --server, "http://server:8000", --model, model]
     depends_on:
       server: {condition: service_healthy}
 
@@ -54,7 +62,7 @@ services:
   client-gpu:
     <<: *client
     profiles: [gpu]
-    command: [infer, /photos/chelsea.png, --server, "http://server-gpu:8000", --model, model, --edge, compose]
+    command: [infer, /photos/chelsea.png, --server, "http://server-gpu:8000", --model, model]
     depends_on:
       server-gpu: {condition: service_healthy}
 
@@ -62,3 +70,4 @@ volumes:
   bundles:
   server-state:
   client-state:
+  client-token:

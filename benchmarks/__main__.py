@@ -38,6 +38,8 @@ TIMED = {
     "adaptation": [photos, traces],
     "streams": [photos],
     "server_load": [],
+    "fairness": [],
+    "study": [],
     "rollout": [photos],
     "tasks": [photos],
     "fuzz": [],

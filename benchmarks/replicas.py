@@ -1,13 +1,16 @@
-"""Two Ray Serve replicas under load. One is killed, and no client's call may be lost or wrong."""
+"""Two Ray Serve replicas under load. New weights are rolled out and a replica is killed. No call may be lost or wrong."""
 
 from __future__ import annotations
 
 import os
+import re
+import shutil
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,12 +24,14 @@ import torch
 
 import cutline
 from benchmarks.rig import print_table, verdict
+from shared.tokens import add_token, revoke_token
 from tests import zoo
 
 _CLIENTS = 3  # with fallback, and as many without
 _CALLS = 200  # answered by the server before the kill, and again after it
 _PATIENCE_S = 400
-_building = threading.Lock()  # a model's weights come from the one global generator
+_IMAGES = zoo.image(batch=2 * _CLIENTS)
+_OPERATOR = "operator"
 
 
 def _ready(url: str) -> bool:
@@ -73,22 +78,26 @@ def _serving(folder: Path) -> Iterator[tuple[str, psutil.Process]]:
 
 
 def _call_until(
-    stop: threading.Event, url: str, seed: int, fallback: bool, seen: list[tuple[bool, str]]
+    stop: threading.Event,
+    url: str,
+    seed: int,
+    token: str,
+    expected: dict[str, Any],
+    seen: list[tuple[bool, str]],
+    versions: dict[int, Any],
 ) -> None:
-    with _building:
-        model, image = zoo.tiny_model(), zoo.image(seed)
-    with torch.no_grad():
-        expected = model(image)
+    fallback = seed < _CLIENTS
     options: dict[str, Any] = {"cut": "block", "codec": "raw", "deadline_ms": 30_000, "fallback": fallback}
-    with cutline.connect(url, "tiny", model, **options) as split:
+    with cutline.connect(url, "tiny", token=token, **options) as split:
         while not stop.wait(0.001):
             try:
-                result = split.run(image)
+                result = split.run(_IMAGES[seed : seed + 1])
             except cutline.CutlineError as error:
                 print(error, file=sys.stderr)
                 seen.append((fallback, "lost"))
                 continue
-            right = torch.allclose(result.output, expected, atol=1e-5)
+            right = torch.allclose(result.output, expected[result.version or ""][seed], atol=1e-5)
+            versions[seed] = result.version
             seen.append((fallback, "wrong" if not right else "device" if result.ran_locally else "server"))
 
 
@@ -105,16 +114,51 @@ def main() -> None:
             if client.done():
                 client.result()  # it can only have failed
 
+    def ask(method: str, path: str, token: str = _OPERATOR) -> httpx.Response:
+        return httpx.request(
+            method,
+            url + path,
+            headers={"authorization": f"Bearer {token}"},
+            trust_env=False,
+            timeout=_PATIENCE_S,
+        )
+
+    def served_versions() -> set[str]:
+        return {ask("GET", "/models").json()[0]["fingerprint"] for _ in range(30)}
+
     with tempfile.TemporaryDirectory() as home:
-        os.environ["CUTLINE_HOME"] = home
-        bundle = cutline.prepare(zoo.tiny_model(), (zoo.image(),), Path(home, "tiny"))
-        with _serving(bundle.folder) as (url, launcher), ThreadPoolExecutor(2 * _CLIENTS) as pool:
+        os.environ.update(CUTLINE_HOME=home, CUTLINE_TOKEN=_OPERATOR)
+        models = zoo.tiny_model(), zoo.tiny_model(1)
+        old, new = (
+            cutline.prepare(model, (zoo.image(),), Path(home, f"{at}/tiny"))
+            for at, model in enumerate(models)
+        )
+        expected = {
+            one.fingerprint: model(_IMAGES).detach() for one, model in zip((old, new), models, strict=True)
+        }
+        tokens, versions = [add_token(f"camera {seed}") for seed in range(2 * _CLIENTS)], dict[int, Any]()
+        with _serving(old.folder) as (url, launcher), ThreadPoolExecutor(2 * _CLIENTS) as pool:
             clients = [
-                pool.submit(_call_until, stop, url, seed, seed < _CLIENTS, seen)
-                for seed in range(2 * _CLIENTS)
+                pool.submit(_call_until, stop, url, seed, token, expected, seen, versions)
+                for seed, token in enumerate(tokens)
             ]
             try:
                 wait_for_calls()
+                shutil.rmtree(old.folder)
+                shutil.copytree(new.folder, old.folder)
+                ask("POST", "/models/tiny/reload").raise_for_status()
+                rolled_out = served_versions()
+                zoo.eventually(lambda: set(versions.values()) == {new.fingerprint}, _PATIENCE_S)
+                listed = {len(ask("GET", "/devices").json()) for _ in range(10)}
+                counted = set(
+                    re.findall(r'cutline_requests_total.*replica="(\w+)"', ask("GET", "/metrics").text)
+                )
+                stolen = add_token("stolen")
+                zoo.eventually(lambda: all(ask("GET", "/models", stolen).is_success for _ in range(20)))
+                revoke_token("stolen")
+                time.sleep(2)
+                revoked = {ask("GET", "/models", stolen).status_code for _ in range(20)}
+                ask("POST", "/models/tiny/unload").raise_for_status()
                 family = launcher.children(recursive=True)
                 hosts = {
                     link.laddr.ip
@@ -125,6 +169,11 @@ def main() -> None:
                 victim, _survivor = _replicas(launcher)
                 victim.kill()
                 wait_for_calls()
+                zoo.eventually(
+                    lambda: len(set(re.findall(r'replica="(\w+)"', ask("GET", "/metrics").text)) - counted),
+                    _PATIENCE_S,
+                )
+                rolled_out |= served_versions()
             finally:
                 stop.set()
             for client in clients:
@@ -136,9 +185,22 @@ def main() -> None:
     )
     failed = sum(outcome in ("wrong", "lost") for _, outcome in seen)
     print("Ray listened on", ", ".join(sorted(hosts)))
-    sys.exit(
-        not verdict("killing a replica loses no call", f"{failed} of {len(seen):,} lost or wrong", not failed)
-    )
+    met = [
+        verdict(
+            "a rollout and a killed replica lose no call",
+            f"{failed} of {len(seen):,} lost or wrong",
+            not failed,
+        ),
+        verdict(
+            "every replica, and a new one, serves the new version",
+            f"{len(rolled_out)} seen",
+            rolled_out == {new.fingerprint},
+        ),
+        verdict("every replica lists all devices", f"{listed}", listed == {2 * _CLIENTS}),
+        verdict("the metrics cover every replica", f"{len(counted)}", len(counted) == 2),
+        verdict("every replica refuses a revoked token", f"{revoked}", revoked == {401}),
+    ]
+    sys.exit(not all(met))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from cloud_server.cluster import Cluster
 from cloud_server.guard import BodyRefused, Guard, cutline_error_response, error_response
 from cloud_server.routes import devices, inference, models, operations, page, planning, predict, protocol
 from cloud_server.state import State
@@ -18,11 +19,14 @@ from shared.errors import BadOption
 from shared.messages import ErrorReply
 from shared.options import Serving
 
+ROUTERS = [one.router for one in (inference, predict, protocol, planning, models, devices, operations, page)]
 _HTTP_CODES = {404: "not_found", 405: "method_not_allowed"}
 
 
-def create_app(folders: Sequence[Path], settings: Serving) -> FastAPI:
-    state = State(folders, settings)
+def create_app(
+    folders: Sequence[Path], settings: Serving, cluster: Callable[[State], Cluster] = Cluster
+) -> FastAPI:
+    state = State(folders, settings, cluster)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -43,11 +47,11 @@ def create_app(folders: Sequence[Path], settings: Serving) -> FastAPI:
         redoc_url=None,
     )
     app.state.cutline = state
-    for routes in (inference, predict, protocol, planning, models, devices, operations, page):
-        app.include_router(routes.router)
+    for router in ROUTERS:
+        app.include_router(router)
     app.mount(page.STATIC, page.Assets())
     app.add_middleware(inference.Shortcut)
-    app.add_middleware(Guard, state=state)
+    app.add_middleware(Guard, state=state, routes=[route for router in ROUTERS for route in router.routes])
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:

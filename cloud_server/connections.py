@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import math
 import sys
 import time
@@ -11,11 +10,12 @@ from typing import Any, ClassVar
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-log = logging.getLogger("cutline")
+from shared.logs import BoundedLog
+
+_log = BoundedLog(1)
 
 HEAD_TIMEOUT_S = 10
 _OTHER_FILES = 64  # for bundles, profiles and downloads
-_LOG_EVERY_S = 10
 
 
 def _most_connections() -> float:
@@ -36,7 +36,6 @@ class TimedProtocol(HttpToolsProtocol):
     """uvicorn times a connection only between its requests, so one that never completes a head would stay for good."""
 
     most: ClassVar[float] = math.inf
-    logged_at: ClassVar[float] = -math.inf
     _timer: asyncio.TimerHandle | None = None
     _in_body = False
     heard_at = 0.0
@@ -100,7 +99,5 @@ class TimedProtocol(HttpToolsProtocol):
             self._timer = None
 
     def drop(self, why: str) -> None:
-        if time.monotonic() - TimedProtocol.logged_at > _LOG_EVERY_S:
-            TimedProtocol.logged_at = time.monotonic()
-            log.warning("Closing an idle connection, as %s. More may follow unlogged.", why)
+        _log.warning("Closing an idle connection, as %s.", why)
         self.transport.abort()

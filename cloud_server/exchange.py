@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
+from cloud_server.access import CALLER
 from cloud_server.jobs import Job
 from cloud_server.models.served import Served
 from cloud_server.state import State
@@ -35,6 +36,7 @@ class Exchange:
         self._opened = self._arrived = time.perf_counter()
         self._state: State = http.app.state.cutline
         self._name, self._http, self._admitted = name, http, False
+        self._sender: str = http.scope[CALLER].sender
         self._reply: wire.Reply | None = None
         self.received_bytes = 0
         self._state.versions.of(name)  # an unknown one is refused before its body is read
@@ -43,22 +45,24 @@ class Exchange:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._state.scheduler.held_bytes -= self.received_bytes
-        self._state.scheduler.admitted -= self._admitted
+        self._state.scheduler.bytes.add(self._sender, -self.received_bytes)
+        self._state.scheduler.places.add(self._sender, -self._admitted)
 
     async def receive(self) -> bytes:
-        scheduler, chunks = self._state.scheduler, []
-        scheduler.check_room()
+        scheduler, sender, chunks = self._state.scheduler, self._sender, []
+        scheduler.check_room(sender)
         async for chunk in self._http.stream():
-            scheduler.check_room(len(chunk))
-            scheduler.held_bytes += len(chunk)
+            scheduler.check_room(sender, len(chunk))
+            scheduler.bytes.add(sender, len(chunk))
             self.received_bytes += len(chunk)
             chunks.append(chunk)
         self._arrived = time.perf_counter()
-        scheduler.check_room()
-        scheduler.admitted += 1
+        scheduler.places.add(sender, 1)
         self._admitted = True
         return b"".join(chunks)
+
+    async def _convert(self, work: Callable[[], Value]) -> Value:
+        return await self._state.converters.run(self._sender, work)
 
     async def _tail(self, served: Served, cut: Cut, precision: str) -> Any:
         state = self._state
@@ -85,7 +89,17 @@ class Exchange:
             # On a CPU a batch of pictures saves nothing, and its replies would come in a burst that stalls their stream.
             is_alone = ready_at is not None and served.device.type == "cpu"
             reply = self._reply = await self._queued(
-                Job(served, cut, request, tail, exact_tail, ready_at or self._arrived, size_bytes, is_alone)
+                Job(
+                    served,
+                    cut,
+                    request,
+                    tail,
+                    exact_tail,
+                    ready_at or self._arrived,
+                    size_bytes,
+                    is_alone,
+                    self._sender,
+                )
             )
         reply.receive_ms, reply.server_ms = (self._arrived - self._opened) * 1000, self.server_ms
         return reply
@@ -96,7 +110,7 @@ class Exchange:
             scheduler.submit_aside(job)
             return await done
         scheduler.submit(job)
-        if scheduler.admitted == 1:
+        if scheduler.places.total == 1:
             return await done
         # It may have to wait, and should not run if its device hangs up meanwhile.
         hung_up = asyncio.ensure_future(self._http.receive())
@@ -115,32 +129,28 @@ class Exchange:
         write: Callable[[Served, list[Any], Structure], Value],
     ) -> Value:
         """For a client that runs no layer. `read` and `write` may be slow, so they run off the event loop."""
-        served, aside = self._state.model(self._name, version), asyncio.get_running_loop().run_in_executor
-        pool = self._state.converters
+        served = self._state.model(self._name, version)
 
         def request() -> tuple[list[Any], wire.Request]:
             return served.whole_request(read(served))
 
-        inputs, message = await aside(pool, request)
+        inputs, message = await self._convert(request)
         try:
             reply = await self.run(message)
         except WeightsMismatch:  # a rollout let this version go meanwhile
             return await self.run_whole(version, read, write)
-        return await aside(pool, lambda: write(served, *served.whole_result(inputs, reply)))
+        return await self._convert(lambda: write(served, *served.whole_result(inputs, reply)))
 
     async def run_source(self, request: wire.Request, source: wire.Source) -> wire.Reply:
         """As if the device had decoded the picture itself, and sent its tensor."""
-        served, aside = (
-            self._state.model(self._name, request.fingerprint),
-            asyncio.get_running_loop().run_in_executor,
-        )
-        bundle, pool, meaning = served.bundle, self._state.converters, served.bundle.manifest.meaning
+        served = self._state.model(self._name, request.fingerprint)
+        bundle, meaning = served.bundle, served.bundle.manifest.meaning
         is_found = source.min_score is not None
         if request.cut != INPUT or not bundle.takes_photos or (is_found and meaning.task not in FOUND_TASKS):
             raise wire.BadSource(
                 "A source is for the cut input of a model that takes photos, and only boxes and masks are findings."
             )
-        read = await self._state.sources.reader(source)
+        read = await self._state.sources.reader(source, self._sender)
 
         def decode() -> tuple[tuple[int, int], list[Any], wire.Request]:
             try:
@@ -156,7 +166,7 @@ class Exchange:
             found = findings_in(unflatten(structure, like(leaves, ())), meaning, source.min_score or 0)
             return [codecs.encode(array, codecs.ZSTD) for array in found.arrays]
 
-        size, inputs, whole = await aside(pool, decode)
+        size, inputs, whole = await self._convert(decode)
         asked = {
             name: getattr(request, name)
             for name in ("timeout_ms", "precision", "ranges", "check", "redo_precision", "aside")
@@ -165,7 +175,7 @@ class Exchange:
             whole.model_copy(update=asked | {"codec": "raw" if is_found else "zstd"}), time.perf_counter()
         )
         if is_found:
-            reply.tensors, reply.structure = await aside(pool, find), None
+            reply.tensors, reply.structure = await self._convert(find), None
         reply.traits = input_traits(inputs) if request.ranges else None
         reply.picture, reply.server_ms = size, self.server_ms
         return reply

@@ -1,13 +1,13 @@
-"""What every request passes through: an id, the token, the wire version, a size limit, checksums, one form of error."""
+"""What every request passes: an id, the access check, the wire version, a size limit, checksums, one form of error."""
 
 from __future__ import annotations
 
-import hmac
 import itertools
 import logging
 import math
 import re
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
 import anyio
@@ -18,6 +18,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from cloud_server.access import CALLER, Access, address_of
 from cloud_server.routes.page import STATIC, locked_page
 from cloud_server.state import State
 from shared import wire
@@ -52,10 +53,10 @@ def error_response(
     request_id = scope.get("cutline.id", "")
     state.metrics.errors.labels(code).inc()
     # An overloaded server has no time to log each refusal, and every new device asks for a profile that is not there.
-    level = logging.DEBUG if code in ("overloaded", "not_found") else logging.WARNING
-    log.log(
-        level, "%s %s %r: %d %s: %r", request_id, scope["method"], scope["path"][:200], status, code, message
-    )
+    if code not in ("overloaded", "not_found"):
+        who = scope.get(CALLER) or f"A client at {address_of(scope, dict(scope['headers']))}"
+        line = request_id, who, status, code, scope["method"], scope["path"][:200], message
+        state.refusals[code].warning("%s %s got %d %s for %s %r: %r", *line)
     reply = ErrorReply(code=code, message=message.encode(errors="replace").decode(), request_id=request_id)
     # The Open Inference Protocol has its own name for the message.
     extra = {"error": reply.message} if scope.get("cutline.path", "").startswith("/v2") else {}
@@ -66,7 +67,7 @@ def cutline_error_response(state: State, scope: Scope, error: CutlineError) -> R
     headers = {}
     if isinstance(error, Unavailable):
         headers["Retry-After"] = str(math.ceil(error.retry_after_s or 1))
-    if isinstance(error, Unauthorized):
+    if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     return error_response(state, scope, error.code, error.status, str(error), headers)
 
@@ -82,9 +83,9 @@ class BodyRefused(HTTPException):
 class Guard:
     """Plain ASGI, because Starlette's middleware class costs more than all the rest of a small request."""
 
-    def __init__(self, app: ASGIApp, state: State) -> None:
+    def __init__(self, app: ASGIApp, state: State, routes: Sequence[Any]) -> None:
         self._app, self._state = app, state
-        self._token = (state.settings.token or "").strip().encode()
+        self._access = Access(state.settings.token, state.cluster.read_tokens, routes)
         self._ids = (
             f"{prefix}-{number}" for prefix in [secrets.token_hex(3)] for number in itertools.count(1)
         )
@@ -145,12 +146,14 @@ class Guard:
             await send(message)
 
         try:
-            if self._token and not self._authorised(headers) and not _is_open(path):
-                if scope["method"] == "GET" and (page := locked_page(path, headers.get(b"accept", b""))):
-                    return await page(scope, receive, send_with_headers)
-                raise Unauthorized(
-                    "The server needs a token, and this one is missing or wrong. Set CUTLINE_TOKEN."
-                )
+            if not _is_open(path):
+                try:
+                    scope[CALLER] = caller = await self._access.identify(scope, headers)
+                except Unauthorized:
+                    if scope["method"] == "GET" and (page := locked_page(path, headers.get(b"accept", b""))):
+                        return await page(scope, receive, send_with_headers)
+                    raise
+                self._access.check(caller, scope["method"], path)
             _check_version(headers, path)
             check_size(int(headers.get(b"content-length", 0)))
             return await self._app(scope, receive_within_limits, send_with_headers)
@@ -169,7 +172,3 @@ class Guard:
         if not replying:
             await response(scope, receive, send_with_headers)
         return None
-
-    def _authorised(self, headers: dict[bytes, bytes]) -> bool:
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        return hmac.compare_digest(token.strip(), self._token) and scheme.lower() == b"bearer"

@@ -34,6 +34,8 @@ class Job:
     arrived: float  # perf_counter, at the body's last byte
     decoded_bytes: int
     is_alone: bool = False  # it is never batched
+    sender: str = ""
+    is_first: bool = True  # none of its sender's was waiting when it came
     done: Future[wire.Reply] = field(default_factory=Future)
     grown_bytes: int = 0  # see Served.grown_bytes
 

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    generate_latest,
+)
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -14,34 +22,40 @@ from shared.messages import DeviceStatus
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
 
-class _Audits(Collector):
-    def __init__(self, devices: Callable[[], Iterable[DeviceStatus]]) -> None:
-        self._devices = devices
+class _Collected(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        labels = ["device", "model"]
-        agreement = GaugeMetricFamily(
-            "cutline_audited_agreement", "Of drafts, with its 95% interval.", labels=[*labels, "bound"]
-        )
-        drafting = GaugeMetricFamily("cutline_drafting", "0 while a device answers exactly.", labels=labels)
-        for device in self._devices():
-            if audited := device.audited:
-                drafting.add_metric([device.name, device.model], audited.drafting)
-                if audited.agreement is not None:
-                    for bound, value in (
-                        ("mean", audited.agreement),
-                        ("low", audited.low),
-                        ("high", audited.high),
-                    ):
-                        agreement.add_metric([device.name, device.model, bound], value)
-        yield from (agreement, drafting)
+    def collect(self) -> Iterable[Metric]:
+        return self._families
+
+
+def as_text(families: Iterable[Metric], devices: Iterable[DeviceStatus]) -> bytes:
+    labels = ["device", "model"]
+    agreement = GaugeMetricFamily(
+        "cutline_audited_agreement", "Of drafts, with its 95% interval.", labels=[*labels, "bound"]
+    )
+    drafting = GaugeMetricFamily("cutline_drafting", "0 while a device answers exactly.", labels=labels)
+    for device in devices:
+        if audited := device.audited:
+            drafting.add_metric([device.name, device.model], audited.drafting)
+            bounds = {"mean": audited.agreement, "low": audited.low, "high": audited.high}
+            for bound, value in bounds.items() if audited.agreement is not None else ():
+                agreement.add_metric([device.name, device.model, bound], value or 0)
+    return generate_latest(_Collected([*families, agreement, drafting]))
 
 
 class Metrics:
-    def __init__(self, devices: Callable[[], Iterable[DeviceStatus]]) -> None:
+    def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(_Audits(devices))
+        self._total = Histogram(
+            "cutline_request_seconds",
+            "From a body's last byte to its reply.",
+            ["model"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
         self._stages = Histogram(
             "cutline_stage_seconds",
             "Latency by stage.",
@@ -72,10 +86,10 @@ class Metrics:
             "receive": reply.receive_ms,
             "queue": reply.queue_ms,
             "compute": reply.compute_ms,
-            "total": reply.server_ms,
         }
         for stage, time_ms in stages.items():
             self._stages.labels(model, stage).observe(time_ms / 1000)
+        self._total.labels(model).observe(reply.server_ms / 1000)
         self._bytes.labels(model, "received").inc(received_bytes)
         self._bytes.labels(model, "sent").inc(sent_bytes)
         self._answered.labels(model).inc()

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 
 import torch
 
 from cloud_server.jobs import DeviceBroken, Job, run_batch
+from cloud_server.shares import FairQueue, Room
 from dag.pytorch.devices import use_device
 from shared.errors import DeadlineExceeded, Overloaded
 from shared.options import Serving
@@ -30,9 +30,9 @@ class Scheduler:
         self._settings, self._on_batch = settings, on_batch
         self.broken: DeviceBroken | None = None
         self.running = threading.Lock()  # held while a model runs; a measurement takes it to be undisturbed
-        self.admitted = 0  # requests between their body's last byte and their reply; the event loop's alone
-        self.held_bytes = 0
-        self._jobs: deque[Job] = deque()
+        # Requests between their body's last byte and their reply, and the bytes of those and of the ones that are arriving.
+        self.places, self.bytes = Room(), Room()
+        self._jobs = FairQueue()
         self._wake = threading.Condition()
         self._closed, self._aside = False, threading.Lock()
         self._job_ms = 0.0
@@ -41,27 +41,31 @@ class Scheduler:
 
     @property
     def waiting(self) -> int:
-        return len(self._jobs)
+        return self._jobs.length
 
     @property
     def queue_ms(self) -> float:
-        """What a new request should expect: the backlog, or the recent waits, which fade when they stop."""
+        """What a sender with nothing waiting should expect: a turn for each other, or the recent waits, which fade."""
         wait_ms, seen = self._wait
         faded = wait_ms * 0.5 ** ((time.perf_counter() - seen) / _QUEUE_HALF_LIFE_S)
-        return max(faded if faded >= 1 else 0, self.waiting * self._job_ms)
+        return max(faded if faded >= 1 else 0, self._jobs.senders * self._job_ms)
 
-    def check_room(self, more_bytes: int = 0) -> None:
+    def check_room(self, sender: str, more_bytes: int = 0) -> None:
         if self.broken:
             raise DeviceBroken(str(self.broken), 5)
-        full = (
-            self.held_bytes + more_bytes > max(self._settings.max_queue_mb, self._settings.max_body_mb) * 1e6
-        )
-        if full or self.admitted > self._settings.max_queue:
-            raise Overloaded("The server's queue is full.", max(1, math.ceil(self.queue_ms / 1000)))
+        settings = self._settings
+        most_bytes = max(settings.max_queue_mb, settings.max_body_mb) * 1e6
+        if not (
+            self.bytes.fits(sender, more_bytes, most_bytes)
+            and self.places.fits(sender, 1, settings.max_queue + 1)
+        ):
+            raise Overloaded(
+                "The server's queue is full.", max(1, math.ceil(self.waiting * self._job_ms / 1000))
+            )
 
     def submit(self, job: Job) -> None:
         with self._wake:
-            self._jobs.append(job)
+            self._jobs.add(job)
             self._wake.notify()
 
     def submit_aside(self, job: Job) -> None:
@@ -85,10 +89,7 @@ class Scheduler:
     def withdraw(self, job: Job) -> bool:
         """Drop a job that has not started."""
         with self._wake:
-            if job not in self._jobs:
-                return False
-            self._jobs.remove(job)
-            return True
+            return self._jobs.remove(job)
 
     def close(self) -> None:
         with self._wake:
@@ -102,8 +103,8 @@ class Scheduler:
 
     def _run_next(self) -> bool:
         with self._wake:
-            self._wake.wait_for(lambda: self._jobs or self._closed)
-            if not self._jobs:
+            self._wake.wait_for(lambda: self.waiting or self._closed)
+            if not self.waiting:
                 return False
             taken = self._take_batch()
         with self.running:
@@ -111,14 +112,18 @@ class Scheduler:
             batch = [job for job in taken if self._still_wanted(job)]
             if not batch:
                 return True
-            self._wait = (0.7 * self.queue_ms + 0.3 * (started - batch[0].arrived) * 1000, started)
+            if batch[0].is_first:
+                self._wait = (0.7 * self.queue_ms + 0.3 * (started - batch[0].arrived) * 1000, started)
             try:
                 run_batch(batch)
             except Exception as error:  # this thread must outlive any fault, or later requests would hang
                 for job in batch:
                     if not job.done.done():
                         job.done.set_exception(error)
-        self._job_ms += 0.3 * ((time.perf_counter() - started) * 1000 / len(batch) - self._job_ms)
+        each_ms = (time.perf_counter() - started) * 1000 / len(batch)
+        self._job_ms += 0.3 * (each_ms - self._job_ms)
+        with self._wake:
+            self._jobs.charge(batch, each_ms)
         self._on_batch(batch)
         for job in batch:
             if isinstance(failure := job.done.exception(), DeviceBroken):
@@ -126,15 +131,15 @@ class Scheduler:
         return True
 
     def _take_batch(self) -> list[Job]:
-        first = self._jobs.popleft()
-        if not self._jobs or not first.served.batchable(first.cut):
+        first = self._jobs.take()
+        if not self.waiting or not first.served.batchable(first.cut):
             return [first]
         room = min(
             self._settings.max_batch,
             _MAX_BATCH_BYTES // max(first.decoded_bytes, 1),
             int(_MAX_BATCH_MS / max(self._job_ms, 1e-3)),
         )
-        others = [job for job in self._jobs if first.batches_with(job)][: max(room - 1, 0)]
+        others = self._jobs.companions(first, is_costly=first.served.device.type == "cpu")[: max(room - 1, 0)]
         for job in others:
             self._jobs.remove(job)
         return [first, *others]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -60,16 +60,16 @@ class Sources:
 
     def __init__(self, max_body_mb: float) -> None:
         self._max_pixels = int(max_body_mb * PIXELS_PER_MB)
-        self._streams: OrderedDict[wire.Track, _Stream] = OrderedDict()
+        self._streams: OrderedDict[tuple[str, wire.Track], _Stream] = OrderedDict()
 
-    async def reader(self, source: wire.Source) -> Callable[[], Image.Image]:
+    async def reader(self, source: wire.Source, sender: str) -> Callable[[], Image.Image]:
         if (frame := source.frame) is None:
             return partial(self._photo, source)
         if not frame.key <= frame.number <= frame.last < frame.key + 2 * MAX_PACKETS:
             raise wire.BadSource(
                 f"A frame lies between its keyframe and its last packet, of {2 * MAX_PACKETS} at most."
             )
-        stream, numbers = self._stream(frame.track), range(frame.key, frame.last + 1)
+        stream, numbers = self._stream(sender, frame.track), range(frame.key, frame.last + 1)
         stream.add(frame, source.data[-len(numbers) :])
         self._evict()
         until = time.monotonic() + frame.patience_ms / 1000
@@ -92,23 +92,21 @@ class Sources:
             raise wire.BadSource(f"The photo cannot be read: {error}.") from error
         return upright(read_photo(file, self._max_pixels, PHOTO_FORMATS), source.orientation)
 
-    def _stream(self, track: wire.Track) -> _Stream:
-        if track not in self._streams:
-            self._streams[track] = _Stream(track, min(self._max_pixels, _MAX_FRAME_PIXELS))
-        self._streams.move_to_end(track)
-        return self._streams[track]
+    def _stream(self, sender: str, track: wire.Track) -> _Stream:
+        if (key := (sender, track)) not in self._streams:
+            self._streams[key] = _Stream(track, min(self._max_pixels, _MAX_FRAME_PIXELS))
+        self._streams.move_to_end(key)
+        return self._streams[key]
 
     def _evict(self) -> None:
-        """The longest unused go first."""
-        streams, now = self._streams, time.monotonic()
-        held_bytes = sum(one.packet_bytes + one.pixels * _DECODER_BYTES_PER_PIXEL for one in streams.values())
-        while len(streams) > 1:
-            oldest = next(iter(streams.values()))
-            if (
-                len(streams) <= _MAX_STREAMS
-                and held_bytes <= _MAX_HELD_BYTES
-                and now - oldest.used_at < _IDLE_S
-            ):
-                return
-            held_bytes -= oldest.packet_bytes + oldest.pixels * _DECODER_BYTES_PER_PIXEL
+        """The idle go first, and then the longest unused of the sender that holds the most."""
+        streams = self._streams
+        while time.monotonic() - next(iter(streams.values())).used_at > _IDLE_S:
             streams.popitem(last=False)
+        while len(streams) > 1:
+            is_crowded, held = len(streams) > _MAX_STREAMS, Counter[str]()
+            for (sender, _), one in streams.items():
+                held[sender] += 1 if is_crowded else one.packet_bytes + one.pixels * _DECODER_BYTES_PER_PIXEL
+            if not is_crowded and held.total() <= _MAX_HELD_BYTES:
+                return
+            del streams[max(streams, key=lambda key: held[key[0]])]

@@ -5,16 +5,18 @@ from __future__ import annotations
 import logging
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 from fastapi import Depends, Request
 
-from cloud_server.fleet import Fleet
+from cloud_server.cluster import Cluster
 from cloud_server.jobs import DeviceBroken, Job, classify
 from cloud_server.memory import EngineCache
 from cloud_server.metrics import Metrics
@@ -24,24 +26,29 @@ from cloud_server.models.replayed import ReplayedModel
 from cloud_server.models.served import Served
 from cloud_server.models.versions import Versions
 from cloud_server.scheduler import Scheduler
+from cloud_server.shares import Converters
 from cloud_server.sources import Sources
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT
 from dag.profiling.store import ProfileStore
 from dag.pytorch.devices import torch_device, use_device
 from shared.errors import BadOption, CutlineError
+from shared.logs import BoundedLog
 from shared.machine import home
 from shared.options import Serving
 
 log = logging.getLogger("cutline")
 
 _EXPIRY_STEP_S = 0.5
+_LOGGED_ERRORS = 100  # of each kind in a minute
 
 
 class State:
     """Construction checks, loads and warms up every bundle, so a server that answers is ready."""
 
-    def __init__(self, folders: Sequence[Path], settings: Serving) -> None:
+    def __init__(
+        self, folders: Sequence[Path], settings: Serving, cluster: Callable[[State], Cluster] = Cluster
+    ) -> None:
         self.settings = settings
         self.device = torch_device(settings.device)
         if settings.precision != "float32" and self.device.type != "cuda":
@@ -50,19 +57,20 @@ class State:
             )
         use_device(self.device)
         self._home = home()
-        self.metrics = Metrics(lambda: self.fleet.statuses({}, None))
+        self.metrics, self.cluster = Metrics(), cluster(self)
+        self.refusals: dict[str, BoundedLog] = defaultdict(partial(BoundedLog, _LOGGED_ERRORS))  # by code
+        self.refusals |= {"unauthorized": BoundedLog(), "forbidden": BoundedLog()}
         self.engines = EngineCache(int(settings.engine_cache_mb * 1e6), self.device)
         # Making an engine must not hold up other cuts.
         self.loader = ThreadPoolExecutor(1, "cutline-loader", use_device, (self.device,))
-        # For photos and JSON. A large photo takes hundreds of megabytes, so only two are decoded at once.
-        self.converters = ThreadPoolExecutor(2, "cutline-converter")
+        self.converters = Converters()
         self.sources = Sources(settings.max_body_mb)
-        self.versions, self.fleet, self._folders = Versions(), Fleet(), Folders(folders)
+        self.versions, self._folders = Versions(), Folders(folders)
         self._reloading, self._closed = threading.Lock(), threading.Event()
         found = self._folders.bundles()
         self.scheduler = Scheduler(settings, self.device, self._after_batch)
         self.metrics.queue_length.set_function(lambda: self.scheduler.waiting)
-        self.metrics.queue_bytes.set_function(lambda: self.scheduler.held_bytes)
+        self.metrics.queue_bytes.set_function(lambda: self.scheduler.bytes.total)
         failures = self._serve_each(found, lambda folder: self._add(self._open(folder)))
         if found and not self.versions.current:
             self.close()
@@ -181,6 +189,12 @@ class State:
         if versions:
             self.release(versions)
 
+    def release_all(self) -> None:
+        self.release(self.versions.every)
+
+    def reset_peak(self) -> None:
+        self.engines.reset_peak()
+
     def unload(self, name: str) -> None:
         current, *old = self.versions.of(name)
         self._let_go(self.versions.drop_old(old.__contains__), "the model was unloaded")
@@ -194,19 +208,19 @@ class State:
             self._let_go(self.versions.drop_old(is_idle), "it is idle")
             self._let_go(self.versions.drop_old(lambda old: old.bundle.is_lost()), "its copy was deleted")
 
-    def _add(self, served: Served) -> None:
+    def _add(self, served: Served, is_staged: bool = False) -> None:
         with self._making_room():
             try:
                 self._warm_up(served)
             except BaseException:
                 self.release([served])
                 raise
-            replaced = self.versions.add(served)
+            replaced = self.versions.stage(served) if is_staged else self.versions.add(served)
         if replaced:
             self.release(replaced)
 
-    def reload(self, name: str) -> Served | None:
-        """Read this model's folder again, and take up the bundles that have come or gone. None if it has gone.
+    def reload(self, name: str) -> bool:
+        """Read this model's folder again, and take up the bundles that have come or gone. False if it has gone.
 
         The old version serves until the new one is ready, and stays if the new one is damaged.
         """
@@ -218,16 +232,38 @@ class State:
             self._serve_each({new: found[new] for new in found.keys() - known - {name}}, self._serve)
             if name in found:
                 self._serve(found[name])
-            return None if name in known - found.keys() else self.model(name)
+            return name not in known - found.keys() and bool(self.model(name))
 
     def _serve(self, folder: Path) -> None:
         self.loader.submit(self._add, self._open(folder)).result()
+
+    def stage(self, folders: Mapping[str, Path]) -> None:
+        """Make these versions ready and answer requests that name them, so that other replicas may switch first."""
+        with self._reloading:
+            ready = {
+                one.bundle.folder for one in (*self.versions.current.values(), *self.versions.staged.values())
+            }
+            for folder in {*folders.values()} - ready:
+                self.loader.submit(self._add, self._open(folder), True).result()
+
+    def switch(self, folders: Mapping[str, Path]) -> None:
+        """Serve just these. Any other staged version is let go."""
+        self.stage(folders)
+        with self._reloading:
+            for name, served in self.versions.staged.items():
+                self.release(
+                    self.versions.add(served)
+                    if folders.get(name) == served.bundle.folder
+                    else self.versions.unstage(name)
+                )
+            for gone in self.versions.current.keys() - folders.keys():
+                self._let_go(self.versions.remove(gone), "its folder is gone")
 
     def close(self) -> None:
         self._closed.set()
         self.scheduler.close()
         self.loader.shutdown(wait=False)
-        self.converters.shutdown(wait=False)
+        self.converters.close()
 
 
 async def state_of(request: Request) -> State:

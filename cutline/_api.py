@@ -75,7 +75,7 @@ def prepare(
 
 
 def connect(
-    url: str,
+    url: str | Iterable[str],
     name: str,
     model: nn.Module | None = None,
     *,
@@ -99,6 +99,7 @@ def connect(
 ) -> Split:
     """The model that the server at `url` serves as `name`, split and ready to run at full speed.
 
+    Given several addresses, it uses the fastest of those that answer.
     With `model`, the head runs on that object through hooks; without, its layers are fetched and cached.
     docs/client.md describes the options.
     """

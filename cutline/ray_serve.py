@@ -10,7 +10,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +21,8 @@ import typer
 from cutline.cli import flags
 from shared import heap
 from shared.errors import CutlineError, naming_shortages, require
+from shared.logs import log_to_stderr
+from shared.machine import home
 from shared.options import Serving, build
 from shared.scratch import scratch_folder
 
@@ -32,30 +36,32 @@ def _keep_replica_on_loopback() -> None:
     )
 
 
-def application(folders: list[Path], settings: Serving, replicas: int, cpus: float, gpus: float) -> Any:
+def application(hub: Any, settings: Serving, replicas: int, cpus: float, gpus: float) -> Any:
     """For `serve.run`. A built app cannot be pickled, so each replica builds its own."""
     serve, private = require("ray.serve", "ray"), not os.environ.get("RAY_ADDRESS")
+    from cutline.ray_cluster import DEPLOYMENT, RayCluster, Replica
 
     @serve.ingress()
-    class Cutline:
+    class Cutline(Replica):
         def __serve_build_asgi_app__(self) -> Any:
             heap.own_process()
+            log_to_stderr()
             if private:
                 _keep_replica_on_loopback()
-            app = require("cloud_server.app", "server").create_app(folders, settings)
-            self._scheduler = app.state.cutline.scheduler
+            with ThreadPoolExecutor(1) as aside:  # Ray warns of waiting on the replica's event loop
+                self.number, copies = aside.submit(require("ray", "ray").get, hub.rollout.remote()).result()
+            app = require("cloud_server.app", "server").create_app(
+                list(copies.values()), settings, partial(RayCluster, hub)
+            )
+            self.hub, self.state = hub, app.state.cutline
             return app
-
-        async def check_health(self) -> None:
-            """Ray replaces a replica that raises here."""
-            if self._scheduler.broken:
-                raise RuntimeError(str(self._scheduler.broken))
 
     return serve.deployment(
         Cutline,
+        name=DEPLOYMENT,
         num_replicas=replicas,
         ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
-        max_ongoing_requests=2 * settings.max_queue,  # so that the replica's own queue batches and refuses
+        max_ongoing_requests=4 * settings.max_queue,  # so that the replica's own queue batches and refuses
         max_queued_requests=settings.max_queue,
         logging_config={"enable_access_log": False},
     ).bind()
@@ -116,27 +122,29 @@ def run(
     """Serve bundles from several Ray Serve replicas, until SIGTERM or Ctrl-C."""
     settings = build(Serving, **options)
     require("cloud_server.listen", "server").check_exposure(host, settings, insecure)
-    folders = require("cloud_server.models.folders", "server")
-    # Every replica, even one that starts later, serves these copies, and so the same version.
-    kept = [folders.KeptBundle(folder) for folder in folders.Folders(bundles).bundles().values()]
     with _start_ray(replicas * cpus) as ray:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Ray's handler aborts a shutdown after 3 s
         if gpus is None:
             gpus = gpu_share(settings.device, replicas, int(ray.cluster_resources().get("GPU", 0)))
         serve = require("ray.serve", "ray")
+        from cutline.ray_cluster import APPLICATION, Hub, unless_failed
+
+        here = require("ray.util.scheduling_strategies", "ray").NodeAffinitySchedulingStrategy(
+            ray.get_runtime_context().get_node_id(), soft=False
+        )
+        folders = [folder.absolute() for folder in bundles]
+        hub = ray.remote(Hub).options(num_cpus=0, scheduling_strategy=here).remote(folders, home().absolute())
+        unless_failed(ray.get(hub.start.remote()))
         serve.start(http_options={"host": host, "port": port, "keep_alive_timeout_s": 600})
         try:
-            serve.run(
-                application([one.copy for one in kept], settings, replicas, cpus, gpus),
-                name="cutline",
-            )
+            serve.run(application(hub, settings, replicas, cpus, gpus), name=APPLICATION)
             print(f"Serving at http://{host}:{port} from {replicas} replicas", file=sys.stderr, flush=True)
-            while True:
+            while True:  # if the hub dies, this raises, and whatever restarts the server can do so
                 time.sleep(1)
-                for one in kept:
-                    one.follow_calibration()
+                ray.get(hub.follow_calibrations.remote())
         finally:
-            serve.delete("cutline")
+            serve.delete(APPLICATION)
+            ray.wait([hub.close.remote()], timeout=10)
 
 
 if __name__ == "__main__":

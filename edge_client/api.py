@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edge_client.network.remote import Remote
+from shared.errors import BadOption
 from shared.messages import PlanReport
 from shared.options import ClientOptions, Connection
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from edge_client.device import Device, LocalDevice
     from edge_client.network.store import Store
     from edge_client.split import Opened, Split
+
+_MAX_SERVERS = 16
 
 
 @contextmanager
@@ -36,7 +39,7 @@ def open_store() -> Store:
 
 def open_split(
     kind: type[Opened],
-    url: str,
+    urls: str | Iterable[str],
     name: str,
     model: nn.Module | None,
     options: ClientOptions,
@@ -44,14 +47,20 @@ def open_split(
 ) -> Opened:
     """With `follow`, it switches to each new version of the model, if it can."""
     from dag.engines.backend import backend_named
+    from edge_client.servers import reach
     from edge_client.versions import Versions
 
     if not options.placement.runs_own_model:
         backend_named(options.placement.engine)
+    listed = [urls] if isinstance(urls, str) or not isinstance(urls, Iterable) else list(urls)
+    if not 0 < len(listed) <= _MAX_SERVERS:
+        raise BadOption(f"Give the addresses of 1 to {_MAX_SERVERS} servers, not of {len(listed)}.")
     with ExitStack() as failing:
-        remote = failing.enter_context(closing(Remote(url, name, options.connection)))
-        versions = Versions(remote, model, options, follow)
-        split = kind(versions.first_session(), versions)
+        opened = (failing.enter_context(closing(Remote(url, name, options.connection))) for url in listed)
+        remotes = {remote.key: remote for remote in opened}.values()
+        split = kind(
+            reach([Versions(remote, model, options, follow, len(remotes) > 1) for remote in remotes])
+        )
         failing.pop_all()
     return split
 
@@ -81,12 +90,14 @@ def split_on(
     device: Device, options: ClientOptions, tunnel: str | None = None, plan: Plan | None = None
 ) -> Iterator[Split]:
     """Its calls go by way of the address `tunnel`, and its downloads directly. With a `plan`, it follows that alone."""
+    from edge_client.server import Server
+    from edge_client.servers import Servers
     from edge_client.session import open_session
     from edge_client.split import Split
 
     with (
         closing(device.bundle.remote.again(tunnel)) as remote,
-        Split(open_session(device, remote, options, fixed=plan)) as split,
+        Split(Servers([Server(open_session(device, remote, options, fixed=plan))])) as split,
     ):
         yield split
 

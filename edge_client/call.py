@@ -6,7 +6,7 @@ import math
 import time
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dag.answers import Findings
 from dag.engines.rows import Checked, Rows, redo_close_rows
@@ -49,10 +49,23 @@ class Result:
     index: int | None = None  # in a stream, which of the inputs this answers, counted from 0
 
 
-def run_call(session: Session, given: Arguments | PictureCall, slot: Slot) -> Result:
+class Elsewhere(Exception):
+    """The server failed, and the whole call is to be made again on another."""
+
+
+class _Limits(NamedTuple):
+    until: float = math.inf  # the caller's own deadline, by perf_counter
+    has_spare: bool = False  # another server can take the call
+
+
+def run_call(
+    session: Session, given: Arguments | PictureCall, slot: Slot, started: float, has_spare: bool = False
+) -> Result:
     """The caller holds `slot`. It is given up while the server works, so that a stream's frames overlap."""
-    runner, router, started = session.runner, session.router, time.perf_counter()
-    until = started + (session.deadline_ms or math.inf) / 1000
+    runner, router = session.runner, session.router
+    if has_spare and router.health.state != "up":
+        raise Elsewhere
+    limits = _Limits(started + (session.deadline_ms or math.inf) / 1000, has_spare)
     call = runner.bind(given) if isinstance(given, tuple) else given.bind(session)
     if not call.source:
         session.inputs.notice(call)
@@ -61,16 +74,16 @@ def run_call(session: Session, given: Arguments | PictureCall, slot: Slot) -> Re
 
     def run(decision: Decision, call: Call) -> Any:
         records.append(Record(decision))
-        return _run_pass(session, call, records[-1], slot, until)
+        return _run_pass(session, call, records[-1], slot, limits)
 
     def redo(rows: Rows) -> list[Any]:
         slot.acquire()
         again = runner.rows_of(call, rows)
-        return flatten(run(router.choose_redo(decision, again.size, -_ms_since(until)), again), arrays=True)[
-            0
-        ]
+        return flatten(
+            run(router.choose_redo(decision, again.size, -_ms_since(limits.until)), again), arrays=True
+        )[0]
 
-    output, first = _run_pass(session, call, records[0], slot, until), records[0]
+    output, first = _run_pass(session, call, records[0], slot, limits), records[0]
     checked = Checked(*first.reply.checked) if first.reply and first.reply.checked else None
     if plan.check and session.bundle and not plan.redoes_on_server and not first.error:  # a fallback is exact
         bundle, (drafted, structure) = session.bundle, flatten(output, arrays=True)
@@ -92,11 +105,11 @@ def run_call(session: Session, given: Arguments | PictureCall, slot: Slot) -> Re
 
 
 def _run_aside(session: Session, decision: Decision, call: Call) -> Any:
-    return _run_pass(session, call, Record(decision), Slot(), math.inf)
+    return _run_pass(session, call, Record(decision), Slot(), _Limits())
 
 
-def _run_pass(session: Session, call: Call, record: Record, slot: Slot, until: float) -> Any:
-    """The model's output. `until` is the caller's own deadline, by perf_counter."""
+def _run_pass(session: Session, call: Call, record: Record, slot: Slot, limits: _Limits) -> Any:
+    """The model's output."""
     decision, runner = record.decision, session.runner
     try:
         if call.source and decision.plan.first.codec is not codecs.SOURCE:
@@ -105,13 +118,19 @@ def _run_pass(session: Session, call: Call, record: Record, slot: Slot, until: f
         with runner.run(decision.plan, call, decision.can_finish) as head:
             record.head_ms, record.engine = _ms_since(begun), head.engine
             if head.crossing is not None and (
-                reply := _ask_server(session, head, call.source, record, slot, until)
+                reply := _ask_server(session, head, call.source, record, slot, limits)
             ):
                 return (
                     Findings(reply.values)
                     if call.source and call.source.asks_findings
                     else head.assemble(reply)
                 )
+            if (
+                record.error
+                and limits.has_spare
+                and not isinstance(record.error, (*OWN_FAULTS, ReplayDiverged))
+            ):
+                raise Elsewhere
             if record.error and (not decision.can_finish or isinstance(record.error, REFUSALS + OWN_FAULTS)):
                 raise record.error
             slot.acquire()
@@ -124,7 +143,7 @@ def _run_pass(session: Session, call: Call, record: Record, slot: Slot, until: f
 
 
 def _ask_server(
-    session: Session, head: Head, source: PictureCall | None, record: Record, slot: Slot, until: float
+    session: Session, head: Head, source: PictureCall | None, record: Record, slot: Slot, limits: _Limits
 ) -> Reply | None:
     """The server's part of the answer. If there is none, the record's error says why."""
     assert session.bundle is not None and head.crossing is not None
@@ -133,7 +152,7 @@ def _ask_server(
         raise TooLarge(
             f"The cut {first.cut!r} sends {len(head.crossing):,} tensors; the limit is {wire.MAX_TENSORS:,}."
         )
-    ask = partial(_exchange, session, record, slot, until, begun)
+    ask = partial(_exchange, session, record, slot, limits, begun)
     try:
         if source:
             reply = source.send(ask, decision)
@@ -154,12 +173,13 @@ def _ask_server(
 
 
 def _exchange(
-    session: Session, record: Record, slot: Slot, until: float, begun: float, wait_s: float, **fields: Any
+    session: Session, record: Record, slot: Slot, limits: _Limits, begun: float, wait_s: float, **fields: Any
 ) -> wire.Reply:
     """One request, whose reply is expected after `wait_s`."""
     assert session.bundle is not None
     decision, bundle, traffic = record.decision, session.bundle, session.router.traffic
-    allowance = NO_FALLBACK if not decision.can_finish else PINNED if session.router.setup.cut else PLANNED
+    (until, has_spare), is_pinned = limits, session.router.setup.cut or not decision.can_finish
+    allowance = NO_FALLBACK if not (decision.can_finish or has_spare) else PINNED if is_pinned else PLANNED
     timeout_s = (
         until - time.perf_counter() if until < math.inf else allowance.seconds(traffic.wait_s + wait_s)
     )
@@ -179,14 +199,14 @@ def _exchange(
         return 0 if slot.cancelled.is_set() else ends - time.perf_counter()
 
     def first_try_s() -> float:
-        """Its connection may be dead where a new one would work, so it gets only a part of the time."""
+        """Its connection may be dead where a new one or another server would work, so it gets only a part of the time."""
         share = sent_at + (until - sent_at) / 3 if until < math.inf else 0
         return min(left_s(), max(traffic.deadline(PINNED, sent_at, wait_s), share) - time.perf_counter())
 
     try:
         with traffic.request(wait_s, sent_at):
-            if decision.can_finish:
-                reply, record.trip = _send(session, body, left_s)
+            if decision.can_finish or has_spare:
+                reply, record.trip = _send(session, body, first_try_s if has_spare else left_s)
             else:
                 reply, record.trip = _send_with_retries(session, body, first_try_s, left_s, slot)
             traffic.heard(time.perf_counter())

@@ -33,7 +33,7 @@ from edge_client.routing.records import Size
 from shared.calibration import FLOAT32
 from shared.errors import BadOption, CutlineError, WeightsMismatch
 from shared.machine import home, if_possible, write_atomically
-from shared.messages import Engine, Profile
+from shared.messages import Engine, ModelInfo, Profile
 from shared.options import ClientOptions
 
 if TYPE_CHECKING:
@@ -96,14 +96,24 @@ def _make_runner(bundle: Bundle, model: nn.Module | None, options: ClientOptions
     return runner
 
 
+def _revision(served: ModelInfo) -> tuple[str, str | None]:
+    return served.manifest_sha256, served.calibration_id
+
+
 class LocalDevice:
     """With a bundle, and no server."""
 
-    def __init__(self, bundle: Bundle, model: nn.Module | None, options: ClientOptions) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        model: nn.Module | None,
+        options: ClientOptions,
+        runner: BundleRunner | None = None,
+    ) -> None:
         self.bundle, self.edge = bundle, options.connection.edge or default_edge()
         limit_mb = options.goal.max_memory_mb
         self.memory = None if limit_mb is None else MemoryLimit(self.bundle, limit_mb)
-        self.runner = _make_runner(bundle, model, options)
+        self.runner = runner or _make_runner(bundle, model, options)
         self.largest_head = self._largest_head()
 
     def _largest_head(self) -> Cut:
@@ -128,8 +138,23 @@ class Device(LocalDevice):
 
     bundle: CachedBundle
 
-    def __init__(self, bundle: CachedBundle, model: nn.Module | None, options: ClientOptions) -> None:
-        super().__init__(bundle, model, options)
+    def __init__(
+        self,
+        bundle: CachedBundle,
+        model: nn.Module | None,
+        options: ClientOptions,
+        others: Sequence[Device] = (),
+    ) -> None:
+        """It shares the engines of any of the `others`, on other servers, that has the same version."""
+        same = (one for one in others if _revision(one.bundle.served) == _revision(bundle.served))
+        twin, name = next(same, None), bundle.served.token_name
+        super().__init__(bundle, model, options, twin.runner if twin else None)
+        self.shares_runner = twin is not None
+        if name and options.connection.edge not in (None, name):
+            logging.getLogger("cutline").warning(
+                "This device is named %r, as its token is, and not %r.", name, self.edge
+            )
+        self.edge = name or self.edge
         self._profiles = ProfileStore(
             bundle, home() / "profiles" / hashlib.sha256(bundle.fingerprint.encode()).hexdigest()[:32]
         )

@@ -20,6 +20,7 @@ _BUDGET_BYTES_PER_S = 8_000  # for watching a link that calls do not use
 _PROBE = 4_500  # bytes. Small ones can come often, so a link that speeds up is soon noticed
 _HEADER_BYTES = 500  # a generous figure for one request and its reply
 _PROBE_EVERY_S = (_PROBE + 2 * _HEADER_BYTES) / _BUDGET_BYTES_PER_S
+_SPARE_EVERY_S = 4  # for a server that calls do not go to
 # Making engines takes time from the calls at both ends. For this many times as long as that took, only a
 # plan that costs less than this share is worth more of them.
 _PAYBACK, _EARLY_MARGIN = 20, 0.7
@@ -52,16 +53,18 @@ class Prober:
         router, now = session.router, session.router.clock()
         is_stale = router.estimates.rate_in_doubt or now - router.estimates.link_timed_at > _PROBE_EVERY_S
         rested = now >= self._paid_at and (
-            router.estimates.rate_in_doubt or now - self._spent_at > _PROBE_EVERY_S
+            router.estimates.rate_in_doubt
+            or now - self._spent_at > (_SPARE_EVERY_S if router.is_spare else _PROBE_EVERY_S)
         )
         is_used = router.called_at > self._spent_at and session.is_active
-        if not (rested and is_used and router.setup.adaptive and router.health.state == "up"):
+        if not (rested and is_used and router.setup.watches_link and router.health.state == "up"):
             return
         try:
             # A video's requests may be too small to time, and probes would then be much of what it sends.
             sends_source = router.size.source and router.plan and router.plan.first.codec is SOURCE
             if is_stale and not router.in_flight and not sends_source:
-                router.learn_idle()
+                if not router.is_spare:  # or one that was left for being slow would soon be tried again
+                    router.learn_idle()
                 self._send(session, with_body=router.could_use_server())
             elif router.estimates.rtt_in_doubt:
                 self._send(session, with_body=False)

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Literal
 
 from dag.graph.cuts import resolve_cut
 from dag.graph.nodes import INPUT, OUTPUT, Graph
@@ -30,9 +30,6 @@ from shared.codecs import SOURCE, codec_named
 from shared.errors import CutlineError, DeadlineExceeded, TooLarge
 from shared.messages import Engine
 from shared.options import LINKS, ClientOptions, Goal
-
-if TYPE_CHECKING:
-    from torch import nn
 
 PING, PING_S = 0, 2.0  # a probe with no body, and how long it may take
 _FIRST_PROBE_BYTES = (16_000, 64_000, 256_000)  # at connect, each only if the last was too quick to time
@@ -107,15 +104,13 @@ class Session:
             yield from self.device.bundle.fetching(runner.files(one.cut, with_tail), self.unless_silent())
         if runner.frugal:  # the old layers are about to go, so calls must not ask for them again
             self.router.adopt(plan)
-        if not runner.stays_on_caller:
+        if not (runner.stays_on_caller or (runner.frugal and self.router.is_spare)):
             runner.load(plan, with_tail)
 
 
-def session_without_bundle(model: nn.Module, remote: Remote, outage: CutlineError) -> Session:
+def session_without_bundle(runner: Runner, remote: Remote, outage: CutlineError) -> Session:
     """The model as a graph with no layers, whose only cut is `output`."""
-    from edge_client.heads.hooks import WholeModelRunner
-
-    graph, runner = Graph({INPUT: [], OUTPUT: []}), WholeModelRunner(model)
+    graph = Graph({INPUT: [], OUTPUT: []})
     machine = Machine({Engine(runner.engine): {}})
     router = Router(Costs(graph, machine, machine, {}), Setup(Goal(), resolve_cut(graph, OUTPUT)))
     router.server_failed(outage)
@@ -129,22 +124,36 @@ def open_session(
     outage: CutlineError | None = None,
     repeats: int | None = None,
     fixed: Plan | None = None,
+    role: Literal["only", "first", "spare"] = "only",
 ) -> Session:
-    """With an `outage`, finding the server is left to the upkeep. `repeats` is for a profile, if one must be made."""
+    """With an `outage`, finding the server is left to the upkeep. `repeats` is for a profile, if one must be made.
+
+    A spare server is not the one that calls go to, so it may be away even if the device cannot finish by itself.
+    """
     (placement, goal, connection), runner = options, device.runner
     cut = None if placement.cut == "auto" else device.bundle.cut(placement.cut)
     if cut:
         runner.check(cut)
     can_finish = connection.fallback and runner.can_finish and device.largest_head.local
-    setup = Setup(goal, cut, codec_named(placement.codec), can_finish, device.memory, runner.is_loaded, fixed)
+    setup = Setup(
+        goal,
+        cut,
+        codec_named(placement.codec),
+        can_finish,
+        device.memory,
+        runner.is_loaded,
+        fixed,
+        role != "only",
+    )
     # The limits need no profile, so one that nothing meets is reported before anything is downloaded.
     costs = device.costs(None)
     Planner(costs, goal, cut, setup.codec).best(Conditions(LINKS["lan"]))
-    if outage and not can_finish:
+    may_be_away = can_finish or role == "spare"
+    if outage and not may_be_away:
         raise outage
 
     known, head_only = None, cut if not can_finish else None  # then nothing more may be downloaded
-    if goal.min_agreement is not None:
+    if goal.min_agreement is not None and not device.shares_runner:
         device.check_precisions(head_only)
     if setup.adaptive and head_only and goal.min_agreement is not None:  # a redo runs the head again
         costs = device.costs(device.measure_head(head_only, repeats))
@@ -154,7 +163,8 @@ def open_session(
         known = device.known_profile(online=outage is None)
         costs = device.costs(known or device.measure(repeats))
     router = Router(costs, setup)
-    if known and cut is None and device.largest_head.local:
+    router.is_spare = role == "spare"
+    if known and cut is None and device.largest_head.local and not router.is_spare:
         _time_device(device, router)
     session = Session(runner, router, remote, device, connection.deadline_ms)
     try:
@@ -162,10 +172,16 @@ def open_session(
             raise outage
         _reach_server(session, device)
     except CutlineError as error:
-        if not can_finish or isinstance(error, REFUSALS):
+        if not may_be_away or isinstance(error, REFUSALS):
             raise
         router.server_failed(error)
         router.first_plan()
+    if router.is_spare and runner.frugal:
+        return session
+    for one in (
+        router.plans()[0].passes if device.shares_runner else ()
+    ):  # the runner's own server may be away
+        device.bundle.fetch(runner.files(one.cut, can_finish))
     runner.load(router.plans()[0], can_finish)
     return session
 
@@ -174,7 +190,7 @@ def _reach_server(session: Session, device: Device) -> None:
     """Measure the link, and have the server ready for the first plan."""
     router = session.router
     device.share()
-    if router.setup.adaptive:
+    if router.setup.watches_link:
         for size_bytes in (PING, PING, PING, *_FIRST_PROBE_BYTES):
             if session.probe(size_bytes, afresh=True) > router.estimates.rtt_ms + 25 and size_bytes:
                 break

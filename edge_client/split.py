@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import threading
+import time
 from collections.abc import Callable, Generator, Iterable
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
@@ -17,9 +18,7 @@ from dag.bundle.calls import Arguments
 from dag.bundle.manifest import Meaning, Outline
 from dag.scores import MIN_SCORE
 from dag.values import copied, map_leaves
-from edge_client import reporter
-from edge_client.call import Result, run_call
-from edge_client.jobs import Prober, Replanner, ping_crowded_link
+from edge_client.call import Elsewhere, Result, run_call
 from edge_client.network.remote import Outdated
 from edge_client.pictures.call import PictureCall
 from edge_client.pictures.picture import Picture, picture_from
@@ -27,10 +26,10 @@ from edge_client.pictures.prediction import LateResult, Prediction
 from edge_client.pictures.sources import Frames, Video
 from edge_client.pictures.stills import Stills
 from edge_client.routing.records import Use
+from edge_client.servers import Servers
 from edge_client.session import Session
 from edge_client.stream import Slot, Stream, as_arguments
-from edge_client.upkeep import THREAD_NAME, Job, Upkeep
-from edge_client.versions import Versions
+from edge_client.upkeep import THREAD_NAME
 from shared.calibration import SURE_SCORE
 from shared.errors import BadInput, BadOption, Unavailable, require
 from shared.photos import Photo, photo_array
@@ -41,7 +40,6 @@ from shared.wire import BadSource
 if TYPE_CHECKING:
     from torch import nn
 
-_LAST_REPORT_S = 0.5
 _STREAMED_FRAMES = 32  # in flight for all of a client's streams together, which is half a server's queue
 _ONE_CALLER = threading.RLock()
 _OPEN: WeakSet[Split] = WeakSet()
@@ -54,32 +52,17 @@ Opened = TypeVar("Opened", bound="Split")
 class Split:
     """A model that runs partly here and partly on a server. It is safe to call from several threads.
 
-    Each call takes the current session and keeps it, so no answer mixes two versions.
+    An answer is made on one session from start to end, so none mixes two versions.
     """
 
-    def __init__(self, session: Session, versions: Versions | None = None) -> None:
-        """Without `versions` it is for measuring: it stays on this session, and reports to no one."""
-        self._session, self._versions, self._pid = session, versions, os.getpid()
-        self._swapping, self._closing = threading.Lock(), threading.Lock()
+    def __init__(self, servers: Servers) -> None:
+        self._servers, self._pid, self._closing = servers, os.getpid(), threading.Lock()
         self._streams: WeakSet[Stream[Any, Any]] = WeakSet()
-        self._reporter = counts = reporter.Reporter()
-        prober = Prober(session.router.clock())
-        jobs = [
-            Job(ping_crowded_link),
-            Job(prober.find_server),
-            Job(Replanner().improve),
-            Job(lambda session: session.inputs.catch_up()),
-            Job(prober.measure_link),
-        ]
-        if versions:
-
-            def report(session: Session) -> None:
-                if served := counts.send(session, reporter.REPORT_EVERY_S):
-                    versions.hear(session, served)
-
-            jobs += [Job(report, reporter.REPORT_EVERY_S), Job(versions.fetch)]
-        self._upkeep = Upkeep(self._current, jobs)
         _OPEN.add(self)
+
+    @property
+    def _session(self) -> Session:
+        return self._servers.used.session
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """What the model itself returns for these arguments. NumPy arrays in give arrays out."""
@@ -97,40 +80,28 @@ class Split:
                 "This split model was connected before a fork. Call cutline.connect in each process."
             )
         with self._turn():
-            session = self._current(in_call=True)
-            try:
-                result = run_call(session, arguments, slot)
-            except Outdated:
-                if self._versions is None or session.deadline_ms is not None:
-                    raise
+            started, (server, *spares) = time.perf_counter(), self._servers.for_call()
+            while True:
+                session = server.current(in_call=True)
+                has_spare = any(one.is_up or not session.router.setup.can_finish for one in spares)
+                try:
+                    result = run_call(session, arguments, slot, started, has_spare)
+                    break
+                except Elsewhere:
+                    server, *spares = spares
+                except Outdated:
+                    if server.versions is None or session.deadline_ms is not None:
+                        raise
+                    server.catch_up(session)
+                    slot.acquire()
+                    result = run_call(server.session, arguments, slot, time.perf_counter())
+                    break
                 slot.acquire()
-                result = run_call(self._catch_up(self._versions, session), arguments, slot)
-        self._reporter.count(result)
+        self._servers.note(server, result, started)
         return result
 
     def _turn(self) -> AbstractContextManager[Any]:
         return _ONE_CALLER if self._session.runner.stays_on_caller else nullcontext()
-
-    def _current(self, in_call: bool = False) -> Session:
-        """It first takes up any version that has been fetched. Other calls carry on, if there is memory for both."""
-        versions = self._versions
-        if versions and versions.found and versions.needs_call(self._session) == in_call:
-            is_limited = versions.options.goal.max_memory_mb is not None
-            if self._swapping.acquire(blocking=is_limited):
-                try:
-                    self._session = versions.successor(self._session)
-                finally:
-                    self._swapping.release()
-        return self._session
-
-    def _catch_up(self, versions: Versions, outdated: Session) -> Session:
-        """For a call that the device cannot finish, and whose version has gone: it waits for the new one."""
-        with self._swapping:
-            if self._session is outdated:
-                for _ in () if versions.found else versions.fetch_new(outdated):
-                    pass
-                self._session = versions.successor(outdated)
-        return self._session
 
     @overload
     def stream(
@@ -251,10 +222,10 @@ class Split:
         )
 
     def _described(self) -> tuple[Preprocess | None, Meaning]:
-        if self._versions:
-            self._versions.takes_photos = True
+        for versions in filter(None, (one.versions for one in self._servers.every)):
+            versions.takes_photos = True
         with self._turn():
-            bundle = self._current(in_call=True).bundle
+            bundle = self._servers.for_call()[0].current(in_call=True).bundle
         if bundle is None:
             raise Unavailable(
                 "The preprocessing comes with the bundle, and the server has not been reached yet."
@@ -289,8 +260,8 @@ class Split:
         """From the user's own model, for as long as the bundle is unknown."""
         if bundle := self._session.bundle:
             return bundle.manifest.outline
-        assert self._versions is not None
-        return require("dag.pytorch.outline", "torch").outline_of(self._versions.model)
+        assert self._servers.used.versions is not None
+        return require("dag.pytorch.outline", "torch").outline_of(self._servers.used.versions.model)
 
     @property
     def cuts(self) -> list[str]:
@@ -308,15 +279,8 @@ class Split:
     def _close(self) -> None:
         for stream in list(self._streams):
             stream.close()
-        session = self._session
-        if self._versions and self._reporter.has_news and session.router.health.state == "up":
-            self._reporter.send(session, _LAST_REPORT_S)
-        session.remote.close()
-        self._upkeep.stop()
-        self._session.aside.finish()
-        with self._swapping:
-            if self._versions and self._session.bundle:
-                self._session.bundle.close()
+        for server in self._servers.every:
+            server.close()
 
     def __enter__(self: Opened) -> Opened:
         return self

@@ -1,4 +1,4 @@
-"""A client's one background thread, which runs whichever job is due."""
+"""A client's background thread for one server, which runs whichever job is due."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
-from weakref import WeakMethod
 
 if TYPE_CHECKING:
     from edge_client.session import Session
@@ -29,8 +28,7 @@ class Job:
 
 class Upkeep:
     def __init__(self, current: Callable[[], Session], jobs: Sequence[Job]) -> None:
-        """`current` is a method of the owner, which is held weakly, so that it closes once its user drops it."""
-        self._current, self._stopped = WeakMethod(current), threading.Event()
+        self._current, self._stopped = current, threading.Event()
         self._jobs, self._quick = jobs, [job for job in jobs if not inspect.isgeneratorfunction(job.run)]
         self._thread = threading.Thread(target=self._work, name=THREAD_NAME, daemon=True)
         self._thread.start()
@@ -44,19 +42,13 @@ class Upkeep:
         for job in (job for job in jobs if job.due_at <= now and not self._stopped.is_set()):
             job.due_at = now + job.every_s
             try:
-                for _ in self._steps(job):
+                for _ in job.run(self._current()) or ():
                     self._run_due(self._quick)
             except Exception:  # without this thread the server would never be found again
                 logging.getLogger("cutline").exception(
                     "Cutline's background work failed, and will be tried again."
                 )
                 job.due_at = time.monotonic() + _AFTER_FAULT_S
-
-    def _steps(self, job: Job) -> Iterator[None]:
-        current = self._current()
-        session = current() if current else None
-        del current
-        yield from (session and job.run(session)) or ()
 
     def stop(self) -> None:
         """Close the remote first, or this waits for whatever is under way."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from dag.bundle.succession import check_successor
 from edge_client.device import Device
@@ -15,7 +15,7 @@ from edge_client.network.remote import NO_DEADLINE, Remote
 from edge_client.network.transport import Deadline, within
 from edge_client.session import PING, PING_S, Session, open_session, session_without_bundle
 from shared.errors import CutlineError, NoStorage, NotFound, Unauthorized, Unavailable, WeightsMismatch
-from shared.messages import ModelVersions
+from shared.messages import ModelInfo, ModelVersions
 from shared.options import ClientOptions
 
 if TYPE_CHECKING:
@@ -44,53 +44,94 @@ def find_bundle(
 
 
 class Versions:
-    """It fetches bundles and opens sessions on them. `Split` holds the session, and swaps it."""
+    """It fetches bundles and opens sessions on them. A `Server` holds the session, and swaps it."""
 
-    def __init__(self, remote: Remote, model: nn.Module | None, options: ClientOptions, follow: bool) -> None:
-        self.model, self._remote, self.options = model, remote, options
+    def __init__(
+        self,
+        remote: Remote,
+        model: nn.Module | None,
+        options: ClientOptions,
+        follow: bool,
+        has_peers: bool = False,
+    ) -> None:
+        self.model, self._remote, self.options, self._has_peers = model, remote, options, has_peers
+        self.peers: Callable[[], list[Device]] = (
+            list  # this device on the other servers, the one in use first
+        )
         self._follows = remote.follows = follow and model is None and options.connection.version is None
         self.found: CachedBundle | None = None  # fetched, and ready for `successor`
         self.takes_photos = False  # then no version that lacks preprocessing is followed
         self._declined: tuple[str, str | None] | None = None
         self._told, self._retry_at = False, 0.0
 
+    @property
+    def _may_start_alone(self) -> bool:
+        """Without a bundle, the whole model's need for memory is unknown, so a limit rules that out."""
+        return (
+            self.model is not None
+            and self.options.connection.fallback
+            and self.options.goal.max_memory_mb is None
+        )
+
+    def _remembered(self) -> ModelInfo | None:
+        return recall(self._remote) if self.options.connection.fallback else None
+
     def first_session(self) -> Session:
-        """On the server's bundle, or else on the cache's, or else on the user's model alone."""
-        remote, model, options = self._remote, self.model, self.options
-        remembered = recall(remote) if options.connection.fallback else None
-        # Without a bundle, the whole model's need for memory is unknown, so a limit rules that out.
-        alone = model if options.connection.fallback and options.goal.max_memory_mb is None else None
-        contact = within(_FIRST_CONTACT_S) if remembered or alone is not None else NO_DEADLINE
-        try:
-            cache = find_bundle(remote, contact, NO_DEADLINE if alone is None else within(_FIRST_FILES_S))
-            return self._open(self._matching_device(cache))
-        except (Unavailable, NoStorage) as outage:
-            if alone is not None:
-                session = session_without_bundle(alone, remote, outage)
-            elif remembered:
-                session = self._open(Device(CachedBundle(remote, remembered), model, options), outage)
-            else:
-                raise
-            log.warning("%s Running on this device meanwhile.", outage)
-            return session
+        """On the server's bundle."""
+        can_do_without = self._has_peers or self._may_start_alone or self._remembered()
+        contact = within(_FIRST_CONTACT_S) if can_do_without else NO_DEADLINE
+        files = within(_FIRST_FILES_S) if self._may_start_alone else NO_DEADLINE
+        return self._open(self._matching_device(find_bundle(self._remote, contact, files)))
+
+    def session_alone(self, outage: CutlineError) -> Session | None:
+        """For a server that is away: on the user's model, or else on the cache's bundle."""
+        if self._may_start_alone and self.model is not None:
+            from edge_client.heads.hooks import WholeModelRunner
+
+            return session_without_bundle(WholeModelRunner(self.model), self._remote, outage)
+        remembered = self._remembered()
+        return (
+            self._open(self._device(CachedBundle(self._remote, remembered)), outage) if remembered else None
+        )
+
+    def session_in_waiting(self, beside: Session, outage: CutlineError) -> Session:
+        """It takes no call, and only looks for its server."""
+        return session_without_bundle(beside.runner, self._remote, outage)
+
+    def _device(self, cache: CachedBundle) -> Device:
+        return Device(cache, self.model, self.options, self.peers())
 
     def _open(
-        self, device: Device, outage: CutlineError | None = None, repeats: int | None = None
+        self,
+        device: Device,
+        outage: CutlineError | None = None,
+        repeats: int | None = None,
+        is_spare: bool | None = None,
     ) -> Session:
         """A version is remembered only once it runs, so that a start without the server finds its layers."""
-        session = open_session(device, self._remote, self.options, outage, repeats)
+        is_spare = bool(self.peers()) if is_spare is None else is_spare
+        role: Literal["only", "first", "spare"] = (
+            "spare" if is_spare else "first" if self._has_peers else "only"
+        )
+        session = open_session(device, self._remote, self.options, outage, repeats, role=role)
         remember(self._remote, device.bundle.served)
         return session
 
     def _matching_device(self, cache: CachedBundle) -> Device:
         """During a rollout, the user's own model may be a version that is old and still served."""
+        for peer in self.peers()[:1] if self.model is None else ():
+            try:
+                check_successor(peer.bundle, cache, (), self.takes_photos)
+            except CutlineError as error:
+                raise WeightsMismatch(
+                    f"Its {cache.name} cannot stand in for that of {peer.bundle.remote.url}. {error}"
+                ) from None
         try:
-            return Device(cache, self.model, self.options)
+            return self._device(cache)
         except WeightsMismatch:
             for version in [] if self.options.connection.version else cache.served.old_versions:
                 with suppress(WeightsMismatch):
-                    info = self._remote.info(version=version)
-                    return Device(CachedBundle(self._remote, info), self.model, self.options)
+                    return self._device(CachedBundle(self._remote, self._remote.info(version=version)))
             raise
 
     def hear(self, session: Session, served: ModelVersions) -> None:
@@ -128,7 +169,9 @@ class Versions:
             if session.bundle is None and session.misses_server:
                 self._remote.probe(PING, within(PING_S))
                 cache = find_bundle(self._remote)
-                if not self.options.placement.runs_own_model:
+                if self._revision(cache.served) == self._declined:
+                    raise Unavailable(session.router.health.why, _RETRY_S)
+                if self.model is not None and not self.options.placement.runs_own_model:
                     yield from cache.fetching(cache.layer_files(cache.graph.args))
                 self.found = cache
             elif self._remote.outdated.is_set() and time.monotonic() >= self._retry_at:
@@ -173,7 +216,11 @@ class Versions:
             device, outage = self._matching_device(cache), Unavailable("The server is not ready yet.")
             return self._open(device, outage, _REPEATS_IN_A_CALL)
         except CutlineError as error:
-            alone.router.server_failed(error, refused=not isinstance(error, Unavailable | NoStorage))
+            is_refused = not isinstance(error, Unavailable | NoStorage)
+            if is_refused and self.peers() and not isinstance(error, _PASSING):
+                self._declined = self._revision(cache.served)
+                log.warning("%s is not used. %s", self._remote.url, error)
+            alone.router.server_failed(error, refused=is_refused)
             return alone
 
     def _follow(self, old: Session, present: CachedBundle, cache: CachedBundle) -> Session:
@@ -181,10 +228,11 @@ class Versions:
         if not self._is_new(cache.served, present):  # a call has caught up meanwhile
             return old
         try:
-            device = Device(cache, None, self.options)
+            device = self._device(cache)
             check_successor(present, cache, old.router.size.shapes, self.takes_photos)
-            old.runner.make_room()
-            new = self._open(device)
+            if not old.router.is_spare:
+                old.runner.make_room()
+            new = self._open(device, is_spare=old.router.is_spare)
         except _PASSING as error:
             self._postpone(error)
             return old

@@ -71,6 +71,12 @@ class Unauthorized(CutlineError):
     code, status = "unauthorized", 401
 
 
+class Forbidden(Unauthorized):
+    """The token is a device's, and this is not for that device."""
+
+    code, status = "forbidden", 403
+
+
 class LayerFailed(CutlineError):
     """A layer refused the values that it was given."""
 

@@ -76,7 +76,8 @@ class Profile(BaseModel):
             return None
         return (
             f"The profile of {self.edge!r} was taken while other programs used {self.busy_share:.0%} of its cores, "
-            "so its times may be far too long. Measure again when that machine is quiet."
+            "so its times may be far too long. Once that machine is quiet, restart cutline serve if it is the server's, "
+            "or else run cutline profile there."
         )
 
     @property
@@ -188,6 +189,9 @@ class ModelInfo(ModelSummary):
     profile: Profile = Field(description="The server's own costs.")
     calibration: Calibration | None
     queue_ms: float
+    token_name: str | None = Field(
+        default=None, description="The device whose token asked, if it was a device's."
+    )
     precision: str = "float32"
     precision_agreement: float = Field(
         1.0, description="1 - relative L2 error against float32, on the example."

@@ -2,24 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import from_json
 
 from shared.codecs import codec_named
 from shared.errors import BadOption, one_line
 
+
+def _in_words(rule: str) -> WrapValidator:
+    """In place of the pattern that a value fails to match."""
+
+    def check(value: Any, validate: Callable[[Any], str]) -> str:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(rule) from None
+
+    return WrapValidator(check)
+
+
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, le=1e15, allow_inf_nan=False)]
 Rate = Annotated[float, Field(ge=1e-6, le=1e12, allow_inf_nan=False)]
 Precision = Literal["float32", "tf32", "float16", "bfloat16"]
-Token = Annotated[str, Field(pattern=r"^[ -~]*$")]
-EdgeName = Annotated[str, Field(pattern=r"^\w[\w .@:+()'-]*$", max_length=64)]
+Token = Annotated[str, Field(pattern=r"^[ -~]*$"), _in_words("it may hold only plain ASCII, on one line")]
+EdgeName = Annotated[
+    str,
+    Field(pattern=r"^\w[\w .@:+()'-]*$", max_length=64),
+    _in_words("a name starts with a letter or a digit, and has at most 64 of those, spaces and .@:+()'-_"),
+]
 Slowdown = Annotated[float, Field(ge=0.001, le=1e6, allow_inf_nan=False)]
-Version = Annotated[str, Field(pattern=r"^[0-9a-f]{8,32}$")]
+Version = Annotated[
+    str, Field(pattern=r"^[0-9a-f]{8,32}$"), _in_words("give the first 8 to 32 digits of a fingerprint")
+]
 Objective = Literal["latency", "throughput", "energy"]
 
 

@@ -15,7 +15,8 @@ WIRE_VERSION = 2
 UNNAMED_VERSION = 1  # that of an end which sends no version header
 MEDIA_TYPE = "application/msgpack"
 # The headers that each end sends with every message.
-VERSION, CHECKSUM = "cutline-wire", "cutline-xxh3"
+DEVICE_TOKEN = "cutline_"  # how one begins
+VERSION, CHECKSUM, SENDER = "cutline-wire", "cutline-xxh3", "cutline-from"
 MAX_TENSORS = 4096
 MAX_NESTING = 64
 _MAX_ITEMS = 200_000  # msgpack can spell a Python object in one byte, so the body's size is no bound

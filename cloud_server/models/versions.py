@@ -19,6 +19,7 @@ class Versions:
     def __init__(self) -> None:
         # Newest first. It is replaced and never changed, so that reading needs no lock.
         self._models: dict[str, list[Served]] = {}
+        self.staged: dict[str, Served] = {}  # answered, but not current yet; replaced likewise
         self._lock = threading.Lock()
 
     @property
@@ -27,18 +28,20 @@ class Versions:
 
     @property
     def every(self) -> list[Served]:
-        return [served for versions in self._models.values() for served in versions]
+        return [*self.staged.values(), *(served for versions in self._models.values() for served in versions)]
 
     def of(self, name: str) -> list[Served]:
-        models = self._models
+        staged, models = self.staged.get(name), self._models
         if name not in models:
+            if staged:
+                return [staged]
             raise UnknownModel(f"The server has no model {name[:200]!r}. {suggest(name, models)}")
         return models[name]
 
     def use(self, name: str, version: str | None = None) -> Served:
         """`version` is a fingerprint or its start. By default it is the current one."""
-        versions = self.of(name)
-        for served in versions:
+        staged, versions = self.staged.get(name), self.of(name)
+        for served in filter(None, (*versions, staged)):
             if version is None or (
                 len(version) >= _SHORTEST and served.bundle.fingerprint.startswith(version)
             ):
@@ -59,7 +62,16 @@ class Versions:
             others = [one for one in before if one.bundle.fingerprint != fingerprint]
             after = [served, *others[:MAX_OLD_VERSIONS]]
             self._models = {**self._models, name: after}
-        return [one for one in before if one not in after]
+        return [one for one in (*before, *self.unstage(name)) if one not in after]
+
+    def stage(self, served: Served) -> list[Served]:
+        replaced = self.unstage(served.bundle.name)
+        self.staged = {**self.staged, served.bundle.name: served}
+        return replaced
+
+    def unstage(self, name: str) -> list[Served]:
+        staged, self.staged = self.staged, {other: one for other, one in self.staged.items() if other != name}
+        return [staged[name]] if name in staged else []
 
     def remove(self, name: str) -> list[Served]:
         with self._lock:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from itertools import islice
 from typing import Annotated
 
 from fastapi import APIRouter, Query
 
+from cloud_server.access import Who, for_devices
 from cloud_server.fleet import MAX_DEVICES
 from cloud_server.routes.models import describe_versions
 from cloud_server.state import Server
@@ -23,14 +23,16 @@ async def list_devices(
 ) -> list[DeviceStatus]:
     """The devices that have reported since the server started, the last heard first."""
     current = {name: served.bundle.fingerprint for name, served in state.versions.current.items()}
-    return list(islice(state.fleet.statuses(current, model), limit))
+    return await state.cluster.devices(current, model, limit)
 
 
 @router.post("/devices")
-async def report(report: DeviceReport, state: Server) -> ModelVersions:
+@for_devices
+async def report(report: DeviceReport, state: Server, who: Who) -> ModelVersions:
     """A device says what it does, and learns which versions are served. Calls that it ran alone keep its version."""
+    who.check(report.model, report.name)
     served = state.versions.of(report.model)[0]
-    state.fleet.add(report)
+    await state.cluster.add_report(report)
     if report.calls:
         with suppress(WeightsMismatch):
             state.versions.use(report.model, report.version)

@@ -8,6 +8,7 @@ import time
 from fastapi import APIRouter, Request, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from cloud_server.access import for_devices
 from cloud_server.exchange import Exchange, binary_schema
 from cloud_server.state import Server
 from shared import wire
@@ -24,6 +25,7 @@ _INFER_PATH = re.compile(r"/models/([^/]+)/infer")
     responses={200: {"description": "The model's outputs.", **binary_schema(wire.MEDIA_TYPE)}},
     openapi_extra={"requestBody": {"required": True, **binary_schema(wire.MEDIA_TYPE)}},
 )
+@for_devices
 async def infer(name: str, http: Request) -> Response:
     """Finish a model from the tensors at a cut. docs/formats.md specifies both bodies."""
     with Exchange(name, http) as exchange:
@@ -49,6 +51,7 @@ class Shortcut:
 
 
 @router.post("/probe", openapi_extra={"requestBody": binary_schema("application/octet-stream")})
+@for_devices
 async def probe(http: Request, state: Server) -> ProbeReply:
     """Swallow a body, so that a device can time its link."""
     opened, size_bytes = time.perf_counter(), 0

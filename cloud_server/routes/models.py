@@ -9,6 +9,7 @@ import zstandard
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse, StreamingResponse
 
+from cloud_server.access import Caller, Who, for_devices
 from cloud_server.models.served import Served
 from cloud_server.state import Server, State
 from dag.bundle.calls import describe_input
@@ -32,7 +33,7 @@ def describe_versions(state: State, served: Served) -> ModelVersions:
     )
 
 
-def summarise(state: State, served: Served) -> ModelSummary:
+def summarise(state: State, served: Served, who: Caller) -> ModelSummary:
     bundle = served.bundle
     return ModelSummary(
         **dict(describe_versions(state, served)),
@@ -40,7 +41,7 @@ def summarise(state: State, served: Served) -> ModelSummary:
         engine=served.engine_name,
         device=str(served.device),
         layers=len(bundle.graph.layers),
-        edges=state.profiles(served).edges(),
+        edges=list(filter(who.may_see, state.profiles(served).edges())),
     )
 
 
@@ -50,8 +51,11 @@ def _public_files(served: Served) -> list[str]:
 
 
 @router.get("/models")
-def list_models(state: Server) -> list[ModelSummary]:
-    return [summarise(state, served) for served in state.versions.current.values()]
+@for_devices
+def list_models(state: Server, who: Who) -> list[ModelSummary]:
+    return [
+        summarise(state, served, who) for name, served in state.versions.current.items() if who.may_use(name)
+    ]
 
 
 def _accepts_zstd(http: Request) -> bool:
@@ -59,21 +63,23 @@ def _accepts_zstd(http: Request) -> bool:
 
 
 @router.get("/models/{name}", response_model=ModelInfo)
+@for_devices
 def describe_model(
-    name: str, http: Request, state: Server, version: str | None = None
+    name: str, http: Request, state: Server, who: Who, version: str | None = None
 ) -> ModelInfo | Response:
     """Compressed for a client that accepts zstd, since a calibration can be most of a slow link's first second."""
-    info = _describe(state, state.calibrated(name, version))
+    info = _describe(state, state.calibrated(name, version), who)
     if not _accepts_zstd(http):
         return info
     packed = zstandard.ZstdCompressor(write_checksum=True).compress(info.model_dump_json().encode())
     return Response(packed, 200, _ZSTD, "application/json")
 
 
-def _describe(state: State, served: Served) -> ModelInfo:
+def _describe(state: State, served: Served, who: Caller) -> ModelInfo:
     manifest = served.bundle.manifest
     return ModelInfo(
-        **dict(summarise(state, served)),
+        **dict(summarise(state, served, who)),
+        token_name=who.device.name if who.device else None,
         cuts=served.bundle.cuts,
         inputs=[
             f"{label}: {describe_input(manifest, index)}"
@@ -96,6 +102,7 @@ def _describe(state: State, served: Served) -> ModelInfo:
         206: {"description": "The rest of the file.", "content": {_OCTETS: {}}},
     },
 )
+@for_devices
 def download(name: str, file: str, http: Request, state: Server, version: str | None = None) -> Response:
     """A file that the manifest lists: compressed for a client that accepts zstd, or in part for a Range."""
     served = state.model(name, version)

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 
 from fastapi import APIRouter, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
+from cloud_server.access import Who
+from cloud_server.fleet import MAX_DEVICES
 from cloud_server.jobs import DeviceBroken
+from cloud_server.metrics import as_text
 from cloud_server.routes.models import summarise
 from cloud_server.state import Server
 from shared.messages import DeviceMemory, Health, ModelSummary
 
+log = logging.getLogger("cutline")
 router = APIRouter(tags=["operations"])
 
 
 @router.get("/health/live")
 @router.get("/health/ready")
+@router.head("/health/live", include_in_schema=False)
+@router.head("/health/ready", include_in_schema=False)
 async def health(state: Server) -> Health:
     """A server listens only once it is warmed up. It turns red when only its operator can mend it."""
     if state.scheduler.broken:
@@ -28,7 +35,8 @@ async def health(state: Server) -> Health:
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def metrics(state: Server) -> Response:
-    return Response(generate_latest(state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    devices = await state.cluster.devices({}, None, MAX_DEVICES)
+    return Response(as_text(await state.cluster.metrics(), devices), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/device")
@@ -37,22 +45,25 @@ async def device(state: Server) -> DeviceMemory:
 
 
 @router.post("/device/release")
-def release(state: Server) -> DeviceMemory:
+async def release(state: Server, who: Who) -> DeviceMemory:
     """Drop every cached engine and return free memory to the system."""
-    state.release(state.versions.every)
+    await state.cluster.run("release_all")
+    log.info("%s released every engine.", who)
     return state.engines.report()
 
 
 @router.post("/device/reset-peak")
-def reset_peak(state: Server) -> DeviceMemory:
-    state.engines.reset_peak()
+async def reset_peak(state: Server) -> DeviceMemory:
+    await state.cluster.run("reset_peak")
     return state.engines.report()
 
 
 @router.post("/models/{name}/unload")
-def unload(name: str, state: Server) -> DeviceMemory:
+async def unload(name: str, state: Server, who: Who) -> DeviceMemory:
     """Free one model's memory, and let its old versions go. It stays served: the next request loads what it needs."""
-    state.unload(name)
+    state.versions.of(name)
+    await state.cluster.run("unload", name)
+    log.info("%s unloaded %r.", who, name)
     return state.engines.report()
 
 
@@ -61,10 +72,14 @@ def unload(name: str, state: Server) -> DeviceMemory:
     response_model=ModelSummary,
     responses={204: {"description": "The model's folder is gone, and it is no longer served."}},
 )
-def reload(name: str, state: Server) -> ModelSummary | Response:
+async def reload(name: str, state: Server, who: Who) -> ModelSummary | Response:
     """Read the model's folder again, and switch to it once it is checked and warm.
 
     In a folder of bundles, this also adds those that are new and removes those that are gone.
     """
-    served = state.reload(name)
-    return summarise(state, served) if served else Response(status_code=204)
+    if not await state.cluster.reload(name):
+        log.info("%s removed %r, whose folder is gone.", who, name)
+        return Response(status_code=204)
+    summary = await asyncio.to_thread(summarise, state, state.model(name), who)
+    log.info("%s reloaded %r, which is now version %s.", who, name, summary.fingerprint)
+    return summary

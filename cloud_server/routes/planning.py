@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from pydantic import Field
 
+from cloud_server.access import Who, for_devices
 from cloud_server.models.served import Served
 from cloud_server.state import Server, State
 from dag.planning.costs import bundle_costs, check_profile
@@ -72,6 +74,7 @@ def best_partition_for(question: Annotated[Question, Query()], profile: Profile,
 
 
 @router.get("/models/{name}/profiles/{edge}")
+@for_devices
 def get_profile(
     name: str,
     edge: str,
@@ -98,6 +101,7 @@ def _storing() -> Iterator[None]:
 
 # Without `response_model`, FastAPI 0.115 takes a postponed `-> None` for a body and does not start.
 @router.put("/models/{name}/profiles/{edge}", status_code=204, response_model=None)
+@for_devices
 def put_profile(name: str, edge: str, profile: Profile, state: Server) -> None:
     """Store a profile under `edge`, whatever name it was measured under."""
     versions = state.versions.of(name)
@@ -108,9 +112,10 @@ def put_profile(name: str, edge: str, profile: Profile, state: Server) -> None:
 
 
 @router.delete("/models/{name}/profiles/{edge}", status_code=204, response_model=None)
-def delete_profile(name: str, edge: str, state: Server) -> None:
+def delete_profile(name: str, edge: str, state: Server, who: Who) -> None:
     """Forget all of this device's profiles of the model."""
     with _storing():
         deleted = [state.profiles(served).delete(edge) for served in state.versions.of(name)]
     if not any(deleted):
         raise NotFound(f"The device {edge[:64]!r} has no profile of {name}.")
+    logging.getLogger("cutline").info("%s deleted the profile of %r for %r.", who, edge, name)

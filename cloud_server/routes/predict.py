@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
+from cloud_server.access import for_devices
 from cloud_server.exchange import Exchange, binary_schema
 from cloud_server.models.served import Served
 from cloud_server.sources import PIXELS_PER_MB
@@ -58,6 +59,7 @@ class Prediction(BaseModel):
     response_model=Prediction,
     openapi_extra={"requestBody": {"required": True, **binary_schema("application/octet-stream")}},
 )
+@for_devices
 async def predict(
     name: str,
     http: Request,

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Header, Request, Response
 from pydantic import BaseModel
 
 from cloud_server import protocol
+from cloud_server.access import for_devices
 from cloud_server.exchange import Exchange, binary_schema
 from cloud_server.models.served import Served
 from cloud_server.protocol import InferRequest, InferResponse, TensorMetadata
@@ -46,6 +47,27 @@ class ModelMetadata(BaseModel):
     outputs: list[TensorMetadata]
 
 
+class TensorConfig(BaseModel):
+    name: str
+    data_type: str
+    dims: list[int]
+
+
+class ModelConfig(BaseModel):
+    """As much of Triton's as its clients read. With no `max_batch_size`, the dims include the batch's."""
+
+    name: str
+    platform: str = "cutline"
+    max_batch_size: int = 0
+    input: list[TensorConfig]
+    output: list[TensorConfig]
+
+
+def _fingerprint(version: str | None) -> str | None:
+    """Clients ask for version 1 unless they are told otherwise, so that stands for the current one."""
+    return None if version == "1" else version
+
+
 def _request_schema() -> dict[str, Any]:
     """With its parts written out, since a body that FastAPI does not read gets no entries to refer to."""
     schema = InferRequest.model_json_schema()
@@ -70,12 +92,15 @@ _INFER: dict[str, Any] = {
 
 
 @router.get("")
+@for_devices
 async def server_metadata() -> ServerMetadata:
     return ServerMetadata(version=metadata.version("cutline"))
 
 
 @router.get("/health/live")
 @router.get("/health/ready")
+@router.head("/health/live", include_in_schema=False)
+@router.head("/health/ready", include_in_schema=False)
 async def server_health(state: Server) -> ServerHealth:
     await health(state)
     return ServerHealth()
@@ -83,15 +108,17 @@ async def server_health(state: Server) -> ServerHealth:
 
 @router.get("/models/{name}/ready")
 @router.get("/models/{name}/versions/{version}/ready")
+@for_devices
 async def model_ready(name: str, state: Server, version: str | None = None) -> ModelReady:
     await health(state)
-    return ModelReady(name=state.model(name, version).bundle.name)
+    return ModelReady(name=state.model(name, _fingerprint(version)).bundle.name)
 
 
 @router.get("/models/{name}")
 @router.get("/models/{name}/versions/{version}")
+@for_devices
 def model_metadata(name: str, state: Server, version: str | None = None) -> ModelMetadata:
-    served = state.model(name, version)
+    served = state.model(name, _fingerprint(version))
     bundle, signature = served.bundle, served.bundle.manifest.signature
     return ModelMetadata(
         name=name,
@@ -101,8 +128,21 @@ def model_metadata(name: str, state: Server, version: str | None = None) -> Mode
     )
 
 
+@router.get("/models/{name}/config")
+@router.get("/models/{name}/versions/{version}/config")
+@for_devices
+def model_config(name: str, state: Server, version: str | None = None) -> ModelConfig:
+    described = model_metadata(name, state, version)
+    inputs, outputs = (
+        [TensorConfig(name=one.name, data_type=f"TYPE_{one.datatype}", dims=one.shape) for one in tensors]
+        for tensors in (described.inputs, described.outputs)
+    )
+    return ModelConfig(name=name, input=inputs, output=outputs)
+
+
 @router.post("/models/{name}/infer", **_INFER)
 @router.post("/models/{name}/versions/{version}/infer", **_INFER)
+@for_devices
 async def infer_tensors(
     name: str,
     http: Request,
@@ -128,7 +168,7 @@ async def infer_tensors(
 
     with Exchange(name, http) as exchange:
         body = await exchange.receive()
-        answer, json_bytes = await exchange.run_whole(version, read, write)
+        answer, json_bytes = await exchange.run_whole(_fingerprint(version), read, write)
     if json_bytes is None:
         return exchange.respond(answer, "application/json")
     return exchange.respond(answer, _OCTETS, {protocol.HEADER_LENGTH: str(json_bytes)})

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import logging
 import sys
 from typing import Annotated
 
@@ -22,15 +21,18 @@ from cutline.cli import (
     profile,
     prune,
     serve,
+    token,
 )
-from cutline.cli.help import Command
+from cutline.cli.help import Command, Group
 from cutline.cli.show import err, plain
 from shared import heap
 from shared.errors import CutlineError, naming_shortages
+from shared.logs import log_to_stderr
 
 app = typer.Typer(
     help="Run a PyTorch model partly on this device and partly on a server, cut where it is fastest.",
     epilog="Example:\n\ncutline bench timm:resnet18.a1_in1k --link 3g,4g,wifi --slowdown 5",
+    cls=Group,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -50,6 +52,7 @@ for command in (
     prune.prune,
 ):
     app.command(cls=Command)(command)
+app.add_typer(token.app, name="token")
 
 
 def _print_version(asked: bool) -> None:
@@ -71,10 +74,7 @@ def _common(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # redirected on Windows, it would lack most letters
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    log = logging.getLogger("cutline")
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    log_to_stderr()
     heap.own_process()
     try:
         with naming_shortages():

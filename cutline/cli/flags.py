@@ -13,7 +13,6 @@ import typer
 from shared.errors import BadOption
 from shared.options import Options
 
-Server = Annotated[str, typer.Option("--server", metavar="URL", help="The server's address.")]
 OptionalServer = Annotated[str | None, typer.Option("--server", metavar="URL", help="The server's address.")]
 Model = Annotated[
     str, typer.Option("--model", metavar="NAME", help="The name that the model is served under.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 _NAMES = {
     "FILE": "weights example labels csv plot report trace dag costs device_costs server_costs ca_file tls_cert tls_key",
@@ -30,6 +30,18 @@ _NAMES = {
 _METAVARS = {name: metavar for metavar, names in _NAMES.items() for name in names.split()}
 
 
+def _named(parameters: list[Any]) -> list[Any]:
+    for parameter in parameters:
+        name, is_flag = parameter.name or "", getattr(parameter, "is_flag", False)
+        parameter.metavar = "" if is_flag else parameter.metavar or _METAVARS.get(name, name.upper())
+    return parameters
+
+
+class Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _named(super().get_params(ctx))
+
+
 class Command(TyperCommand):
     """What follows "Example:" in a command's docstring goes below its options, one command to a line."""
 
@@ -40,7 +52,6 @@ class Command(TyperCommand):
             text.strip(),
             "\n\n".join(["Example:", *map(str.strip, examples.strip().splitlines())]),
         )
-        for parameter in self.params:
-            if not getattr(parameter, "is_flag", False):
-                name = parameter.name or ""
-                parameter.metavar = parameter.metavar or _METAVARS.get(name, name.upper())
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _named(super().get_params(ctx))

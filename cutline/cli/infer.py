@@ -26,10 +26,14 @@ def infer(
     files: Annotated[
         list[str],
         typer.Argument(
-            metavar="FILE...", help="Photos, .npy or .npz files, or folders of them; videos; cameras."
+            metavar="FILE...",
+            envvar="CUTLINE_INPUT",
+            help="Photos, .npy or .npz files, or folders of them; videos; cameras.",
         ),
     ],
-    server: flags.Server,
+    server: Annotated[
+        list[str], typer.Option(metavar="URL", help="The server's address. Repeat it for several.")
+    ],
     model: flags.Model,
     options: dict[str, Any],
     source: flags.SourceSpec = None,

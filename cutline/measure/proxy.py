@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import bisect
 import json
+import os
 import queue
 import socket
 import subprocess
@@ -153,4 +154,6 @@ def _main() -> None:
 
 
 if __name__ == "__main__":
-    _main()
+    with suppress(BrokenPipeError):  # its owner has gone
+        _main()
+    os._exit(0)

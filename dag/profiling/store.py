@@ -20,7 +20,7 @@ from shared.messages import Profile
 
 log = logging.getLogger("cutline")
 
-MAX_PROFILES = 10_000
+MAX_PROFILES, MAX_OF_ONE_EDGE = 10_000, 16
 MAX_STORED_BYTES = 2**30
 
 _writing = threading.Lock()  # or writers that count together would pass the limits together
@@ -85,3 +85,5 @@ class ProfileStore:
                     f"This model has {len(others):,} profiles stored, which is the limit in count or bytes."
                 )
             write_atomically(path, data)
+            for oldest in self._files(profile.edge)[MAX_OF_ONE_EDGE:]:
+                oldest.unlink(missing_ok=True)

@@ -53,6 +53,7 @@ _MAX_UNPACKED_BYTES = 2**28  # of a reply that came compressed, since a few mega
 _MAX_REDIRECTS = 5
 _COMPRESSED, _JSON = {"accept-encoding": "zstd, gzip"}, {"content-type": "application/json"}
 _MSGPACK, _WIRE = {"content-type": wire.MEDIA_TYPE}, str(wire.WIRE_VERSION)
+_PROCESS = os.urandom(8).hex()
 NO_DEADLINE = within(math.inf)
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
@@ -88,6 +89,10 @@ class Remote:
             wire.VERSION: _WIRE,
             **address.authorization(connection.token),
         }
+        if wire.DEVICE_TOKEN not in self._headers.get("authorization", ""):  # a device's token says who it is
+            self._headers[wire.SENDER] = wire.checksum(
+                (connection.edge or _PROCESS + str(os.getpid())).encode()
+            )[:6]
         peer = Address.of(tunnel) if tunnel else None
         self._transport = Transport(self._infer, self._ca_file, (peer.host, peer.port) if peer else None)
         self.closed, self.version = threading.Event(), connection.version

@@ -105,6 +105,13 @@ class Estimates:
         self._device_timed_at = now
         return 0.8 < factor / self._device.value < 1.25
 
+    def share_device(self, other: Estimates) -> None:
+        self._device, self._device_timed_at, self.decoding = (
+            other._device,
+            other._device_timed_at,
+            other.decoding,
+        )
+
     def add_decoding(self, taken_ms: float, guessed_ms: float) -> None:
         self.decoding.add(taken_ms / max(guessed_ms * self._device.value, 1e-3))
 

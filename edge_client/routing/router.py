@@ -48,11 +48,16 @@ class Setup(NamedTuple):
     memory: MemoryLimit | None = None
     is_loaded: Callable[[Pass], bool] = lambda one: True
     fixed: Plan | None = None
+    has_peers: bool = False  # other servers that it is compared with
 
     @property
     def adaptive(self) -> bool:
         has_choice = self.cut is None or (self.codec is None and not self.cut.local)
         return self.fixed is None and (has_choice or self.goal.min_agreement is not None)
+
+    @property
+    def watches_link(self) -> bool:
+        return self.adaptive or self.has_peers
 
 
 class Router:
@@ -67,6 +72,8 @@ class Router:
         self.in_flight = 0  # passes that were given to the server
         self.called_at, self.size = clock(), Size()  # of the last call, as is `plan`
         self.plan: Plan | None = None
+        self.use: Use = "call"
+        self.is_spare = False  # calls go to another server
         self._lock, self._requests = threading.Lock(), RequestLimit()
         self._quiet_since = -math.inf  # infinite while engines are made
         planner = Planner(costs, setup.goal, setup.cut, setup.codec)
@@ -81,7 +88,7 @@ class Router:
     def choose(self, size: Size, use: Use = "call", change: Change | None = None) -> Decision:
         with self._lock:
             self.health.check()
-            self.called_at, self.size = self.clock(), size
+            self.called_at, self.size, self.use, self.is_spare = self.clock(), size, use, False
             plan = self.setup.fixed or self._select(self._selection(use), size)
             tried = self._draft_to_try(plan, size) if change is None else None
             if tried:
@@ -265,6 +272,27 @@ class Router:
     def plans(self) -> list[Plan]:
         with self._lock:
             return [selection.current for selection in self._selections.values()]
+
+    def stand_by(self, used: Router) -> None:
+        """Plan for the calls that go to another server, as if they came here."""
+        with self._lock:
+            self.called_at, self.size, self.use, self.plan, self.is_spare = (
+                self.clock(),
+                used.size,
+                used.use,
+                None,
+                True,
+            )
+            self._selection(self.use).used = True
+            self.estimates.share_device(used.estimates)
+
+    def outlook(self) -> tuple[bool, float]:
+        """Whether calls like the last would stay on the device, and what they would cost."""
+        with self._lock:
+            selection = self._selection(self.use)
+            return selection.current.first.local, selection.planner.score(
+                selection.current, self._conditions()
+            )
 
     def could_use_server(self) -> bool:
         with self._lock:

@@ -66,7 +66,7 @@ class Live:
     def held(self):
         """Yields `send`, which returns a future once its request is in. Nothing runs until the block ends."""
         scheduler = self.state.scheduler
-        zoo.eventually(lambda: scheduler.admitted == 0)
+        zoo.eventually(lambda: scheduler.places.total == 0)
 
         def send(fields, name="tiny"):
             before = scheduler.waiting

@@ -51,7 +51,7 @@ def _bomb():
 def test_a_bad_photo_is_refused_with_its_cause(live, name, body, cause):
     response = live.http.post(f"/models/{name}/predict", **body)
     assert response.status_code == 422 and cause in response.json()["message"]
-    assert live.state.scheduler.held_bytes == 0
+    assert live.state.scheduler.bytes.total == 0
 
 
 def tensor(x, **changes):

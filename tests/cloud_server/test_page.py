@@ -25,6 +25,7 @@ from benchmarks.fuzz import Gated
 from cutline.server_process import ServerProcess
 from shared.calibration import Calibration, Precisions, Threshold, Trial
 from tests import zoo
+from tests.proxies import behind_nginx
 
 TOKEN = "open-sesame"
 MARKUP = "<img src=x>"
@@ -91,7 +92,9 @@ def browser():
         pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
         offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        context = playwright.chromium.launch(executable_path=chromium, args=[offline]).new_context()
+        context = playwright.chromium.launch(executable_path=chromium, args=[offline]).new_context(
+            ignore_https_errors=True
+        )
         context.clock.install()
         yield context
 
@@ -141,7 +144,9 @@ def tab(browser):
     yield page
     page.close()
     assert [fault for fault in faults if not re.search(f"Failed to load|{REDOC_LOGO}", str(fault))] == []
-    assert [url for url in asked if not re.match(rf"(blob:)?http://127\.0\.0\.1:|.*{REDOC_LOGO}", url)] == []
+    assert [
+        url for url in asked if not re.match(rf"(blob:)?https?://127\.0\.0\.1:|.*{REDOC_LOGO}", url)
+    ] == []
     assert [url for url in asked if TOKEN in url] == []
 
 
@@ -481,10 +486,11 @@ def test_the_table_follows_the_devices_reports_and_marks_an_old_version(visit, a
     ):
         api.post("/devices", json=report | {"model": "classifier"}).raise_for_status()
     poll(page)
-    newest, oldest = (page.locator("#devices tbody tr").nth(index).locator("th, td") for index in (0, 1))
+    oldest, newest = (
+        page.locator("#devices tbody tr").nth(index).locator("th, td") for index in (0, 1)
+    )  # by name
     recently = re.compile(r"\d+ seconds? ago")
     cells = [
-        tiny.fingerprint[:8],
         f"{MARKUP}, q4, int8 device",
         "4.2 Mbit/s, 61 ms",
         "200",
@@ -493,7 +499,7 @@ def test_the_table_follows_the_devices_reports_and_marks_an_old_version(visit, a
         "\N{EN DASH}",
         "",
     ]
-    expect(newest).to_have_text(["gate (north)", recently, "classifier", *cells])
+    expect(newest).to_have_text(["gate (north)", tiny.fingerprint[:8], recently, "classifier", *cells])
     expect(oldest.locator("mark")).to_have_text("old")
     assert page.locator("img").count() == 0
 
@@ -567,3 +573,34 @@ def test_the_page_and_docs_work_under_a_prefix_that_is_typed_without_its_slash(t
     expect(tab.locator("#command")).to_contain_text(f"--server {prefixes}{prefix} --model classifier")
     tab.click("nav a")
     assert_try_it_out_works(tab, prefixes + prefix)
+
+
+def test_the_page_and_the_reference_work_behind_nginx_and_link_to_each_other(visit, served, tmp_path):
+    with behind_nginx(served.port, tmp_path) as (url, _):
+        page = visit(url, model="classifier")
+        expect(page.locator("#ranking")).to_be_visible()
+        page.get_by_text("Routes", exact=True).click()
+        assert_try_it_out_works(page, url)
+        page.click("#back a")
+        assert settled(page).url.startswith(f"{url}/")
+
+
+def test_the_controls_show_what_the_address_says(visit):
+    page = visit(model="classifier", keep_input=1, objective="energy")
+    expect(page.locator("#keep_input")).to_be_checked()
+    expect(page.locator("#objective")).to_have_value("energy")
+    expect(page.locator("#power_w")).to_have_value("5")
+    expect(page.locator("#ranking .figure").first).to_contain_text(" J")
+    page.goto(page.url.replace("energy", "speed"))
+    expect(page.locator("#refusal")).to_contain_text("'latency', 'throughput' or 'energy'")
+
+
+def test_a_phone_shows_each_devices_version(visit, api, tiny):
+    api.post(
+        "/devices", json={"name": "a camera at the north gate", "model": "wide", "version": tiny.fingerprint}
+    )
+    page = visit()
+    page.set_viewport_size(PHONE)
+    assert all(
+        box["right"] < PHONE["width"] for box in boxes(page, "#devices code, #devices td:nth-child(2) mark")
+    )

@@ -120,7 +120,7 @@ def test_mutated_requests_give_no_500(live, tiny, odd):
     assert faults == []
     assert {"ok", "bad_message", "bad_input", "too_large"} <= codes.keys()
     assert_answers(infer(live.http, fields(tiny)))
-    zoo.eventually(lambda: live.state.scheduler.held_bytes == live.state.scheduler.admitted == 0)
+    zoo.eventually(lambda: live.state.scheduler.bytes.total == live.state.scheduler.places.total == 0)
 
 
 def test_a_sparse_tensor_that_the_walker_cannot_take_is_the_requests_fault(tiny):

@@ -20,7 +20,7 @@ from tests.cloud_server.live import (
 def batches(live, monkeypatch):
     """The size of each batch that has run. A busy test machine must not shrink them."""
     sizes = []
-    zoo.eventually(lambda: live.state.scheduler.admitted == 0)
+    zoo.eventually(lambda: live.state.scheduler.places.total == 0)
     infer(live.http, fields(live.state.model("tiny").bundle))
     with live.state.scheduler.running:
         monkeypatch.setattr("cloud_server.scheduler._MAX_BATCH_MS", 1e9)
@@ -94,7 +94,7 @@ def test_the_queue_is_bounded_in_bytes(live, tiny, monkeypatch):
         future = send(fields(tiny))
         assert refusal(infer(live.http, fields(tiny))) == (429, "overloaded")
     assert_answers(future.result())
-    assert scheduler.held_bytes == 0
+    assert scheduler.bytes.total == 0
 
 
 def test_expired_and_abandoned_requests_do_not_run(live, tiny, batches):

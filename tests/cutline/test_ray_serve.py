@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from cutline.ray_serve import gpu_share
+from tests.manual import ROOT
 
 _ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 _SERVING = """
@@ -54,6 +55,18 @@ def test_by_default_the_replicas_all_fit_and_spread_over_the_gpus(replicas, gpus
     assert 0 < share <= 1 and (on_each - 1) * gpus < replicas <= on_each * gpus
     assert gpu_share("cpu", replicas, gpus) == gpu_share("cuda:1", replicas, gpus) == 0
     assert gpu_share("auto", replicas, 0) == 0
+
+
+@pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed")
+def test_replicas_are_one_server():
+    if not shutil.which("unshare") or subprocess.run([*_ISOLATED, "true"], check=False).returncode:
+        pytest.skip("no network namespace can be made")
+    assert (
+        subprocess.run(
+            [*_ISOLATED, sys.executable, "-m", "benchmarks.replicas"], cwd=ROOT, timeout=900
+        ).returncode
+        == 0
+    )
 
 
 @pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed")

@@ -19,6 +19,7 @@ STUDIED = (
 )
 COMMANDS = {
     "demo": "",
+    "token": "",
     "cache": "clear model json",
     "prepare": f"out {MODEL} input-shape example size mean std labels task outputs depth layers dag trust-code",
     "serve": "host port tls-cert tls-key insecure device engine token trust-code precision max-batch max-queue "
@@ -42,6 +43,7 @@ ROUTES = """
     GET /v2 | GET /v2/health/live | GET /v2/health/ready
     GET /v2/models/{name} | GET /v2/models/{name}/ready | POST /v2/models/{name}/infer
     GET /v2/models/{name}/versions/{version} | GET /v2/models/{name}/versions/{version}/ready
+    GET /v2/models/{name}/config | GET /v2/models/{name}/versions/{version}/config
     POST /v2/models/{name}/versions/{version}/infer
 """
 

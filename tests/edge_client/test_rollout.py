@@ -233,7 +233,7 @@ def test_a_stand_in_names_each_answer_with_its_own_versions_labels(operator, tin
 
 def test_a_split_that_is_collected_on_its_own_thread_closes(operator, retrained, monkeypatch):
     fetch, kept = Versions.fetch_new, [cutline.connect(operator.url, "tiny", cut="input", codec="raw")]
-    thread = kept[0]._upkeep._thread
+    thread = kept[0]._servers.used.upkeep._thread
     monkeypatch.setattr(Versions, "fetch_new", lambda *given: (kept.clear(), fetch(*given))[1])
     operator.roll_out(retrained)
     eventually(lambda: not thread.is_alive())

@@ -1,6 +1,7 @@
 // The controls. They always show the view, and report what the user changes in it.
 
 import { $, offer, onClick } from "./dom.js";
+import { OBJECTIVES } from "./objectives.js";
 import { agreement } from "./words.js";
 
 const LEVELS = ["0.99", "0.98", "0.95", "0.9"];
@@ -26,7 +27,9 @@ export function drawControls(view, models) {
   const levels = [...new Set([...LEVELS, view.min_agreement])].filter(Boolean);
   const named = levels.map((level) => [level, `at least ${agreement(+level)}`]);
   offer("min_agreement", [["", "exact"], ...named], view.min_agreement);
-  if ($("objective").value !== view.objective) $("objective").value = view.objective;
+  offerNames("objective", Object.keys(OBJECTIVES), view.objective, "unknown");
+  $("power").hidden = view.objective !== "energy";
+  if (document.activeElement !== $("power_w")) $("power_w").value = view.power_w;
   $("keep_input").checked = view.keep_input === "true";
   for (const [key, scale] of Object.entries(NUMBERS)) {
     if (!$(key).classList.contains("typing")) $(key).value = view[key];
@@ -62,7 +65,7 @@ function watchNumber(key, scale, choose, preview) {
 // `choose` changes the view and its address. `preview` leaves the address, which browsers let change only so often.
 export function watchControls(choose, preview) {
   $("model").addEventListener("change", () => choose({ model: $("model").value, cut: "" }));
-  for (const key of ["edge", "objective", "min_agreement", "cut"]) {
+  for (const key of ["edge", "objective", "min_agreement", "cut", "power_w"]) {
     $(key).addEventListener("change", () => choose({ [key]: $(key).value }));
   }
   $("keep_input").addEventListener("change", () => choose({ keep_input: String($("keep_input").checked) }));

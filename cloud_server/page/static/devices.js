@@ -28,9 +28,9 @@ function row(device, models) {
   return element(
     "tr", {},
     element("th", { scope: "row" }, wrapping(name)),
+    cell(element("code", { title: version }, version.slice(0, 8)), ...(current ? [] : [element("mark", {}, "old")])),
     cell(ago(device.seen_s_ago)),
     cell(model),
-    cell(element("code", { title: version }, version.slice(0, 8)), ...(current ? [] : [element("mark", {}, "old")])),
     element("td", { class: "plan" }, wrapping(plan ? passName(plan) : UNKNOWN)),
     cell(link ? `${rounded(link.bandwidth_mbps)} Mbit/s, ${ms(link.rtt_ms)}` : UNKNOWN),
     cell(calls.toLocaleString("en")),
@@ -45,7 +45,9 @@ export function drawDevices(devices, models) {
   const more = devices.length > MAX_ROWS && `These are the ${MAX_ROWS} last heard from. GET /devices lists them all.`;
   say("devices-note", devices.length ? more : "No device has reported yet.");
   $("devices").hidden = !devices.length;
-  show($("devices").querySelector("tbody"), devices.slice(0, MAX_ROWS).map((device) => row(device, models)));
+  const order = new Intl.Collator("en", { numeric: true }).compare;
+  const shown = devices.slice(0, MAX_ROWS).sort((a, b) => order(a.name, b.name) || order(a.model, b.model));
+  show($("devices").querySelector("tbody"), shown.map((device) => row(device, models)));
 }
 
 // Whether the profile was deleted.

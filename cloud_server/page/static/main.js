@@ -11,6 +11,7 @@ import { onSignIn, showSignIn } from "./signin.js";
 
 const POLL_MS = 2000;
 const LATE_MS = 5000;
+const USUAL_POWER_W = "5";
 
 let view = readView(), models = [];
 let drawn = { answer: {}, view: null };
@@ -34,8 +35,9 @@ function showLocked(locked) {
 function completeView() {
   const model = view.model || (models[0]?.name ?? "");
   const edge = view.edge || (models.find((served) => served.name === model)?.edges[0] ?? "");
-  if (model === view.model && edge === view.edge) return;
-  view = { ...view, model, edge };
+  const power_w = view.power_w || (view.objective === "energy" ? USUAL_POWER_W : "");
+  if (model === view.model && edge === view.edge && power_w === view.power_w) return;
+  view = { ...view, model, edge, power_w };
   writeView(view, true);
 }
 

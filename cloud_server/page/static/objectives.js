@@ -9,6 +9,8 @@ const PIPELINE = {
   device: ["device", "encode"], upload: ["upload"], server: ["queue", "server"], download: ["download"],
 };
 
+const joules = (energy) => `${rounded(energy)} J`;
+
 function slowestStage({ predicted_ms }) {
   const time = (stage) => PIPELINE[stage].reduce((sum, part) => sum + predicted_ms[part], 0);
   return Object.keys(PIPELINE).reduce((slowest, stage) => (time(stage) > time(slowest) ? stage : slowest));
@@ -30,5 +32,13 @@ export const OBJECTIVES = {
     parts: (choice) => [[slowestStage(choice), choice.frames_per_s]],
     text: (rate) => `${rounded(rate)} frames/s`,
     tick: (rate) => `${rounded(rate)}/s`,
+  },
+  energy: {
+    title: "The device's estimated energy at every cut",
+    legend: [["device", "energy for one call"]],
+    figure: (choice) => choice.estimated_energy_j,
+    parts: (choice) => [["device", choice.estimated_energy_j]],
+    text: joules,
+    tick: joules,
   },
 };

@@ -30,7 +30,7 @@ export function details(choice) {
 }
 
 export function howRedone(redo) {
-  if (redo.on_server) return "on the server, in float32";
+  if (redo.on_server) return `on the server, in ${redo.server_precision}`;
   const ends = new Map([["input", "by sending the input"], ["output", "on the device"]]);
   return `${ends.get(redo.cut) ?? `by cutting at ${redo.cut}`} (${method(redo).join(", ") || "float32"})`;
 }

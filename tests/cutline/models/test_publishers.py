@@ -132,6 +132,37 @@ def test_hf_detector_through_a_server_finds_what_its_pipeline_finds(cli, tmp_pat
         assert ours["box"] == pytest.approx(list(theirs["box"].values()), abs=1)
 
 
+@pytest.mark.parametrize("mixes_layers", [False, True])
+def test_hf_audio_classifier_through_a_server_scores_as_its_pipeline(cli, tmp_path, mixes_layers):
+    convolutions = {
+        "conv_dim": (8, 8),
+        "conv_stride": (10, 8),
+        "conv_kernel": (10, 8),
+        "num_conv_pos_embedding_groups": 2,
+    }
+    config = hf.Wav2Vec2Config(**TINY | PETS | convolutions, use_weighted_layer_sum=mixes_layers)
+    extractor = hf.Wav2Vec2FeatureExtractor()
+    spec = save(tmp_path / "hub", model := hf.Wav2Vec2ForSequenceClassification(config).eval(), extractor)
+    sound = np.random.default_rng(0).normal(0, 0.1, 9000).astype(np.float32)
+    np.savez(tmp_path / "sound.npz", **extractor(sound, sampling_rate=16_000, return_tensors="np"))
+    assert cli("prepare", spec, "--out", tmp_path / "net").returncode == 0
+    with ServerProcess(tmp_path / "net", "--device", "cpu") as server:
+        ran = cli(
+            "infer",
+            tmp_path / "sound.npz",
+            "--server",
+            server.url,
+            "--model",
+            "net",
+            "--cut",
+            "input",
+            "--json",
+        )
+    expected = hf.pipeline("audio-classification", model, feature_extractor=extractor, device="cpu")(sound)
+    found = {one["label"]: one["score"] for one in json.loads(ran.stdout)["top"]}
+    assert found == pytest.approx({one["label"]: one["score"] for one in expected}, abs=1e-4)
+
+
 def test_hf_wrapper_around_timm_scores_as_its_pipeline():
     source, expected = load_model("hf:timm/resnet18.a1_in1k"), piped("timm/resnet18.a1_in1k")
     scores = dict(zip(source.labels, answer(source).logits[0].softmax(0).tolist(), strict=True))

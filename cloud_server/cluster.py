@@ -1,0 +1,44 @@
+"""What the routes ask of all of a server's processes. Here that is one, and `cutline.ray_serve` has several."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping
+from itertools import islice
+from typing import TYPE_CHECKING, Literal
+
+from prometheus_client import Metric
+
+from cloud_server.fleet import Fleet
+from shared.messages import DeviceReport, DeviceStatus
+from shared.tokens import Tokens, read_tokens, tokens_path
+
+if TYPE_CHECKING:
+    from cloud_server.state import State
+
+Operation = Literal["unload", "release_all", "reset_peak"]  # methods of `State`
+
+
+class Cluster:
+    def __init__(self, state: State) -> None:
+        self._state, self._fleet, self._tokens_path = state, Fleet(), tokens_path()
+
+    def read_tokens(self) -> Tokens | None:
+        """It is called off the event loop."""
+        return read_tokens(self._tokens_path)
+
+    async def add_report(self, report: DeviceReport) -> None:
+        self._fleet.add(report)
+
+    async def devices(self, current: Mapping[str, str], model: str | None, limit: int) -> list[DeviceStatus]:
+        return list(islice(self._fleet.statuses(current, model), limit))
+
+    async def metrics(self) -> list[Metric]:
+        return list(self._state.metrics.registry.collect())
+
+    async def run(self, operation: Operation, *args: str) -> None:
+        await asyncio.to_thread(getattr(self._state, operation), *args)
+
+    async def reload(self, name: str) -> bool:
+        """Whether the model is still served."""
+        return await asyncio.to_thread(self._state.reload, name)

@@ -1,0 +1,119 @@
+"""Sharing the server among those who send to it, so that none can starve the others."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import zip_longest
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+from cloud_server.jobs import Job
+
+_CONVERTERS = 2  # a large photo takes hundreds of megabytes
+_COMPANY_S = 10  # for this long after another's request, a sender is taken not to be alone
+
+Value = TypeVar("Value")
+
+
+class Room:
+    """Places or bytes that requests hold. It belongs to the event loop.
+
+    Once it is full, those who hold less than an even share may fill as much again.
+    """
+
+    def __init__(self) -> None:
+        self.total = 0
+        self._held: Counter[str] = Counter()
+
+    def fits(self, sender: str, more: int, limit: float) -> bool:
+        if self.total + more <= limit:
+            return True
+        own, others = self._held[sender], len(self._held) - (sender in self._held)
+        return (
+            self.total + more <= 2 * limit and others > 0 and (not own or own + more <= limit / (others + 1))
+        )
+
+    def add(self, sender: str, amount: int) -> None:
+        self.total += amount
+        self._held[sender] += amount
+        if not self._held[sender]:
+            del self._held[sender]
+
+
+class FairQueue:
+    """Start-time fair queueing: the next job is from the sender that has lately had least time. Its owner guards it."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._waiting: dict[str, deque[Job]] = {}
+        self._used_ms: dict[str, float] = {}
+        self._now_ms = 0.0  # what the sender that is being served had used; a newcomer starts there
+        self._last_sender, self._changed_at = "", -math.inf
+
+    @property
+    def senders(self) -> int:
+        return len(self._waiting)
+
+    def add(self, job: Job) -> None:
+        if job.sender != self._last_sender:
+            self._changed_at = time.monotonic() if self._last_sender else self._changed_at
+            self._last_sender = job.sender
+        job.is_first = job.sender not in self._waiting
+        self._used_ms.setdefault(job.sender, self._now_ms)
+        self._waiting.setdefault(job.sender, deque()).append(job)
+        self.length += 1
+
+    def remove(self, job: Job) -> bool:
+        jobs = self._waiting.get(job.sender, deque())
+        if is_there := job in jobs:
+            jobs.remove(job)
+            self.length -= 1
+            if not jobs:
+                del self._waiting[job.sender]
+        return is_there
+
+    def take(self) -> Job:
+        sender = min(self._waiting, key=lambda one: (self._used_ms[one], self._waiting[one][0].arrived))
+        self._now_ms, job = self._used_ms[sender], self._waiting[sender][0]
+        self._used_ms = {
+            one: ms for one, ms in self._used_ms.items() if ms >= self._now_ms or one in self._waiting
+        }
+        self.remove(job)
+        return job
+
+    def companions(self, first: Job, is_costly: bool) -> list[Job]:
+        """Those that could run with it, one from each sender in turn.
+
+        Where each row of a batch `is_costly`, nobody is made to wait for another's backlog.
+        """
+        queues = list(self._waiting.items())
+        if is_costly and time.monotonic() - self._changed_at < _COMPANY_S:
+            queues = [(sender, jobs) for sender, jobs in queues if len(jobs) == 1 and sender != first.sender]
+        turns = zip_longest(*(jobs for _, jobs in queues))
+        return [job for turn in turns for job in turn if job and first.batches_with(job)]
+
+    def charge(self, jobs: list[Job], each_ms: float) -> None:
+        for job in jobs:
+            self._used_ms[job.sender] = self._used_ms.get(job.sender, self._now_ms) + each_ms
+        if not self._waiting:
+            self._used_ms.clear()
+
+
+class Converters:
+    """The threads for photos and JSON. A sender's backlog waits outside them, so others get their turn."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(_CONVERTERS, "cutline-converter")
+        self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+
+    async def run(self, sender: str, work: Callable[[], Value]) -> Value:
+        async with self._turns.setdefault(sender, asyncio.Semaphore(_CONVERTERS)):
+            return await asyncio.get_running_loop().run_in_executor(self._pool, work)
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False)

@@ -1,0 +1,35 @@
+"""Lines that whoever is at the other end could otherwise repeat without end."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+
+_PERIOD_S = 60
+
+
+class BoundedLog:
+    """It writes at most `most` lines in a minute, and then says how many it left out."""
+
+    def __init__(self, most: int = 10) -> None:
+        self._most, self._count, self._since = most, 0, -math.inf
+
+    def warning(self, message: str, *args: object) -> None:
+        if (now := time.monotonic()) > self._since + _PERIOD_S:
+            if self._count > self._most:
+                message += f" ({self._count - self._most:,} lines like this were left out.)"
+            self._count, self._since = 0, now
+        self._count += 1
+        if self._count <= self._most:
+            logging.getLogger("cutline").warning(
+                message + " More may follow unlogged." * (self._count == self._most), *args
+            )
+
+
+def log_to_stderr() -> None:
+    """For a process that is Cutline's own."""
+    log = logging.getLogger("cutline")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
