@@ -1,6 +1,6 @@
 """`watch` beside a relay of the camera's stream, and `predict` beside preprocessing on the device.
 
-Arguments: the videos' folder, and optionally `rates`, `photos`, or some of the models' titles.
+Arguments: the videos' folder, and optionally `rates`, `stills`, `photos`, or some of the models' titles.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import json
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ import numpy as np
 
 import cutline
 from benchmarks import rival
+from benchmarks.agreement import LEVEL
 from benchmarks.cells import application, slowed_bench
 from benchmarks.rig import (
     GRID_MODELS,
@@ -37,15 +39,19 @@ from benchmarks.rig import (
 )
 from cutline.measure.links import Scenario
 from cutline.models.sources import load_model
+from dag.agreement import agreement
 from dag.bundle.reader import Bundle
+from edge_client.pictures.prediction import brief_output
+from shared.calibration import SURE_SCORE
 from shared.options import LINKS
+from tests.clips import write_clip
 
 DETR = "hf:facebook/detr-resnet-50"
 MODELS = {
     "ResNet-50": (GRID_MODELS["ResNet-50"], None, 300),
     "DETR at 320": (DETR, 320, 80),
 }  # and frames to time
-WARM_UP, _COMPARED, _PHOTOS = 20, 10, 6
+WARM_UP, _COMPARED, _PHOTOS, _STILL_FRAMES = 20, 10, 6, 400
 
 
 class Cell(NamedTuple):
@@ -89,12 +95,14 @@ def relay(spec: str, bundle: Bundle, clip: Path) -> Iterator[Callable[[int], flo
         yield seconds
 
 
-def time_cell(url: str, spec: str, bundle: Bundle, clip: Path, link: str, count: int, **options: Any) -> Cell:
+def time_cell(
+    url: str, spec: str, bundle: Bundle, clip: Path, link: str, count: int, relayed: int, **options: Any
+) -> Cell:
     """The relay runs half of the frames before Cutline and half after, so that drift falls on both alike."""
     with av.open(str(clip)) as container:
         sizes = [packet.size for packet in container.demux(video=0)]
     with relay(spec, bundle, clip) as relay_s:
-        relayed_s = relay_s(count // 2)
+        relayed_s = relay_s(relayed // 2)
         with (
             slowed(),
             application(url, bundle.name, Scenario(link, LINKS[link]), **options) as (split, proxy),
@@ -104,11 +112,11 @@ def time_cell(url: str, spec: str, bundle: Bundle, clip: Path, link: str, count:
             started, sent_bytes = time.perf_counter(), proxy.up_bytes()
             predictions = list(itertools.islice(frames, count))
             seconds, sent_bytes = time.perf_counter() - started, proxy.up_bytes() - sent_bytes
-        relayed_s += relay_s(count - count // 2)
+        relayed_s += relay_s(relayed - relayed // 2)
     plans = Counter("on the device" if one.result.ran_locally else one.result.codec for one in predictions)
     return Cell(
         count / seconds,
-        count / relayed_s,
+        relayed / relayed_s,
         sent_bytes / sum(sizes[WARM_UP : WARM_UP + count]),
         plans,
         predictions,
@@ -127,7 +135,7 @@ def rates(url: str, title: str, bundle: Bundle, clips: list[Path]) -> list[bool]
     (spec, _, count), rows, cells, same = MODELS[title], [], [], []
     with cutline.connect(url, bundle.name, cut="output") as local:
         for clip, link in itertools.product(clips, ("3g", "4g")):
-            cells.append(cell := time_cell(url, spec, bundle, clip, link, count))
+            cells.append(cell := time_cell(url, spec, bundle, clip, link, count, count))
             same += [
                 is_same(one, local.predict(one.image)) for one in cell.predictions[:: count // _COMPARED]
             ]
@@ -143,6 +151,52 @@ def rates(url: str, title: str, bundle: Bundle, clips: list[Path]) -> list[bool]
         verdict(f"{title} at 0.9x the relay", f"at least {slowest:.2f}x", slowest >= 0.9),
         verdict(f"{title} sends at most 1.3x the video", f"at most {most:.2f}x", most <= 1.3),
         verdict(f"{title} answers as the device does", f"{sum(same)} of {len(same)}", all(same)),
+    ]
+
+
+def panned(clip: Path, out: Path, count: int) -> Path:
+    """A clip in which everything moves: the first frames of another, each shifted further sideways."""
+    with av.open(str(clip)) as container:
+        frames = [
+            frame.to_ndarray(format="rgb24") for frame in itertools.islice(container.decode(video=0), count)
+        ]
+
+    def window(index: int) -> np.ndarray:
+        return np.roll(frames[index], 6 * index, axis=1)
+
+    return write_clip(out, count, draw=window, g="30", crf="28")
+
+
+def stills(url: str, title: str, bundle: Bundle, clips: list[Path]) -> list[bool]:
+    """At 0.99 on `4g`. Every frame of the fixed camera, which is the last clip, is compared with its exact answer."""
+    (spec, _, count), meaning = MODELS[title], bundle.manifest.meaning
+    fixed = time_cell(url, spec, bundle, clips[-1], "4g", _STILL_FRAMES, count, min_agreement=LEVEL)
+    with (
+        cutline.connect(url, bundle.name, cut="input", codec="source") as split,
+        closing(split.watch(clips[-1])) as frames,
+    ):
+        exact = list(itertools.islice(frames, WARM_UP, WARM_UP + _STILL_FRAMES))
+    metric = "boxes" if meaning.task == "detection" else "top1"
+    pairs = (
+        (brief_output(one.result) for one in pair) for pair in zip(exact, fixed.predictions, strict=True)
+    )
+    agrees = statistics.fmean(agreement(metric, meaning, *pair, SURE_SCORE) for pair in pairs)
+    with tempfile.TemporaryDirectory() as folder:
+        clip = panned(clips[-1], Path(folder, "moving.mp4"), count + 2 * WARM_UP)
+        moving, plain = (
+            time_cell(url, spec, bundle, clip, "4g", count, count, **goal)
+            for goal in ({"min_agreement": LEVEL}, {})
+        )
+    gain, kept = fixed.fps / fixed.relay_fps, (moving.fps / moving.relay_fps) / (plain.fps / plain.relay_fps)
+    reused = statistics.fmean(one.reused for one in fixed.predictions)
+    print_table(
+        ["Model", "Fixed camera: gain on the relay", "Reused", "Agreement", "Moving: gain on exact"],
+        [[title, f"{gain:.2f}", f"{reused:.0%}", f"{agrees:.1%}", f"{kept:.2f}"]],
+    )
+    return [
+        verdict(f"{title} on a fixed camera at 1.5x the relay", f"{gain:.2f}x", gain >= 1.5),
+        verdict(f"{title} agrees on {LEVEL} there", f"{agrees:.1%}", agrees >= LEVEL),
+        verdict(f"{title} is no slower than exact where everything moves", f"{kept:.2f}x", kept >= 1),
     ]
 
 
@@ -195,7 +249,7 @@ def photos(url: str, title: str, bundle: Bundle, clips: list[Path]) -> list[bool
 def main() -> None:
     become_device()
     clips, asked, met = sorted(Path(sys.argv[1]).glob("*.mp4")), sys.argv[2:], []
-    parts = [part for part in (rates, photos) if part.__name__ in asked] or [rates, photos]
+    parts = [part for part in (rates, stills, photos) if part.__name__ in asked] or [rates, stills, photos]
     for title in [title for title in MODELS if title in asked] or MODELS:
         bundle = Bundle(bundle_for(MODELS[title][0], size=MODELS[title][1]))
         with one_core_server(bundle.folder) as server:

@@ -81,9 +81,8 @@ def main() -> None:
             for title, calls in polite.items()
         ],
     )
-    print(
-        f"The engine alone answers {capacity:.0f} a second. The flood sent {flood.total() / _TURNS / _TURN_S:.0f}: {dict(flood)}."
-    )
+    print(f"The engine alone answers {capacity:.0f} a second.")
+    print(f"The flood sent {flood.total() / _TURNS / _TURN_S:.0f}: {dict(flood)}.")
     ratio = times["Beside the flood"][1] / times["Alone"][1]
     met = [
         verdict("polite devices lose no call", f"{sum(failed.values())} lost", not sum(failed.values())),

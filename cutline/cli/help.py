@@ -34,6 +34,10 @@ def _named(parameters: list[Any]) -> list[Any]:
     for parameter in parameters:
         name, is_flag = parameter.name or "", getattr(parameter, "is_flag", False)
         parameter.metavar = "" if is_flag else parameter.metavar or _METAVARS.get(name, name.upper())
+        if (
+            parameter.param_type_name == "argument"
+        ):  # newer releases of typer would show Python's type beside it
+            parameter.display_type_rich = lambda ctx: None
     return parameters
 
 

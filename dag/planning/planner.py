@@ -50,7 +50,8 @@ class Planner:
         limits = [(plan, self.breaks(plan)) for plan in self.candidates]
         self.allowed = [plan for plan, limit in limits if not limit]
         inexact = (plan for plan, limit in limits if limit == "min_agreement")
-        self.drafts = [plan for plan in inexact if plan.first.trial and plan.first.trial.checks]
+        can_check = costs.calibration and costs.calibration.scores is not None
+        self.drafts = [plan for plan in inexact if can_check and plan.first.trial and plan.first.trial.checks]
 
     @cached_property
     def exact(self) -> list[Plan]:

@@ -69,6 +69,7 @@ def calibrate(folder, fingerprint, samples=500):
         metric="top1",
         samples=samples,
         rows=samples,
+        scores=0,
         trials=[
             trial("q4", 9, 0.987, 0.992, checks=checks),
             trial("q8", 900, 0.995, 0.999),

@@ -50,10 +50,8 @@ def test_metrics_count_stages_bytes_and_errors(live, tiny):
         ("cutline_batch_size_count", {}),
         ("cutline_errors_total", {"code": "unknown_model"}),
         *(("cutline_bytes_total", {"direction": way}) for way in ("sent", "received")),
-        *(
-            ("cutline_stage_seconds_count", {"stage": stage})
-            for stage in ("receive", "queue", "compute", "total")
-        ),
+        *(("cutline_stage_seconds_count", {"stage": stage}) for stage in ("receive", "queue", "compute")),
+        ("cutline_request_seconds_count", {}),
     ]
     before = [metric(http, name, **labels) for name, labels in wanted]
     infer(http, fields(tiny))

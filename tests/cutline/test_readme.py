@@ -1,4 +1,4 @@
-"""The README's examples, run as they are written, with pretrained ResNet-18."""
+"""The examples of the README and the manual, run as they are written."""
 
 import json
 import os
@@ -10,38 +10,75 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from PIL import Image
 
+import cutline
 from cutline.server_process import ServerProcess
 from tests import zoo
+from tests.clips import scene, write_clip
 from tests.manual import ROOT, blocks, section
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
-def test_the_examples_run(cli, tmp_path, monkeypatch):
+def test_the_quick_start_runs(cli, tmp_path, monkeypatch):
+    """With a small detector in place of DETR, and a clip in place of the camera."""
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "cutline").symlink_to(ROOT / "cutline")
-    lines = (
-        shlex.split(line, comments=True) for block in blocks("sh", README) for line in block.splitlines()
+    write_clip(tmp_path / "clip.mp4", 3)
+    backbone = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"]
     )
-    prepare, serve, *others = (words[1:] for words in lines if words[:1] == ["cutline"])
+    sizes = {
+        "d_model": 8,
+        "encoder_layers": 1,
+        "decoder_layers": 1,
+        "encoder_ffn_dim": 8,
+        "decoder_ffn_dim": 8,
+    }
+    config = transformers.DetrConfig(backbone_config=backbone, num_queries=3, **sizes)
+    for part in (transformers.DetrForObjectDetection(config), transformers.DetrImageProcessor()):
+        part.save_pretrained("small")
+    text = README.replace("facebook/detr-resnet-50 --size 320", "small --size 32").replace(
+        "rtsp://camera.local/stream", "clip.mp4"
+    )
+    lines = (shlex.split(line, comments=True) for block in blocks("sh", text) for line in block.splitlines())
+    bench, prepare, serve = (words[1:] for words in lines if words[:1] == ["cutline"])
+    assert cli(*bench).stdout.startswith("3g: All on the device") and Path("resnet18.html").exists()
     assert cli(*prepare).returncode == 0
     with ServerProcess(*serve[1:]) as server:
-        printed = []
-        for command in others:
-            result = cli(*(word.replace("http://127.0.0.1:8000", server.url) for word in command))
-            assert result.returncode == 0, result.stderr
-            printed.append(result.stdout)
-        assert " cat (" in printed[0] and "Best cut" in printed[1] and "predicted" in printed[2]
-        (example,) = blocks("python", README)
-        scope = {}
-        exec(example.replace("http://127.0.0.1:8000", server.url), scope)
-        assert scope["scores"].shape == (1, 1000)
-        shutil.copy(ROOT / "cutline/assets/chelsea.png", "cat.jpg")
-        scope["url"] = server.url
-        for title in ("Without torch", "With asyncio"):
-            exec(*blocks("python", section("client.md", title)), scope)
-    assert scope["classes"] == [scope["scores"].argmax()] * 2 == [285] * 2
+        exec(blocks("python", text)[0].replace("http://127.0.0.1:8000", server.url), scope := {})
+    assert scope["frame"].index == 2 and scope["frame"].boxes is not None
+
+
+def test_the_tutorial_runs(tmp_path, monkeypatch):
+    """Its model gets random weights, and its photos are made up."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    page = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
+    net, *steps, client = blocks("python", page)
+    Path("net.py").write_text(net)
+    Path("photos").mkdir()
+    for index in range(20):
+        Image.fromarray(scene(index, 90, 120)).save(f"photos/{index}.jpg")
+    exec(net, scope := {})
+    torch.save(scope["Net"]().state_dict(), "best.pt")
+    exec("".join(steps), scope)
+    assert Path("pets.html").exists() and Path("bundles/pets/calibration.json").exists()
+    with ServerProcess(*shlex.split(*blocks("sh", page))[2:]) as server:
+        exec(client.replace("http://127.0.0.1:8000", server.url), scope)
+    expected = scope["model"].eval()(scope["example"])[0].softmax(0)
+    assert scope["best"].label == ["cat", "dog", "hen"][expected.argmax()]
+    assert scope["best"].score == pytest.approx(expected.max().item(), abs=1e-4)
+
+
+def test_the_clients_examples_run(server, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "cutline/assets/chelsea.png", "cat.jpg")
+    scope = {"url": server.url, "cutline": cutline}
+    for title in ("Without torch", "With asyncio"):
+        exec(blocks("python", section("client.md", title))[0].replace("resnet18", "tiny"), scope)
+    assert scope["classes"] == [scope["scores"].argmax()] * 2
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="the example uses curl")
@@ -82,7 +119,7 @@ def _anchors(page):
 
 
 def test_links_between_the_docs_resolve():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text(encoding="utf-8")):
             target = page.parent / (file or page.name)
             assert target.exists() and (not anchor or anchor in _anchors(target)), (

@@ -183,7 +183,8 @@ def test_a_version_that_does_not_suit_is_declined_once_and_the_next_is_followed(
         operator.roll_out(retrained)
         operator.http.post("/models/tiny/unload")
         eventually(lambda: version_of(split) == retrained.fingerprint)
-    assert len(warnings) == 1 and "another mean or std" in warnings[0]
+    (declined,) = (warning for warning in warnings if "stays on" in warning)
+    assert "another mean or std" in declined
 
 
 def edit(folder, change):

@@ -134,7 +134,7 @@ def test_a_server_that_starts_later_is_found(tiny, fresh_home, model):
     ):
         zoo.eventually(lambda: split(zoo.image()) is not None and split._servers.every[0].is_up)
         present.close()
-        assert not split.run(zoo.image()).ran_locally and in_use(split) == late.url
+        assert not any(split.run(zoo.image()).ran_locally for _ in range(2)) and in_use(split) == late.url
 
 
 def test_servers_with_different_versions_each_give_their_own_whole_answer(tiny, retrained):
