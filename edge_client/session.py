@@ -24,7 +24,8 @@ from edge_client.network.remote import Remote
 from edge_client.network.transport import Deadline, within
 from edge_client.routing.deadlines import NO_FALLBACK
 from edge_client.routing.records import REFUSALS
-from edge_client.routing.router import Router, Setup
+from edge_client.routing.router import Router
+from edge_client.routing.setup import Setup
 from shared import wire
 from shared.codecs import SOURCE, codec_named
 from shared.errors import CutlineError, DeadlineExceeded, TooLarge

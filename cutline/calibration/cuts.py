@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from dag.planning.plan import Pass
 from shared import codecs
 
 _MAX_CUTS = 14
+_FEW_WEIGHTS = 0.005  # of them all, between two cuts that are as good as one
 _SMALL_BYTES = 4096  # nothing is gained by rounding less than this
 
 
@@ -43,18 +46,28 @@ def promising_cuts(bundle: Bundle) -> list[str]:
             wanted = False
             if here.up.size_bytes > _SMALL_BYTES:
                 chosen.append(here.cut)
-    chosen = _without_repeats(chosen, {one.cut: one.up.size_bytes for one in prefixes})
+    by_cut = {one.cut: one for one in prefixes}
+    chosen = _without_repeats(
+        [by_cut[cut] for cut in chosen if cut in by_cut],
+        lambda one, after: weight_at[after.cut] - weight_at[one.cut] < _FEW_WEIGHTS * weights[-1],
+    )
     half = _MAX_CUTS // 2  # early cuts are the ones that limits ask for, so the later ones are thinned
     return chosen[:half] + chosen[half :: -(-len(chosen[half:]) // half) or 1] if prefixes else []
 
 
-def _without_repeats(cuts: list[str], size_bytes: dict[str, float]) -> list[str]:
-    """A cut that sends as much as the one before can win only where a limit rules that out.
+def _without_repeats(passes: list[Pass], is_next_door: Callable[[Pass, Pass], bool]) -> list[str]:
+    """A cut that sends about as much as the one before can win only where a limit rules that out.
 
-    Of a run of them, as in a transformer, the first, second, fourth and eighth are kept.
+    Of a run of them, as in a transformer, the first, third, seventh and so on are kept.
     """
-    runs = (list(run) for _, run in itertools.groupby(cuts, size_bytes.get))
-    return [cut for run in runs for place, cut in enumerate(run, 1) if place.bit_count() == 1]
+    runs = [passes[:1]]
+    for before, one in itertools.pairwise(passes):
+        if before.cut == INPUT or not math.isclose(one.up.size_bytes, before.up.size_bytes, rel_tol=0.02):
+            runs.append([])
+        elif is_next_door(before, one):
+            runs[-1].pop()
+        runs[-1].append(one)
+    return [one.cut for run in runs for place, one in enumerate(run, 2) if place.bit_count() == 1]
 
 
 def _detector_cuts(bundle: Bundle) -> list[str]:

@@ -31,6 +31,8 @@ _FEATURE_CODECS = [CODECS[name] for name in ("float16", "q8", "q6", "q5", "q4", 
 _IMAGE_CODECS = [codec for codec in CODECS.values() if codec.for_images and not codec.exact]
 # Beside a lower precision's own noise, the finer ones cost bytes and gain nothing.
 _COARSE_CODECS = ("q6", "q4", "q3", "q2", "jpeg98", "jpeg95", "jpeg90", "jpeg75")
+# Beside their noise, a lower precision adds little, so at an inner cut float32 is given its figures.
+_COARSEST_CODECS = ("q4", "q3", "q2")
 _SCORED_SAMPLES = 24  # show what a detector usually scores
 
 Leaves = Sequence[torch.Tensor]
@@ -122,7 +124,7 @@ class Calibrator:
         """At `cuts`, and with all of the model on the device at each lower precision."""
         cuts = sorted([*cuts, self._bundle.cut(OUTPUT)], key=lambda cut: len(cut.device))
         trials = [trial for cut in cuts if self.metric != "none" for trial in self._try(cut)]
-        # At an inner cut, a lower precision at one end has the figures of both ends, whose noise is the same and more.
+        # At an inner cut, a lower precision at fewer ends has the figures of both, whose noise is the same and more.
         trials += [
             trial.model_copy(update={"precisions": one})
             for trial in trials
@@ -130,6 +132,7 @@ class Calibrator:
             for one in (
                 Precisions(device=trial.precisions.device),
                 Precisions(server=trial.precisions.server),
+                *[Precisions()] * (trial.codec in _COARSEST_CODECS),
             )
         ]
         found, used = self._found, {precision for trial in trials for precision in trial.precisions}
@@ -189,10 +192,15 @@ class Calibrator:
             if both & {*precisions} and FLOAT32 in precisions:
                 continue
             is_rounded = self._drafters.keys() & {*precisions}
+            is_given = both and precisions == Precisions()
             yield from [(RAW, precisions)] * (precisions != Precisions())
-            yield from (
-                (codec, precisions) for codec in lossy if not is_rounded or codec.name in _COARSE_CODECS
-            )
+            for codec in lossy:
+                if (
+                    codec.name in _COARSE_CODECS
+                    if is_rounded
+                    else not (is_given and codec.name in _COARSEST_CODECS)
+                ):
+                    yield codec, precisions
 
     def _tally(self) -> Tally:
         meaning = self._bundle.manifest.meaning

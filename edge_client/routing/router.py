@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from dag.graph.cuts import Cut
 from dag.graph.nodes import OUTPUT, Value
 from dag.planning.costs import Costs, Payload
 from dag.planning.plan import Pass, Plan
@@ -23,12 +22,12 @@ from edge_client.routing.auditor import Auditor
 from edge_client.routing.deadlines import Traffic
 from edge_client.routing.estimates import Estimates
 from edge_client.routing.health import Health
-from edge_client.routing.limits import MemoryLimit, RequestLimit
+from edge_client.routing.limits import RequestLimit
 from edge_client.routing.records import OWN_FAULTS, REFUSALS, Change, Decision, Record, Size, Use
 from edge_client.routing.selection import MARGIN, Selection
+from edge_client.routing.setup import Setup
 from edge_client.routing.sharing import MAX_IN_FLIGHT, SharingPlanner, most_in_flight
 from shared.calibration import Drift
-from shared.codecs import Codec
 from shared.errors import CutlineError, ReplayDiverged, TooLarge, WeightsMismatch
 from shared.messages import Audited
 from shared.options import Goal
@@ -36,28 +35,6 @@ from shared.options import Goal
 log = logging.getLogger("cutline")
 
 _SERVER_IS_WELL = (*REFUSALS, *OWN_FAULTS, ReplayDiverged)
-
-
-class Setup(NamedTuple):
-    """What a router may choose from. `cut` and `codec` pin that half of the choice, and `fixed` all of it."""
-
-    goal: Goal
-    cut: Cut | None = None
-    codec: Codec | None = None
-    can_finish: bool = True  # whether the device may run the whole model, on an input like the example
-    memory: MemoryLimit | None = None
-    is_loaded: Callable[[Pass], bool] = lambda one: True
-    fixed: Plan | None = None
-    has_peers: bool = False  # other servers that it is compared with
-
-    @property
-    def adaptive(self) -> bool:
-        has_choice = self.cut is None or (self.codec is None and not self.cut.local)
-        return self.fixed is None and (has_choice or self.goal.min_agreement is not None)
-
-    @property
-    def watches_link(self) -> bool:
-        return self.adaptive or self.has_peers
 
 
 class Router:

@@ -13,7 +13,8 @@ from edge_client.jobs import Prober, Replanner
 from edge_client.network.remote import Trip
 from edge_client.routing.deadlines import PINNED, Traffic
 from edge_client.routing.records import Record, Size
-from edge_client.routing.router import Router, Setup
+from edge_client.routing.router import Router
+from edge_client.routing.setup import Setup
 from edge_client.session import Session
 from shared import wire
 from shared.codecs import RAW

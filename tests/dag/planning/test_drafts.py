@@ -12,7 +12,8 @@ from dag.planning.report import make_plan
 from dag.planning.timing import Conditions
 from edge_client.network.remote import Trip
 from edge_client.routing.records import Record, Size
-from edge_client.routing.router import Router, Setup
+from edge_client.routing.router import Router
+from edge_client.routing.setup import Setup
 from shared.calibration import Calibration, Precisions, Threshold, Trial
 from shared.errors import Unavailable
 from shared.messages import Engine
