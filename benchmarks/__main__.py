@@ -38,7 +38,7 @@ TIMED = {
     "adaptation": [photos, traces],
     "streams": [photos],
     "server_load": [],
-    "fairness": [],
+    "fairness": [photos],
     "study": [],
     "rollout": [photos],
     "tasks": [photos],

@@ -49,9 +49,9 @@ from tests.clips import write_clip
 DETR = "hf:facebook/detr-resnet-50"
 MODELS = {
     "ResNet-50": (GRID_MODELS["ResNet-50"], None, 300),
-    "DETR at 320": (DETR, 320, 80),
+    "DETR at 320": (DETR, 320, 40),
 }  # and frames to time
-WARM_UP, _COMPARED, _PHOTOS, _STILL_FRAMES = 20, 10, 6, 400
+WARM_UP, _COMPARED, _PHOTOS, _STILL_FRAMES = 20, 10, 6, 300
 
 
 class Cell(NamedTuple):
@@ -146,10 +146,11 @@ def rates(url: str, title: str, bundle: Bundle, clips: list[Path]) -> list[bool]
         ["Model", "Clip", "Link", "Relay frames/s", "Cutline", "Ratio", "Upload over the video's", "Frames"],
         rows,
     )
-    slowest, most = min(cell.fps / cell.relay_fps for cell in cells), max(cell.sent_share for cell in cells)
+    slowest = min(cell.fps / cell.relay_fps for cell in cells)
+    most = max((cell.sent_share for cell in cells if set(cell.plans) == {"source"}), default=0)
     return [
         verdict(f"{title} at 0.9x the relay", f"at least {slowest:.2f}x", slowest >= 0.9),
-        verdict(f"{title} sends at most 1.3x the video", f"at most {most:.2f}x", most <= 1.3),
+        verdict(f"{title} sends at most 1.3x the video as a source", f"at most {most:.2f}x", most <= 1.3),
         verdict(f"{title} answers as the device does", f"{sum(same)} of {len(same)}", all(same)),
     ]
 

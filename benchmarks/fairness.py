@@ -10,17 +10,25 @@ import tempfile
 import time
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import uvloop
 
-from benchmarks.rig import GRID_MODELS, become_device, bundle_for, one_core_server, print_table, verdict
+from benchmarks.rig import (
+    GRID_MODELS,
+    become_device,
+    bundle_for,
+    one_core_server,
+    photos,
+    print_table,
+    verdict,
+)
 from benchmarks.server_load import Case, Pool, Workload
 from shared.tokens import add_token
 
 _POLITE, _POLITE_LOAD, _FLOOD = 9, 0.3, 10  # the loads are shares of the server's capacity
 _TURNS, _TURN_S = 3, 10
-_CUT = "input"
 
 
 async def _send(port: int, case: Case, per_s: float, seed: int) -> list[tuple[str, float]]:
@@ -49,7 +57,7 @@ async def _turn(port: int, cases: list[Case], rates: list[float], turn: int) -> 
 def main() -> None:
     become_device()
     bundle = bundle_for(GRID_MODELS["ResNet-18"])
-    workload = Workload(bundle, _CUT, _POLITE + 1)
+    workload = Workload(bundle, "input", photos=photos(Path(sys.argv[1]), bundle, _POLITE + 1))
     capacity = workload.bare_per_s(2)
     polite, flood = {"Alone": [], "Beside the flood": []}, Counter[str]()
     with tempfile.TemporaryDirectory() as home:

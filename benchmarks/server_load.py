@@ -66,18 +66,27 @@ def _close(got: torch.Tensor, expected: torch.Tensor) -> bool:
 
 
 class Workload:
-    """Random tensors at a cut, different for every client, and the server's engine in this process."""
+    """Random tensors at a cut, different for every client, and the server's engine in this process.
 
-    def __init__(self, folder: Path, cut_name: str, clients: int = CLIENTS) -> None:
+    With `photos`, the clients send those instead, packed as a device packs them.
+    """
+
+    def __init__(
+        self, folder: Path, cut_name: str, clients: int = CLIENTS, photos: Sequence[Any] = ()
+    ) -> None:
         bundle = Bundle(folder)
         cut, engine, example = bundle.cut(cut_name), open_backend(bundle), to_tensors(bundle.example_inputs())
         self._shapes = [list(leaf.shape) for leaf in example]
         crossing = engine.part(bundle.inputs, cut.crossing)(example, self._shapes)
         self._tail = engine.part(cut.crossing, cut.returned)
-        self._inputs = [[torch.rand_like(leaf) for leaf in crossing] for _ in range(clients)]
+        self._inputs = [[one] for one in photos] or [
+            [torch.rand_like(leaf) for leaf in crossing] for _ in range(clients)
+        ]
         self.cases = []
         for values in self._inputs:
-            tensors = [codecs.encode(to_array(value), codecs.RAW) for value in values]
+            tensors = [
+                codecs.encode(to_array(value), codecs.PIXELS if photos else codecs.RAW) for value in values
+            ]
             request = wire.Request(
                 fingerprint=bundle.fingerprint, cut=cut_name, shapes=self._shapes, tensors=tensors
             )

@@ -59,6 +59,8 @@ class Scheduler:
             self.bytes.fits(sender, more_bytes, most_bytes)
             and self.places.fits(sender, 1, settings.max_queue + 1)
         ):
+            with self._wake:
+                self._jobs.overflowed(sender)
             raise Overloaded(
                 "The server's queue is full.", max(1, math.ceil(self.waiting * self._job_ms / 1000))
             )
@@ -103,9 +105,10 @@ class Scheduler:
 
     def _run_next(self) -> bool:
         with self._wake:
-            self._wake.wait_for(lambda: self.waiting or self._closed)
-            if not self.waiting:
-                return False
+            while (pause_s := self._jobs.ready_in_s()) != 0:
+                if pause_s is None and self._closed:
+                    return False
+                self._wake.wait(pause_s)
             taken = self._take_batch()
         with self.running:
             started = time.perf_counter()

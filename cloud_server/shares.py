@@ -16,6 +16,9 @@ from cloud_server.jobs import Job
 
 _CONVERTERS = 2  # a large photo takes hundreds of megabytes
 _COMPANY_S = 10  # for this long after another's request, a sender is taken not to be alone
+# A sender that overflows the queue beside others then waits this many times its own time between jobs.
+# Otherwise one of its jobs would be running whenever another's came.
+_REST, _OVERFLOW_S = 3, 1.0
 
 Value = TypeVar("Value")
 
@@ -53,6 +56,8 @@ class FairQueue:
         self._waiting: dict[str, deque[Job]] = {}
         self._used_ms: dict[str, float] = {}
         self._now_ms = 0.0  # what the sender that is being served had used; a newcomer starts there
+        self._overflowed_at: dict[str, float] = {}
+        self._rests_until: dict[str, float] = {}
         self._last_sender, self._changed_at = "", -math.inf
 
     @property
@@ -75,14 +80,32 @@ class FairQueue:
             self.length -= 1
             if not jobs:
                 del self._waiting[job.sender]
+                self._overflowed_at.pop(job.sender, None)
+                self._rests_until.pop(job.sender, None)
         return is_there
 
+    @property
+    def _has_company(self) -> bool:
+        return time.monotonic() - self._changed_at < _COMPANY_S
+
+    def overflowed(self, sender: str) -> None:
+        if sender in self._waiting:
+            self._overflowed_at[sender] = time.monotonic()
+
+    def ready_in_s(self) -> float | None:
+        """None while nothing is waiting."""
+        now = time.monotonic()
+        return min((max(self._rests_until.get(one, 0) - now, 0) for one in self._waiting), default=None)
+
     def take(self) -> Job:
-        sender = min(self._waiting, key=lambda one: (self._used_ms[one], self._waiting[one][0].arrived))
-        self._now_ms, job = self._used_ms[sender], self._waiting[sender][0]
+        now = time.monotonic()
+        awake = (one for one in self._waiting if self._rests_until.get(one, 0) <= now)
+        sender = min(awake, key=lambda one: (self._used_ms[one], self._waiting[one][0].arrived))
+        self._now_ms, job = max(self._used_ms[sender], self._now_ms), self._waiting[sender][0]
         self._used_ms = {
             one: ms for one, ms in self._used_ms.items() if ms >= self._now_ms or one in self._waiting
         }
+        self._used_ms[sender] = self._now_ms
         self.remove(job)
         return job
 
@@ -92,14 +115,17 @@ class FairQueue:
         Where each row of a batch `is_costly`, nobody is made to wait for another's backlog.
         """
         queues = list(self._waiting.items())
-        if is_costly and time.monotonic() - self._changed_at < _COMPANY_S:
+        if is_costly and self._has_company:
             queues = [(sender, jobs) for sender, jobs in queues if len(jobs) == 1 and sender != first.sender]
         turns = zip_longest(*(jobs for _, jobs in queues))
         return [job for turn in turns for job in turn if job and first.batches_with(job)]
 
     def charge(self, jobs: list[Job], each_ms: float) -> None:
+        now = time.monotonic()
         for job in jobs:
             self._used_ms[job.sender] = self._used_ms.get(job.sender, self._now_ms) + each_ms
+            if self._has_company and now - self._overflowed_at.get(job.sender, -math.inf) < _OVERFLOW_S:
+                self._rests_until[job.sender] = now + _REST * each_ms / 1000
         if not self._waiting:
             self._used_ms.clear()
 

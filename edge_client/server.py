@@ -70,3 +70,5 @@ class Server:
         with self._swapping:
             if self.versions and self.session.bundle:
                 self.session.bundle.close()
+        if self.versions:
+            self.versions.peers = list

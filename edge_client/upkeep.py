@@ -54,3 +54,8 @@ class Upkeep:
         """Close the remote first, or this waits for whatever is under way."""
         self._stopped.set()
         self._thread.join()
+        del (
+            self._current,
+            self._jobs,
+            self._quick,
+        )  # they lead back to the owner, which would then wait for a collection

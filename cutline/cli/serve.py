@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import os
 import threading
 import time
 from contextlib import suppress
@@ -48,4 +47,4 @@ def _exit_with(parent: int) -> None:
         process = psutil.Process(parent)
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.5)
-    os._exit(0)
+    psutil.Process().kill()

@@ -150,10 +150,12 @@ def _main() -> None:
             threading.Thread(target=proxy.accept, daemon=True).start()
         elif order["shaping"]:
             proxy.reshape(Shaping(**order["shaping"]))
-        print(json.dumps([proxy.listener.getsockname()[1], proxy.up_bytes]), flush=True)
+        os.write(
+            sys.stdout.fileno(),
+            json.dumps([proxy.listener.getsockname()[1], proxy.up_bytes]).encode() + b"\n",
+        )
 
 
 if __name__ == "__main__":
     with suppress(BrokenPipeError):  # its owner has gone
         _main()
-    os._exit(0)

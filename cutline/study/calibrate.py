@@ -111,7 +111,7 @@ def _drafts(bundle: Bundle, found: Calibration, placement: Placement) -> list[Dr
     if not any(trial.low >= _LEVEL or _redone(trial, found) is not None for trial in found.trials):
         return []
     device = open_folder(
-        bundle.folder, None, ClientOptions.of(**dict(placement), min_agreement=_LEVEL, edge="this machine")
+        bundle.folder, None, ClientOptions.of(**dict(placement), min_agreement=_LEVEL, edge="local")
     )
     device.check_precisions()
     profile, names, drafts = device.measure(), block_names(bundle.graph), []

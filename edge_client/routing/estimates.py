@@ -58,8 +58,8 @@ class Estimates:
         self._down_over_up: float | None = None
         self.rtt_ms = 300.0
         self._pings: deque[float] = deque(maxlen=3)
-        self._queue, self._device, self.server = Typical(0), Typical(1), Typical(1)
-        self.link_timed_at = self._device_timed_at = self._doubted_at = -math.inf
+        self._queue, self.device, self.server = Typical(0), Typical(1), Typical(1)
+        self.link_timed_at = self.device_timed_at = self._doubted_at = -math.inf
         self.rtt_in_doubt = False
         self.rate_in_doubt = False  # one slow upload may be a pause, and not a slower link
         self.decoding = Typical(1)  # the time that pictures take to decode, over the first guess
@@ -76,7 +76,7 @@ class Estimates:
         rate = max(8e-3 / ms_per_byte, _SLOWEST_MBPS)
         down = max(rate / self._down_over_up, _SLOWEST_MBPS) if self._down_over_up else None
         link = Link(bandwidth_mbps=rate, rtt_ms=self.rtt_ms, downlink_mbps=down)
-        machines = self._device.value, self.server.value
+        machines = self.device.value, self.server.value
         return Conditions(link, self._queue.value, *machines, size.factor, size.rows, size.source)
 
     def add_pass(self, record: Record, others: int, quiet: bool, now: float) -> None:
@@ -99,24 +99,20 @@ class Estimates:
         if not _TIMED_MS < profiled_ms < math.inf:
             return True
         factor = taken_ms / profiled_ms
-        if self._is_stale(now) and factor < self._device.value:
-            self._device = Typical(factor)
-        self._device.add(factor)
-        self._device_timed_at = now
-        return 0.8 < factor / self._device.value < 1.25
+        if self._is_stale(now) and factor < self.device.value:
+            self.device = Typical(factor)
+        self.device.add(factor)
+        self.device_timed_at = now
+        return 0.8 < factor / self.device.value < 1.25
 
     def share_device(self, other: Estimates) -> None:
-        self._device, self._device_timed_at, self.decoding = (
-            other._device,
-            other._device_timed_at,
-            other.decoding,
-        )
+        self.device, self.device_timed_at, self.decoding = other.device, other.device_timed_at, other.decoding
 
     def add_decoding(self, taken_ms: float, guessed_ms: float) -> None:
-        self.decoding.add(taken_ms / max(guessed_ms * self._device.value, 1e-3))
+        self.decoding.add(taken_ms / max(guessed_ms * self.device.value, 1e-3))
 
     def _is_stale(self, now: float) -> bool:
-        return self._device.value > _SLOWED and now - self._device_timed_at > _STALE_S
+        return self.device.value > _SLOWED and now - self.device_timed_at > _STALE_S
 
     def doubts_device(self, now: float) -> bool:
         """True once in a while, for as long as a slowed device goes untimed."""

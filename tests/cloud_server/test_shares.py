@@ -55,3 +55,11 @@ def test_one_who_fills_the_room_leaves_the_others_as_much_and_the_total_is_bound
     assert sum(enter(f"polite {index}") for index in range(100)) == 8
     room.add("hog", -1)
     assert not enter("hog") and enter("late")
+
+
+def test_one_who_overflows_the_queue_rests_between_jobs_unless_it_is_alone():
+    for senders, rests in (("aaa", False), ("aaab", True)):
+        queue = queue_of(senders)
+        queue.overflowed("a")
+        served(queue, len(set(senders)), {"a": 60_000})
+        assert bool(queue.ready_in_s()) == rests

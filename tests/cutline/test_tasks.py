@@ -81,7 +81,7 @@ def test_detection(example, cli, tmp_path):
     ):
         Image.open(PHOTO).convert("RGB").resize(size).save(tmp_path / f"photos/{name}.jpg", exif=exif)
     with example("Detect objects", DETR, [model, processor]) as (url, printed, _):
-        assert "4 cat" in printed[0] and "Agreement (boxes)" in printed[1]
+        assert "4 cat" in printed[0] and printed[1].startswith("Calibrated detr on 3 samples.")
         lines = cli(
             "infer", "photos", "--server", url, "--model", "detr", "--json", "--cut", "model.backbone"
         ).stdout

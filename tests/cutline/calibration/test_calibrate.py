@@ -89,7 +89,7 @@ def test_calibration_reaches_a_running_server_and_loss_stays_opt_in(cli, tiny, t
         np.save(tmp_path / "samples" / f"{seed}.npy", zoo.image(seed).numpy())
     (tmp_path / "samples" / "broken.png").write_text("?")
     with ServerProcess(folder) as server:
-        result = cli("calibrate", folder, tmp_path / "samples", "--json")
+        result = cli("calibrate", folder, tmp_path / "samples", "--cuts", "input,block", "--json")
         calibration = json.loads(result.stdout)
         assert calibration["samples"] == 30 and "30 samples are too few" in result.stderr
         sizes = {
