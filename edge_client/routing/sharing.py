@@ -42,9 +42,11 @@ class SharingPlanner(Planner):
 
     def pace(self, plan: Plan, now: Conditions) -> Pace:
         sent_ms, times = super().score(plan, now), plan_times(plan, now)
+        if plan.first.local:  # `alone` is chosen by these scores
+            return Pace(sent_ms)
         local_ms = self._local_ms * now.device_factor * now.size_factor
         local_ms += now.source.device_ms * now.device_factor if now.source else 0
-        if plan.first.local or not sent_ms or not local_ms or math.inf in (sent_ms, local_ms):
+        if not sent_ms or not local_ms or math.inf in (sent_ms, local_ms):
             return Pace(sent_ms)
         idle_share = 1 - times.busy_ms / sent_ms
         backlog = math.ceil((local_ms + times.total_ms) / sent_ms - 0.5)

@@ -238,6 +238,16 @@ def test_the_commands_show_a_drafts_redos(cli, served, model, tmp_path):
     assert 0 < row["redo_share"] < 0.6 and row["agreement"] > 0.97
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"fallback": False}, {"keep_input": True}, {"objective": "throughput"}, {"cut": CUT}],
+    ids=str,
+)
+def test_a_stream_keeps_its_level(served, model, options):
+    with cutline.connect(served.url, "tiny", min_agreement=LEVEL, device="cpu", **options) as split:
+        assert agreement(model, torch.cat(list(split.stream(x[None] for x in UNSEEN)))) >= LEVEL
+
+
 def other_kind(x):
     """Far outside the samples' range, so that int8 clips them and is confidently wrong."""
     return x * 30 + 40
