@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -88,7 +89,7 @@ def margins_in(scores: Any) -> np.ndarray:
     """How far each row's best class leads the next. It is 0 where the scores are not numbers."""
     best = np.partition(to_numpy(scores).astype(np.float32, copy=False), -2, axis=1)[:, -2:]
     with np.errstate(invalid="ignore"):
-        return np.nan_to_num(best[:, 1] - best[:, 0], nan=0)
+        return np.minimum(np.fmax(best[:, 1] - best[:, 0], 0), np.finfo(np.float32).max)
 
 
 def margin_errors(exact: Any, draft: Any) -> np.ndarray:
@@ -109,17 +110,29 @@ def input_traits(leaves: Sequence[Any]) -> list[float]:
     planes = first.reshape(-1, first.shape[-2], first.shape[-1])[:3]
     sample = planes[:, :: max(planes.shape[1] // _SAMPLED_ROWS, 1)].astype(np.float32)
     with np.errstate(all="ignore"):
-        steps = np.diff(sample[0])
-        spread, grain, fine = (
-            float(one) + 1e-6
-            for one in (sample[0].std(), np.abs(steps).mean(), np.abs(np.diff(steps)).mean())
-        )
-        colour = float((sample[0] - sample[-1]).std()) / spread + 0.01
-        return np.nan_to_num(
-            [sample.mean(), *np.log([spread, grain / spread, fine / grain, colour])], posinf=1e9, neginf=-1e9
-        ).tolist()
+        steps = sample[0, :, 1:] - sample[0, :, :-1]
+        grain, fine = (_mean(np.abs(one)) + 1e-6 for one in (steps, steps[:, 1:] - steps[:, :-1]))
+        spread = _spread(sample[0]) + 1e-6
+        colour = _spread(sample[0] - sample[-1]) / spread + 0.01
+        return _finite([_mean(sample), *np.log([spread, grain / spread, fine / grain, colour]).tolist()])
 
 
 def score_traits(scores: Any) -> list[float]:
     with np.errstate(all="ignore"):
-        return np.nan_to_num([np.log(to_numpy(scores)[0].std(dtype=float) + 1e-9)]).tolist()
+        return _finite([math.log(_spread(to_numpy(scores)[0].astype(float)) + 1e-9)])
+
+
+# These run in every call. On a slow device NumPy's own `mean`, `std` and `nan_to_num` cost a tenth of a small model.
+
+
+def _mean(values: np.ndarray) -> float:
+    return float(np.add.reduce(values, None)) / values.size
+
+
+def _spread(values: np.ndarray) -> float:
+    away = values - _mean(values)
+    return math.sqrt(_mean(away * away))
+
+
+def _finite(traits: list[float]) -> list[float]:
+    return [0.0 if math.isnan(one) else min(max(one, -1e9), 1e9) for one in traits]

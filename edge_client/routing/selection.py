@@ -12,8 +12,10 @@ from dag.planning.timing import Conditions
 from shared.options import Link
 
 MARGIN = 0.9  # a new plan must cost less than this share of the current one, so that ties do not flap
-_DRIFT, _SEARCH_EVERY_S = 1.05, 1.0  # look again once an estimate has moved this much; search no more often
-_JUMP = 1.25  # a call itself looks again only after a larger move, since that costs it time
+# Planning takes a slow device as long as a call, and a link's estimates never rest. So the further they have moved,
+# the more is done: a call compares the few contenders after a jump, and all plans that are ready after a leap.
+_DRIFT, _JUMP, _LEAP = 1.05, 1.25, 2.0
+_SEARCH_EVERY_S, _AFTER_DRIFT_S = 1.0, 5.0  # the least time between searches, after a leap and without one
 
 State = tuple[float, ...]
 
@@ -46,10 +48,14 @@ class Selection:
     searched_for: State = ()
     searched_at: float = -math.inf
     compared_for: State = ()
+    contenders: tuple[Plan, ...] = ()  # the best that was ready then, for each cut and codec
+
+    def _ranked(self, now: Conditions, passes: Test) -> list[Plan]:
+        known = (*filter(passes, filter(None, [self.current, self.wanted])), *self.planner.plans(now, passes))
+        return sorted(known, key=lambda one: self.planner.score(one, now))
 
     def best(self, now: Conditions, passes: Test) -> Plan | None:
-        known = (*filter(passes, filter(None, [self.current, self.wanted])), *self.planner.plans(now, passes))
-        return min(known, key=lambda one: self.planner.score(one, now), default=None)
+        return next(iter(self._ranked(now, passes)), None)
 
     def beats_current(self, other: Plan, now: Conditions, suits: Test, margin: float = MARGIN) -> bool:
         score = self.planner.score
@@ -66,14 +72,21 @@ class Selection:
 
     def is_settled(self, now: Conditions, is_ready: Test, suits: Test) -> bool:
         """Whether `update` would find nothing new, which spares most calls its work."""
-        arrived = self.wanted and is_ready(self.wanted)
-        return not arrived and _is_like(self.compared_for, _state(now), _JUMP) and suits(self.current)
+        if (self.wanted and is_ready(self.wanted)) or not suits(self.current):
+            return False
+        if _is_like(self.compared_for, state := _state(now), _JUMP):
+            return True
+        score = partial(self.planner.score, now=now)
+        return _is_like(self.compared_for, state, _LEAP) and MARGIN * score(self.current) <= min(
+            map(score, self.contenders), default=0
+        )
 
     def update(self, now: Conditions, is_ready: Test, suits: Test) -> None:
         """Move to the best of the few plans that are ready."""
-        ready, self.compared_for = self.best(now, lambda one: is_ready(one) and suits(one)), _state(now)
-        if ready and self.beats_current(ready, now, suits):
-            self.current, self.searched_for = ready, ()
+        ready, self.compared_for = self._ranked(now, lambda one: is_ready(one) and suits(one)), _state(now)
+        self.contenders = tuple({(one.first.cut, one.first.codec): one for one in reversed(ready)}.values())
+        if ready and self.beats_current(ready[0], now, suits):
+            self.current, self.searched_for = ready[0], ()
         if self.wanted and is_ready(self.wanted):
             self.wanted = None
 
@@ -82,7 +95,8 @@ class Selection:
         if not self.used or time_s < self.searched_at + _SEARCH_EVERY_S:
             return False
         self.used, state = False, (*_state(now), margin)
-        if _is_like(self.searched_for, state, _DRIFT):
+        is_soon = time_s < self.searched_at + _AFTER_DRIFT_S and self.searched_for[-1:] == (margin,)
+        if _is_like(self.searched_for, state, _LEAP if is_soon else _DRIFT):
             return False
         self.searched_for, self.searched_at = state, time_s
         return True

@@ -9,6 +9,7 @@ import pytest
 
 from dag.planning.costs import Machine, Payload, bundle_costs
 from dag.planning.plan import Pass
+from dag.planning.planner import Planner
 from edge_client.jobs import Prober, Replanner
 from edge_client.network.remote import Trip
 from edge_client.routing.deadlines import PINNED, Traffic
@@ -117,6 +118,15 @@ def test_noise_around_a_tie_does_not_flap(tiny):
         world.probe()
         cuts.append(world.call())
     assert len(set(cuts)) == 1
+
+
+def test_a_jittery_link_does_not_keep_the_device_planning(tiny, monkeypatch):
+    world, planned, plans = World(tiny, mbps=20), [], Planner.plans
+    monkeypatch.setattr(Planner, "plans", lambda *given: planned.append(world.now) or plans(*given))
+    for mbps in ([20] * 5 + [30] * 5) * 10:
+        world.mbps = mbps
+        assert world.call(after_s=0.1) == "input"
+    assert 0 < len(planned) <= 3
 
 
 def test_calls_that_are_slowed_by_making_engines_move_no_plan(tiny):
