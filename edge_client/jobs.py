@@ -109,7 +109,8 @@ class Replanner:
                 logging.getLogger("cutline").info(
                     "The cut %s could not be made ready: %s", plan.first.cut, error
                 )
-                self._postponed[plan.first.cut] = router.clock() + _POSTPONE_S
+                if not router.health.is_silent:  # which says nothing of this plan
+                    self._postponed[plan.first.cut] = router.clock() + _POSTPONE_S
                 router.give_up()
                 if isinstance(error, REFUSALS):
                     router.server_failed(error)

@@ -72,7 +72,7 @@ class Auditor:
         self._margins: deque[float] = deque(maxlen=_MARGINS)
         self._audits: deque[float] = deque(maxlen=_REPORTED)
         self._unproven = self._exact_calls = 0
-        self._trusted_calls = math.inf
+        self._trusted_calls = self._steady_calls = math.inf
 
     def _calibrated(self, plan: Plan) -> Trial:
         assert plan.first.trial is not None
@@ -82,7 +82,7 @@ class Auditor:
     def _start_afresh(self) -> None:
         for evidence in (self._errors, self._losses, self._margins):
             evidence.clear()
-        self._unproven, self._trusted_calls = _TRIAL_CALLS, 0
+        self._unproven, self._trusted_calls, self._steady_calls = _TRIAL_CALLS, 0, math.inf
 
     def draft_to_try(self, chosen: Plan) -> Plan | None:
         """While drift has stopped the drafts, a few calls still run one, to see when they can come back."""
@@ -90,7 +90,9 @@ class Auditor:
         self._exact_calls = 0 if chosen.first.trial else self._exact_calls + 1
         if chosen.first.trial or self.draft is None or self.drift == Drift():
             return None
-        return Plan(self.draft.first) if self._unproven or self._exact_calls % _TRY_EVERY == 0 else None
+        # Exact calls show by themselves when the margins are no longer crowded.
+        is_due = self._exact_calls % _TRY_EVERY == 0 and (self.drift.errors > 1 or bool(self._losses))
+        return Plan(self.draft.first) if self._unproven or is_due else None
 
     def give_up_trying(self) -> None:
         """That draft cannot be run now. In the end only a fresh start can show how it does."""
@@ -103,7 +105,7 @@ class Auditor:
         if self._traits.have_changed(traits):
             self._start_afresh()
         self._margins.extend(margins)
-        self._trusted_calls += 1
+        self._trusted_calls, self._steady_calls = self._trusted_calls + 1, self._steady_calls + 1
 
     @property
     def is_unproven(self) -> bool:
@@ -128,10 +130,10 @@ class Auditor:
         elif agreement is not None:
             self._losses.append((1 - agreement, max(1 - trial.agreement, (1 - trial.low) / 2)))
 
-    def update(self) -> bool:
-        """Returns whether `drift` has changed. It falls only by two steps or to none, so that it does not flap."""
+    def update(self) -> None:
+        """Planning again is dear, so `drift` falls only after a while, and by two steps or to none."""
         if self._unproven:
-            return False
+            return
         errors = sum(self._errors) / max(len(self._errors), _TRIAL_CALLS)
         errors = errors if errors > _LARGER_ERRORS else 1
         crowding = 1.0
@@ -144,11 +146,10 @@ class Auditor:
         )
         losses = lost / expected if lost > _LARGER_ERRORS * expected > 0 else 1
         found, before = Drift(_stepped(errors), _stepped(max(errors * crowding, losses))), self.drift
-        if found == Drift() or any(
-            new > old or new * _STEP**1.5 < old for new, old in zip(found, before, strict=True)
-        ):
-            self.drift = found
-        return self.drift != before
+        pairs = list(zip(found, before, strict=True))
+        has_fallen = found == Drift() or any(new * _STEP**1.5 < old for new, old in pairs)
+        if any(new > old for new, old in pairs) or (has_fallen and self._steady_calls >= _MARGINS):
+            self.drift, self._steady_calls = found, self._steady_calls if found == before else 0
 
     def report(self, is_drafting: bool) -> Audited | None:
         """With Wilson's interval."""

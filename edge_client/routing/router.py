@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from operator import lt
 from typing import Literal
 
 from dag.graph.nodes import OUTPUT, Value
 from dag.planning.costs import Costs, Payload
-from dag.planning.plan import Pass, Plan
+from dag.planning.plan import Check, Pass, Plan
 from dag.planning.planner import Planner, Test
 from dag.planning.timing import Conditions, SourceCost, pass_times, plan_times
 from edge_client.network.remote import Trip
@@ -68,10 +69,11 @@ class Router:
             self.called_at, self.size, self.use, self.is_spare = self.clock(), size, use, False
             plan = self.setup.fixed or self._select(self._selection(use), size)
             tried = self._draft_to_try(plan, size) if change is None else None
+            if self.auditor and self.auditor.is_unproven and plan.first.trial:
+                plan = self._compared(plan)
             if tried:
-                decision = self._decide(tried, size, self.with_tail(), lambda: self.local)._replace(
-                    is_trial=True
-                )
+                decision = self._decide(self._compared(tried), size, self.with_tail(), lambda: self.local)
+                decision = decision._replace(is_trial=True)
             elif change is None or (not plan.first.trial and change.is_before(plan.first.cut)):
                 decision = self._decide(plan, size, self.with_tail(), self._alone)
             elif self._fits(self.local, size):
@@ -101,6 +103,16 @@ class Router:
             self.auditor.give_up_trying()
             return None
         return tried
+
+    def _compared(self, draft: Plan) -> Plan:
+        """A server that gets the exact tensors can compare within the same request, if it takes every row as close."""
+        first, scores = draft.first, self.costs.calibration and self.costs.calibration.scores
+        if scores is None or first.local:
+            return draft
+        every_row = Check(scores, 1e15, 1, 0, 1, self.costs.by_row)
+        exact = (one.first for one in self._selections["call"].planner.exact if one.first.cut == first.cut)
+        plans = (Plan(first, one, every_row) for one in exact)
+        return next((plan for plan in plans if plan.redoes_on_server and self._is_ready(plan)), draft)
 
     def choose_audit(self, draft: Decision, is_aside: bool) -> Decision | None:
         """The exact pass to compare a draft with. If no caller waits for it, that is the one least in the way of calls."""
@@ -338,7 +350,12 @@ class Router:
         assert self.auditor is not None
         with self._lock:
             self.auditor.update()
-            if (drift := self.auditor.drift) == self._drift:
+            drift, plans = (
+                self.auditor.drift,
+                [self._local_draft, *(one.current for one in self._selections.values())],
+            )
+            has_fallen = any(map(lt, drift, self._drift))
+            if drift == self._drift or not (has_fallen or any(plan.first.trial for plan in plans)):
                 return
             self._drift, was_drafting = drift, self._is_drafting()
             self.costs = replace(self.costs, calibration=self.auditor.calibration.drifted(drift))
@@ -359,10 +376,10 @@ class Router:
     def _planner(self, kind: type[Planner], goal: Goal) -> Planner:
         """A pinned lossy codec gives way if it can no longer keep the level."""
         planner = kind(self.costs, goal, self.setup.cut, self.setup.codec)
-        is_lost = self._drift != Drift() and not any(
-            not plan.first.local for plan in planner.plans(self._conditions())
-        )
-        return kind(self.costs, goal, self.setup.cut) if is_lost and self.setup.codec else planner
+        may_be_lost = self.setup.codec and self._drift != Drift()
+        if may_be_lost and all(plan.first.local for plan in planner.plans(self._conditions())):
+            return kind(self.costs, goal, self.setup.cut)
+        return planner
 
     def _is_drafting(self) -> bool:
         return bool(self.plan and self.plan.first.trial) and any(

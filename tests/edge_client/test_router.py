@@ -160,6 +160,17 @@ def test_a_plan_whose_engines_cannot_be_made_is_put_off(tiny):
     assert asked[:19] == [[]] * 19 and asked[-1] == ["input"]
 
 
+def test_a_plan_whose_engines_were_cut_off_by_silence_is_tried_once_the_server_is_back(tiny):
+    world = World(tiny, mbps=2)
+    world.mbps, world.loaded = 20, False
+    world.probe()
+    world.making = lambda: world.router.server_failed(DeadlineExceeded("Silence.")) or world.warm(None)
+    world.call()
+    world.making = lambda: None
+    world.router.server_found()
+    assert (world.call(), world.wanted) == ("output", ["input"])
+
+
 def test_a_pause_within_one_upload_is_not_a_slow_link(tiny):
     router = World(tiny, mbps=1000).router
     before = router.estimates.conditions(Size()).link.bandwidth_mbps

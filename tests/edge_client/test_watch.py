@@ -85,7 +85,7 @@ def test_times_are_the_videos_own_and_fps_thins_by_them(remote, local, tmp_path)
     assert_answers(thinned, pictures(path)[::3], local)
 
 
-@pytest.mark.parametrize(("degrees", "mirror"), itertools.product((0, 90, 180, 270), (False, True)))
+@pytest.mark.parametrize(("degrees", "mirror"), list(itertools.product((0, 90, 180, 270), (False, True))))
 def test_a_turned_video_is_answered_upright(remote, local, tmp_path, degrees, mirror):
     path = write_clip(tmp_path / "turned.mp4", 3, turn=(degrees, mirror))
     expected = [one.rotate(degrees, expand=True) for one in pictures(path)]
@@ -221,3 +221,15 @@ def test_still_frames_reuse_an_answer_only_with_min_agreement_and_only_for_a_whi
     assert [one.top[0].index for one in predictions] == [one.top[0].index for one in local.watch(path)]
     assert not any(one.result.bytes_sent for one in predictions if one.reused)
     assert_pictures(predictions, pictures(path))
+
+
+def test_an_edge_that_trembles_is_still_and_a_faint_patch_is_not(server):
+    def wall(index):
+        picture = np.full((48, 64, 3), 60, np.uint8)
+        picture[:, 32 + index % 2 :] = 180
+        picture[8:12, 8:12] += np.uint8(16 * (index >= 30))
+        return picture
+
+    with cutline.connect(server.url, "tiny", min_agreement=0.99, cut="output") as split:
+        run = [one.index for one in split.watch(map(wall, range(40))) if not one.reused]
+    assert 30 in run and len(run) < 20
