@@ -183,7 +183,7 @@ def _draw_sweep(
             axes.text(middle, ceiling * 0.04, f"cut: {label}", ha="center", weight="bold")
         elif len(span) > 1:
             axes.text(middle, ceiling * 0.97, label, ha="center", va="top", weight="bold", rotation=90)
-    axes.set_title(f"Predicted at RTT {rtt_ms:g} ms")
+    axes.set_title(f"From these times, at RTT {rtt_ms:g} ms")
     axes.set(xscale="log", xlim=sweep[[0, -1]], ylim=(0, ceiling), xlabel="bandwidth, Mbit/s", ylabel="ms")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.tick_params(axis="x", which="minor", labelbottom=False)

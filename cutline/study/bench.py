@@ -25,12 +25,12 @@ from dag.bundle.calls import Arguments
 from dag.graph.cuts import block_names
 from dag.graph.nodes import INPUT, OUTPUT
 from dag.planning.report import make_plan
-from dag.planning.timing import plan_times
+from dag.planning.timing import Conditions, plan_times
 from dag.tables.sheet import as_cell
 from edge_client.device import Device
 from edge_client.stream import as_arguments
 from shared.errors import BadOption
-from shared.options import ClientOptions, WhatIf, build, names_in
+from shared.options import ClientOptions, Link, WhatIf, build, names_in
 
 _REPEATS, _TRACE_REPEATS = 7, 50
 # A cut is run if its prediction is within this factor of the best. The verdict compares with the ends, so they get more.
@@ -107,7 +107,15 @@ def bench(
             tick()
         notes = [ONE_MACHINE] * (server is None) + list(device.bundle.manifest.notes)
         described = machines(device, is_local=server is None)
-    verdicts = [_verdict(rig, one, [pair for pair in found if pair[0].scenario is one]) for one in scenarios]
+    factors = _speeds(rig, [(case, row) for case, row in found if case in run])
+
+    def as_measured(link: Link) -> Conditions:
+        return replace(rig.conditions(link), **factors)
+
+    verdicts = [
+        _verdict(rig, as_measured, one, [pair for pair in found if pair[0].scenario is one])
+        for one in scenarios
+    ]
     rows = [*(row for _, row in found), *adaptive]
     rows = [
         row | {"measured": row["p50_ms"] is not None}
@@ -123,7 +131,7 @@ def bench(
         verdicts,
         rig.bundle.name,
         described,
-        _draw=partial(draw, rows, scenarios, rig.planner, rig.conditions),
+        _draw=partial(draw, rows, scenarios, rig.planner, as_measured),
     )
 
 
@@ -161,7 +169,12 @@ def _contenders(rig: Bench, cases: Sequence[Case], scenario: Scenario) -> list[C
     ]
 
 
-def _verdict(rig: Bench, scenario: Scenario, found: Sequence[tuple[Case, Row]]) -> Verdict:
+def _verdict(
+    rig: Bench,
+    conditions: Callable[[Link], Conditions],
+    scenario: Scenario,
+    found: Sequence[tuple[Case, Row]],
+) -> Verdict:
     """The planner's choice stands, unless another was clearly quicker. That row is then marked as chosen."""
     run = [(case, row) for case, row in found if row["p50_ms"] is not None]
     winner, row = min(run, key=lambda pair: time_of(pair[1]) * (_CLEAR_WIN if pair[0].chosen else 1))
@@ -169,8 +182,7 @@ def _verdict(rig: Bench, scenario: Scenario, found: Sequence[tuple[Case, Row]]) 
         winner, row = next(pair for pair in run if pair[0].chosen)
     for _, other in found:
         other["chosen"] = other is row
-    factors = _speeds(rig, run)
-    ask = cache(lambda link: make_plan(rig.planner, replace(rig.conditions(link), **factors), runners_up=0))
+    ask = cache(lambda link: make_plan(rig.planner, conditions(link), runners_up=0))
     names = block_names(rig.bundle.graph) | {
         case.cut.key: case.cut.name for case, _ in found if case.cut.key != case.cut.name
     }
