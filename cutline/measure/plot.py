@@ -64,6 +64,7 @@ def draw(
     scenarios: Sequence[Scenario],
     planner: Planner,
     conditions: Callable[[Link], Conditions],
+    slowdown: float,
     kind: str,
 ) -> bytes:
     columns = len(scenarios) if len(scenarios) <= 3 else 2
@@ -75,7 +76,6 @@ def draw(
         figure = require("matplotlib.figure", "plot").Figure(
             (14, bars_inches + lower_inches + 0.4), layout="constrained"
         )
-        slowdown = conditions(scenarios[0].link).device_factor
         device = f", for an emulated device {slowdown:g} times slower than the one measured" * (slowdown != 1)
         figure.suptitle(
             f"{planner.costs.model}: latency by cut{device}", x=0.01, ha="left", size=15, weight="bold"

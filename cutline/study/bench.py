@@ -131,7 +131,7 @@ def bench(
         verdicts,
         rig.bundle.name,
         described,
-        _draw=partial(draw, rows, scenarios, rig.planner, as_measured),
+        _draw=partial(draw, rows, scenarios, rig.planner, as_measured, slowdown),
     )
 
 
