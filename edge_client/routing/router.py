@@ -106,7 +106,7 @@ class Router:
 
     def _compared(self, draft: Plan) -> Plan:
         """A server that gets the exact tensors can compare within the same request, if it takes every row as close."""
-        first, scores = draft.first, self.costs.calibration and self.costs.calibration.scores
+        first, scores = draft.first, self.costs.calibration.scores if self.costs.calibration else None
         if scores is None or first.local:
             return draft
         every_row = Check(scores, 1e15, 1, 0, 1, self.costs.by_row)
