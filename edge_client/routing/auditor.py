@@ -105,7 +105,7 @@ class Auditor:
         if self._traits.have_changed(traits):
             self._start_afresh()
         self._margins.extend(margins)
-        self._trusted_calls, self._steady_calls = self._trusted_calls + 1, self._steady_calls + 1
+        self._trusted_calls += 1
 
     @property
     def is_unproven(self) -> bool:
@@ -132,6 +132,7 @@ class Auditor:
 
     def update(self) -> None:
         """Planning again is dear, so `drift` falls only after a while, and by two steps or to none."""
+        self._steady_calls += 1
         if self._unproven:
             return
         errors = sum(self._errors) / max(len(self._errors), _TRIAL_CALLS)

@@ -217,7 +217,9 @@ def test_still_frames_reuse_an_answer_only_with_min_agreement_and_only_for_a_whi
         predictions = list(split.watch(path))
     run = [one.index for one in predictions if not one.reused]
     assert [one.index for one in predictions] == list(range(90)) and len(run) < 40
-    assert 40 in run and max(np.diff(run)) <= 20 and max(np.diff([index for index in run if index > 60])) <= 8
+    assert 40 in run and max(np.diff(run)) <= 20
+    # The corner gains 2 levels a frame. It may gain 12, and a quarter of its contrast, which stays under 48.
+    assert max(np.diff([index for index in run if index >= 60])) <= 12
     assert [one.top[0].index for one in predictions] == [one.top[0].index for one in local.watch(path)]
     assert not any(one.result.bytes_sent for one in predictions if one.reused)
     assert_pictures(predictions, pictures(path))

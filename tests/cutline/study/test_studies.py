@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from html import unescape
 
 import numpy as np
@@ -128,7 +129,8 @@ def test_no_process_outlives_an_interrupted_bench(tiny, ending):
         "--repeats",
         "9999",
     ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as bench:
+    unignored = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits it ignored
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=unignored) as bench:
         try:
             zoo.eventually(
                 lambda: len(psutil.Process(bench.pid).children()) == 2, 120
@@ -136,7 +138,10 @@ def test_no_process_outlives_an_interrupted_bench(tiny, ending):
             children = psutil.Process(bench.pid).children()
         finally:
             bench.send_signal(ending)
-        assert "Traceback" not in bench.communicate()[1]
+        try:
+            assert "Traceback" not in bench.communicate(timeout=60)[1]
+        finally:
+            bench.kill()
     zoo.eventually(
         lambda: not any(one.is_running() and one.status() != psutil.STATUS_ZOMBIE for one in children)
     )
