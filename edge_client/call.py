@@ -178,9 +178,10 @@ def _exchange(
     """One request, whose reply is expected after `wait_s`."""
     assert session.bundle is not None
     decision, bundle, traffic = record.decision, session.bundle, session.router.traffic
-    (until, has_spare), is_pinned = limits, session.router.setup.cut or not decision.can_finish
-    is_pinned = is_pinned or slot.use == "stream"  # one missed deadline would bring all its frames home
-    allowance = NO_FALLBACK if not (decision.can_finish or has_spare) else PINNED if is_pinned else PLANNED
+    until, has_spare = limits
+    # In a stream, one missed deadline would bring all the frames in flight to the device.
+    is_patient = session.router.setup.cut or not decision.can_finish or slot.use == "stream"
+    allowance = NO_FALLBACK if not (decision.can_finish or has_spare) else PINNED if is_patient else PLANNED
     timeout_s = (
         until - time.perf_counter() if until < math.inf else allowance.seconds(traffic.wait_s + wait_s)
     )

@@ -350,13 +350,11 @@ class Router:
         assert self.auditor is not None
         with self._lock:
             self.auditor.update()
-            drift, plans = (
-                self.auditor.drift,
-                [self._local_draft, *(one.current for one in self._selections.values())],
-            )
-            has_fallen = any(map(lt, drift, self._drift))
-            if drift == self._drift or not (has_fallen or any(plan.first.trial for plan in plans)):
+            if (drift := self.auditor.drift) == self._drift:
                 return
+            plans = [self._local_draft, *(one.current for one in self._selections.values())]
+            if not any(map(lt, drift, self._drift)) and not any(plan.first.trial for plan in plans):
+                return  # it has only grown, and no draft is left to stop
             self._drift, was_drafting = drift, self._is_drafting()
             self.costs = replace(self.costs, calibration=self.auditor.calibration.drifted(drift))
             now, suits = self._conditions(), partial(self._suits, size=self.size)
