@@ -86,6 +86,15 @@ class Trial(BaseModel):
         )
 
 
+class Range(NamedTuple):
+    """What the samples showed of one value around a convolution."""
+
+    low: float  # of the value over its `scales`
+    high: float
+    scales: tuple[float, ...] = ()  # for each channel, if they differ enough in size
+    means: tuple[float, ...] = ()  # of each channel, if a convolution reads it
+
+
 class Answer(BaseModel):
     """Some of what a head makes of the example at a lower precision, and how far that is from float32 (root mean square)."""
 
@@ -99,7 +108,7 @@ class Calibration(BaseModel):
     metric: Literal["top1", "labels", "pixels", "boxes", "l2", "none"]
     samples: int
     trials: list[Trial]
-    ranges: dict[str, tuple[float, float]] = Field(
+    ranges: dict[str, Range] = Field(
         default={},
         description="What quantised engines are made from, by the name of a value in the ONNX graph.",
     )

@@ -157,7 +157,7 @@ def test_a_registered_profile_and_a_calibration_plan_a_draft(http, name, metric)
     calibration = http.get(f"/models/{name}").json()["calibration"]
     stored = json.loads((V2 / name / "calibration.json").read_text())
     assert (Bundle(V2 / name).calibration().metric, calibration["samples"]) == (metric, 120)
-    assert calibration["ranges"] == stored["int8"]["ranges"]
+    assert calibration["ranges"] == {name: [*ends, [], []] for name, ends in stored["int8"]["ranges"].items()}
     trials = calibration["trials"]
     assert sorted(t["sent_bytes"] for t in trials) == sorted(
         t["sent_bytes"] for t in stored["trials"] + stored["precision_trials"]

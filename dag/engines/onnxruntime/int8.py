@@ -17,8 +17,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from dag.engines.onnxruntime.tokens import inputs_of
+from shared.calibration import Range
 
-Ranges = Mapping[str, tuple[float, float]]
+Ranges = Mapping[str, Range]
 
 _CONTRIB = "com.microsoft"
 _BETWEEN_CONVOLUTIONS = ("BatchNormalization", "Relu", "Clip", "Add", "MaxPool")
@@ -102,6 +103,12 @@ def _cancel_errors(kernels: np.ndarray, errors: np.ndarray) -> None:
         rows = rows[np.abs(owed[rows]) > 0]
 
 
+def _by_filter(channels: np.ndarray, groups: int, filters: int) -> np.ndarray:
+    """Of one figure for each input channel, or one for all, those that each of a convolution's filters reads."""
+    rows = channels.reshape(groups if len(channels) > 1 else 1, -1)
+    return rows.repeat(filters // len(rows), axis=0)
+
+
 class _Rewrite:
     """A value may exist as floats, as levels or both, and is converted where a node first needs the other form."""
 
@@ -157,7 +164,7 @@ class _Rewrite:
         return name
 
     def _new_levels(self, name: str) -> list[str]:
-        low, high = min(self._ranges[name][0], 0), max(self._ranges[name][1], 0)
+        low, high = min(self._ranges[name].low, 0), max(self._ranges[name].high, 0)
         step = max(high - low, 1e-12) / 255
         self._levels[name] = [
             f"{name}_levels",
@@ -166,16 +173,26 @@ class _Rewrite:
         ]
         return self._levels[name]
 
+    def _scales(self, name: str) -> np.ndarray:
+        return np.array(self._ranges[name].scales or [1], np.float32)
+
     def _as_levels(self, name: str) -> list[str]:
         if name not in self._levels:
-            levels, *scale = self._new_levels(name)
-            self._add("QuantizeLinear", [name, *scale], levels)
+            (levels, *scale), even = self._new_levels(name), name
+            if self._ranges[name].scales:
+                even, gains = f"{name}_even", 1 / self._scales(name).reshape(-1, 1, 1)
+                self._add("Mul", [name, self._constant(f"{name}_gains", gains)], even)
+            self._add("QuantizeLinear", [even, *scale], levels)
         return self._levels[name]
 
     def _as_floats(self, name: str) -> str:
         if name in self._only_levels:
             self._only_levels.remove(name)
-            self._add("DequantizeLinear", self._levels[name], name)
+            even = f"{name}_even" if self._ranges[name].scales else name
+            self._add("DequantizeLinear", self._levels[name], even)
+            if even != name:
+                scales = self._constant(f"{name}_scales", self._scales(name).reshape(-1, 1, 1))
+                self._add("Mul", [even, scales], name)
         return name
 
     def _sole_user(self, name: str, *op_types: str) -> onnx.NodeProto | None:
@@ -183,15 +200,18 @@ class _Rewrite:
         alone = len(users) == 1 and name not in self._outputs and users[0].input[0] == name
         return users[0] if alone and users[0].op_type in op_types else None
 
-    def _result(self, name: str) -> list[str]:
-        """Levels that end at a range's limits do a following ReLU's work."""
+    def _result(self, name: str) -> str:
+        """The value whose levels a node makes. Levels that end at a range's limits do a following ReLU's work."""
         user = self._sole_user(name, "Relu", "Clip")
-        low, high = self._ranges.get(user.output[0], (1, 1)) if user else (1, 1)
-        if user and low <= 0 <= high:  # levels always include zero, which a Clip may not
+        after = self._ranges.get(user.output[0]) if user else None
+        if (
+            user and after and after.low <= 0 <= after.high
+        ):  # levels always include zero, which a Clip may not
             name = user.output[0]
             self._absorbed.add(name)
         self._only_levels.add(name)
-        return self._new_levels(name)
+        self._new_levels(name)
+        return name
 
     def _convolution(self, node: onnx.NodeProto) -> bool:
         (source, *operands), name = filter(None, node.input), node.output[0]
@@ -209,17 +229,28 @@ class _Rewrite:
                 norm.output[0],
             )
             self._absorbed.add(name)
-        inputs = self._as_levels(source)
+        inputs, made = self._as_levels(source), self._result(name)
+        groups, taps = _attributes(node).get("group", 1), [1] * (weight.ndim - 2)
+        theirs, ours = self._scales(source), self._scales(made)
+        if len(theirs) > 1 or len(ours) > 1:
+            weight = weight * (_by_filter(theirs, groups, len(weight)) / ours[:, None]).reshape(
+                len(weight), -1, *taps
+            )
+            bias = bias / ours
         # A channel whose weights are nearly zero needs a step at which its bias still fits 32 bits.
         levels, step = _rounded(
             weight, self._top, least_step=np.abs(bias) / self.constants[inputs[1]] / 2**30
         )
+        if means := self._ranges[source].means:  # the bias takes back what rounding adds on average
+            errors = (levels * step.reshape(-1, 1, *taps) - weight).reshape(*weight.shape[:2], -1)
+            errors = errors @ np.ones(errors.shape[2], np.float32)
+            bias = bias - (errors * _by_filter(means / theirs, groups, len(weight))).sum(1)
         parts = {"weight": levels, "weight_step": step, "weight_zero": np.zeros(len(step), np.int8)}
         names = [self._constant(f"{name}_{key}", values) for key, values in parts.items()]
         sums = self._constant(
             f"{name}_bias", np.rint(bias / step / self.constants[inputs[1]]).astype(np.int32)
         )
-        result, *scale = self._result(name)
+        result, *scale = self._levels[made]
         self._add("QLinearConv", [*inputs, *names, *scale, sums], result, node.name, **_attributes(node))
         return True
 
@@ -227,7 +258,7 @@ class _Rewrite:
         if not (self._ranges.keys() >= {*node.input, *node.output} and self._only_levels & set(node.input)):
             return False
         inputs = [name for operand in node.input for name in self._as_levels(operand)]
-        result, *scale = self._result(node.output[0])
+        result, *scale = self._levels[self._result(node.output[0])]
         self._add("QLinearAdd", [*inputs, *scale], result, node.name, domain=_CONTRIB)
         return True
 
@@ -272,5 +303,20 @@ class _Rewrite:
     def _multiply(self, node: onnx.NodeProto, rows: np.ndarray, bias: Sequence[str], name: str) -> None:
         levels, step = _rounded(rows, self._top)
         weight = [self._constant(f"{name}_weight", levels.T), self._constant(f"{name}_weight_step", step)]
-        inputs = [self._as_floats(node.input[0]), *weight, "", *bias]
-        self._add("DynamicQuantizeMatMul", inputs, name, node.name, domain=_CONTRIB)
+        source = self._as_floats(node.input[0])
+        if rows.shape[1] <= len(rows):
+            self._add("DynamicQuantizeMatMul", [source, *weight, "", *bias], name, node.name, domain=_CONTRIB)
+            return
+        # A product that narrows follows an activation, where a few tokens are far larger than the others. So each token
+        # gets a range of its own, which halves ViT's error. After a normalisation that gains less than it costs.
+        size, largest, peak, even, product = (
+            f"{name}_{part}" for part in ("size", "largest", "peak", "even", "product")
+        )
+        self._add("Abs", [source], size)
+        self._add("ReduceMax", [size, self._constant("last_axis", np.array([-1], np.int64))], largest)
+        self._add("Add", [largest, self._constant("least_peak", np.array(1e-20, np.float32))], peak)
+        self._add("Div", [source, peak], even)
+        self._add("DynamicQuantizeMatMul", [even, *weight], product, node.name, domain=_CONTRIB)
+        self._add("Mul", [product, peak], f"{name}_sums" if bias else name)
+        if bias:
+            self._add("Add", [f"{name}_sums", *bias], name)

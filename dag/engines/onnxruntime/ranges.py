@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import math
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import networkx as nx
 import numpy as np
 import onnx
 
@@ -14,14 +15,25 @@ from dag.engines.onnxruntime.int8 import ranged_values, to_int8, uses_int8
 from dag.engines.onnxruntime.session import OnnxPart
 from dag.engines.trust import short
 from dag.graph.sizes import holds
+from shared.calibration import Range
 
 _SAMPLES = 32  # more only widen the ranges for the rarest values, which coarsens all others
 _FEWEST_SAMPLES, _PASS_BYTES = 8, 800_000_000
+# A channel's scale is a power of its share of the largest. A higher power, or a smaller share, makes the weights coarse.
+_POWER, _LEAST_SHARE = 0.5, 1 / 16
+_OVERSHOOT = 1.25  # how far a sample may pass the range that the other samples would give its channel
+_WORTHWHILE = 0.8  # scales that are nearer to 1 on average are left out
 
 
-def int8_ranges(
-    graph: OnnxGraph, samples: Sequence[Sequence[Any]], threads: int
-) -> dict[str, tuple[float, float]] | None:
+class _Channels(NamedTuple):
+    """Of one value, each by sample and then by channel. One that is not a stack of pictures has one channel."""
+
+    lows: np.ndarray
+    highs: np.ndarray
+    means: np.ndarray
+
+
+def int8_ranges(graph: OnnxGraph, samples: Sequence[Sequence[Any]], threads: int) -> dict[str, Range] | None:
     """None if ONNX Runtime cannot run the samples, or nothing in the model can use int8."""
     bundle = graph.bundle
     guards = bundle.manifest.onnx_guards
@@ -31,7 +43,7 @@ def int8_ranges(
     if not usable:
         return None
     whole = graph.slice(bundle.inputs, bundle.graph.outputs)
-    ranged, ranges = list(ranged_values(whole.graph)), dict[str, tuple[float, float]]()
+    ranged, seen = list(ranged_values(whole.graph)), defaultdict[str, list[np.ndarray]](list)
     # A large picture's values would take gigabytes at once, so it takes several passes, over fewer samples.
     passes = (
         1
@@ -48,11 +60,71 @@ def int8_ranges(
         for leaves in picked:
             made = part([leaf.numpy(force=True) for leaf in leaves], [leaf.shape for leaf in leaves])
             for name, values in zip(names, made, strict=True):
-                finite, (low, high) = np.isfinite(values), ranges.get(name, (math.inf, -math.inf))
-                ranges[name] = (
-                    float(values.min(initial=low, where=finite)),
-                    float(values.max(initial=high, where=finite)),
-                )
-    ranges = {name: (short(low), short(high)) for name, (low, high) in ranges.items() if low <= high}
+                if values.size and np.isfinite(figures := _figures(values)).all():
+                    seen[name].append(figures)
+    ranges = _ranges(whole.graph, {name: _channels(figures) for name, figures in seen.items()})
     to_int8(whole, ranges, graph.reader())
     return ranges if uses_int8(whole) else None
+
+
+def _figures(values: np.ndarray) -> np.ndarray:
+    rows = values.reshape(*values.shape[:2], -1) if values.ndim == 4 else values.reshape(1, 1, -1)
+    return np.array([rows.min((0, 2)), rows.max((0, 2)), rows.mean((0, 2))], np.float32)
+
+
+def _channels(figures: Sequence[np.ndarray]) -> _Channels:
+    return _Channels(*np.stack(figures, axis=1))
+
+
+def _ranges(graph: onnx.GraphProto, seen: dict[str, _Channels]) -> dict[str, Range]:
+    users = defaultdict[str, list[onnx.NodeProto]](list)
+    for node in graph.node:
+        for name in node.input:
+            users[name].append(node)
+
+    def is_only_for(name: str, *op_types: str) -> bool:
+        return len(users[name]) == 1 and users[name][0].op_type in op_types
+
+    # These nodes work on the levels themselves, so the values on both sides need the same scales.
+    tied = nx.Graph()
+    tied.add_nodes_from(seen)
+    for node in graph.node:
+        if node.op_type in ("Add", "Relu", "Clip", "MaxPool"):
+            nx.add_path(tied, [name for name in (*node.input, node.output[0]) if name in seen])
+    lows = {name: one.lows.min(0) for name, one in seen.items()}
+    for node in graph.node:
+        if node.op_type == "Add" and is_only_for(node.output[0], "Relu") and seen.keys() >= set(node.input):
+            # Before a ReLU, a term that is too negative for the other to outweigh needs no levels.
+            for name, other in (node.input, node.input[::-1]):
+                if is_only_for(name, "Add") and lows[name].shape == lows[other].shape:
+                    lows[name] = np.maximum(lows[name], -seen[other].highs.max(0))
+    clipped, ranges = {node.output[0] for node in graph.node if node.op_type == "Clip"}, {}
+    for group in nx.connected_components(tied):
+        read = [seen[name] for name in group if not is_only_for(name, "Add", "Relu", "BatchNormalization")]
+        is_alike = len({seen[name].lows.shape for name in group}) == 1
+        # Levels can do a Clip's work only while all channels have the same.
+        scales = _scales(read) if read and is_alike and not group & clipped else ()
+        for name in group:
+            is_convolved = any(node.op_type == "Conv" for node in users[name])
+            means = seen[name].means.mean(0)
+            ranges[name] = Range(
+                short((lows[name] / (scales or 1)).min()),
+                short((seen[name].highs / (scales or 1)).max()),
+                scales,
+                tuple(float(f"{mean:.2g}") for mean in means) if is_convolved and len(means) > 1 else (),
+            )
+    return {name: ranges[name] for name in seen}
+
+
+def _scales(values: Sequence[_Channels]) -> tuple[float, ...]:
+    """Finer levels for the small channels, as far as the samples agree on which those are.
+
+    They do in a model's first layers. In its last ones, a channel may be quiet until its own class appears.
+    """
+    peaks = np.sort(np.max([np.maximum(one.highs, -one.lows) for one in values], axis=0), axis=0)
+    if len(peaks) < _FEWEST_SAMPLES or not peaks.max():
+        return ()
+    second, first = np.maximum(peaks[-2:] / peaks.max(), _LEAST_SHARE)
+    power = min((np.log(first / _OVERSHOOT) / np.log(np.minimum(second, 0.999))).min(), _POWER)
+    scales = first**power
+    return tuple(float(f"{scale:.2g}") for scale in scales) if scales.mean() < _WORTHWHILE else ()

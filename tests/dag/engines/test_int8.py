@@ -45,3 +45,89 @@ def test_products_are_rounded_row_by_row_so_a_loud_row_spoils_no_other(tmp_path)
     assert whole.engine_for([x.shape]) == ("onnx", "int8")
     for scores, expected in zip(whole([x], [x.shape])[0], model(x), strict=True):
         assert 1e-5 < relative_error(scores, expected) < 0.03
+
+
+@torch.no_grad()
+def test_a_loud_token_spoils_no_other_after_an_activation(tmp_path):
+    model, x = nn.Sequential(nn.ReLU(), nn.Linear(160, 80)).eval(), torch.randn(1, 4, 160)
+    x[0, 0] *= 1000
+    x[0, 1] = -1  # nothing of this one is left, so it has no range
+    bundle = cutline.prepare(model, (x,), tmp_path / "tokens")
+    (made,) = calibrated(bundle, [[x]]).part(bundle.inputs, bundle.graph.outputs, "int8")([x], [x.shape])
+    assert 1e-5 < relative_error(made[0, 1:], model(x)[0, 1:]) < 0.01
+
+
+class Uneven(nn.Module):
+    """A residual block in which every other channel is 16 times as large, and counts 16 times less."""
+
+    def __init__(self, activation=torch.relu):
+        super().__init__()
+        torch.manual_seed(0)
+        self.stem, self.inner = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 16, 3, padding=1, groups=2)
+        self.last, self.activation = nn.Conv2d(16, 8, 1), activation
+        sizes = torch.tensor([1.0, 16] * 8).view(-1, 1, 1, 1)
+        for maker in (self.stem, self.inner):
+            maker.weight.data *= sizes
+            maker.bias.data *= sizes.flatten()
+        self.inner.weight.data /= sizes[:8].transpose(0, 1)
+        self.last.weight.data /= sizes.transpose(0, 1)
+
+    def forward(self, x):
+        x = nn.functional.max_pool2d(self.activation(self.stem(x)), 2)
+        return self.last(self.activation(x + self.inner(x)))
+
+
+def uneven(folder, activation=torch.relu):
+    model, samples = Uneven(activation).eval(), [[zoo.image(seed)] for seed in range(16)]
+    return model, calibrated(cutline.prepare(model, (samples[0][0],), folder / "uneven"), samples)
+
+
+def error_at(cut, engine, model, x):
+    bundle = engine.bundle
+    crossing = engine.part(bundle.inputs, cut.crossing, "int8")([x], [x.shape])
+    return relative_error(engine.part(cut.crossing, cut.returned, "int8")(crossing, [x.shape])[0], model(x))
+
+
+@pytest.mark.parametrize("name", ["onnx", "openvino"])
+@torch.no_grad()
+def test_small_channels_get_finer_levels_at_every_cut(tmp_path, monkeypatch, name):
+    pytest.importorskip({"onnx": "onnxruntime"}.get(name, name))
+    (model, engine), x = uneven(tmp_path), zoo.image(99)
+    bundle = engine.bundle
+    engine = open_backend(bundle, name, "cpu", engine.calibration)
+    errors = [error_at(cut, engine, model, x) for cut in map(bundle.cut, bundle.cuts[:-1])]
+    monkeypatch.setattr("dag.engines.onnxruntime.ranges._POWER", 0)
+    plain = calibrated(bundle, [[zoo.image(seed)] for seed in range(16)])
+    assert max(errors) < 0.6 * error_at(bundle.cut("input"), plain, model, x)
+
+
+@torch.no_grad()
+def test_a_clip_still_limits_channels_of_every_size(tmp_path):
+    model, engine = uneven(tmp_path, nn.functional.relu6)
+    assert error_at(engine.bundle.cut("input"), engine, model, zoo.image(99)) < 0.08
+
+
+@torch.no_grad()
+def test_a_channel_that_only_one_sample_excites_keeps_room_for_the_next(tmp_path):
+    model = nn.Sequential(nn.Conv2d(16, 16, 1, bias=False), nn.ReLU(), nn.Conv2d(16, 4, 1)).eval()
+    model[0].weight.copy_(torch.eye(16).view(16, 16, 1, 1))
+    samples = list((0.01 + torch.eye(16)).view(16, 1, 16, 1, 1).repeat(1, 1, 1, 4, 4))
+    bundle = cutline.prepare(model, (samples[0],), tmp_path / "sparse")
+    engine = calibrated(bundle, [[x] for x in samples[:9]])
+    assert error_at(bundle.cut("input"), engine, model, samples[-1]) < 0.02
+
+
+@torch.no_grad()
+def test_the_bias_takes_back_what_rounding_the_weights_adds(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(256, 8, 1, groups=2)).eval()
+    model[0].weight[:, 0] = 3  # which makes the other weights' levels coarse
+    means = torch.rand(1, 256, 1, 1) * (torch.arange(256) % 128 > 0).view(-1, 1, 1)
+    x, *samples = means + 0.05 * torch.rand(9, 1, 256, 4, 4)
+    bundle = cutline.prepare(model, (x,), tmp_path / "biased")
+    engine = calibrated(bundle, [[one] for one in samples])
+    corrected = error_at(bundle.cut("input"), engine, model, x)
+    ranges = engine.calibration.ranges
+    plain = engine.calibration.model_dump() | {"ranges": {k: v._replace(means=()) for k, v in ranges.items()}}
+    engine = open_backend(bundle, "onnx", "cpu", Calibration(**plain))
+    assert corrected < 0.4 * error_at(bundle.cut("input"), engine, model, x)
