@@ -20,6 +20,7 @@ _SLOWEST_MBPS = 1e-3
 _TIMED_MS = 2.0  # a shorter run says nothing about a machine's speed
 # A device that was this much slower than its profile, this long ago, may have cooled.
 _SLOWED, _STALE_S = (1.3, 30.0)
+_UPLOADS, _FADE = 12, 0.97  # how many show the lateness, and how much of it each probe leaves
 
 
 class Tracker:
@@ -49,12 +50,35 @@ class Typical:
         self.value = statistics.median(self._samples)
 
 
+class Lateness:
+    """How much longer than their estimates the last uploads took, in milliseconds per byte.
+
+    A mobile link comes in bursts, and calls are sent just when it has looked good. Without this they would meet every lull.
+    """
+
+    def __init__(self) -> None:
+        self._uploads: deque[float] = deque(maxlen=_UPLOADS)
+
+    @property
+    def value(self) -> float:
+        """The worst is left out, since one pause, or one step down, says nothing about the next upload."""
+        return max(sum(self._uploads) - max(self._uploads), 0) / len(self._uploads) if self._uploads else 0
+
+    def add(self, sample: float) -> None:
+        self._uploads.append(sample)
+
+    def fade(self) -> None:
+        """Only a call can show that the link has steadied, so in time one is risked."""
+        self._uploads = deque((one * _FADE for one in self._uploads), _UPLOADS)
+
+
 class Estimates:
     """Until it is measured, the link is taken to be slow, so that a first deadline is generous. Its owner guards it."""
 
     def __init__(self) -> None:
         self._up = Tracker(8e-3, jump=2.5)  # milliseconds per byte
         self._timed_out = 0.0  # the same, at best, for a request that has had no answer since
+        self._lateness = Lateness()
         self._down_over_up: float | None = None
         self.rtt_ms = 300.0
         self._pings: deque[float] = deque(maxlen=3)
@@ -66,7 +90,7 @@ class Estimates:
 
     def conditions(self, size: Size) -> Conditions:
         """What to plan for."""
-        return self._conditions(max(self._up.value, self._timed_out), size)
+        return self._conditions(max(self._up.value + self._lateness.value, self._timed_out), size)
 
     def measured(self, size: Size) -> Conditions:
         """What to set a deadline by. Timeouts are left out, or each would lengthen the next."""
@@ -86,13 +110,21 @@ class Estimates:
             self.add_device(record.head_ms, one.device_ms * factor, now)
         if record.trip and record.reply:
             trip, compute_ms = record.trip, record.reply.compute_ms
+            if not others:
+                self._add_upload(trip.sent_bytes, trip.network_ms - trip.download_ms)
             self.add_trip(trip, now, overlapped=others > 0)
             if quiet:  # waiting behind this device's own requests is not a busy server
                 self._queue.add(max(trip.queue_ms - others * compute_ms, 0) / (1 + others))
             if quiet and one.server_ms * factor > _TIMED_MS:
                 self.server.add(compute_ms / (one.server_ms * factor))
         elif isinstance(record.error, DeadlineExceeded):
+            if not others:
+                self._add_upload(record.sent_bytes, record.waited_ms)
             self._add_timeout(record.sent_bytes, record.waited_ms)
+
+    def _add_upload(self, size_bytes: int, network_ms: float) -> None:
+        if size_bytes >= _TIMED_BYTES and self._up.measured:
+            self._lateness.add((network_ms - self.rtt_ms - _PAUSE_MS) / size_bytes - self._up.value)
 
     def add_device(self, taken_ms: float, profiled_ms: float, now: float) -> bool:
         """Returns whether the estimate already agreed with it."""
@@ -126,6 +158,7 @@ class Estimates:
             return self._add_timeout(size_bytes, waited_ms)
         if size_bytes:
             self._up.measured &= not afresh
+            self._lateness.fade()
             self.add_trip(trip, self.link_timed_at)
         else:
             self._pings.append(trip.network_ms)

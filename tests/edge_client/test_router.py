@@ -178,6 +178,27 @@ def test_a_pause_within_one_upload_is_not_a_slow_link(tiny):
     assert router.estimates.conditions(Size()).link.bandwidth_mbps > 0.75 * before
 
 
+def call_in_a_lull(world):
+    """The probes find 20 Mbit/s, and a call that is sent then meets 1."""
+    world.mbps = 20
+    world.probe()
+    world.mbps = 1
+    return world.call()
+
+
+def test_after_one_slow_upload_the_next_good_probe_is_believed(tiny):
+    world = World(tiny, mbps=20)
+    assert [call_in_a_lull(world) for _ in range(2)] == ["input"] * 2
+
+
+def test_a_link_that_only_looks_fast_gets_few_calls_until_it_is_steady(tiny):
+    world = World(tiny, mbps=20)
+    assert [call_in_a_lull(world) for _ in range(100)].count("input") <= 10
+    world.mbps = 20
+    cuts = [world.probe() or world.call() for _ in range(150)]
+    assert set(cuts[-50:]) == {"input"}
+
+
 def frames(world, use):
     """The cuts of four frames in a row, none of which has been answered."""
     return [world.router.choose(Size(), use).plan.first.cut for _ in range(4)]
