@@ -12,6 +12,7 @@ from dag.engines.rows import Checked
 from dag.graph.structure import flatten
 from dag.values import copied, map_leaves
 from edge_client.heads.base import Call
+from edge_client.routing.auditing import AuditingRouter
 from edge_client.routing.records import Decision, Record
 from edge_client.stream import Slot
 from shared.errors import CutlineError
@@ -34,7 +35,7 @@ def audit(
 ) -> Any:
     """The output to answer with. `run` makes a further pass of this call, and `run_aside` one that nobody waits for."""
     router, runner, decision = session.router, session.runner, first.decision
-    assert router.auditor is not None and session.bundle is not None
+    assert isinstance(router, AuditingRouter) and session.bundle is not None
     calibration, meaning, plan = router.auditor.calibration, session.bundle.manifest.meaning, decision.plan
 
     def scores_of(result: Any) -> Any:

@@ -15,6 +15,7 @@ from dag.planning.timing import Times
 from edge_client.audits import audit
 from edge_client.heads.base import Reply
 from edge_client.network.remote import MAX_REPLY_BYTES, Outdated, Trip
+from edge_client.routing.auditing import AuditingRouter
 from edge_client.routing.deadlines import NO_FALLBACK, PINNED, PLANNED
 from edge_client.routing.records import OWN_FAULTS, REFUSALS, Decision, Record
 from edge_client.stream import Slot
@@ -97,7 +98,7 @@ def run_call(
             redo,
         )
         output = unflatten(structure, merged) if checked.errors else output
-    if router.auditor and not first.error:
+    if isinstance(router, AuditingRouter) and not first.error:
         output = audit(session, call, first, output, checked, slot, run, partial(_run_aside, session))
     return _result(
         session, call.deliver(output), records, len(records) > 1 or bool(checked and checked.errors), started

@@ -22,6 +22,7 @@ from edge_client.inputs import InputSampler
 from edge_client.network.cache import CachedBundle
 from edge_client.network.remote import Remote
 from edge_client.network.transport import Deadline, within
+from edge_client.routing.auditing import router_for
 from edge_client.routing.deadlines import NO_FALLBACK
 from edge_client.routing.records import REFUSALS
 from edge_client.routing.router import Router
@@ -163,7 +164,7 @@ def open_session(
     elif setup.adaptive:
         known = device.known_profile(online=outage is None)
         costs = device.costs(known or device.measure(repeats))
-    router = Router(costs, setup)
+    router = router_for(costs, setup)
     router.is_spare = role == "spare"
     if known and cut is None and device.largest_head.local and not router.is_spare:
         _time_device(device, router)

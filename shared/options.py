@@ -34,7 +34,8 @@ def _in_words(rule: str) -> WrapValidator:
 
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-NonNegative = Annotated[float, Field(ge=0, le=1e15, allow_inf_nan=False)]
+LARGEST = 1e15
+NonNegative = Annotated[float, Field(ge=0, le=LARGEST, allow_inf_nan=False)]
 Rate = Annotated[float, Field(ge=1e-6, le=1e12, allow_inf_nan=False)]
 Precision = Literal["float32", "tf32", "float16", "bfloat16"]
 Token = Annotated[str, Field(pattern=r"^[ -~]*$"), _in_words("it may hold only plain ASCII, on one line")]

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from operator import lt
-from typing import Literal
 
 from dag.graph.nodes import OUTPUT, Value
 from dag.planning.costs import Costs, Payload
-from dag.planning.plan import Check, Pass, Plan
+from dag.planning.plan import Pass, Plan
 from dag.planning.planner import Planner, Test
 from dag.planning.timing import Conditions, SourceCost, pass_times, plan_times
 from edge_client.network.remote import Trip
-from edge_client.routing.auditor import Auditor
 from edge_client.routing.deadlines import Traffic
 from edge_client.routing.estimates import Estimates
 from edge_client.routing.health import Health
@@ -28,12 +24,9 @@ from edge_client.routing.records import OWN_FAULTS, REFUSALS, Change, Decision, 
 from edge_client.routing.selection import MARGIN, Selection
 from edge_client.routing.setup import Setup
 from edge_client.routing.sharing import MAX_IN_FLIGHT, SharingPlanner, most_in_flight
-from shared.calibration import Drift
 from shared.errors import CutlineError, ReplayDiverged, TooLarge, WeightsMismatch
 from shared.messages import Audited
 from shared.options import Goal
-
-log = logging.getLogger("cutline")
 
 _SERVER_IS_WELL = (*REFUSALS, *OWN_FAULTS, ReplayDiverged)
 
@@ -56,9 +49,6 @@ class Router:
         self._quiet_since = -math.inf  # infinite while engines are made
         planner = Planner(costs, setup.goal, setup.cut, setup.codec)
         self.local, self._local_draft = planner.local, planner.alone
-        level, calibration = setup.goal.min_agreement, costs.calibration
-        self.auditor = Auditor(calibration, level) if level and calibration and not setup.fixed else None
-        self._drift, self._has_stopped = Drift(), False
         self._selections: dict[Use, Selection] = {"call": Selection(planner, self._best(planner))}
 
     # Choosing
@@ -68,25 +58,18 @@ class Router:
             self.health.check()
             self.called_at, self.size, self.use, self.is_spare = self.clock(), size, use, False
             plan = self.setup.fixed or self._select(self._selection(use), size)
-            tried = self._draft_to_try(plan, size) if change is None else None
-            if self.auditor and self.auditor.is_unproven and plan.first.trial:
-                plan = self._compared(plan)
-            if tried:
-                decision = self._decide(self._compared(tried), size, self.with_tail(), lambda: self.local)
-                decision = decision._replace(is_trial=True)
-            elif change is None or (not plan.first.trial and change.is_before(plan.first.cut)):
-                decision = self._decide(plan, size, self.with_tail(), self._alone)
-            elif self._fits(self.local, size):
-                decision = self._decide(self.local, size, False, self._alone)._replace(reason=change.reason)
-            else:
-                raise WeightsMismatch(
-                    f"{change.reason} Undo that, since max_memory_mb rules out running it here."
-                )
-            self.plan = self.plan if tried else decision.plan
-            if self._has_stopped and self._is_drafting():
-                log.warning("Drafts have resumed.")
-                self._has_stopped = False
+            decision = self._decide_first(plan, size, change)
+            self.plan = self.plan if decision.is_trial else decision.plan
             return decision
+
+    def _decide_first(self, plan: Plan, size: Size, change: Change | None) -> Decision:
+        if change is None or (not plan.first.trial and change.is_before(plan.first.cut)):
+            return self._decide(plan, size, self.with_tail(), self._alone)
+        if not self._fits(self.local, size):
+            raise WeightsMismatch(
+                f"{change.reason} Undo that, since max_memory_mb rules out running it here."
+            )
+        return self._decide(self.local, size, False, self._alone)._replace(reason=change.reason)
 
     def choose_redo(self, draft: Decision, size: Size, left_ms: float = math.inf) -> Decision:
         """`size` is that of the rows that were too close to call, and `left_ms` what remains of a fixed deadline."""
@@ -96,55 +79,6 @@ class Router:
             is_late = pass_times(surer, self.estimates.measured(size)).total_ms > MARGIN * left_ms
             plan = self.local if draft.can_finish and is_late else Plan(surer)
             return self._decide(plan, size, draft.can_finish, lambda: self.local)
-
-    def _draft_to_try(self, chosen: Plan, size: Size) -> Plan | None:
-        tried = self.auditor.draft_to_try(chosen) if self.auditor else None
-        if self.auditor and tried and not (self._is_ready(tried) and self._suits(tried, size)):
-            self.auditor.give_up_trying()
-            return None
-        return tried
-
-    def _compared(self, draft: Plan) -> Plan:
-        """A server that gets the exact tensors can compare within the same request, if it takes every row as close."""
-        first, scores = draft.first, self.costs.calibration.scores if self.costs.calibration else None
-        if scores is None or first.local:
-            return draft
-        every_row = Check(scores, 1e15, 1, 0, 1, self.costs.by_row)
-        exact = (one.first for one in self._selections["call"].planner.exact if one.first.cut == first.cut)
-        plans = (Plan(first, one, every_row) for one in exact)
-        return next((plan for plan in plans if plan.redoes_on_server and self._is_ready(plan)), draft)
-
-    def choose_audit(self, draft: Decision, is_aside: bool) -> Decision | None:
-        """The exact pass to compare a draft with. If no caller waits for it, that is the one least in the way of calls."""
-        with self._lock:
-            now, size, first = self.estimates.conditions(draft.size), draft.size, draft.plan.first
-            usual = plan_times(draft.plan, now)
-
-            def cost_ms(plan: Plan) -> float:
-                times = plan_times(plan, now)
-                return times.overlap(usual) if is_aside else times.total_ms
-
-            exact = [plan for plan in self._selections["call"].planner.exact if self._suits(plan, size)]
-            exact = [
-                plan
-                for plan in exact
-                if plan.first.local or self.health.state == "up" or not draft.can_finish
-            ]
-            if self.setup.memory:  # engines share no weights
-                exact = [
-                    plan
-                    for plan in exact
-                    if plan.first.cut == first.cut or (plan.first.local and draft.can_finish)
-                ]
-            ready = [
-                plan
-                for plan in exact
-                if self.setup.is_loaded(plan.first) and (plan.first.cut == first.cut or self._is_ready(plan))
-            ]
-            best = min(ready or ([] if is_aside else exact), key=cost_ms, default=None)
-            return best and self._decide(best, size, draft.can_finish, lambda: self.local)._replace(
-                is_aside=is_aside
-            )
 
     def _decide(self, plan: Plan, size: Size, can_finish: bool, instead: Callable[[], Plan]) -> Decision:
         reason, first = None, plan.first
@@ -194,6 +128,9 @@ class Router:
             planner = self._planner(kind, goal.model_copy(update={"objective": "throughput"}))
             self._selections[use] = Selection(planner, first.current)
         return self._selections[use]
+
+    def _planner(self, kind: type[Planner], goal: Goal) -> Planner:
+        return kind(self.costs, goal, self.setup.cut, self.setup.codec)
 
     def _conditions(self) -> Conditions:
         return self.estimates.conditions(self.size)
@@ -331,62 +268,8 @@ class Router:
             elif record.error and not isinstance(record.error, _SERVER_IS_WELL):
                 self.health.call_failed(record.error, now)
 
-    def learn_call(self, traits: Sequence[float], margins: Sequence[float]) -> Literal["now", "later"] | None:
-        """After each first pass. Says whether a draft that passed its check is to be compared with an exact pass."""
-        assert self.auditor is not None
-        with self._lock:
-            self.auditor.notice(traits, margins)
-            return "now" if self.auditor.is_unproven else "later" if self.auditor.wants_audit() else None
-
-    def learn_comparison(
-        self, plan: Plan, errors: Sequence[float], agreement: float | None, was_accepted: bool
-    ) -> None:
-        assert self.auditor is not None
-        with self._lock:
-            self.auditor.add(plan, errors, agreement, was_accepted)
-
-    def follow_drift(self) -> None:
-        """Plan from now on as if the calibration had been made on the live inputs."""
-        assert self.auditor is not None
-        with self._lock:
-            self.auditor.update()
-            if (drift := self.auditor.drift) == self._drift:
-                return
-            plans = [self._local_draft, *(one.current for one in self._selections.values())]
-            if not any(map(lt, drift, self._drift)) and not any(plan.first.trial for plan in plans):
-                return  # it has only grown, and no draft is left to stop
-            self._drift, was_drafting = drift, self._is_drafting()
-            self.costs = replace(self.costs, calibration=self.auditor.calibration.drifted(drift))
-            now, suits = self._conditions(), partial(self._suits, size=self.size)
-            for use, old in self._selections.items():
-                planner = self._planner(type(old.planner), old.planner.goal)
-                ready = planner.plans(now, lambda one: self._is_ready(one) and suits(one)) or [
-                    self._best(planner)
-                ]
-                self._selections[use] = Selection(planner, min(ready, key=partial(planner.score, now=now)))
-            self._local_draft = self._selections["call"].planner.alone
-            if was_drafting and not self._is_drafting():
-                log.warning(
-                    "Drafts have stopped, since the inputs are unlike the calibration's. Answers are exact meanwhile."
-                )
-                self._has_stopped = True
-
-    def _planner(self, kind: type[Planner], goal: Goal) -> Planner:
-        """A pinned lossy codec gives way if it can no longer keep the level."""
-        planner = kind(self.costs, goal, self.setup.cut, self.setup.codec)
-        may_be_lost = self.setup.codec and self._drift != Drift()
-        if may_be_lost and all(plan.first.local for plan in planner.plans(self._conditions())):
-            return kind(self.costs, goal, self.setup.cut)
-        return planner
-
-    def _is_drafting(self) -> bool:
-        return bool(self.plan and self.plan.first.trial) and any(
-            one.current.first.trial for one in self._selections.values()
-        )
-
     def audited(self) -> Audited | None:
-        with self._lock:
-            return self.auditor.report(self._is_drafting()) if self.auditor else None
+        return None
 
     def learn_probe(self, size_bytes: int, trip: Trip | None, waited_ms: float, afresh: bool = False) -> None:
         """No trip means no answer. One that is `afresh` replaces those before it."""
@@ -410,11 +293,11 @@ class Router:
     def learn_payloads(self, payloads: dict[Value, Payload]) -> None:
         """Plan from now on for inputs that compress like these."""
         with self._lock:
-            self.costs = self.costs.with_payloads(payloads)
-            old, drift = {use: selection.planner for use, selection in self._selections.items()}, self._drift
+            self.costs = costs = self.costs.with_payloads(payloads)
+            old = {use: selection.planner for use, selection in self._selections.items()}
         planners = {use: self._planner(type(one), one.goal) for use, one in old.items()}
         with self._lock:
-            for use, planner in planners.items() if drift == self._drift else ():
+            for use, planner in planners.items() if costs is self.costs else ():
                 self._selections[use] = Selection(planner, planner.repriced(self._selections[use].current))
 
     def server_warmed(self, one: Pass, trip: Trip | None = None) -> None:

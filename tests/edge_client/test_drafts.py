@@ -19,8 +19,8 @@ from dag.planning.costs import Machine
 from dag.planning.drafts import with_redo
 from dag.planning.planner import Planner
 from edge_client.api import open_device, split_on
+from edge_client.routing.auditing import router_for
 from edge_client.routing.records import Size
-from edge_client.routing.router import Router
 from edge_client.routing.setup import Setup
 from shared.calibration import Precisions
 from shared.codecs import RAW
@@ -260,7 +260,7 @@ def other_kind(x):
 @pytest.mark.parametrize("own", [False, True], ids=["fetched", "hooks"])
 def test_drafts_stop_for_inputs_unlike_the_samples_and_come_back(served, model, monkeypatch, own):
     logged = []
-    monkeypatch.setattr("edge_client.routing.router.log.warning", logged.append)
+    monkeypatch.setattr("edge_client.routing.auditing.log.warning", logged.append)
     options = {"cut": CUT, "codec": "q6", "min_agreement": LEVEL, "fallback": False, "edge": f"audited {own}"}
     with cutline.connect(served.url, "tiny", model if own else None, **options) as split:
 
@@ -286,7 +286,7 @@ def test_doubted_drafts_are_compared_within_their_own_request_where_the_server_h
             for engine, times in costs.server.times.items()
         }
         costs = replace(costs, server=Machine(quick, costs.server.codecs))
-        router = Router(costs, Setup(options.goal, device.bundle.cut("input"), RAW, False))
+        router = router_for(costs, Setup(options.goal, device.bundle.cut("input"), RAW, False))
     assert router.choose(Size()).plan.check.redo_share < 1
     router.learn_call([100.0] * len(costs.calibration.traits), [])
     for one in (*router.plan.passes, *(plan.first for plan in Planner(costs, Goal()).ends())):

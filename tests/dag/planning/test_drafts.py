@@ -11,8 +11,8 @@ from dag.planning.planner import Planner
 from dag.planning.report import make_plan
 from dag.planning.timing import Conditions
 from edge_client.network.remote import Trip
+from edge_client.routing.auditing import router_for
 from edge_client.routing.records import Record, Size
-from edge_client.routing.router import Router
 from edge_client.routing.setup import Setup
 from shared.calibration import Calibration, Precisions, Threshold, Trial
 from shared.errors import Unavailable
@@ -144,7 +144,7 @@ def test_a_slower_device_sends_its_work_away():
 
 def router_with(*trials, mbps):
     clock = [0.0]
-    router = Router(costs_with(*trials), Setup(Goal(min_agreement=0.99)), lambda: clock[0])
+    router = router_for(costs_with(*trials), Setup(Goal(min_agreement=0.99)), lambda: clock[0])
     router.learn_probe(0, Trip(0, 0, 10, 0, 0), 0)
     router.learn_probe(100_000, Trip(100_000, 0, 10 + 800 / mbps, 800 / mbps, 0), 0)
     for one in router.first_plan().passes:
