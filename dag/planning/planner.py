@@ -14,13 +14,16 @@ from dag.planning.drafts import calibrated_passes, with_redo, worthwhile_redos
 from dag.planning.energy import Power, power_on
 from dag.planning.passes import pass_at, prefix_passes, with_codec, with_trial
 from dag.planning.plan import Pass, Plan
-from dag.planning.timing import Conditions, plan_times
+from dag.planning.timing import Conditions, plan_times, redo_shares
 from shared.calibration import Precisions
 from shared.codecs import CODECS, PIXELS, RAW, SOURCE, ZSTD, Codec
 from shared.errors import NoPlan
 from shared.options import LINKS, Goal, Link
 
 _TIME = Power(1, 1, 1, 1)  # latency is energy with every stage at one watt
+# Redone calls are the slow tail. Up to this share of calls they count twice, so that a draft that is a little
+# slower and seldom redone wins.
+_TAIL = 0.1
 
 Test = Callable[[Plan], bool]
 
@@ -113,8 +116,13 @@ class Planner:
         return "min_agreement" if plan.sure_agreement < (goal.min_agreement or 0) else None
 
     def score(self, plan: Plan, now: Conditions) -> float:
-        """What the objective minimises: milliseconds per call or per frame, or millijoules."""
-        times = plan_times(plan, now)
+        """What the planner minimises: the cost, with an eye to the slowest calls where a caller waits for each."""
+        redone = redo_shares(plan, now)[1] if self.goal.objective == "latency" else 0
+        return self.cost(plan, now, 1 + _TAIL / max(redone, _TAIL) if redone else 1)
+
+    def cost(self, plan: Plan, now: Conditions, redo_weight: float = 1) -> float:
+        """Milliseconds per call or per frame, or millijoules."""
+        times = plan_times(plan, now, redo_weight)
         if self.goal.objective == "throughput":
             return times.slowest_ms + 1e-4 * times.total_ms  # among equals, the one with less delay
         return times.total_ms if self.goal.objective == "latency" else times.energy_mj(self._power(now.link))

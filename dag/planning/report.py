@@ -92,12 +92,12 @@ def _reason(planner: Planner, best: Plan, ends: list[Plan], now: Conditions) -> 
     goal = planner.goal
     unit = {"latency": "ms", "throughput": "ms per frame", "energy": "mJ (an estimate)"}[goal.objective]
     first = _name(best.first)
-    clauses = [f"{first[0].upper()}{first[1:]} takes {planner.score(best, now):.1f} {unit}"]
+    clauses = [f"{first[0].upper()}{first[1:]} takes {planner.cost(best, now):.1f} {unit}"]
     for end in ends:
         limit = planner.breaks(end)
         clauses.append(
             f"{_name(end.first)} "
-            + (f"is ruled out by {limit}" if limit else f"takes {planner.score(end, now):.1f}")
+            + (f"is ruled out by {limit}" if limit else f"takes {planner.cost(end, now):.1f}")
         )
     return " ".join(["; ".join(clauses) + ".", *_remarks(planner, best, now), *planner.costs.warnings])
 

@@ -44,13 +44,16 @@ class Times(NamedTuple):
         return max(self.busy_ms, self.upload_ms, self.server_ms + self.queue_ms, self.download_ms)
 
     def overlap(self, other: Times) -> float:
-        """How long this would keep the device, the link or the server from calls that take `other`."""
+        """How long this would keep the device, the link or the server from calls that take `other`.
+
+        A little of its whole time counts too, or it would fill an idle link with raw tensors.
+        """
         pairs = (
             (self.busy_ms, other.busy_ms),
             (self.upload_ms, other.upload_ms),
             (self.server_ms, other.server_ms),
         )
-        return sum(ours * theirs for ours, theirs in pairs) / max(other.total_ms, 1e-9) + 1e-3 * self.total_ms
+        return sum(ours * theirs for ours, theirs in pairs) / max(other.total_ms, 1e-9) + 0.02 * self.total_ms
 
     def energy_mj(self, power: Power) -> float:
         waiting_ms = self.round_trip_ms + self.queue_ms + self.server_ms
@@ -124,12 +127,12 @@ def redo_shares(plan: Plan, now: Conditions) -> tuple[float, float]:
     return row if plan.check.by_row else call, call
 
 
-def plan_times(plan: Plan, now: Conditions) -> Times:
+def plan_times(plan: Plan, now: Conditions, redo_weight: float = 1) -> Times:
     """As expected over many calls, redos included."""
     first = pass_times(plan.first, now)
     if plan.redo is None:
         return first
-    rows, calls = redo_shares(plan, now)
+    rows, calls = (share * redo_weight for share in redo_shares(plan, now))
     if plan.redoes_on_server:
         second = Times(server_ms=plan.redo.server_ms * now.server_factor * now.size_factor * rows)
     else:

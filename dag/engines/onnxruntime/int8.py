@@ -22,6 +22,7 @@ from shared.calibration import Range
 Ranges = Mapping[str, Range]
 
 _CONTRIB = "com.microsoft"
+_CHANNELS = 4  # the quick kernel takes a multiple of this, so a photo gets an empty fourth
 _BETWEEN_CONVOLUTIONS = ("BatchNormalization", "Relu", "Clip", "Add", "MaxPool")
 
 
@@ -245,6 +246,11 @@ class _Rewrite:
             errors = (levels * step.reshape(-1, 1, *taps) - weight).reshape(*weight.shape[:2], -1)
             errors = errors @ np.ones(errors.shape[2], np.float32)
             bias = bias - (errors * _by_filter(means / theirs, groups, len(weight))).sum(1)
+        if groups == 1 and (missing := -levels.shape[1] % _CHANNELS):
+            before, after = [0] * levels.ndim, [0, missing, *[0] * len(taps)]
+            levels, pads = np.pad(levels, list(zip(before, after, strict=True))), np.int64(before + after)
+            self._add("Pad", [inputs[0], self._constant(f"{name}_pads", pads)], f"{name}_padded")
+            inputs = [f"{name}_padded", *inputs[1:]]
         parts = {"weight": levels, "weight_step": step, "weight_zero": np.zeros(len(step), np.int8)}
         names = [self._constant(f"{name}_{key}", values) for key, values in parts.items()]
         sums = self._constant(

@@ -16,7 +16,7 @@ from edge_client.routing.records import Record, Size
 from edge_client.routing.setup import Setup
 from shared.calibration import Calibration, Precisions, Threshold, Trial
 from shared.errors import Unavailable
-from shared.messages import Engine
+from shared.messages import CodecSpeed, Engine
 from shared.options import Goal, Link
 
 GRAPH = Graph({"input": [], "a": [("input", 0)], "b": [("a", 0)], "output": [("b", 0)]})
@@ -93,6 +93,15 @@ def test_each_level_gets_the_smallest_margin_that_meets_it():
         ("float32", None),
         ("float32", None),
     ]
+
+
+def test_a_draft_that_is_a_little_slower_and_seldom_redone_wins_unless_energy_counts():
+    seldom = [CHECKS[0], Threshold(0.2, 0.01, 2, 0.005, 0.0095)]
+    costs = costs_with(trial("input", "jpeg90", 10_000), trial("input", "jpeg95", 22_000, seldom))
+    costs = replace(costs, device=machine(float32={"a": 500, "b": 500}))
+    best = plan(costs, 1, min_agreement=0.99)
+    assert best.codec == "jpeg95" and f"takes {best.predicted_ms.total:.1f} ms" in best.reason
+    assert plan(costs, 1, min_agreement=0.99, objective="energy", power_w=5).codec == "jpeg90"
 
 
 def test_a_redo_on_the_server_costs_no_trip():
@@ -175,6 +184,16 @@ def test_errors_that_grow_raise_the_margin_then_end_the_drafting_and_it_comes_ba
     assert calls(50, 1.6).check.margin > 1.6 * usual
     assert calls(50, 40).first.trial is None and not router.audited().drafting
     assert calls(300, 1).check.margin == usual and router.audited().drafting
+
+
+def test_an_audit_does_not_fill_a_slow_idle_link_with_raw_tensors():
+    router, _ = router_with(LOCAL, mbps=1)
+    codecs = {"zstd": CodecSpeed(encode_ms_per_mb=30)}
+    router.costs = replace(router.costs, device=Machine(router.costs.device.times, codecs))
+    router.learn_payloads({("input", 0): Payload(600_000, {"zstd": 90_000})})
+    router.server_warmed(Planner(router.costs, Goal()).ends()[-1].first)
+    audit = router.choose_audit(router.choose(Size()), is_aside=True).plan.first
+    assert (audit.cut, audit.codec.name) == ("input", "zstd")
 
 
 def test_without_the_server_the_device_drafts_by_itself():
