@@ -15,7 +15,7 @@ MARGIN = 0.9  # a new plan must cost less than this share of the current one, so
 # Planning takes a slow device as long as a call, and a link's estimates never rest. So the further they have moved,
 # the more is done: a call compares the few contenders after a jump, and all plans that are ready after a leap.
 _DRIFT, _JUMP, _LEAP = 1.05, 1.25, 2.0
-_SEARCH_EVERY_S, _AFTER_DRIFT_S = 1.0, 5.0  # the least time between searches, after a leap and without one
+_SEARCH_EVERY_S, _AFTER_DRIFT_S = 1.0, 20.0  # the least time between searches, after a leap and without one
 
 State = tuple[float, ...]
 
@@ -49,6 +49,8 @@ class Selection:
     searched_at: float = -math.inf
     compared_for: State = ()
     contenders: tuple[Plan, ...] = ()  # the best that was ready then, for each cut and codec
+    remote_for: State = ()
+    best_remote: Plan | None = None  # that uses the server, on an ideal link
 
     def _ranked(self, now: Conditions, passes: Test) -> list[Plan]:
         known = (*filter(passes, filter(None, [self.current, self.wanted])), *self.planner.plans(now, passes))
@@ -65,10 +67,12 @@ class Selection:
         """Whether any link with this round trip would beat running locally; if not, probing it is waste."""
         if not all(one.local for one in self.current.passes):
             return True
-        planner, link = self.planner, Link(bandwidth_mbps=1e4, rtt_ms=now.link.rtt_ms)
-        score = partial(planner.score, now=replace(now, link=link, server_factor=1))
-        bound = MARGIN * score(self.current)
-        return any(score(one) < bound for one in (*planner.allowed, *planner.drafts) if not one.first.local)
+        ideal = replace(now, link=Link(bandwidth_mbps=1e4, rtt_ms=now.link.rtt_ms), server_factor=1)
+        score, planner = partial(self.planner.score, now=ideal), self.planner
+        if not _is_like(self.remote_for, state := _state(ideal), _LEAP):
+            remote = (one for one in (*planner.allowed, *planner.drafts) if not one.first.local)
+            self.remote_for, self.best_remote = state, min(remote, key=score, default=None)
+        return self.best_remote is not None and score(self.best_remote) < MARGIN * score(self.current)
 
     def is_settled(self, now: Conditions, is_ready: Test, suits: Test) -> bool:
         """Whether `update` would find nothing new, which spares most calls its work."""
