@@ -106,6 +106,8 @@ class Replanner:
                 with router.disturbed():
                     yield from session.make_ready(plan)
             except CutlineError as error:  # calls do not depend on it, so they go on as before
+                if session.remote.closed.is_set():
+                    return
                 logging.getLogger("cutline").info(
                     "The cut %s could not be made ready: %s", plan.first.cut, error
                 )

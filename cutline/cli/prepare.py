@@ -87,7 +87,8 @@ def _describe(meaning: Meaning) -> str:
     noun = ("value", "values") if meaning.task == "regression" else ("class", "classes")
     line = f"Task: {meaning}" + f", {count:,} {noun[count > 1]}" * bool(count)
     if labels := meaning.labels:
-        line += f" ({', '.join(labels[:3] + ['...'] * (len(labels) > 3))})"
+        between = "; " if "," in "".join(labels[:3]) else ", "
+        line += f" ({between.join(labels[:3] + ['...'] * (len(labels) > 3))})"
     if grid := meaning.grid:
         line += f", in the layout of YOLO{'v5' if grid.objectness else 'v8'}"
     line += (

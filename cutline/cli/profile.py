@@ -94,5 +94,5 @@ def profile(
     )
     return show.out.print(
         f"{measured.total_ms:.1f} ms in all: {measured.engine} on {measured.device}, "
-        f"{measured.threads} threads.{others}{fused}"
+        f"{measured.threads} thread{'s' * (measured.threads > 1)}.{others}{fused}"
     )

@@ -38,9 +38,9 @@ def machines(device: Device, is_local: bool) -> list[str]:
     runner = device.runner
     return [
         f"The device has the processor {processor} and runs {platform.system()}. "
-        f"It used {runner.engine} on {runner.device_kind}, with {usable_threads()} threads.",
+        f"It used {runner.engine} on {runner.device_kind}, with {usable_threads()} thread{'s' * (usable_threads() > 1)}.",
         f"The server{' is the same machine. It' * is_local} used {served.engine} on {served.device}, "
-        f"with {served.threads} threads.",
+        f"with {served.threads} thread{'s' * (served.threads > 1)}.",
         f"Cutline {version('cutline')} measured the model's version {device.bundle.fingerprint} on {date.today()}.",
     ]
 

@@ -1,8 +1,10 @@
 """The router and its jobs on simulated calls. The clock and every timing are made up, so that decisions are repeatable."""
 
+import logging
 import random
 from contextlib import ExitStack
 from dataclasses import replace
+from threading import Event
 from types import SimpleNamespace
 
 import pytest
@@ -40,7 +42,7 @@ class World(Session):
         }
         self.now, self.loaded, self.mbps, self.queue_ms, self.heat, self.error = 0.0, True, mbps, 0, 1, None
         self.making, self.probed, self.replanner, self.prober = lambda: None, [], Replanner(), Prober(0)
-        self.device = SimpleNamespace(share=lambda: None)
+        self.device, self.remote = SimpleNamespace(share=lambda: None), SimpleNamespace(closed=Event())
         setup = Setup(Goal(), cut, None, can_finish, None, lambda one: self.loaded or one.local)
         self.router = Router(replace(costs, payloads=payloads, **machines), setup, lambda: self.now)
         self.router.server_warmed(Pass("input", RAW, None, ONNX), self.trip(0))
@@ -158,6 +160,19 @@ def test_a_plan_whose_engines_cannot_be_made_is_put_off(tiny):
     world.making = lambda: None
     asked = [world.call() == "output" and world.wanted for _ in range(22)]
     assert asked[:19] == [[]] * 19 and asked[-1] == ["input"]
+
+
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_engines_that_are_cut_off_by_closing_the_client_are_not_blamed_on_the_server(
+    tiny, monkeypatch, is_closed
+):
+    world, logged = World(tiny, mbps=2), []
+    monkeypatch.setattr(logging.getLogger("cutline"), "info", lambda *line: logged.append(line))
+    world.mbps, world.loaded = 20, False
+    world.probe()
+    world.making = lambda: (is_closed and world.remote.closed.set()) or world.warm(None)
+    world.call()
+    assert bool(logged) != is_closed
 
 
 def test_a_plan_whose_engines_were_cut_off_by_silence_is_tried_once_the_server_is_back(tiny):
