@@ -15,7 +15,7 @@ MARGIN = 0.9  # a new plan must cost less than this share of the current one, so
 # Planning takes a slow device as long as a call, and a link's estimates never rest. So the further they have moved,
 # the more is done: a call compares the few contenders after a jump, and all plans that are ready after a leap.
 _DRIFT, _JUMP, _LEAP = 1.05, 1.25, 2.0
-_SEARCH_EVERY_S, _AFTER_DRIFT_S = 1.0, 20.0  # the least time between searches, after a leap and without one
+_SEARCH_EVERY_S, _AFTER_DRIFT_S = 1.0, 5.0  # the least time between searches, after a leap and without one
 
 State = tuple[float, ...]
 

@@ -4,6 +4,7 @@ import json
 import shutil
 from contextlib import contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -260,7 +261,7 @@ def other_kind(x):
 @pytest.mark.parametrize("own", [False, True], ids=["fetched", "hooks"])
 def test_drafts_stop_for_inputs_unlike_the_samples_and_come_back(served, model, monkeypatch, own):
     logged = []
-    monkeypatch.setattr("edge_client.routing.auditing.log.warning", logged.append)
+    monkeypatch.setattr("edge_client.routing.auditing.log", SimpleNamespace(warning=logged.append))
     options = {"cut": CUT, "codec": "q6", "min_agreement": LEVEL, "fallback": False, "edge": f"audited {own}"}
     with cutline.connect(served.url, "tiny", model if own else None, **options) as split:
 

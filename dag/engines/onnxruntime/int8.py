@@ -248,7 +248,10 @@ class _Rewrite:
             bias = bias - (errors * _by_filter(means / theirs, groups, len(weight))).sum(1)
         if groups == 1 and (missing := -levels.shape[1] % _CHANNELS):
             before, after = [0] * levels.ndim, [0, missing, *[0] * len(taps)]
-            levels, pads = np.pad(levels, list(zip(before, after, strict=True))), np.int64(before + after)
+            levels, pads = (
+                np.pad(levels, list(zip(before, after, strict=True))),
+                np.array(before + after, np.int64),
+            )
             self._add("Pad", [inputs[0], self._constant(f"{name}_pads", pads)], f"{name}_padded")
             inputs = [f"{name}_padded", *inputs[1:]]
         parts = {"weight": levels, "weight_step": step, "weight_zero": np.zeros(len(step), np.int8)}
