@@ -89,7 +89,7 @@ def main() -> None:
             weight
         ) in retrained.parameters():  # every layer changes, so a mixed answer matches neither version
             weight.mul_(1 + 0.02 * torch.randn_like(weight))
-        second = cutline.prepare(retrained, (x,), folder / "second")
+        second = cutline.prepare(retrained, (x,), folder / "second", labels=first.manifest.meaning.labels)
         expected = {first.fingerprint: model(x), second.fingerprint: retrained(x)}
         served = shutil.copytree(first.folder, folder / "bundles/model")
         server = stack.enter_context(ServerProcess(served.parent))
