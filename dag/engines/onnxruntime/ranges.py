@@ -82,8 +82,10 @@ def _ranges(graph: onnx.GraphProto, seen: dict[str, _Channels]) -> dict[str, Ran
         for name in node.input:
             users[name].append(node)
 
+    outputs = {value.name for value in graph.output}
+
     def is_only_for(name: str, *op_types: str) -> bool:
-        return len(users[name]) == 1 and users[name][0].op_type in op_types
+        return name not in outputs and len(users[name]) == 1 and users[name][0].op_type in op_types
 
     # These nodes work on the levels themselves, so the values on both sides need the same scales.
     tied = nx.Graph()

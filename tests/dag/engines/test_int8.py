@@ -131,3 +131,22 @@ def test_the_bias_takes_back_what_rounding_the_weights_adds(tmp_path):
     plain = engine.calibration.model_dump() | {"ranges": {k: v._replace(means=()) for k, v in ranges.items()}}
     engine = open_backend(bundle, "onnx", "cpu", Calibration(**plain))
     assert corrected < 0.4 * error_at(bundle.cut("input"), engine, model, x)
+
+
+class ReturnsATerm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Conv2d(3, 4, 1), nn.Conv2d(3, 4, 1)
+        self.left.bias.data -= 50
+
+    def forward(self, x):
+        term = self.left(x)
+        return term, torch.relu(term + self.right(x))
+
+
+@torch.no_grad()
+def test_a_term_that_the_model_returns_keeps_what_a_relu_would_drop(tmp_path):
+    model, x = ReturnsATerm().eval(), zoo.image()
+    bundle = cutline.prepare(model, (x,), tmp_path / "term")
+    term, _ = calibrated(bundle, [[x]]).part(bundle.inputs, bundle.graph.outputs, "int8")([x], [x.shape])
+    assert relative_error(term, model(x)[0]) < 0.01
