@@ -231,9 +231,8 @@ def _table(scenario: Scenario, rows: Sequence[Row]) -> Table:
 
 
 def _method(rows: Sequence[Row], repeats: int, slowdown: float) -> list[str]:
-    notes = [
-        f"Times are the median milliseconds of {repeats} calls over an emulated link. * marks the best plan."
-    ]
+    basis = f"median milliseconds of {repeats} calls" if repeats > 1 else "milliseconds of one call"
+    notes = [f"Times are the {basis} over an emulated link. * marks the best plan."]
     if not all(row["measured"] for row in rows):
         notes.append(
             "Cuts that are predicted to be far behind were not run. To run them, name them in --cuts."

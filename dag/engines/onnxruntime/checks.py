@@ -13,7 +13,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from dag.engines.onnxruntime.session import UNUSUAL
-from dag.engines.onnxruntime.tokens import inputs_of
+from dag.engines.onnxruntime.uses import inputs_of
 
 _MAY_LEAVE_FINITE = (
     "Acos Acosh Asin Atanh Cosh Div Exp Log Mod Pow Reciprocal ReduceLogSum ReduceProd Sinh Sqrt"

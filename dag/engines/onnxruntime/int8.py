@@ -7,8 +7,6 @@ transformer's vary too much to be fixed.
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +14,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from dag.engines.onnxruntime.tokens import inputs_of
+from dag.engines.onnxruntime.rounding import channel_scales, rounded, rounded_filters, step_and_zero
+from dag.engines.onnxruntime.uses import Users, inputs_of
 from shared.calibration import Range
 
 Ranges = Mapping[str, Range]
@@ -75,41 +74,6 @@ def mixes_rows(part: onnx.ModelProto) -> bool:
     return any(node.op_type == "DynamicQuantizeMatMul" for node in part.graph.node)
 
 
-def _rounded(weight: np.ndarray, top: int, least_step: Any = 0) -> tuple[np.ndarray, np.ndarray]:
-    """Signed levels, and a step for each index of the first axis."""
-    rows = weight.reshape(len(weight), -1)
-    step = np.maximum(np.maximum(rows.max(1), -rows.min(1)) / top, least_step + 1e-20)
-    step = step.astype(np.float32)  # NumPy 1 would widen it
-    exact = np.divide(rows, step[:, None], order="C")
-    levels = np.rint(exact)
-    if (taps := math.prod(weight.shape[2:])) > 1:
-        _cancel_errors(levels.reshape(-1, taps), (exact - levels).reshape(-1, taps))
-    return levels.clip(-top, top, out=levels).astype(np.int8).reshape(weight.shape), step
-
-
-def _cancel_errors(kernels: np.ndarray, errors: np.ndarray) -> None:
-    """Round each kernel's closest calls the other way, until its errors add up to under half a level.
-
-    Neighbouring inputs are alike, so that sum is most of what reaches the output (Guo et al., SQuant, ICLR 2022).
-    This halves ResNet-18's error.
-    """
-    owed = np.rint(errors @ np.ones(errors.shape[1], errors.dtype))
-    rows = np.flatnonzero(owed)
-    while len(rows):
-        sign = np.sign(owed[rows])
-        taps = (errors[rows] * sign[:, None]).argmax(1)
-        kernels[rows, taps] += sign
-        errors[rows, taps] -= sign
-        owed[rows] -= sign
-        rows = rows[np.abs(owed[rows]) > 0]
-
-
-def _by_filter(channels: np.ndarray, groups: int, filters: int) -> np.ndarray:
-    """Of one figure for each input channel, or one for all, those that each of a convolution's filters reads."""
-    rows = channels.reshape(groups if len(channels) > 1 else 1, -1)
-    return rows.repeat(filters // len(rows), axis=0)
-
-
 class _Rewrite:
     """A value may exist as floats, as levels or both, and is converted where a node first needs the other form."""
 
@@ -120,10 +84,7 @@ class _Rewrite:
         self._weights = {weight.name: weight for weight in graph.initializer}
         self._outputs = [value.name for value in graph.output]
         self._makers = {node.output[0]: node for node in graph.node}
-        self._users: dict[str, list[onnx.NodeProto]] = defaultdict(list)
-        for node in graph.node:
-            for name in inputs_of(node):
-                self._users[name].append(node)
+        self._users = Users(graph)
         self.constants: dict[str, np.ndarray] = {}
         self._nodes: list[onnx.NodeProto] = []
         self._levels: dict[str, list[str]] = {}  # the names of a value's levels, step and zero
@@ -165,23 +126,19 @@ class _Rewrite:
         return name
 
     def _new_levels(self, name: str) -> list[str]:
-        low, high = min(self._ranges[name].low, 0), max(self._ranges[name].high, 0)
-        step = max(high - low, 1e-12) / 255
+        step, zero = step_and_zero(self._ranges[name])
         self._levels[name] = [
             f"{name}_levels",
-            self._constant(f"{name}_step", np.array(step, np.float32)),
-            self._constant(f"{name}_zero", np.array(round(-low / step), np.uint8)),
+            self._constant(f"{name}_step", step),
+            self._constant(f"{name}_zero", zero),
         ]
         return self._levels[name]
-
-    def _scales(self, name: str) -> np.ndarray:
-        return np.array(self._ranges[name].scales or [1], np.float32)
 
     def _as_levels(self, name: str) -> list[str]:
         if name not in self._levels:
             (levels, *scale), even = self._new_levels(name), name
             if self._ranges[name].scales:
-                even, gains = f"{name}_even", 1 / self._scales(name).reshape(-1, 1, 1)
+                even, gains = f"{name}_even", 1 / channel_scales(self._ranges[name]).reshape(-1, 1, 1)
                 self._add("Mul", [name, self._constant(f"{name}_gains", gains)], even)
             self._add("QuantizeLinear", [even, *scale], levels)
         return self._levels[name]
@@ -192,22 +149,18 @@ class _Rewrite:
             even = f"{name}_even" if self._ranges[name].scales else name
             self._add("DequantizeLinear", self._levels[name], even)
             if even != name:
-                scales = self._constant(f"{name}_scales", self._scales(name).reshape(-1, 1, 1))
+                scales = self._constant(
+                    f"{name}_scales", channel_scales(self._ranges[name]).reshape(-1, 1, 1)
+                )
                 self._add("Mul", [even, scales], name)
         return name
 
-    def _sole_user(self, name: str, *op_types: str) -> onnx.NodeProto | None:
-        users = self._users[name]
-        alone = len(users) == 1 and name not in self._outputs and users[0].input[0] == name
-        return users[0] if alone and users[0].op_type in op_types else None
-
     def _result(self, name: str) -> str:
         """The value whose levels a node makes. Levels that end at a range's limits do a following ReLU's work."""
-        user = self._sole_user(name, "Relu", "Clip")
-        after = self._ranges.get(user.output[0]) if user else None
-        if (
-            user and after and after.low <= 0 <= after.high
-        ):  # levels always include zero, which a Clip may not
+        user = self._users.sole(name, "Relu", "Clip")
+        after = self._ranges.get(user.output[0]) if user and user.input[0] == name else None
+        # Levels always include zero, which a Clip may not.
+        if user and after and after.low <= 0 <= after.high:
             name = user.output[0]
             self._absorbed.add(name)
         self._only_levels.add(name)
@@ -215,53 +168,43 @@ class _Rewrite:
         return name
 
     def _convolution(self, node: onnx.NodeProto) -> bool:
-        (source, *operands), name = filter(None, node.input), node.output[0]
-        if not ({source, name} <= self._ranges.keys() and self._weights.keys() >= set(operands)):
+        source, *operands = filter(None, node.input)
+        if not ({source, node.output[0]} <= self._ranges.keys() and self._weights.keys() >= set(operands)):
             return False
-        weight, *given = (self._read(self._weights[operand]) for operand in operands)
-        bias = given[0] if given else np.zeros(len(weight), np.float32)
-        norm = self._sole_user(name, "BatchNormalization")
-        if norm and self._weights.keys() >= set(norm.input[1:]) and norm.output[0] in self._ranges:
-            gain, shift, mean, variance = (self._read(self._weights[operand]) for operand in norm.input[1:])
-            gain = gain / np.sqrt(variance + _attributes(norm).get("epsilon", 1e-5))
-            weight, bias, name = (
-                weight * gain.reshape(-1, *[1] * (weight.ndim - 1)),
-                (bias - mean) * gain + shift,
-                norm.output[0],
-            )
-            self._absorbed.add(name)
+        weight, bias, name = self._with_normalisation(node.output[0], operands)
         inputs, made = self._as_levels(source), self._result(name)
-        groups, taps = _attributes(node).get("group", 1), [1] * (weight.ndim - 2)
-        theirs, ours = self._scales(source), self._scales(made)
-        if len(theirs) > 1 or len(ours) > 1:
-            weight = weight * (_by_filter(theirs, groups, len(weight)) / ours[:, None]).reshape(
-                len(weight), -1, *taps
-            )
-            bias = bias / ours
-        # A channel whose weights are nearly zero needs a step at which its bias still fits 32 bits.
-        levels, step = _rounded(
-            weight, self._top, least_step=np.abs(bias) / self.constants[inputs[1]] / 2**30
+        groups = _attributes(node).get("group", 1)
+        levels, step, sums = rounded_filters(
+            weight, bias, groups, self._ranges[source], self._ranges[made], self._top
         )
-        if means := self._ranges[source].means:  # the bias takes back what rounding adds on average
-            errors = (levels * step.reshape(-1, 1, *taps) - weight).reshape(*weight.shape[:2], -1)
-            errors = errors @ np.ones(errors.shape[2], np.float32)
-            bias = bias - (errors * _by_filter(means / theirs, groups, len(weight))).sum(1)
         if groups == 1 and (missing := -levels.shape[1] % _CHANNELS):
-            before, after = [0] * levels.ndim, [0, missing, *[0] * len(taps)]
-            levels, pads = (
-                np.pad(levels, list(zip(before, after, strict=True))),
-                np.array(before + after, np.int64),
-            )
-            self._add("Pad", [inputs[0], self._constant(f"{name}_pads", pads)], f"{name}_padded")
+            pads = np.zeros((2, levels.ndim), np.int64)
+            pads[1, 1] = missing
+            levels = np.pad(levels, pads.T)
+            self._add("Pad", [inputs[0], self._constant(f"{name}_pads", pads.ravel())], f"{name}_padded")
             inputs = [f"{name}_padded", *inputs[1:]]
         parts = {"weight": levels, "weight_step": step, "weight_zero": np.zeros(len(step), np.int8)}
         names = [self._constant(f"{name}_{key}", values) for key, values in parts.items()]
-        sums = self._constant(
-            f"{name}_bias", np.rint(bias / step / self.constants[inputs[1]]).astype(np.int32)
-        )
         result, *scale = self._levels[made]
-        self._add("QLinearConv", [*inputs, *names, *scale, sums], result, node.name, **_attributes(node))
+        operands = [*inputs, *names, *scale, self._constant(f"{name}_bias", sums)]
+        self._add("QLinearConv", operands, result, node.name, **_attributes(node))
         return True
+
+    def _with_normalisation(self, name: str, operands: Sequence[str]) -> tuple[np.ndarray, np.ndarray, str]:
+        """A convolution's weight, bias and result, with the batch normalisation that follows it folded in."""
+        weight, *given = (self._read(self._weights[operand]) for operand in operands)
+        bias = given[0] if given else np.zeros(len(weight), np.float32)
+        norm = self._users.sole(name, "BatchNormalization")
+        if not (norm and self._weights.keys() >= set(norm.input[1:]) and norm.output[0] in self._ranges):
+            return weight, bias, name
+        gain, shift, mean, variance = (self._read(self._weights[operand]) for operand in norm.input[1:])
+        gain = gain / np.sqrt(variance + _attributes(norm).get("epsilon", 1e-5))
+        self._absorbed.add(norm.output[0])
+        return (
+            weight * gain.reshape(-1, *[1] * (weight.ndim - 1)),
+            (bias - mean) * gain + shift,
+            norm.output[0],
+        )
 
     def _sum(self, node: onnx.NodeProto) -> bool:
         if not (self._ranges.keys() >= {*node.input, *node.output} and self._only_levels & set(node.input)):
@@ -288,7 +231,7 @@ class _Rewrite:
         weight = self._weights.get(maker.input[0] if maker and turned else node.input[1])
         if weight is None or weight.data_type != onnx.TensorProto.FLOAT or len(weight.dims) != 2:
             return False
-        name, bias, user = node.output[0], [], self._sole_user(node.output[0], "Add")
+        name, bias, user = node.output[0], [], self._users.sole(node.output[0], "Add")
         added = self._weights.get(user.input[1]) if user else None
         if user and added and list(added.dims) == [weight.dims[0 if turned else 1]]:
             name, bias = user.output[0], [added.name]
@@ -310,7 +253,7 @@ class _Rewrite:
         return True
 
     def _multiply(self, node: onnx.NodeProto, rows: np.ndarray, bias: Sequence[str], name: str) -> None:
-        levels, step = _rounded(rows, self._top)
+        levels, step = rounded(rows, self._top)
         weight = [self._constant(f"{name}_weight", levels.T), self._constant(f"{name}_weight_step", step)]
         source = self._as_floats(node.input[0])
         if rows.shape[1] <= len(rows):

@@ -13,6 +13,7 @@ import onnx
 from dag.engines.onnxruntime.graph import OnnxGraph
 from dag.engines.onnxruntime.int8 import ranged_values, to_int8, uses_int8
 from dag.engines.onnxruntime.session import OnnxPart
+from dag.engines.onnxruntime.uses import Users
 from dag.engines.trust import short
 from dag.graph.sizes import holds
 from shared.calibration import Range
@@ -77,16 +78,7 @@ def _channels(figures: Sequence[np.ndarray]) -> _Channels:
 
 
 def _ranges(graph: onnx.GraphProto, seen: dict[str, _Channels]) -> dict[str, Range]:
-    users = defaultdict[str, list[onnx.NodeProto]](list)
-    for node in graph.node:
-        for name in node.input:
-            users[name].append(node)
-
-    outputs = {value.name for value in graph.output}
-
-    def is_only_for(name: str, *op_types: str) -> bool:
-        return name not in outputs and len(users[name]) == 1 and users[name][0].op_type in op_types
-
+    users = Users(graph)
     # These nodes work on the levels themselves, so the values on both sides need the same scales.
     tied = nx.Graph()
     tied.add_nodes_from(seen)
@@ -95,14 +87,14 @@ def _ranges(graph: onnx.GraphProto, seen: dict[str, _Channels]) -> dict[str, Ran
             nx.add_path(tied, [name for name in (*node.input, node.output[0]) if name in seen])
     lows = {name: one.lows.min(0) for name, one in seen.items()}
     for node in graph.node:
-        if node.op_type == "Add" and is_only_for(node.output[0], "Relu") and seen.keys() >= set(node.input):
+        if node.op_type == "Add" and users.sole(node.output[0], "Relu") and seen.keys() >= set(node.input):
             # Before a ReLU, a term that is too negative for the other to outweigh needs no levels.
             for name, other in (node.input, node.input[::-1]):
-                if is_only_for(name, "Add") and lows[name].shape == lows[other].shape:
+                if users.sole(name, "Add") and lows[name].shape == lows[other].shape:
                     lows[name] = np.maximum(lows[name], -seen[other].highs.max(0))
     clipped, ranges = {node.output[0] for node in graph.node if node.op_type == "Clip"}, {}
     for group in nx.connected_components(tied):
-        read = [seen[name] for name in group if not is_only_for(name, "Add", "Relu", "BatchNormalization")]
+        read = [seen[name] for name in group if not users.sole(name, "Add", "Relu", "BatchNormalization")]
         is_alike = len({seen[name].lows.shape for name in group}) == 1
         # Levels can do a Clip's work only while all channels have the same.
         scales = _scales(read) if read and is_alike and not group & clipped else ()

@@ -7,21 +7,16 @@ so the others can go there. That depends on what a cut hands over, so it is done
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from dag.engines.onnxruntime.uses import inputs_of
+
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Pow", "Erf", "Tanh", "Sigmoid", "Relu", "Identity", "Cast")
 _ENDS = {0: 1, -1: np.iinfo(np.int64).max}  # only the first and last token survive broadcasting unmoved
-
-
-def inputs_of(node: onnx.NodeProto) -> Iterator[str]:
-    yield from node.input
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from inputs_of(inner)
 
 
 def _axis(node: onnx.NodeProto, default: int) -> int:
