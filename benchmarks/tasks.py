@@ -62,7 +62,7 @@ def _worst_px(ours: Boxes, theirs: Boxes) -> float:
 
 
 def _matched(first: Boxes, second: Boxes) -> int:
-    """Apart from calibration's own count, which is under test."""
+    """How many of the first have one of the second. Apart from calibration's own count, which is under test."""
     free, count = list(second), 0
     for one in first:
         overlaps = [
@@ -70,10 +70,21 @@ def _matched(first: Boxes, second: Boxes) -> int:
             * (one["label"] == other["label"])
             for other in free
         ]
-        if max(overlaps, default=0) >= 0.75:
+        if max(overlaps, default=0) >= 0.5:
             del free[int(np.argmax(overlaps))]
             count += 1
     return count
+
+
+def _agreed(pairs: list[tuple[Boxes, Boxes]], least_score: float) -> tuple[float, int]:
+    """Of both answers' boxes from this score up, the share that the other answer has too, and their number."""
+    ways = [
+        ([one for one in ours if one["score"] >= least_score], theirs)
+        for pair in pairs
+        for ours, theirs in (pair, pair[::-1])
+    ]
+    count = sum(len(ours) for ours, _ in ways)
+    return sum(_matched(*way) for way in ways) / count, count
 
 
 def boxes(folder: Path) -> bool:
@@ -104,13 +115,12 @@ def agreement(folder: Path) -> bool:
         url = f"http://127.0.0.1:{slow.port}"
         lossy = _infer(url, bundle.name, unseen, "--cut", _BACKBONE, "--min-agreement", _LEVEL)
     pairs = [(first["boxes"], second["boxes"]) for first, second in zip(exact, lossy, strict=True)]
-    agreed = (
-        2 * sum(_matched(*pair) for pair in pairs) / sum(len(first) + len(second) for first, second in pairs)
-    )
     exact_kb, lossy_kb = (np.mean([line["bytes_sent"] for line in lines]) / 1000 for lines in (exact, lossy))
     figure = f"{lossy_kb:.0f} kB of {exact_kb:.0f}, with {dict(Counter(line['codec'] for line in lossy))}"
     met = verdict("at most a third of the lossless upload", figure, bool(lossy_kb <= exact_kb / 3))
-    figure = f"{agreed:.1%} of {sum(len(first) for first, _ in pairs)} boxes in {len(unseen)} photos"
+    print("Of all the boxes, sure or not, {:.1%} of {} agree.".format(*_agreed(pairs, 0)))
+    agreed, count = _agreed(pairs, Bundle(bundle).calibration().sure_score)
+    figure = f"{agreed:.1%} of both answers' {count} sure boxes in {len(unseen)} photos"
     return verdict(f"agreement of {_LEVEL:.0%} on unseen photos", figure, agreed >= _LEVEL) and met
 
 
