@@ -236,17 +236,22 @@ def _send_with_retries(
     failure: Unavailable = Overloaded(
         f"The server asked to be left alone for another {pause_s:.1f} s.", pause_s
     )
-    for deadline, next_pause_s in zip((first_try_s, left_s, left_s), (*_RETRY_PAUSES_S, 0), strict=True):
-        if pause_s > 0 and (
-            pause_s >= left_s() or session.remote.closed.is_set() or slot.cancelled.wait(pause_s)
-        ):
-            break
+    deadline, pauses_s = first_try_s, list(_RETRY_PAUSES_S)
+    while pause_s <= 0 or not (
+        pause_s >= left_s() or session.remote.closed.is_set() or slot.cancelled.wait(pause_s)
+    ):
         try:
             return _send(session, body, deadline)
         except Outdated:
             raise
         except Unavailable as error:
-            failure, pause_s = error, max(next_pause_s, error.retry_after_s or 0)
+            failure, deadline = error, left_s
+        if isinstance(failure, Overloaded) and slot.slow_down:
+            slot.slow_down()  # the stream's own frames may be what fills the queue, so this uses up no try
+            pauses_s.insert(0, _RETRY_PAUSES_S[-1])
+        if not pauses_s:
+            break
+        pause_s = max(pauses_s.pop(0), failure.retry_after_s or 0)
     raise failure
 
 

@@ -18,7 +18,8 @@ _READER_GRACE_S = 0.5  # a reader blocked inside the caller's iterator cannot be
 _STALE_S = (
     0.5  # with `latest`, an answer that has waited this long for a slow caller gives way to a newer one
 )
-_FIRST_WINDOW = 3
+_FIRST_WINDOW = 3  # so that cameras which start together do not fill the server's queue
+_SLOW_GROWTH = 0.01  # of the window with each answer, once the server has been overloaded
 _NEVER = threading.Event()
 
 Frame = TypeVar("Frame")
@@ -29,9 +30,14 @@ class Slot:
     """One call's hold on the device, which computes for one frame of a stream at a time. A lone call needs none."""
 
     def __init__(
-        self, use: Use = "call", device: threading.Lock | None = None, cancelled: threading.Event = _NEVER
+        self,
+        use: Use = "call",
+        device: threading.Lock | None = None,
+        cancelled: threading.Event = _NEVER,
+        slow_down: Callable[[], None] | None = None,
     ) -> None:
-        self.use, self.cancelled = use, cancelled
+        """`slow_down` tells the frame's stream that the server had no room for it."""
+        self.use, self.cancelled, self.slow_down = use, cancelled, slow_down
         self._device, self._held = device, False
 
     def acquire(self) -> None:
@@ -70,12 +76,15 @@ class Stream(Generic[Frame, Answer]):
         self._workers: list[threading.Thread] = []
         self._newest: list[Frame] = []
         self._error: BaseException | None = None
-        self._exhausted, self._answered = False, 0
+        self._exhausted, self._allowed, self._growth = False, float(_FIRST_WINDOW), 1.0
         self._reader = threading.Thread(target=self._read, name="cutline-frames", daemon=True)
 
     def _has_room(self) -> bool:
-        """It starts with a few, so that cameras which start together do not fill the server's queue."""
-        return len(self._flying) < min(self._window(), _FIRST_WINDOW + self._answered)
+        return len(self._flying) < min(self._window(), int(self._allowed))
+
+    def _slow_down(self) -> None:
+        with self._changed:
+            self._allowed, self._growth = max(min(self._allowed, len(self._flying) / 2), 1), _SLOW_GROWTH
 
     def _launch(self) -> None:
         if self._newest and not self._closed.is_set() and self._has_room():
@@ -88,7 +97,7 @@ class Stream(Generic[Frame, Answer]):
 
     def _work(self) -> None:
         while True:
-            slot = Slot(self._use, self._device, self._closed)
+            slot = Slot(self._use, self._device, self._closed, self._slow_down)
             with self._in_order:  # a video's packets are sent once only if its frames start in order
                 if (job := self._jobs.get()) is None:
                     return
@@ -136,7 +145,7 @@ class Stream(Generic[Frame, Answer]):
                 answer, done_at = future.result()
                 with self._changed:
                     self._flying.popleft()
-                    self._answered += 1
+                    self._allowed += self._growth
                     is_stale = (
                         self._latest
                         and (self._flying or self._newest)

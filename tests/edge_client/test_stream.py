@@ -10,9 +10,11 @@ import torch
 
 import cutline
 from benchmarks.faults import FaultyLink
+from cutline.server_process import ServerProcess
 from edge_client.routing.sharing import MAX_IN_FLIGHT
+from edge_client.stream import Stream
 from tests import zoo
-from tests.edge_client.links import larger_than
+from tests.edge_client.links import canned, larger_than
 from tests.zoo import assert_same, eventually
 
 MODEL = zoo.tiny_model().requires_grad_(False)
@@ -131,3 +133,57 @@ def test_a_half_read_stream_on_a_silent_link_does_not_hold_up_the_exit(server, i
                 assert process.wait(30) == (-signal.SIGINT if interrupted else 0)
             finally:
                 process.kill()
+
+
+def test_streams_with_no_fallback_lose_no_frame_to_a_queue_that_they_overflow(tiny):
+    frames = [zoo.image(seed) for seed in range(30)]
+
+    def camera(name):
+        with cutline.connect(
+            server.url, "tiny", cut="input", codec="raw", fallback=False, edge=name
+        ) as split:
+            start.wait(60)
+            return torch.cat(list(split.stream(frames)))
+
+    with ServerProcess(tiny.folder, "--max-queue", 1) as server, ThreadPoolExecutor(6) as pool:
+        start = threading.Barrier(6)
+        for outputs in pool.map(camera, "abcdef"):
+            assert_same(outputs, MODEL(torch.cat(frames)))
+
+
+def test_a_frame_is_sent_again_for_as_long_as_the_server_is_overloaded_and_its_deadline_lasts(link):
+    def refusals():
+        return sum(b"/infer" in data for _, data in link.requests)
+
+    with (
+        cutline.connect(link.url, "tiny", cut="block", codec="raw", fallback=False) as split,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        link.requests.clear()
+        link.canned = canned(429, "overloaded")
+        answers = pool.submit(list, split.stream([zoo.image(1)]))
+        eventually(lambda: refusals() > 4 or answers.done())
+        link.canned = None
+        assert_same(answers.result()[0], MODEL(zoo.image(1)))
+    with cutline.connect(
+        link.url, "tiny", cut="block", codec="raw", fallback=False, deadline_ms=1000
+    ) as split:
+        link.canned = canned(429, "overloaded")
+        with pytest.raises(cutline.CutlineError) as raised:
+            list(split.stream([zoo.image(1)]))
+    assert raised.value.code in ("overloaded", "deadline_exceeded")
+
+
+def test_a_stream_that_is_refused_keeps_fewer_frames_in_flight():
+    pulled, leads = [], []
+
+    def run(frame, slot):
+        if frame == 30:
+            slot.slow_down()
+        return frame
+
+    for frame in Stream((pulled.append(one) or one for one in range(60)), run, lambda: 8, "stream").answers():
+        if frame == 15:
+            eventually(lambda: len(pulled) >= 15 + 8)
+        leads.append(len(pulled) - frame - 1)
+    assert leads[15] >= 7 and max(leads[40:]) <= 5
