@@ -54,10 +54,8 @@ async def _turn(port: int, cases: list[Case], rates: list[float], turn: int) -> 
     return await asyncio.gather(*sending)
 
 
-def main() -> None:
-    become_device()
-    bundle = bundle_for(GRID_MODELS["ResNet-18"])
-    workload = Workload(bundle, "input", photos=photos(Path(sys.argv[1]), bundle, _POLITE + 1))
+def _is_fair(bundle: Path, workload: Workload) -> bool:
+    print(f"\nEach request has {len(workload.cases[-1].request) / 1000:.0f} kB.\n")
     capacity = workload.bare_per_s(2)
     polite, flood = {"Alone": [], "Beside the flood": []}, Counter[str]()
     with tempfile.TemporaryDirectory() as home:
@@ -95,6 +93,17 @@ def main() -> None:
     met = [
         verdict("polite devices lose no call", f"{sum(failed.values())} lost", not sum(failed.values())),
         verdict("their 95th percentile at most doubles", f"{ratio:.2f} times", ratio <= 2),
+    ]
+    return all(met)
+
+
+def main() -> None:
+    """Arguments: the photos' folder, then optionally `pixels` or `raw`."""
+    become_device()
+    bundle = bundle_for(GRID_MODELS["ResNet-18"])
+    sent = {"pixels": photos(Path(sys.argv[1]), bundle, _POLITE + 1), "raw": ()}
+    met = [
+        _is_fair(bundle, Workload(bundle, "input", _POLITE + 1, sent[one])) for one in sys.argv[2:] or sent
     ]
     sys.exit(not all(met))
 

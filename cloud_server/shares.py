@@ -19,6 +19,8 @@ _COMPANY_S = 10  # for this long after another's request, a sender is taken not 
 # A sender that overflows the queue beside others then waits this many times its own time between jobs.
 # Otherwise one of its jobs would be running whenever another's came.
 _REST, _OVERFLOW_S = 3, 1.0
+# Reading and refusing a request takes about this long, which counts as its sender's time too.
+_REFUSAL_MS, _MOST_PENALTY_MS = 0.5, 1000
 
 Value = TypeVar("Value")
 
@@ -57,6 +59,7 @@ class FairQueue:
         self._used_ms: dict[str, float] = {}
         self._now_ms = 0.0  # what the sender that is being served had used; a newcomer starts there
         self._overflowed_at: dict[str, float] = {}
+        self._refusals: Counter[str] = Counter()  # since each sender's last job
         self._rests_until: dict[str, float] = {}
         self._last_sender, self._changed_at = "", -math.inf
 
@@ -81,6 +84,7 @@ class FairQueue:
             if not jobs:
                 del self._waiting[job.sender]
                 self._overflowed_at.pop(job.sender, None)
+                self._refusals.pop(job.sender, None)
                 self._rests_until.pop(job.sender, None)
         return is_there
 
@@ -91,6 +95,7 @@ class FairQueue:
     def overflowed(self, sender: str) -> None:
         if sender in self._waiting:
             self._overflowed_at[sender] = time.monotonic()
+            self._refusals[sender] += 1
 
     def ready_in_s(self) -> float | None:
         """None while nothing is waiting."""
@@ -124,8 +129,9 @@ class FairQueue:
         now = time.monotonic()
         for job in jobs:
             self._used_ms[job.sender] = self._used_ms.get(job.sender, self._now_ms) + each_ms
+            penalty_ms = min((1 + _REST) * _REFUSAL_MS * self._refusals.pop(job.sender, 0), _MOST_PENALTY_MS)
             if self._has_company and now - self._overflowed_at.get(job.sender, -math.inf) < _OVERFLOW_S:
-                self._rests_until[job.sender] = now + _REST * each_ms / 1000
+                self._rests_until[job.sender] = now + (_REST * each_ms + penalty_ms) / 1000
         if not self._waiting:
             self._used_ms.clear()
 

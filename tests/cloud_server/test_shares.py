@@ -1,5 +1,7 @@
 from types import SimpleNamespace
 
+import pytest
+
 from cloud_server.shares import FairQueue, Room
 
 
@@ -63,3 +65,15 @@ def test_one_who_overflows_the_queue_rests_between_jobs_unless_it_is_alone():
         queue.overflowed("a")
         served(queue, len(set(senders)), {"a": 60_000})
         assert bool(queue.ready_in_s()) == rests
+
+
+def test_refusals_count_as_their_senders_time_but_never_starve_it(monkeypatch):
+    monkeypatch.setattr("time.monotonic", lambda: 100.0)
+    rests_s = []
+    for refusals in (1, 100, 100_000):
+        queue = queue_of("aaab")
+        for _ in range(refusals):
+            queue.overflowed("a")
+        served(queue, 2, {"a": 20})
+        rests_s.append(queue.ready_in_s())
+    assert rests_s == pytest.approx([0.062, 0.26, 1.06])
