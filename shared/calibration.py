@@ -21,6 +21,9 @@ class Precisions(NamedTuple):
     server: str = FLOAT32
 
 
+PassKey = tuple[str, str, Precisions]  # a cut and a codec, and the precisions
+
+
 class Threshold(NamedTuple):
     """What comes of redoing the rows whose best two scores are closer than `margin`. A miss is a wrong row that is kept."""
 
@@ -56,6 +59,10 @@ class Trial(BaseModel):
     error: float = Field(
         default=0, description="How far it moves the margin between the best two classes, on average."
     )
+
+    @property
+    def key(self) -> PassKey:
+        return self.cut, self.codec, self.precisions
 
     @property
     def usual_error(self) -> float:
@@ -127,6 +134,10 @@ class Calibration(BaseModel):
     sure_score: float = Field(
         default=SURE_SCORE, description="A box that scores this much must be in both answers."
     )
+
+    @property
+    def by_pass(self) -> dict[PassKey, Trial]:
+        return {trial.key: trial for trial in self.trials}
 
     def drifted(self, drift: Drift) -> Calibration:
         return self.model_copy(update={"trials": [trial.drifted(drift) for trial in self.trials]})

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, cached_property, partial
 
 from dag.graph.cuts import Cut, resolve_cut
@@ -15,7 +17,7 @@ from dag.planning.energy import Power, power_on
 from dag.planning.passes import pass_at, prefix_passes, with_codec, with_trial
 from dag.planning.plan import Pass, Plan
 from dag.planning.timing import Conditions, plan_times, redo_shares
-from shared.calibration import Precisions
+from shared.calibration import Calibration, Precisions
 from shared.codecs import CODECS, PIXELS, RAW, SOURCE, ZSTD, Codec
 from shared.errors import NoPlan
 from shared.options import LINKS, Goal, Link
@@ -42,18 +44,33 @@ class Planner:
         self._graph, self._pinned_cut = costs.graph, cut
         self._earliest = resolve_cut(self._graph, goal.earliest_cut or INPUT).device
         self._branches = Branches(costs, goal.keep_input, self._earliest)
-        trials = costs.calibration.trials if costs.calibration else ()
-        self._trials = {(one.cut, one.codec): one for one in trials if one.precisions == Precisions()}
+        self._trials = costs.calibration.by_pass if costs.calibration else {}
         self._codecs = [codec] if codec else self._useful_lossless_codecs()
         self.local = self.plan_at(resolve_cut(self._graph, OUTPUT), RAW)
         self.candidates = list(self._enumerate())  # of one pass each, whatever the limits
         if goal.min_agreement is not None:
             cuts = [cut.key] if cut else costs.offered
             self.candidates += map(Plan, calibrated_passes(costs, cuts, codec, self._codecs, self._earliest))
+        self._apply_limits()
+
+    def recalibrated(self, calibration: Calibration) -> Planner:
+        """For other figures of agreement for the same passes. That takes a third of the time of a new planner."""
+        other, trials = copy.copy(self), calibration.by_pass
+        for name in ("exact", "_redos", "alone", "alone_ms"):
+            vars(other).pop(name, None)
+        other.costs, other._trials = replace(self.costs, calibration=calibration), trials
+        other.candidates = [
+            Plan(plan.first._replace(trial=trials[trial.key])) if (trial := plan.first.trial) else plan
+            for plan in self.candidates
+        ]
+        other._apply_limits()
+        return other
+
+    def _apply_limits(self) -> None:
         limits = [(plan, self.breaks(plan)) for plan in self.candidates]
         self.allowed = [plan for plan, limit in limits if not limit]
         inexact = (plan for plan, limit in limits if limit == "min_agreement")
-        can_check = costs.calibration and costs.calibration.scores is not None
+        can_check = self.costs.calibration and self.costs.calibration.scores is not None
         self.drafts = [plan for plan in inexact if can_check and plan.first.trial and plan.first.trial.checks]
 
     @cached_property
@@ -78,7 +95,7 @@ class Planner:
         return self._calibrated(pass_at(self.costs, cut, codec, self._earliest))
 
     def _calibrated(self, one: Pass) -> Plan:
-        return Plan(with_trial(one, self._trials.get((one.cut, one.codec.name))))
+        return Plan(with_trial(one, self._trials.get((one.cut, one.codec.name, Precisions()))))
 
     def repriced(self, plan: Plan) -> Plan:
         """Another planner's plan for the same machines, at this one's costs."""
@@ -196,6 +213,10 @@ class Planner:
         now = Conditions(LINKS["lan"])
         known = self.plans(now, lambda one: one.first.local) or [self.local]
         return min(known, key=lambda one: plan_times(one, now).total_ms)
+
+    @cached_property
+    def alone_ms(self) -> float:
+        return plan_times(self.alone, Conditions(LINKS["lan"])).total_ms
 
     def _nothing_fits(self) -> NoPlan:
         goal = self.goal

@@ -123,7 +123,7 @@ class AuditingRouter(Router):
             self.costs = replace(self.costs, calibration=self.auditor.calibration.drifted(drift))
             now, suits = self._conditions(), partial(self._suits, size=self.size)
             for use, old in self._selections.items():
-                planner = self._planner(type(old.planner), old.planner.goal)
+                planner = self._drifted(old.planner)
                 ready = planner.plans(now, lambda one: self._is_ready(one) and suits(one)) or [
                     self._best(planner)
                 ]
@@ -134,6 +134,12 @@ class AuditingRouter(Router):
                     "Drafts have stopped, since the inputs are unlike the calibration's. Answers are exact meanwhile."
                 )
                 self._has_stopped = True
+
+    def _drifted(self, old: Planner) -> Planner:
+        """A call waits for this, so the old planner's prices are kept where they hold."""
+        if self.costs.calibration and not self.setup.codec and old.costs.payloads is self.costs.payloads:
+            return old.recalibrated(self.costs.calibration)
+        return self._planner(type(old), old.goal)
 
     def _planner(self, kind: type[Planner], goal: Goal) -> Planner:
         """A pinned lossy codec gives way if it can no longer keep the level."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 
@@ -15,7 +16,7 @@ from shared.messages import Audited
 
 _AUDITED_SHARE = 0.02  # of the accepted drafts
 _TRIAL_CALLS = 12  # after a change, this many drafts are compared before they are trusted again
-_TRY_EVERY = 6  # calls, while the drafts are stopped
+_TRY_EVERY, _TRY_AT_LEAST_EVERY = 6, 48  # calls, while the drafts are stopped
 _FORGET_AFTER = 300  # calls with no draft at all
 _COMPARISONS, _MARGINS, _REPORTED = 24, 48, 500  # how many of each are remembered
 _LARGER_ERRORS, _MORE_CROWDED = 1.4, 1.5  # less than these may be chance
@@ -65,19 +66,19 @@ class Auditor:
     def __init__(self, calibration: Calibration, level: float) -> None:
         self.calibration, self._level, self.drift = calibration, level, Drift()
         self.draft: Plan | None = None  # the last one that the planner chose
-        self._trials = {(one.cut, one.codec, one.precisions): one for one in calibration.trials}
+        self._trials = calibration.by_pass
         self._traits, self._chance = _Traits(calibration.traits), random.Random()
         self._errors: deque[float] = deque(maxlen=_COMPARISONS)  # over the calibration's
         self._losses: deque[tuple[float, float]] = deque(maxlen=_COMPARISONS)  # each with the calibration's
         self._margins: deque[float] = deque(maxlen=_MARGINS)
         self._audits: deque[float] = deque(maxlen=_REPORTED)
         self._unproven = self._exact_calls = 0
+        self._crowding = 1.0
         self._trusted_calls = self._steady_calls = math.inf
 
     def _calibrated(self, plan: Plan) -> Trial:
         assert plan.first.trial is not None
-        trial = plan.first.trial
-        return self._trials[trial.cut, trial.codec, trial.precisions]
+        return self._trials[plan.first.trial.key]
 
     def _start_afresh(self) -> None:
         for evidence in (self._errors, self._losses, self._margins):
@@ -90,8 +91,9 @@ class Auditor:
         self._exact_calls = 0 if chosen.first.trial else self._exact_calls + 1
         if chosen.first.trial or self.draft is None or self.drift == Drift():
             return None
-        # Exact calls show by themselves when the margins are no longer crowded.
-        is_due = self._exact_calls % _TRY_EVERY == 0 and (self.drift.errors > 1 or bool(self._losses))
+        # Exact calls show by themselves when the margins are no longer crowded. Until then, errors matter little.
+        is_turn = self._exact_calls % min(_TRY_EVERY * int(self._crowding), _TRY_AT_LEAST_EVERY) == 0
+        is_due = is_turn and (self.drift.errors > 1 or bool(self._losses))
         return Plan(self.draft.first) if self._unproven or is_due else None
 
     def give_up_trying(self) -> None:
@@ -130,6 +132,22 @@ class Auditor:
         elif agreement is not None:
             self._losses.append((1 - agreement, max(1 - trial.agreement, (1 - trial.low) / 2)))
 
+    def _live_crowding(self) -> float:
+        """How many times more close calls there are than among the samples."""
+        margins, close_margin = sorted(self._margins), self.calibration.close_margin
+        if len(margins) < _TRIAL_CALLS or not close_margin:
+            return 1
+        # One place further up, so that a few close calls by chance are no evidence.
+        close = margins[round(CLOSE_SHARE * len(margins)) + 1]
+        crowding = max(close_margin / max(close, 1e-30) / _MORE_CROWDED, 1)
+        # A camera's margins bunch together, so nearly all may fall below a threshold that the closest barely do.
+        if self.draft and (check := self.draft.check) and margins[len(margins) // 2] < check.margin:
+            usual = [(one.margin, one.redo_share) for one in self._calibrated(self.draft).checks]
+            expected = float(np.interp(check.margin, *zip(*usual, strict=True)))
+            if (share := bisect_left(margins, check.margin) / len(margins)) > _MORE_CROWDED * expected > 0:
+                return max(crowding, share / expected)
+        return crowding
+
     def update(self) -> None:
         """Planning again is dear, so `drift` falls only after a while, and by two steps or to none."""
         self._steady_calls += 1
@@ -137,11 +155,7 @@ class Auditor:
             return
         errors = sum(self._errors) / max(len(self._errors), _TRIAL_CALLS)
         errors = errors if errors > _LARGER_ERRORS else 1
-        crowding = 1.0
-        if len(self._margins) >= _TRIAL_CALLS and self.calibration.close_margin:
-            # One place further up, so that a few close calls by chance are no evidence.
-            close = sorted(self._margins)[round(CLOSE_SHARE * len(self._margins)) + 1]
-            crowding = max(self.calibration.close_margin / max(close, 1e-30) / _MORE_CROWDED, 1)
+        self._crowding = crowding = self._live_crowding()
         lost, expected = (
             sum(one) + 2 * (1 - self._level) for one in zip((0.0, 0.0), *self._losses, strict=True)
         )

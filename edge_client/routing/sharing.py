@@ -7,14 +7,12 @@ that it was chosen for.
 from __future__ import annotations
 
 import math
-from functools import cached_property
 from typing import NamedTuple
 
 from dag.graph.nodes import INPUT, OUTPUT
 from dag.planning.plan import Plan
 from dag.planning.planner import Planner
 from dag.planning.timing import Conditions, plan_times
-from shared.options import LINKS
 
 MAX_IN_FLIGHT = 8  # a stream's frames; twice as many while they are still packets
 _OWN_ENGINES = 1.1  # an inner cut must be this much better than `input`, whose engines both ends have
@@ -33,10 +31,6 @@ class Pace(NamedTuple):
 class SharingPlanner(Planner):
     """For the objective `throughput`, where the device may run the whole model."""
 
-    @cached_property
-    def _local_ms(self) -> float:
-        return plan_times(self.alone, Conditions(LINKS["lan"])).total_ms
-
     def score(self, plan: Plan, now: Conditions) -> float:
         return self.pace(plan, now).frame_ms * (1 if plan.first.cut in (INPUT, OUTPUT) else _OWN_ENGINES)
 
@@ -44,7 +38,7 @@ class SharingPlanner(Planner):
         sent_ms, times = super().score(plan, now), plan_times(plan, now)
         if plan.first.local:  # `alone` is chosen by these scores
             return Pace(sent_ms)
-        local_ms = self._local_ms * now.device_factor * now.size_factor
+        local_ms = self.alone_ms * now.device_factor * now.size_factor
         local_ms += now.source.device_ms * now.device_factor if now.source else 0
         if not sent_ms or not local_ms or math.inf in (sent_ms, local_ms):
             return Pace(sent_ms)

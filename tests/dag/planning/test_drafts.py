@@ -14,7 +14,7 @@ from edge_client.network.remote import Trip
 from edge_client.routing.auditing import router_for
 from edge_client.routing.records import Record, Size
 from edge_client.routing.setup import Setup
-from shared.calibration import Calibration, Precisions, Threshold, Trial
+from shared.calibration import Calibration, Drift, Precisions, Threshold, Trial
 from shared.errors import Unavailable
 from shared.messages import CodecSpeed, Engine
 from shared.options import Goal, Link
@@ -184,6 +184,41 @@ def test_errors_that_grow_raise_the_margin_then_end_the_drafting_and_it_comes_ba
     assert calls(50, 1.6).check.margin > 1.6 * usual
     assert calls(50, 40).first.trial is None and not router.audited().drafting
     assert calls(300, 1).check.margin == usual and router.audited().drafting
+
+
+@pytest.mark.parametrize("times_the_usual_error", [1, 1.6])
+def test_drafts_stop_while_nearly_every_margin_is_just_below_the_threshold(times_the_usual_error):
+    router, _ = router_with(LOCAL, mbps=1)
+    router.auditor.calibration.close_margin = 0.2
+
+    def drafted_share(margin):
+        drafted = []
+        for _ in range(200):
+            router.learn(Record(decision := router.choose(Size())))
+            router.learn_call([], [margin])
+            drafted.append(decision.plan.first.trial is not None)
+            if drafted[-1]:
+                router.learn_comparison(decision.plan, [times_the_usual_error * LOCAL.usual_error], 1, True)
+            router.follow_drift()
+        return sum(drafted[100:]) / 100
+
+    assert drafted_share(0.19) <= 0.03
+    assert drafted_share(3) == 1
+
+
+@pytest.mark.parametrize("drift", [Drift(), Drift(1.7, 2.2), Drift(5, 40)], ids=str)
+def test_a_recalibrated_planner_plans_as_a_new_one_would(drift):
+    costs, goal = costs_with(LOCAL, REMOTE, trial("a", "q4", 9000)), Goal(min_agreement=0.99)
+    old, now = Planner(costs, goal), Conditions(Link(bandwidth_mbps=8, rtt_ms=10))
+
+    def findings(planner):
+        return planner.plans(now), planner.best(now), planner.alone, planner.alone_ms, planner.exact
+
+    before, calibration = findings(old), costs.calibration.drifted(drift)
+    assert findings(old.recalibrated(calibration)) == findings(
+        Planner(replace(costs, calibration=calibration), goal)
+    )
+    assert findings(old) == before
 
 
 def test_an_audit_does_not_fill_a_slow_idle_link_with_raw_tensors():
