@@ -142,8 +142,8 @@ class Auditor:
         crowding = max(close_margin / max(close, 1e-30) / _MORE_CROWDED, 1)
         # A camera's margins bunch together, so nearly all may fall below a threshold that the closest barely do.
         if self.draft and (check := self.draft.check) and margins[len(margins) // 2] < check.margin:
-            usual = [(one.margin, one.redo_share) for one in self._calibrated(self.draft).checks]
-            expected = float(np.interp(check.margin, *zip(*usual, strict=True)))
+            usual = np.array([(one.margin, one.redo_share) for one in self._calibrated(self.draft).checks])
+            expected = float(np.interp(check.margin, usual[:, 0], usual[:, 1]))
             if (share := bisect_left(margins, check.margin) / len(margins)) > _MORE_CROWDED * expected > 0:
                 return max(crowding, share / expected)
         return crowding

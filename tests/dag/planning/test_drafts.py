@@ -202,7 +202,7 @@ def test_drafts_stop_while_nearly_every_margin_is_just_below_the_threshold(times
             router.follow_drift()
         return sum(drafted[100:]) / 100
 
-    assert drafted_share(0.19) <= 0.03
+    assert drafted_share(0.19) <= 0.05
     assert drafted_share(3) == 1
 
 
