@@ -110,8 +110,9 @@ class Plan(NamedTuple):
     def request(
         self, bundle: Bundle, served: ModelInfo, is_drafting: bool = True, **fields: Any
     ) -> wire.Request:
-        """For the server's part of the first pass."""
+        """For the server's part of the first pass. The server rounds only for a request that names its calibration."""
         first = self.first
+        is_drafting = is_drafting or first.trial is not None
         if self.check and self.redoes_on_server:
             scores = bundle.graph.outputs[self.check.scores]
             fields["check"] = bundle.cut(first.cut).returned.index(scores), self.check.margin

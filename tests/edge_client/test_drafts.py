@@ -19,7 +19,7 @@ from dag.engines.backend import open_backend
 from dag.planning.costs import Machine
 from dag.planning.drafts import with_redo
 from dag.planning.planner import Planner
-from edge_client.api import open_device, split_on
+from edge_client.api import open_device, patient_options, split_on
 from edge_client.routing.auditing import router_for
 from edge_client.routing.records import Size
 from edge_client.routing.setup import Setup
@@ -107,6 +107,15 @@ def test_a_draft_errs_alone_and_keeps_its_level_once_close_calls_are_redone(
     for x, result, exact in zip(UNSEEN, results, model(UNSEEN), strict=True):
         assert (result.cut, list(result.engines.values())) == (cut, engines)
         assert torch.allclose(result.output[0], exact, atol=1e-5) == result.redone, x
+
+
+def test_a_plan_that_is_benched_or_evaluated_gets_its_precision_on_the_server(served):
+    with (
+        following(served.url, "input", "raw", INT8_SERVER, "input") as (_, plan),
+        open_device(served.url, "tiny", None, patient_options(device="cpu")) as device,
+        split_on(device, patient_options(cut="input"), plan=plan) as split,
+    ):
+        assert split.run(UNSEEN[:1]).engines["server"] == "onnx-int8"
 
 
 def test_a_server_that_has_the_exact_tensors_redoes_without_a_second_request(served):
