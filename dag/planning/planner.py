@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -53,18 +52,16 @@ class Planner:
             self.candidates += map(Plan, calibrated_passes(costs, cuts, codec, self._codecs, self._earliest))
         self._apply_limits()
 
-    def recalibrated(self, calibration: Calibration) -> Planner:
-        """For other figures of agreement for the same passes. That takes a third of the time of a new planner."""
-        other, trials = copy.copy(self), calibration.by_pass
+    def recalibrate(self, calibration: Calibration) -> None:
+        """Take other figures of agreement for the same passes. A shallow copy that was made before keeps its own."""
         for name in ("exact", "_redos", "alone", "alone_ms"):
-            vars(other).pop(name, None)
-        other.costs, other._trials = replace(self.costs, calibration=calibration), trials
-        other.candidates = [
-            Plan(plan.first._replace(trial=trials[trial.key])) if (trial := plan.first.trial) else plan
+            vars(self).pop(name, None)
+        self.costs, self._trials = replace(self.costs, calibration=calibration), calibration.by_pass
+        self.candidates = [
+            Plan(plan.first._replace(trial=self._trials[trial.key])) if (trial := plan.first.trial) else plan
             for plan in self.candidates
         ]
-        other._apply_limits()
-        return other
+        self._apply_limits()
 
     def _apply_limits(self) -> None:
         limits = [(plan, self.breaks(plan)) for plan in self.candidates]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -138,7 +139,9 @@ class AuditingRouter(Router):
     def _drifted(self, old: Planner) -> Planner:
         """A call waits for this, so the old planner's prices are kept where they hold."""
         if self.costs.calibration and not self.setup.codec and old.costs.payloads is self.costs.payloads:
-            return old.recalibrated(self.costs.calibration)
+            planner = copy.copy(old)  # a search may still be using the old one
+            planner.recalibrate(self.costs.calibration)
+            return planner
         return self._planner(type(old), old.goal)
 
     def _planner(self, kind: type[Planner], goal: Goal) -> Planner:

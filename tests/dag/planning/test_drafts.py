@@ -1,5 +1,6 @@
 """Planning with drafts, on made-up costs: two layers of 100 ms on the device and 20 ms on the server, a third in int8."""
 
+import copy
 from dataclasses import replace
 
 import pytest
@@ -215,9 +216,8 @@ def test_a_recalibrated_planner_plans_as_a_new_one_would(drift):
         return planner.plans(now), planner.best(now), planner.alone, planner.alone_ms, planner.exact
 
     before, calibration = findings(old), costs.calibration.drifted(drift)
-    assert findings(old.recalibrated(calibration)) == findings(
-        Planner(replace(costs, calibration=calibration), goal)
-    )
+    (new := copy.copy(old)).recalibrate(calibration)
+    assert findings(new) == findings(Planner(replace(costs, calibration=calibration), goal))
     assert findings(old) == before
 
 
