@@ -110,13 +110,14 @@ def test_a_stream_uses_its_server_and_outlives_its_link(server):
 
 
 _HALF_READ = """
-import itertools, signal, sys, torch, cutline
+import itertools, select, signal, sys, torch, cutline
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 split = cutline.connect(sys.argv[1], "tiny", cut="block", codec="raw", deadline_ms=10**8)
 outputs = split.stream(torch.zeros(8 if number else 1, 3, 32, 32) for number in itertools.count())
 next(outputs)
 print(flush=True)
-sys.stdin.readline()
+while not select.select([sys.stdin], [], [], 0.1)[0]:  # a signal just before a blocking read would go unnoticed
+    pass
 """
 
 
