@@ -175,7 +175,13 @@ class _Rewrite:
         inputs, made = self._as_levels(source), self._result(name)
         groups = _attributes(node).get("group", 1)
         levels, step, sums = rounded_filters(
-            weight, bias, groups, self._ranges[source], self._ranges[made], self._top
+            weight,
+            bias,
+            groups,
+            self._ranges[source],
+            self.constants[inputs[1]],
+            self._ranges[made],
+            self._top,
         )
         if groups == 1 and (missing := -levels.shape[1] % _CHANNELS):
             pads = np.zeros((2, levels.ndim), np.int64)

@@ -52,11 +52,19 @@ def _cancel_errors(kernels: np.ndarray, errors: np.ndarray) -> None:
 
 
 def rounded_filters(
-    weight: np.ndarray, bias: np.ndarray, groups: int, source: Range, result: Range, top: int
+    weight: np.ndarray,
+    bias: np.ndarray,
+    groups: int,
+    source: Range,
+    source_step: np.ndarray,
+    result: Range,
+    top: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A convolution's levels, each filter's step, and the bias in the units of the filter's sums."""
+    """A convolution's levels, each filter's step, and the bias in the units of the filter's sums.
+
+    `source_step` does not follow from `source` after pooling, whose result keeps the step of its input.
+    """
     theirs, ours, taps = channel_scales(source), channel_scales(result), [1] * (weight.ndim - 2)
-    source_step, _ = step_and_zero(source)
     if len(theirs) > 1 or len(ours) > 1:
         gains = _by_filter(theirs, groups, len(weight)) / ours[:, None]
         weight, bias = weight * gains.reshape(len(weight), -1, *taps), bias / ours

@@ -150,3 +150,12 @@ def test_a_term_that_the_model_returns_keeps_what_a_relu_would_drop(tmp_path):
     bundle = cutline.prepare(model, (x,), tmp_path / "term")
     term, _ = calibrated(bundle, [[x]]).part(bundle.inputs, bundle.graph.outputs, "int8")([x], [x.shape])
     assert relative_error(term, model(x)[0]) < 0.01
+
+
+@torch.no_grad()
+def test_a_bias_after_pooling_is_in_the_step_of_the_levels_that_were_pooled(tmp_path):
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 1), nn.MaxPool2d(8), nn.Conv2d(4, 4, 1)).eval(), zoo.image()
+    model[2].bias += 5
+    bundle = cutline.prepare(model, (x,), tmp_path / "pooled")
+    (made,) = calibrated(bundle, [[x]]).part(bundle.inputs, bundle.graph.outputs, "int8")([x], [x.shape])
+    assert relative_error(made, model(x)) < 0.01
