@@ -4,6 +4,7 @@ Every model has random weights. In `v1`, it is `zoo.Tiny`, and `scores.json` is 
 `v2` is from 6253c8b, and `answers.json` has each model's output for `photo.png`. `pets` gives logits, `finder` is a detector
 of DETR's kind, `tags` is a multi-label Hugging Face model, `shares` ends in a softmax and `odds` in a sigmoid. `device` and
 `server` are the two ends' CUTLINE_HOME. The notes in `device/servers` are named by model, not by address.
+`v3` is from 536cd79, and is laid out like `v2`. `birds` takes `v2`'s photo, and `words` the `ids` in `answers.json`.
 """
 
 import hashlib
@@ -28,12 +29,15 @@ from dag.engines.backend import open_backend
 from dag.pytorch.tensors import to_tensors
 from dag.tables.costs import read_costs
 from shared import codecs, wire
+from shared.tokens import read_tokens
 from tests import zoo
 
 V1 = Path(__file__).parent / "v1"
 SCORES = json.loads((V1 / "scores.json").read_text())
 V2 = Path(__file__).parent / "v2"
 PHOTO, ANSWERS = V2 / "photo.png", json.loads((V2 / "answers.json").read_text())
+V3 = Path(__file__).parent / "v3"
+ANSWERS |= json.loads((V3 / "answers.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +116,8 @@ def test_a_profile_and_a_calibration_still_plan(url):
 @pytest.fixture(scope="module")
 def http(tmp_path_factory):
     home = shutil.copytree(V2 / "server", tmp_path_factory.mktemp("server") / "home")
-    folders = [V2 / name for name in ("pets", "finder", "tags", "shares", "odds")]
+    shutil.copytree(V3 / "server", home, dirs_exist_ok=True)
+    folders = [manifest.parent for stored in (V2, V3) for manifest in stored.glob("*/manifest.json")]
     with (
         ServerProcess(*folders, env={**os.environ, "CUTLINE_HOME": str(home)}) as server,
         httpx.Client(base_url=server.url) as client,
@@ -123,7 +128,8 @@ def http(tmp_path_factory):
 @pytest.fixture
 def cached_url(fresh_home):
     """The address of a server that is away, with the stored device's memory of it."""
-    shutil.copytree(V2 / "device", fresh_home)
+    for stored in (V2, V3):
+        shutil.copytree(stored / "device", fresh_home, dirs_exist_ok=True)
     with socket.socket() as unanswered:
         unanswered.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{unanswered.getsockname()[1]}"
@@ -239,3 +245,45 @@ def test_a_graph_from_before_the_list_of_trusted_operators_is_held_to_it(monkeyp
     assert open_backend(bundle).name == ("walker" if dropped else "onnx")
     told = json.loads(bundle.served_manifest)["no_onnx"]  # a device may have no torch to find out with
     assert "operator relu" in told if dropped else told is None
+
+
+def answer_of(split, name):
+    given = split.preprocess(PHOTO) if name == "birds" else torch.tensor(ANSWERS["ids"])
+    result = split.run(given)
+    assert result.version == json.loads((V3 / name / "manifest.json").read_text())["fingerprint"]
+    np.testing.assert_allclose(result.output[0], ANSWERS[name], atol=1e-5)
+    return result
+
+
+@pytest.mark.parametrize("name", ["birds", "words"])
+def test_a_third_generation_bundle_answers_as_it_did_at_every_cut(http, fresh_home, name):
+    for cut in Bundle(V3 / name).cuts:
+        with cutline.connect(str(http.base_url), name, cut=cut, codec="raw", fallback=False) as split:
+            assert answer_of(split, name).cut == cut
+
+
+@pytest.mark.parametrize("name", ["birds", "words"])
+def test_a_third_generation_cache_starts_a_device_without_the_server(cached_url, name):
+    with cutline.connect(cached_url, name, edge="golden") as split:
+        assert answer_of(split, name).ran_locally
+
+
+def test_a_third_generation_calibration_and_profiles_are_read_whole(http):
+    stored = json.loads((V3 / "birds" / "calibration.json").read_text())
+    assert http.get("/models/birds").json()["calibration"].items() >= stored.items()
+    (registered,) = V3.glob("server/registered/birds/*/*.json")
+    assert (
+        http.get("/models/birds/profiles/golden").json().items() >= json.loads(registered.read_text()).items()
+    )
+    query = {"model": "birds", "edge": "golden", "link": "3g", "cut": "input", "min_agreement": 0.8}
+    assert http.get("/partition/best", params=query).json()["codec"].startswith("jpeg")
+    assert Bundle(V3 / "birds").manifest.labels == ["wren", "jay", "鷹", "owl"]
+    costs = read_costs(V3 / "birds" / "dag", None, V3 / "profile.csv", V3 / "profile.csv")
+    assert list(costs.device.layer_ms) == Bundle(V3 / "birds").graph.layers
+    assert costs.calibration.samples == 120
+
+
+def test_stored_tokens_keep_their_names_their_hashes_and_their_models():
+    stored = json.loads((V3 / "tokens.json").read_text())["devices"]
+    assert [one.model_dump() for one in read_tokens(V3 / "tokens.json").devices] == stored
+    assert [(one["name"], one["models"]) for one in stored] == [("porch", None), ("shed", ["birds"])]
