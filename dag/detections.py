@@ -27,7 +27,8 @@ class Detections(NamedTuple):
 def detections_in(output: Any, meaning: Meaning, min_score: float = MIN_SCORE) -> list[Detections]:
     """For each picture. Hugging Face's detectors score a fixed number of queries, and torchvision's list their boxes."""
     if meaning.grid:
-        return [_from_grid(cells, meaning, min_score) for cells in to_numpy(main_tensor(output, meaning))]
+        read = _from_rows if meaning.grid.end_to_end else _from_grid
+        return [read(cells, meaning, min_score) for cells in to_numpy(main_tensor(output, meaning))]
     if meaning.scoring == "none":
         return [
             _from_lists({key: to_numpy(value) for key, value in one.items()}, min_score) for one in output
@@ -81,6 +82,15 @@ def _from_grid(cells: np.ndarray, meaning: Meaning, min_score: float) -> Detecti
         )
         left = left[~is_same]
     return Detections(boxes[kept], scores[order][kept], classes[kept], relative=False)
+
+
+def _from_rows(rows: np.ndarray, meaning: Meaning, min_score: float) -> Detections:
+    """An end-to-end head finds each object once, so nothing is suppressed. Rows of zeros only fill its list."""
+    assert meaning.grid is not None
+    rows = rows[_surest(rows[:, 4], min_score)].astype(float)
+    rows = rows[rows.any(1)]
+    boxes = _corners(rows) if meaning.grid.relative else rows[:, :4]
+    return Detections(boxes, rows[:, 4], rows[:, 5].round().astype(int), meaning.grid.relative)
 
 
 def _from_lists(one: dict[str, np.ndarray], min_score: float) -> Detections:

@@ -90,7 +90,8 @@ def _describe(meaning: Meaning) -> str:
         between = "; " if "," in "".join(labels[:3]) else ", "
         line += f" ({between.join(labels[:3] + ['...'] * (len(labels) > 3))})"
     if grid := meaning.grid:
-        line += f", in the layout of YOLO{'v5' if grid.objectness else 'v8'}"
+        layout = "an end-to-end head" if grid.end_to_end else "YOLOv5" if grid.objectness else "YOLOv8"
+        line += f", in the layout of {layout}"
     line += (
         f", pooled by {' and '.join(meaning.pooling)}" * bool(meaning.pooling)
         + ", normalised" * meaning.normalised

@@ -1,7 +1,8 @@
-"""Recognising YOLO's output, which has no names to go by."""
+"""Recognising YOLO's output, which has no names to go by. What cannot be read for certain is refused."""
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 
@@ -13,48 +14,147 @@ from shared.preprocess import Preprocess
 
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 _GREY = (114, 114, 114)
+_LIST_WIDTH = 6  # a box, its score and its class
+_EXTRAS = "has more than scores after each box, such as a mask's weights, keypoints or an angle"
+
+
+class _UnknownHead(Exception):
+    """Its message continues a sentence that starts with the output's name."""
 
 
 def grid_meaning(
-    outputs: Mapping[str, np.ndarray], input_shape: Sequence[int], labels: list[str] | None, is_named: bool
+    outputs: Mapping[str, np.ndarray],
+    input_shape: Sequence[int],
+    labels: list[str] | None,
+    is_named: bool,
+    head_classes: int | None = None,
 ) -> Meaning | None:
-    """Unless the task `is_named`, the first output must have a box for each cell of YOLO's usual grids."""
+    """Reads the first output as a grid of cells, or as an end-to-end head's list of boxes.
+
+    Unless the task `is_named`, the output must look like YOLO's, and one that cannot be read is left as tensors.
+    """
     name, values = next(iter(outputs.items()), ("", np.zeros(0)))
-    if values.ndim != 3 or values.dtype.kind != "f" or len(input_shape) != 4:
+    if values.ndim != 3 or values.dtype.kind != "f" or len(input_shape) != 4 or not values.size:
         return None
-    counts = [
-        sum(math.ceil(input_shape[2] / s) * math.ceil(input_shape[3] / s) for s in one) for one in _STRIDES
-    ]
-    usual = {anchors * count for count in counts for anchors in (1, 3)}
-    fitting = [
-        (Grid(objectness=objectness, cells_last=last), width - 4 - objectness, cells)
-        for last, (cells, width) in ((False, values.shape[1:]), (True, values.shape[:0:-1]))
-        for objectness in (not last, last)  # the usual layout first
-        if width - 4 - objectness >= 1 and (is_named or cells in usual)
-    ]
-    fitting.sort(key=lambda one: (one[2] not in usual, -one[2]))
-    if not fitting:
+    rows, size = values[0], input_shape[2:]
+    is_list = _is_list(rows, size)
+    cells_last = not is_list and _has_cells_last(rows.shape, size)
+    cells = rows.T if cells_last else rows
+    if cells.shape[1] < 5:
         return None
-    grid, classes, _ = next((one for one in fitting if labels and one[1] == len(labels)), fitting[0])
-    cells = values[0].T if grid.cells_last else values[0]
-    is_scored = bool(((cells[:, 4:] >= 0) & (cells[:, 4:] <= 1)).all())
-    if not (is_named or (is_scored and cells[:, :4].max() > 2)):
+    is_like_yolo = is_list or (anchors_in(len(cells), size) and _are_shares(cells[:, 4]))
+    if not (is_named or (is_like_yolo and (is_list or _are_pixels(cells)))):
         return None
-    if labels and len(labels) != classes:
-        raise BadOption(f"There are {len(labels)} labels, but the model scores {classes} classes.")
+    try:
+        meaning = (
+            _list_meaning(cells, labels, head_classes)
+            if is_list
+            else _cells_meaning(cells, cells_last, size, labels, head_classes)
+        )
+    except _UnknownHead as error:
+        cause = f"Cutline cannot read boxes from this head: {name} of shape {values.shape} {error}."
+        if is_named:
+            raise BadOption(f"{cause} Prepare it without --task to get its tensors.") from error
+        logging.getLogger("cutline").warning("%s", cause)
+        return None
+    if labels and meaning.classes not in (None, len(labels)):
+        raise BadOption(f"There are {len(labels)} labels, but the model scores {meaning.classes} classes.")
+    return meaning.model_copy(update={"output": name, "labels": labels or None})
+
+
+def anchors_in(count: int, size: Sequence[int]) -> int | None:
+    """How many boxes each cell has, if `count` boxes fill YOLO's usual grids for an input of this size."""
+    cells = [sum(math.ceil(size[0] / s) * math.ceil(size[1] / s) for s in strides) for strides in _STRIDES]
+    return next((anchors for anchors in (1, 3) if count / anchors in cells), None)
+
+
+def _has_cells_last(shape: Sequence[int], size: Sequence[int]) -> bool:
+    """The cells lie along the axis that fits the usual grids, or else along the longer one."""
+    first, last = ((anchors_in(count, size) is not None, count) for count in shape)
+    return last > first
+
+
+def _are_shares(values: np.ndarray) -> bool:
+    return bool(((values >= 0) & (values <= 1)).all())
+
+
+def _are_pixels(rows: np.ndarray) -> bool:
+    """Shares of the input's sides, and offsets that are not decoded yet, stay below the size of one cell."""
+    return bool(rows[:, :4].max() > _STRIDES[0][0])
+
+
+def _are_corners(rows: np.ndarray, share: float = 0.5) -> bool:
+    """Whether over this share of the boxes end to the right of and below their start. Unsure boxes need not."""
+    boxes = rows[rows[:, :4].any(1), :4]
+    return bool((boxes[:, 2:] > boxes[:, :2]).all(1).mean() > share)
+
+
+def _is_list(rows: np.ndarray, size: Sequence[int]) -> bool:
+    """Whether each row has a score and then a class's index. Where a grid could look so too, the best must be first."""
+    if rows.shape[1] < _LIST_WIDTH or not _are_shares(scores := rows[:, 4]):
+        return False
+    has_indices = (rows[:, 5] == np.abs(rows[:, 5].round())).all()
+    is_ranked = scores[0] > scores[-1] and (np.diff(scores) <= 0).all()
+    is_no_grid = rows[:, 5].max() > 1 or (rows.shape[1] == _LIST_WIDTH and not anchors_in(len(rows), size))
+    return bool(has_indices and (is_ranked or is_no_grid) and not anchors_in(rows.shape[1], size))
+
+
+def _list_meaning(rows: np.ndarray, labels: list[str] | None, classes: int | None) -> Meaning:
+    """YOLO lists corners in pixels, and RT-DETR centres and sides in shares of the input."""
+    if rows.shape[1] > _LIST_WIDTH:
+        raise _UnknownHead(_EXTRAS)
+    if not rows[:, :4].any():
+        raise _UnknownHead("has no box for the example. Give --example with a photo in which it finds one")
+    is_relative = _are_shares(rows[:, :4]) and not _are_corners(rows)
+    if not (is_relative or (_are_pixels(rows) and _are_corners(rows))):
+        raise _UnknownHead("lists neither corners in pixels, nor centres and sides in shares of the input")
+    if labels and not classes and (highest := int(rows[:, 5].max())) >= len(labels):
+        raise BadOption(
+            f"There are {len(labels)} labels, but the model scores {highest + 1} classes or more."
+        )
+    grid = Grid(objectness=False, cells_last=False, end_to_end=True, relative=is_relative)
+    return Meaning(task="detection", scoring="sigmoid", scored=True, classes=classes, grid=grid)
+
+
+def _cells_meaning(
+    cells: np.ndarray, cells_last: bool, size: Sequence[int], labels: list[str] | None, stated: int | None
+) -> Meaning:
+    """The layout says whether there is an objectness, so that a wrong number of labels cannot change it."""
+    scores, anchors = cells[:, 4:], anchors_in(len(cells), size)
+    if not _are_pixels(cells):
+        raise _UnknownHead("has boxes that are not in the input's pixels")
+    middles = (cells[:, :2] + cells[:, 2:4]) / 2 / size[::-1]
+    if _are_corners(cells, 0.9) and (middles.min(0) < 1 / 4).all() and (middles.max(0) > 3 / 4).all():
+        raise _UnknownHead("has each box's corners, where a grid has its centre and sides")
+    if _are_shares(scores[:, 0]) and not _are_shares(scores):
+        raise _UnknownHead(_EXTRAS)
+    if anchors == 1 and not cells_last:
+        objectness = _has_objectness(scores, labels, stated)
+    else:
+        objectness = scores.shape[1] > 1 and (anchors == 3 or not cells_last)
+    classes = scores.shape[1] - objectness
+    if stated and stated < classes:
+        raise _UnknownHead(f"{_EXTRAS}, since its head has only {stated} classes")
+    grid = Grid(objectness=objectness, cells_last=cells_last)
     return Meaning(
-        task="detection",
-        output=name,
-        scoring="sigmoid",
-        scored=is_scored,
-        classes=classes,
-        labels=labels or None,
-        grid=grid,
+        task="detection", scoring="sigmoid", scored=_are_shares(scores), classes=classes, grid=grid
     )
 
 
-def letterboxed(preprocess: Preprocess | None) -> Preprocess | None:
-    """As YOLO is trained: the photo keeps its shape inside a grey frame. One that says how to resize is left as it is."""
+def _has_objectness(scores: np.ndarray, labels: list[str] | None, stated: int | None) -> bool:
+    """One row for each cell is YOLOX's layout, which has an objectness, and a transposed v8's, which has none."""
+    width, sure = scores.shape[1], scores > 0.5
+    if width == 1 or (stated and stated <= width):
+        return (stated or 1) < width
+    if not labels:
+        raise _UnknownHead(f"may score {width} classes, or an objectness and {width - 1}. Give --labels")
+    if _are_shares(scores) and sure.any():  # an object then scores high twice
+        return bool((sure[:, 0] & sure[:, 1:].any(1)).any())
+    return len(labels) < width
+
+
+def as_trained(preprocess: Preprocess | None, grid: Grid) -> Preprocess | None:
+    """YOLO's photo keeps its shape in a grey frame, and RT-DETR's is stretched. One that says how to resize is kept."""
     if (
         preprocess is None
         or preprocess.resize
@@ -62,11 +162,5 @@ def letterboxed(preprocess: Preprocess | None) -> Preprocess | None:
         or "interpolation" in preprocess.model_fields_set
     ):
         return preprocess
-    changes = {
-        "resize": preprocess.size,
-        "fit": "inside",
-        "fill": _GREY,
-        "resampler": "torch_float",
-        "antialias": False,
-    }
-    return preprocess.model_copy(update=changes)
+    letterbox = {} if grid.relative else {"resize": preprocess.size, "fit": "inside", "fill": _GREY}
+    return preprocess.model_copy(update={"resampler": "torch_float", "antialias": False, **letterbox})

@@ -78,6 +78,8 @@ class Grid(BaseModel):
 
     objectness: bool  # v5 has one more score, for there being an object at all
     cells_last: bool  # v8 has a column for each cell, and v5 a row
+    end_to_end: bool = False  # each row is a final box instead: its corners, its score and its class
+    relative: bool = False  # such a box is a centre and sides in shares of the input, as RT-DETR's is
 
 
 class Meaning(BaseModel):
@@ -95,6 +97,8 @@ class Meaning(BaseModel):
         Literal["cls", "mean", "max", "lasttoken"]
     ] = []  # of an embedding's tokens, joined in this order
     normalised: bool = False  # an embedding is then scaled to a length of 1
+    dimensions: int | None = None  # and then only this many of its values are kept
+    max_tokens: int | None = None  # the publisher embeds no more of a text
 
     def label(self, index: int) -> str:
         return self.labels[index] if self.labels and 0 <= index < len(self.labels) else str(index)

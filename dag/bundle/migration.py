@@ -1,4 +1,7 @@
-"""Reading a manifest of format 1, which has `aspect` and `labels` at its top, and does not say what the answer means."""
+"""Reading a manifest of format 1, which has `aspect` and `labels` at its top, and does not say what the answer means.
+
+A YOLO head that a manifest of format 2 describes is checked here too.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dag.bundle.endings import Ending
+from dag.bundle.grids import anchors_in, grid_meaning
 from dag.bundle.labels import published
-from dag.bundle.manifest import FORMAT_VERSION, ONNX, Meaning
+from dag.bundle.manifest import FORMAT_VERSION, ONNX, Grid, Meaning
 from dag.bundle.tasks import Evidence, decide
 from dag.devices import has_torch
 from dag.graph.sizes import evaluate
@@ -57,6 +61,40 @@ def _stored_meaning(bundle: Bundle) -> Meaning:
     except BadOption as error:
         logging.getLogger("cutline").warning("%s goes without its labels. %s", bundle.name, error)
         return decide(seen, None, [])
+
+
+def has_unchecked_head(meaning: Meaning) -> bool:
+    """Whether it was stored when every YOLO head was taken for a grid."""
+    return meaning.grid is not None and "end_to_end" not in meaning.grid.model_fields_set
+
+
+def check_head(bundle: Bundle) -> None:
+    """Reads such a head again. One that cannot be read is left as tensors, with a warning."""
+    try:
+        bundle.manifest.meaning = _head_meaning(bundle)
+    except BadOption as error:
+        logging.getLogger("cutline").warning("%s gives no boxes. %s", bundle.name, error)
+        bundle.manifest.meaning = Meaning(labels=bundle.manifest.labels)
+
+
+def _head_meaning(bundle: Bundle) -> Meaning:
+    stored = bundle.manifest.meaning
+    assert stored.grid is not None
+    shapes = [leaf.shape for leaf in bundle.example_inputs()]
+    outputs = _outputs(bundle, shapes)
+    _, rows, width, *_ = outputs[stored.output or ""].shape
+    anchors = anchors_in(rows, shapes[0][2:])
+    if bundle.example_outputs() is not None:
+        stated = stored.classes if anchors == 1 and width != 6 else None  # values leave that layout open
+        return grid_meaning(outputs, shapes[0], stored.labels, True, stated) or stored
+    # The result was too large to keep, so only its shape tells, and of a replayed model not even that.
+    if width == 6 and not anchors:
+        grid = Grid(objectness=False, cells_last=False, end_to_end=True)
+        return stored.model_copy(update={"grid": grid, "classes": None, "scored": True})
+    may_be_list = stored.classes == 1 and not anchors
+    if not stored.scored or (stored.grid.objectness and (stored.grid.cells_last or may_be_list)):
+        raise BadOption("Its head or its labels may have been misread. Run cutline prepare again.")
+    return stored
 
 
 def _outputs(bundle: Bundle, shapes: list[Any]) -> dict[str, np.ndarray]:

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from dag.bundle.kinds import kind_of
 from dag.bundle.manifest import CALIBRATION, DAG, EXAMPLE, FORMAT_VERSION, MANIFEST, Manifest, ValueInfo
-from dag.bundle.migration import complete, upgraded
+from dag.bundle.migration import check_head, complete, has_unchecked_head, upgraded
 from dag.graph.cuts import Cut, cut_names, resolve_cut
 from dag.graph.dagfile import parse_dag
 from dag.graph.nodes import INPUT, Graph, Value
@@ -74,6 +74,8 @@ class Bundle:
         self._named_cut = lru_cache(256)(partial(resolve_cut, self.graph))
         if is_old:
             complete(self)
+        elif is_old := has_unchecked_head(self.manifest.meaning):
+            check_head(self)
         # In today's format, since a device may lack the files that a migration reads.
         self.served_manifest = self.manifest.model_dump_json().encode() if is_old else self.manifest_bytes
 

@@ -27,7 +27,7 @@ _SCORES = ("logits", "out")
 _VECTORS = ("sentence_embedding", "image_embeds", "text_embeds", "embedding", "embeddings")
 _QUERIES, _LISTS = {"logits", "pred_boxes"}, {"0.boxes", "0.scores", "0.labels"}
 _NEEDS = {
-    "detection": "logits and pred_boxes, a list of boxes, scores and labels, or YOLO's grid",
+    "detection": "logits and pred_boxes, a list of boxes, scores and labels, or YOLO's grid or rows of boxes",
     "segmentation": "scores of shape (batch, classes, height, width)",
     "embedding": "a vector of floating-point values",
     "regression": "floating-point values",
@@ -42,6 +42,7 @@ class Evidence(NamedTuple):
     input_shape: Sequence[int]  # of the first input
     config: Mapping[str, Any]  # a Hugging Face model's
     listed_classes: int | None = None  # of a detector that lists its boxes, whose outputs do not show it
+    head_classes: int | None = None  # as a YOLO head states them
 
 
 def task_named(name: str) -> Task:
@@ -61,7 +62,7 @@ def decide(seen: Evidence, task: Task | None, labels: list[str] | None) -> Meani
     if task in (None, "detection") and (names >= _QUERIES or names >= _LISTS):
         return _detector(seen, labels)
     if task in (None, "detection") and (
-        found := grid_meaning(seen.outputs, seen.input_shape, labels, task is not None)
+        found := grid_meaning(seen.outputs, seen.input_shape, labels, task is not None, seen.head_classes)
     ):
         return found
     vectors = (

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dag.bundle.grids import letterboxed
+from dag.bundle.grids import as_trained
 from dag.bundle.labels import Labels
 from dag.bundle.manifest import ONNX, Manifest
 from dag.bundle.reader import Bundle
@@ -157,7 +157,7 @@ def _run_example(model: nn.Module, manifest: Manifest, example: Leaves, recipe: 
     with preserved(model, parameters=False):
         manifest.meaning = meaning_of(model, call, example[0].shape, recipe.task, recipe.labels)
     if manifest.meaning.grid:
-        manifest.preprocess = letterboxed(manifest.preprocess)
+        manifest.preprocess = as_trained(manifest.preprocess, manifest.meaning.grid)
     if manifest.meaning.task == "embedding":
         manifest.meaning = manifest.meaning.model_copy(update=recipe.embedding)
     with preserved(model, parameters=False), TensorsRead() as read:

@@ -68,5 +68,8 @@ def meaning_of(
         input_shape,
         outline_of(model).config or {},
         next(filter(None, counts), None),
+        next(
+            (nc for one in reversed([*model.modules()]) if type(nc := getattr(one, "nc", None)) is int), None
+        ),
     )
     return decide(seen, wanted, names)
