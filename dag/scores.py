@@ -9,6 +9,7 @@ import numpy as np
 from dag.bundle.manifest import Meaning
 from dag.graph.structure import flatten, leaf_names
 from dag.values import to_numpy
+from shared.errors import BadInput
 
 MIN_SCORE = 0.5  # as in Hugging Face's pipeline
 
@@ -59,12 +60,18 @@ def embedding_in(output: Any, meaning: Meaning, mask: np.ndarray | None = None) 
         return None
     if meaning.pooling and values.ndim == 3:
         tokens = values[0] if mask is None else values[0][np.ravel(mask) != 0]
+        if len(tokens) > (most := meaning.max_tokens or len(tokens)):
+            raise BadInput(
+                f"The text has {len(tokens):,} tokens, and the model's publisher embeds at most {most:,}. "
+                f"Truncate the text, as tokenizer(text, truncation=True, max_length={most}) does."
+            )
         pooled = {"cls": tokens[0], "mean": tokens.mean(0), "max": tokens.max(0), "lasttoken": tokens[-1]}
         values = np.concatenate([pooled[mode] for mode in meaning.pooling])
     elif any(size != 1 for size in values.shape[2:]):
         return None
     vector = values.ravel()
-    return vector / max(np.linalg.norm(vector), np.float32(1e-12)) if meaning.normalised else vector
+    length = max(np.linalg.norm(vector), np.float32(1e-12)) if meaning.normalised else 1
+    return (vector / length)[: meaning.dimensions]
 
 
 def chosen(scores: np.ndarray, meaning: Meaning) -> np.ndarray:

@@ -71,9 +71,11 @@ def load(repo: str, request: Request) -> Source:
         elif any(key.startswith("pooler.") for key in untrained):
             source.notes.append("Its pooler was never trained, so pooler_output would be random.")
             source = replace(source, outputs=["last_hidden_state"])
+        if not re.search("For[A-Z]", name):
+            source = with_pooling(repo, source)
         if model.main_input_name == "pixel_values":
             return _for_photos(transformers, repo, source)
-        return _with_example(transformers, repo, with_pooling(repo, source))
+        return _with_example(transformers, repo, source)
 
 
 def _class_of(transformers: Any, config: Any, request: Request) -> tuple[Any, str]:
@@ -167,6 +169,9 @@ def _model(
             model, report = kind.from_pretrained(repo, trust_remote_code=False, **options)
         except Exception as error:
             raise request.download_failed(error) from error
+        utils = require("transformers.utils", "models")
+        if not utils.is_peft_available() and utils.find_adapter_config_file(repo):
+            raise BadOption(f"{request.spec} has an adapter, which would be left out. Run: pip install peft")
         untrained = [*report["missing_keys"], *_mismatched(report)]
         needed = (key for key in untrained if not _NOT_NEEDED.search(key))
         if missing := sorted(key for key in needed if not (new_head and "classifier" in key)):

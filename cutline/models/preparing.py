@@ -10,7 +10,7 @@ from cutline.files.labels import read_labels
 from cutline.models.example import example_for, preprocess_for
 from cutline.models.options import Preparing
 from cutline.models.request import Source
-from shared.errors import require
+from shared.errors import BadOption, require
 from shared.options import names_in
 
 if TYPE_CHECKING:
@@ -21,6 +21,8 @@ log = logging.getLogger("cutline")
 
 def prepare_source(source: Source, how: Preparing, out: Path) -> Prepared:
     capture, labels = require("dag.capture.build", "prepare"), read_labels(how.labels) if how.labels else None
+    if source.no_embedding and how.task == "embedding":
+        raise BadOption(f"{source.no_embedding} Prepare it without --task.")
     for note in source.notes:
         log.warning("%s", note)
     preprocess = preprocess_for(
@@ -29,6 +31,7 @@ def prepare_source(source: Source, how: Preparing, out: Path) -> Prepared:
     if source.advice and not (how.size or how.mean or how.std):
         log.warning("%s", source.advice)
     args, kwargs = example_for(source, preprocess, how.example, how.input_shape)
+    keeps_tokens = not how.outputs or "last_hidden_state" in names_in(how.outputs)
     recipe = capture.Recipe(
         how.depth,
         source.closed,
@@ -40,7 +43,7 @@ def prepare_source(source: Source, how: Preparing, out: Path) -> Prepared:
         names_in(how.outputs) or source.outputs,
         how.task or (None if how.outputs else source.task),
         public_example=how.example is None,
-        embedding=source.embedding,
+        embedding=source.embedding if keeps_tokens else None,
     )
     bundle = capture.build_bundle(source.model, args, kwargs, out, recipe)
     if preprocess and preprocess.aspect and (kept := bundle.manifest.preprocess) and not kept.aspect:

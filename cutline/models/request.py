@@ -30,6 +30,7 @@ class Source:
     # classification, multi-label, detection, segmentation, embedding or regression, where the source knows it
     task: str | None = None
     embedding: dict[str, Any] | None = None  # the publisher's pooling, as fields of `Meaning`
+    no_embedding: str | None = None  # why that pooling cannot be followed
     unstorable: str | None = None  # why a bundle cannot hold the publisher's preprocessing
     advice: str | None = None  # for whoever gives no preprocessing of their own
     closed: Collection[str] = ()  # modules that stay one layer at any depth

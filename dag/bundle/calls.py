@@ -87,17 +87,23 @@ def as_example_takes(manifest: Manifest, args: Sequence[Any], kwargs: Mapping[st
     """A file's arrays, nested and typed as the example's were. A file can say neither "a list" nor "bfloat16"."""
     signature, infos = manifest.signature, manifest.nodes[INPUT].outputs
     given = dict(zip(signature.names, args, strict=False)) | dict(kwargs)
-    if len(args) + len(kwargs) != len(infos) or given.keys() != set(signature.names):
+    if len(args) + len(kwargs) != len(given):
         return tuple(args), dict(kwargs)
-    leaves = []
     for name, info in zip(signature.names, infos, strict=True):
-        leaf = given[name]
-        if leaf.ndim == len(info.shape) + 1 and len(leaf) == 1:  # detectors take images with no batch axis
-            leaf = leaf[0, ...]
-        elif leaf.ndim == len(info.shape) - 1 and info.shape[0] in (1, ["dim", 0, 0]):
-            leaf = leaf[None]
-        leaves.append(_cast(leaf, info.dtype or "float32"))
-    return unbind(signature, leaves)
+        if name in given:
+            given[name] = _cast(_with_rank(given[name], info, len(infos)), info.dtype or "float32")
+    if given.keys() == set(signature.names):
+        return unbind(signature, [given[name] for name in signature.names])
+    # `bind` judges the arguments that the file adds or leaves out.
+    return tuple(given[name] for name in signature.names[: len(args)]), {name: given[name] for name in kwargs}
+
+
+def _with_rank(leaf: np.ndarray, info: ValueInfo, inputs: int) -> np.ndarray:
+    """With a batch axis of one added or removed. A free batch may be named after any of the model's `inputs`."""
+    if leaf.ndim == len(info.shape) + 1 and len(leaf) == 1:  # detectors take images with no batch axis
+        return leaf[0, ...]
+    batches = [1, *(["dim", index, 0] for index in range(inputs))]
+    return leaf[None] if leaf.ndim == len(info.shape) - 1 and info.shape[0] in batches else leaf
 
 
 def photo_arguments(manifest: Manifest, image: Image.Image) -> Arguments:
