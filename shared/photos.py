@@ -11,24 +11,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
-from shared.errors import BadInput, one_line
+from shared.errors import BadInput, MissingExtra, one_line, require
 from shared.preprocess import MAX_SIDE, Preprocess
 from shared.resample import resampled
 
 Photo = str | os.PathLike[str] | bytes | bytearray | Image.Image | np.ndarray
 
 MAX_PIXELS = 300_000_000
-HEIC = {".heic", ".heif"}  # found in folders too, so that they fail aloud rather than go missing
-_UNREADABLE = {
-    **dict.fromkeys(HEIC, "is a HEIC photo, which Cutline cannot read. Export it as JPEG."),
-    **dict.fromkeys(
-        (".tif", ".tiff"),
-        "is damaged, or is a TIFF that Cutline cannot read: one with 10 or 14 bits a sample, or with "
-        "colours in 12 bits or in floats. Save it with 8 or 16 bits.",
-    ),
-}
+_HEIC = re.compile(rb"(?s).{4}ftyp(he[iv][cxms]|mif1|msf1)")
+_HDR_CURVES = (16, 18)  # PQ and HLG, as ITU-T H.273 numbers them
+_UNREADABLE = dict.fromkeys(
+    (".tif", ".tiff"),
+    "is damaged, or is a TIFF that Cutline cannot read: one with 10 or 14 bits a sample, or with "
+    "colours in 12 bits or in floats. Save it with 8 or 16 bits.",
+)
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -87,6 +85,8 @@ def read_photo(
     except UnidentifiedImageError as error:
         other = "is not a readable photo. Give a JPEG, PNG or WebP file."
         raise BadInput(f"{name} {_UNREADABLE.get(Path(name).suffix.lower(), other)}") from error
+    except MissingExtra as error:
+        raise BadInput(f"{name} is a HEIC photo. {error}") from error
     except _UnknownWhite as error:
         raise BadInput(
             f"{name} {error}, and does not say which value is white. "
@@ -131,13 +131,37 @@ def peek(file: bytes, formats: tuple[str, ...]) -> tuple[tuple[int, int], int] |
 
 def _open(source: Any, formats: tuple[str, ...] | None) -> Image.Image:
     try:
-        return Image.open(source, formats=formats)
+        return Image.open(source, formats=formats and [one for one in formats if one != "HEIF"])
     except UnidentifiedImageError:
+        if (formats is None or "HEIF" in formats) and _is_heic(source):
+            return require("pillow_heif", "heic").HeifImageFile(source)
         if isinstance(source, io.BytesIO):
             source.seek(0)
         with suppress(SyntaxError):
             return _Jpeg(source)
         raise
+
+
+def _is_heic(source: Any) -> bool:
+    if isinstance(source, io.BytesIO):
+        source.seek(0)
+        return bool(_HEIC.match(source.getvalue()))
+    with Path(source).open("rb") as file:
+        return bool(_HEIC.match(file.read(12)))
+
+
+def format_of(path: Path) -> tuple[str | None, bool]:
+    """Pillow's name for the file's format, or None if it is no photo, and whether it is an animation."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with Image.open(path) as image:
+                can_move = image.format in ("GIF", "PNG", "WEBP", "AVIF")  # others hold pages or previews
+                return image.format, can_move and getattr(image, "is_animated", False)
+    except UnidentifiedImageError:
+        return "HEIF" if _is_heic(path) else None, False
+    except Exception:  # `read_photo` says why
+        return "unreadable", False
 
 
 def _load(image: Any) -> None:
@@ -164,6 +188,8 @@ def _to_rgb(image: Image.Image) -> Image.Image:
         ";16B" in str(tile[3]) for tile in getattr(image, "tile", ())
     )
     _load(image)
+    if image.format == "HEIF":
+        image = _in_srgb(image)
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255
         image = _grey_levels(image, tags)
     elif deep and image.mode in ("RGB", "RGBA") and 0 < np.asarray(image)[..., :3].max() < 16:
@@ -171,6 +197,15 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _in_srgb(image: Image.Image) -> Image.Image:
+    """Phones save HEIC photos in Display P3, whose values are duller than sRGB's for the same colours."""
+    if (image.info.get("nclx_profile") or {}).get("transfer_characteristics") in _HDR_CURVES:
+        raise ValueError("it is an HDR photo, with a PQ or HLG curve")
+    if not (profile := image.info.get("icc_profile")) or image.mode not in ("RGB", "RGBA"):
+        return image
+    return ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB")) or image
 
 
 def _grey_levels(image: Image.Image, tags: Any) -> Image.Image:

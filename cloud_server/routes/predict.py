@@ -22,7 +22,8 @@ from shared.photos import read_photo
 
 router = APIRouter(tags=["any client"])
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # Pillow hands some others to other programs
+# Pillow hands some others to other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "HEIF")
 
 
 class Box(BaseModel):

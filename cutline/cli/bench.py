@@ -44,7 +44,6 @@ def bench(
         cutline bench timm:resnet18.a1_in1k --link 3g,4g,wifi --slowdown 5 --report resnet18.html
         cutline bench --server http://gpu-box:8000 --model resnet18 --link 4g
     """
-    from cutline.files.inputs import expand
     from cutline.measure.plot import plot_format
 
     if not (name := flags.studied_model(studied, model, server)):
@@ -55,7 +54,7 @@ def bench(
     if report:
         require("matplotlib", "plot")
     given = [trace, options["weights"], options["example"], model_path(source), model_path(name)]
-    given += [*(expand([inputs]) if inputs else ()), *(() if server else Path(name).rglob("*"))]
+    given += [inputs, *(inputs.rglob("*") if inputs else ()), *(() if server else Path(name).rglob("*"))]
     for output in saved.values():
         show.refuse_overwrite(output, *given)
     options |= {

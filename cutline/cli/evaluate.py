@@ -45,6 +45,9 @@ def evaluate(
     *folders, data = paths
     if len(folders) != (0 if server else 1) or bool(server) != bool(model):
         raise BadOption("Name a bundle folder and the data, or the data with both --server and --model.")
+    from cutline.files.inputs import refuse_address
+
+    refuse_address(data)
     if not data.exists():
         raise BadInput(f"There is no dataset {data}. Check the path.")
     codecs = [

@@ -28,7 +28,7 @@ def infer(
         typer.Argument(
             metavar="FILE...",
             envvar="CUTLINE_INPUT",
-            help="Photos, .npy or .npz files, or folders of them; videos; cameras.",
+            help="Photos, videos, .npy or .npz files, or folders of them; cameras.",
         ),
     ],
     server: Annotated[
@@ -71,7 +71,11 @@ def infer(
     from dag.answers import Wanted
     from edge_client.api import open_split
 
-    names = [str(one) for given in files for one in ([given] if is_video(given) else expand([Path(given)]))]
+    names = [
+        str(one)
+        for given in files
+        for one in ([given] if is_video(given) else expand([Path(given)], videos=True))
+    ]
     is_many = names != [str(Path(files[0]))] or is_video(files[0])
     may_be_matrix = out is not None and out.suffix.lower() == ".npz" and is_many
     outputs = output_files(names, out) if out and not may_be_matrix else {}

@@ -3,63 +3,101 @@
 from __future__ import annotations
 
 import logging
+import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from dag.bundle.calls import Arguments
+from edge_client.pictures.sources import name_of, open_video
 from shared.arrays import NATIVE
 from shared.errors import BadInput
-from shared.photos import HEIC, photo_array, unreadable
+from shared.photos import format_of, photo_array, unreadable
 from shared.preprocess import Preprocess
 
+log = logging.getLogger("cutline")
+
+# A file with one of these suffixes is an input even if it is damaged, so that it fails aloud.
 _ARRAYS = {".npy", ".npz"}
 _VIDEOS = ".mp4 .m4v .mov .mkv .webm .avi .ts .mts .m2ts .flv .mpg .mpeg .wmv .3gp .ogv .h264 .264 .h265 .hevc .mjpeg"
 VIDEOS = set(_VIDEOS.split())
-_PHOTOS = {
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-}
+_PHOTO_SUFFIXES = ".jpg .jpeg .jfif .png .webp .avif .heic .heif .bmp .gif .tif .tiff .ppm .pgm"
+_PHOTOS = set(_PHOTO_SUFFIXES.split())
+_DRAWN_TEXT = ("tty", "bin", "xbin", "adf", "idf")  # FFmpeg would play these as a terminal shows them
+_NAMED = 3  # skipped files in a warning
 
 
-def expand(paths: Iterable[Path]) -> list[Path]:
+def expand(paths: Iterable[Path], videos: bool = False) -> list[Path]:
     """Replace each folder by the inputs under it. A named file is kept unread, so that it fails alone."""
-    files = []
-    for path in paths:
-        if not path.is_dir():
-            files.append(path)
-            continue
-        found = [
-            file
-            for file in sorted(path.rglob("*"))
-            if file.suffix.lower() in _PHOTOS | HEIC | _ARRAYS
-            and not any(part.startswith(".") for part in file.relative_to(path).parts)
-            and not file.is_dir()
-        ]
-        if not found:
-            raise BadInput(f"The folder {path} holds no photos, .npy or .npz files. Check the path.")
-        files += found
-    return files
+    return [file for path in paths for file in (_inputs_under(path, videos) if path.is_dir() else [path])]
+
+
+def _inputs_under(folder: Path, videos: bool) -> list[Path]:
+    """Whatever else the folder holds is counted in a warning, unless it is hidden."""
+    found, skipped = list[Path](), list[Path]()
+    for path in sorted(folder.rglob("*")):
+        is_searched = path.is_dir() and not path.is_symlink() and os.access(path, os.R_OK)
+        if not is_searched and not any(part.startswith(".") for part in path.relative_to(folder).parts):
+            is_input = videos if is_video(str(path)) else _is_photo_or_arrays(path)
+            (found if is_input else skipped).append(path)
+    kinds = f"photos, {'videos, ' * videos}.npy or .npz files"
+    if not found:
+        raise BadInput(f"The folder {folder} holds no {kinds}. Check the path.")
+    if skipped:
+        names = ", ".join(str(path.relative_to(folder)) for path in skipped[:_NAMED])
+        more = f" and {len(skipped) - _NAMED:,} more" * (len(skipped) > _NAMED)
+        log.warning("Skipped %s%s in %s, since only %s are read.", names, more, folder, kinds)
+    return found
+
+
+def _is_photo_or_arrays(path: Path) -> bool:
+    if path.suffix.lower() in _PHOTOS | _ARRAYS:
+        return not path.is_dir()
+    return path.is_file() and f".{format_of(path)[0]}".lower() in _PHOTOS
+
+
+def is_address(given: str) -> bool:
+    """Whether it is meant as one, even with spaces or quotes around it, or with one slash as a Path leaves it."""
+    return bool(re.match(r"\W*\w\w+:/", given)) and not os.path.exists(given)  # noqa: PTH110 (Path would drop a slash)
 
 
 def is_video(given: str) -> bool:
-    """By its name: a video file, an address, or a camera's number or device."""
-    is_camera = re.match(r"\w+://|/dev/video|video=", given) or (
-        given.isdecimal() and not Path(given).exists()
-    )
-    return bool(is_camera) or (Path(given).suffix.lower() in VIDEOS and not Path(given).is_dir())
+    """Whether it is an address, a camera's number or device, or a file whose picture moves."""
+    if is_address(given) or re.match(r"/dev/video|video=", given):
+        return True
+    path = Path(given)
+    if given.isdecimal() and not path.exists():
+        return True
+    if path.suffix.lower() in VIDEOS:
+        return not path.is_dir()
+    if is_arrays(path) or not path.is_file():
+        return False
+    kind, is_animated = format_of(path)
+    if kind in ("JPEG", "MPEG"):  # either may be the first picture of a stream
+        return path.suffix.lower() not in _PHOTOS and _has_frames(path, 2)
+    return is_animated if kind else _has_frames(path, 1)
+
+
+def _has_frames(path: Path, count: int) -> bool:
+    """Whether FFmpeg finds that many. Text, a song's cover and a damaged photo are no video."""
+    with suppress(Exception), open_video(path) as container:
+        stream, kind = container.streams.video[0], container.format.name
+        is_still = stream.disposition & type(stream.disposition).attached_pic or (
+            count == 1 and re.search("image2|_pipe|^gif$|^apng$", kind)
+        )
+        packets = (packet for packet in container.demux(stream) if packet.size)
+        return not is_still and kind not in _DRAWN_TEXT and len(list(islice(packets, count))) == count
+    return False
+
+
+def refuse_address(path: Path) -> None:
+    """Raises for a camera's address in place of a file, without showing its password."""
+    if is_address(str(path)):
+        raise BadInput(f"{name_of(path)} is an address. Give a file or a folder.")
 
 
 def is_arrays(path: Path) -> bool:
@@ -68,6 +106,7 @@ def is_arrays(path: Path) -> bool:
 
 def read_input(path: Path, preprocess: Preprocess | None) -> Arguments:
     """The (args, kwargs) in a file. Arrays are passed as they are: only photos are preprocessed."""
+    refuse_address(path)
     if is_arrays(path):
         named = _read_arrays(path)
         args: list[np.ndarray] = []
@@ -93,7 +132,7 @@ def read_samples(path: Path, preprocess: Preprocess | None, at_most: int) -> Ite
             failures += 1
             if failures == len(picked):
                 raise
-            logging.getLogger("cutline").warning("Skipped: %s", error)
+            log.warning("Skipped: %s", error)
 
 
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:

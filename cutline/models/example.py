@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from cutline.files.inputs import is_arrays, read_input
+from cutline.files.inputs import is_arrays, read_input, refuse_address
 from cutline.models.request import Source
 from cutline.models.transforms import override
 from dag.bundle.calls import Arguments
@@ -43,6 +43,8 @@ def example_for(
     source: Source, preprocess: Preprocess | None, file: Path | None, shape: Sequence[int] | None
 ) -> Arguments:
     """A real photo where the model takes one, because the planner's byte counts come from the example."""
+    if file:
+        refuse_address(file)
     if file and not (preprocess or is_arrays(file)):
         cause = (
             f"An input of the shape {tuple(shape)} is no photo."
