@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+import weakref
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,12 +15,11 @@ from PIL import Image
 from shared import wire
 from shared.metadata import PHOTO_FORMATS, bare_photo
 from shared.photos import read_photo, upright
-from shared.video import MAX_PACKET_BYTES, MAX_PACKETS, Decoder, picture_of
+from shared.video import MAX_PACKET_BYTES, MAX_PACKETS, Decoder, frame_checksum, picture_of
 
 PIXELS_PER_MB = 500_000  # a picture's limit, for each megabyte of the body's
 _MAX_FRAME_PIXELS = 4096 * 2304
 _MAX_STREAMS, _MAX_HELD_BYTES, _IDLE_S = 64, 2 * 2**30, 60
-_DECODER_BYTES_PER_PIXEL = 30  # some twenty frames, between its references and those that wait
 _DECODE_S = 10  # for one frame, with all the packets that it needs
 _RECENT_REQUESTS = 32  # their packets are kept, since requests overtake each other
 
@@ -29,7 +29,7 @@ class _Stream:
         self.decoder, self.arrived = Decoder(track, max_pixels), asyncio.Event()
         self.packets: dict[int, bytes] = {}
         self._keys: deque[int] = deque(maxlen=_RECENT_REQUESTS)
-        self.packet_bytes, self.pixels, self.used_at = 0, 0, time.monotonic()
+        self.packet_bytes, self.used_at = 0, time.monotonic()
 
     def add(self, frame: wire.Frame, data: list[bytes]) -> None:
         self._keys.append(frame.key)
@@ -51,8 +51,9 @@ class _Stream:
             decoded = self.decoder.frame(frame.key, packets, frame.number, _DECODE_S)
         finally:
             self.decoder.forget(frame.number)
-        self.pixels = decoded.width * decoded.height
-        return picture_of(decoded, orientation)
+        if frame.checksum is not None and frame.checksum != frame_checksum(decoded):
+            raise wire.BadSource("The packets give another picture here than the device has.")
+        return picture_of(decoded, frame.track.display, orientation)
 
 
 class Sources:
@@ -61,6 +62,7 @@ class Sources:
     def __init__(self, max_body_mb: float) -> None:
         self._max_pixels = int(max_body_mb * PIXELS_PER_MB)
         self._streams: OrderedDict[tuple[str, wire.Track], _Stream] = OrderedDict()
+        self._expiry: asyncio.TimerHandle | None = None
 
     async def reader(self, source: wire.Source, sender: str) -> Callable[[], Image.Image]:
         if (frame := source.frame) is None:
@@ -81,9 +83,17 @@ class Sources:
                 )
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(stream.arrived.wait(), left_s)
-        return partial(
-            stream.decode, frame, [stream.packets[number] for number in numbers], source.orientation
-        )
+        packets, loop = [stream.packets[number] for number in numbers], asyncio.get_running_loop()
+        # A request that waits must not keep the decoder of a stream that is evicted meanwhile.
+        held = weakref.ref(stream)
+
+        def decode() -> Image.Image:
+            try:
+                return (held() or self._new(frame.track)).decode(frame, packets, source.orientation)
+            finally:
+                loop.call_soon_threadsafe(self._evict)  # only now is the decoder's size known
+
+        return decode
 
     def _photo(self, source: wire.Source) -> Image.Image:
         try:
@@ -94,19 +104,27 @@ class Sources:
 
     def _stream(self, sender: str, track: wire.Track) -> _Stream:
         if (key := (sender, track)) not in self._streams:
-            self._streams[key] = _Stream(track, min(self._max_pixels, _MAX_FRAME_PIXELS))
+            self._streams[key] = self._new(track)
         self._streams.move_to_end(key)
         return self._streams[key]
+
+    def _new(self, track: wire.Track) -> _Stream:
+        return _Stream(track, min(self._max_pixels, _MAX_FRAME_PIXELS))
 
     def _evict(self) -> None:
         """The idle go first, and then the longest unused of the sender that holds the most."""
         streams = self._streams
-        while time.monotonic() - next(iter(streams.values())).used_at > _IDLE_S:
+        if self._expiry:
+            self._expiry.cancel()
+        while streams:
+            if (left_s := next(iter(streams.values())).used_at + _IDLE_S - time.monotonic()) > 0:
+                self._expiry = asyncio.get_running_loop().call_later(left_s, self._evict)
+                break
             streams.popitem(last=False)
         while len(streams) > 1:
             is_crowded, held = len(streams) > _MAX_STREAMS, Counter[str]()
             for (sender, _), one in streams.items():
-                held[sender] += 1 if is_crowded else one.packet_bytes + one.pixels * _DECODER_BYTES_PER_PIXEL
+                held[sender] += 1 if is_crowded else one.packet_bytes + one.decoder.held_bytes
             if not is_crowded and held.total() <= _MAX_HELD_BYTES:
                 return
             del streams[max(streams, key=lambda key: held[key[0]])]

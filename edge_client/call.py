@@ -70,7 +70,9 @@ def run_call(
     call = runner.bind(given) if isinstance(given, tuple) else given.bind(session)
     if not call.source:
         session.inputs.notice(call)
-    decision = router.choose(call.size, slot.use, call.change)
+    decision = router.choose(
+        call.size, slot.use, call.change, not isinstance(given, tuple) and given.is_exact
+    )
     records, plan = [Record(decision)], decision.plan
 
     def run(decision: Decision, call: Call) -> Any:

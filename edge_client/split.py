@@ -21,16 +21,16 @@ from dag.values import copied, map_leaves
 from edge_client.call import Elsewhere, Result, run_call
 from edge_client.network.remote import Outdated
 from edge_client.pictures.call import PictureCall
+from edge_client.pictures.container import Video, cause_of
 from edge_client.pictures.picture import Picture, picture_from
 from edge_client.pictures.prediction import LateResult, Prediction
-from edge_client.pictures.sources import Frames, Video
+from edge_client.pictures.sources import Frames
 from edge_client.pictures.stills import Stills
 from edge_client.routing.records import Use
 from edge_client.servers import Servers
 from edge_client.session import Session
 from edge_client.stream import Slot, Stream, as_arguments
 from edge_client.upkeep import THREAD_NAME
-from shared.calibration import SURE_SCORE
 from shared.errors import BadInput, BadOption, Unavailable, require
 from shared.photos import Photo, photo_array
 from shared.preprocess import Preprocess
@@ -135,10 +135,10 @@ class Split:
         self, frames: Iterable[Frame], run: Callable[[Frame, Slot], Answer], latest: bool = False
     ) -> Generator[Answer, None, None]:
         if self._session.runner.stays_on_caller:
-            newest = (
-                Stream(frames, lambda frame, _: frame, lambda: 1, "latest").answers() if latest else frames
-            )
-            return (run(frame, Slot()) for frame in newest)
+            if latest:
+                self._streams.add(newest := Stream(frames, lambda frame, _: frame, lambda: 1, "latest"))
+                frames = newest.answers()
+            return (run(frame, Slot()) for frame in frames)
         use: Use = "latest" if latest else "stream"
 
         def window() -> int:
@@ -170,31 +170,30 @@ class Split:
         `fps` thins the frames. A live source skips those that come while there is no room, and is opened again if it drops.
         """
         wanted, frames = Wanted.of(top, min_score), Frames(source, fps)
-        stills = self._stills()
+        stills, level = dict[str, Stills](), self._session.router.setup.goal.min_agreement or 1
 
         def run(picture: Picture, slot: Slot) -> Prediction | None:
+            predict, bundle = partial(self._predict, picture, slot, wanted), self._session.bundle
             try:
-                predict = partial(self._predict, picture, slot, wanted)
-                return stills.answer(picture, slot, predict) if stills else predict()
+                if bundle is None or level == 1:
+                    return predict()
+                if bundle.fingerprint not in stills:  # no answer of another version is reused
+                    stills.clear()
+                    stills[bundle.fingerprint] = Stills(level, bundle)
+                return stills[bundle.fingerprint].answer(picture, slot, predict)
             except BadFrame as error:
-                if frames.is_live:
-                    return None
-                raise BadInput(f"Cannot read {frames.name} at frame {picture.index}. {error}") from None
+                if not frames.is_live:
+                    raise BadInput(f"Cannot read {frames.name} at frame {picture.index}. {error}") from None
+                frames.complain(cause_of(error))
+                return None
 
         with closing(frames), closing(self._overlap(frames, run, frames.is_live)) as predictions:
             yield from filter(None, predictions)
 
-    def _stills(self) -> Stills | None:
-        level, bundle = self._session.router.setup.goal.min_agreement, self._session.bundle
-        if bundle is None or level in (None, 1):
-            return None
-        calibration = bundle.calibration()
-        return Stills(
-            level or 1, bundle.manifest.meaning, calibration.sure_score if calibration else SURE_SCORE
-        )
-
-    def _predict(self, picture: Picture, slot: Slot, wanted: Wanted, whole: bool = False) -> Prediction:
-        call = PictureCall(picture, None if whole else wanted.min_score, self._described()[0])
+    def _predict(
+        self, picture: Picture, slot: Slot, wanted: Wanted, exact: bool = False, whole: bool = False
+    ) -> Prediction:
+        call = PictureCall(picture, None if whole else wanted.min_score, self._described()[0], exact)
         try:
             result = self._run(call, slot)
         except BadSource:

@@ -128,6 +128,7 @@ class Stream(Generic[Frame, Answer]):
         except BaseException as error:  # raised to the caller, after the frames before it
             self._error = error
         finally:
+            self._frames = iter(())  # which closes a camera now, and not at some later garbage collection
             with self._changed:
                 self._exhausted = True
                 self._changed.notify_all()

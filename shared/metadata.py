@@ -78,17 +78,17 @@ def _bare_webp(file: bytes) -> bytes:
             return b"RIFF" + struct.pack("<I", len(chunk) + 4) + b"WEBP" + chunk
 
 
-def bare_packet(codec: str, packet: bytes) -> tuple[bytes, bytes]:
-    """The parameter sets and the coded picture of an H.264 or H.265 packet, which has start codes."""
-    parameters, picture = [], []
+def bare_packet(codec: str, packet: bytes) -> tuple[dict[int, bytes], bytes]:
+    """The parameter sets, by their kind, and the coded picture of an H.264 or H.265 packet, which has start codes."""
+    parameters, picture = dict[int, bytes](), []
     for unit in filter(None, (part.rstrip(b"\0") for part in packet.split(_START_CODE)[1:])):
         kind = unit[0] & 31 if codec == "h264" else unit[0] >> 1 & 63
         if kind in ((7, 8) if codec == "h264" else (32, 33, 34)):
-            parameters.append(_START_CODE + unit)
+            parameters[kind] = parameters.get(kind, b"") + _START_CODE + unit
         elif (
             (1 <= kind <= 5 or kind == 10 or _RECOVERY_POINT.fullmatch(unit))
             if codec == "h264"
             else kind in (*range(22), 36)
         ):
             picture.append(_START_CODE + unit)
-    return b"".join(parameters), b"".join(picture)
+    return parameters, b"".join(picture)

@@ -19,6 +19,7 @@ DEVICE_TOKEN = "cutline_"  # how one begins
 VERSION, CHECKSUM, SENDER = "cutline-wire", "cutline-xxh3", "cutline-from"
 MAX_TENSORS = 4096
 MAX_NESTING = 64
+MAX_ASPECT = 4
 _MAX_ITEMS = 200_000  # msgpack can spell a Python object in one byte, so the body's size is no bound
 # msgpack makes room for a list at its header, before it can be counted, and opens up to 1,024 at once.
 _MAX_REQUEST_LIST, _MAX_REPLY_LIST = 8192, 65536
@@ -60,6 +61,15 @@ class Declined(BadInput):
 Number = Annotated[int, Field(ge=0, lt=2**48)]
 
 
+class Display(NamedTuple):
+    """How a video's frames are to be shown. The colours have FFmpeg's numbers, in which 2 is unspecified."""
+
+    transfer: Annotated[int, Field(ge=0, le=256)] = 2
+    primaries: Annotated[int, Field(ge=0, le=256)] = 2
+    # A pixel's width over its height.
+    aspect: Annotated[float, Field(ge=1 / MAX_ASPECT, le=MAX_ASPECT)] = 1
+
+
 class Track(NamedTuple):
     """A video, and what its decoder must know besides the packets. The colours have FFmpeg's numbers."""
 
@@ -67,6 +77,7 @@ class Track(NamedTuple):
     codec: Literal["h264", "hevc", "vp9"]
     colorspace: Annotated[int, Field(ge=0, le=17)]
     color_range: Annotated[int, Field(ge=0, le=2)]
+    display: Display = Display()
 
 
 class Frame(NamedTuple):
@@ -79,6 +90,7 @@ class Frame(NamedTuple):
     patience_ms: Annotated[
         int, Field(ge=0, le=60_000)
     ]  # how long to wait for those that other requests bring
+    checksum: Number | None = None  # of the frame as the device decoded it, if it did
 
 
 class Source(NamedTuple):

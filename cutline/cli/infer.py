@@ -102,7 +102,7 @@ def _run(split: FileSplit, names: list[str], wanted: Wanted, fps: float | None, 
     """Returns how many inputs failed."""
     from cutline.cli.batch import OWN_FAULTS
     from cutline.files.inputs import is_video
-    from edge_client.pictures.sources import name_of
+    from shared.addresses import name_of
 
     failures, saved_as = 0, next((file.suffix.lower() for file in report.outputs.values()), None)
     for are_videos, group in ((key, list(group)) for key, group in itertools.groupby(names, is_video)):

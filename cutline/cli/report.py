@@ -15,8 +15,9 @@ from cutline.cli import show
 from cutline.cli.answers import Answers
 from cutline.files.outputs import save, save_output
 from cutline.files.videos import video_writer
+from edge_client.pictures.container import Video, is_camera, open_video
 from edge_client.pictures.prediction import Prediction
-from edge_client.pictures.sources import Video, is_camera, name_of, open_video
+from shared.addresses import name_of
 from shared.errors import BadInput, BadOption
 
 

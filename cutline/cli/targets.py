@@ -8,7 +8,7 @@ from pathlib import Path
 from cutline.cli import show
 from cutline.files.inputs import VIDEOS, is_address, is_video
 from cutline.files.outputs import SUFFIXES
-from edge_client.pictures.sources import name_of
+from shared.addresses import name_of
 from shared.errors import BadOption
 
 _WRITTEN_VIDEOS = (".mp4", ".mkv", ".mov")

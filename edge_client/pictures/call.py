@@ -33,10 +33,14 @@ class PictureCall:
     size: tuple[int, int]
 
     def __init__(
-        self, picture: Picture, min_score: float | None, preprocess: Preprocess | None = None
+        self, picture: Picture, min_score: float | None, preprocess: Preprocess | None, is_exact: bool
     ) -> None:
-        """With no `min_score`, the whole output is wanted. `preprocess` is for as long as the bundle is unknown."""
+        """With no `min_score`, the whole output is wanted. A call that `is_exact` is never a draft.
+
+        `preprocess` is for as long as the bundle is unknown.
+        """
         self._picture, self._min_score, self._preprocess = picture, min_score, preprocess
+        self.is_exact = is_exact
         self._offer: Offer | None = None
         self._decoded: Call | None = None
         self.asks_findings = False

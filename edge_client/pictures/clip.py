@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -13,7 +14,7 @@ from PIL import Image
 from edge_client.pictures.picture import PACKET_SHARE, Offer, Parcel, Picture
 from shared import wire
 from shared.errors import CutlineError
-from shared.video import Decoder, picture_of
+from shared.video import BadFrame, Decoder, frame_checksum, is_fresh_start, picture_of
 
 _REMEMBERED_FRAMES = 50
 
@@ -30,7 +31,9 @@ class Clip:
     """What the frames of one video share."""
 
     def __init__(self, track: wire.Track, size: tuple[int, int], orientation: int) -> None:
-        self.track, self.size, self.orientation, self.is_refused = track, size, orientation, False
+        self.track, self.size, self.orientation = track, size, orientation
+        self.is_refused = False  # by a server
+        self.has_failed = False  # a frame could not be decoded from its packets here
         # The user asks for pictures behind the calls, and one decoder would have to go back for each.
         self.for_calls, self.for_user = Decoder(track), Decoder(track)
         self._lock, self._servers = threading.Lock(), dict[str, _Held]()
@@ -82,32 +85,39 @@ class Clip:
 
 
 class CodedFrame(Picture):
-    def __init__(self, clip: Clip, key: int, packets: Sequence[bytes], number: int) -> None:
-        """`packets` begin with the keyframe `key`, and are enough to decode the frame of the packet `number`."""
-        self._clip, self._key, self._packets, self._number, self.name = (
-            clip,
-            key,
-            packets,
-            number,
-            "The frame",
-        )
+    """A video's frame that can be sent as packets."""
 
-    def _decode(self, decoder: Decoder) -> Image.Image:
-        image = picture_of(decoder.frame(self._key, self._packets, self._number), self._clip.orientation)
-        self._clip.size = image.height, image.width
-        return image
+    def __init__(
+        self, clip: Clip, key: int, packets: Sequence[bytes], number: int, decoded: Any = None
+    ) -> None:
+        """`packets` begin with the keyframe `key`, and are enough to decode the frame of the packet `number`.
+
+        If the device has `decoded` it already, a server must get the same frame from them, or it refuses them.
+        """
+        self._clip, self._key, self._packets, self._number = clip, key, packets, number
+        self._decoded, self.name = decoded, "The frame"
+
+    def _frame(self, decoder: Decoder) -> Any:
+        try:
+            return self._decoded or decoder.frame(self._key, self._packets, self._number)
+        except BadFrame:
+            self._clip.has_failed = True
+            raise
+
+    def _picture(self, decoder: Decoder) -> Image.Image:
+        return picture_of(self._frame(decoder), self._clip.track.display, self._clip.orientation)
 
     def decode(self) -> Image.Image:
-        return self._decode(self._clip.for_calls)
+        return self._picture(self._clip.for_calls)
 
     def image(self) -> Image.Image:
-        return self._decode(self._clip.for_user)
+        return self._picture(self._clip.for_user)
 
     def thumbnail(self) -> np.ndarray:
         self._clip.for_calls.want(self._number)
-        frame = self._clip.for_calls.frame(self._key, self._packets, self._number)
+        frame = self._frame(self._clip.for_calls)
         size = {"width": max(frame.width // 4, 1), "height": max(frame.height // 4, 1)}
-        return frame.to_ndarray(**size, format="yuv444p", interpolation="AREA", threads=1)
+        return frame.to_ndarray(**size, format="rgb24", interpolation="AREA", threads=1).transpose(2, 0, 1)
 
     def offer(self) -> Offer | None:
         self._clip.for_calls.want(self._number)
@@ -116,12 +126,16 @@ class CodedFrame(Picture):
     @contextmanager
     def sending(self, server: str, whole: bool) -> Iterator[Parcel]:
         clip, key = self._clip, self._key
+        checksum = self._decoded and frame_checksum(self._decoded)
         with clip.sending(server, key, self._packets, whole) as (data, ahead_bytes):
-            frame = wire.Frame(clip.track, key, key + len(self._packets) - 1, self._number, 0)
+            frame = wire.Frame(clip.track, key, key + len(self._packets) - 1, self._number, 0, checksum)
             yield Parcel(wire.Source(data, clip.orientation, frame), ahead_bytes)
 
     def refused(self) -> None:
         self._clip.is_refused = True
 
     def done(self) -> None:
+        """Lets the decoded frame go if its packets give it again, since a program may keep every prediction."""
         self._clip.for_calls.forget(self._number)
+        if is_fresh_start(self._clip.track.codec, self._packets[0]) and not self._clip.is_refused:
+            self._decoded = None

@@ -50,8 +50,8 @@ class Picture:
         return self._read()
 
     def thumbnail(self) -> np.ndarray:
-        """Its brightness and colour, as planes, averaged over cells of 4 by 4 pixels."""
-        return np.asarray(self.decode().reduce(4).convert("YCbCr")).transpose(2, 0, 1)
+        """Its red, green and blue planes, averaged over cells of 4 by 4 pixels."""
+        return np.asarray(self.decode().reduce(4)).transpose(2, 0, 1)
 
     def offer(self) -> Offer | None:
         return None

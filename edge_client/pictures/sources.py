@@ -5,85 +5,36 @@ from __future__ import annotations
 import logging
 import math
 import os
-import re
-import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sized
-from pathlib import Path
-from typing import Any
+from collections.abc import Generator, Iterable, Iterator, Sized
+from contextlib import closing
 
 import numpy as np
 
+from edge_client.pictures.container import Container, Video, cause_of
 from edge_client.pictures.picture import Picture, picture_from
+from shared.addresses import name_of
 from shared.errors import BadInput, BadOption, require
+from shared.logs import BoundedLog
 from shared.photos import Photo
-
-Video = str | int | os.PathLike[str]
 
 log = logging.getLogger("cutline")
 
-_SILENCE_S = 5.0  # a camera that sends nothing for this long has dropped
-_PAUSES_S = (0.2, 0.5, 1, 2)  # before it is opened again
-_CAMERAS = {
-    "linux": ("v4l2", "/dev/video{}"),
-    "darwin": ("avfoundation", "{}:none"),
-    "win32": ("vfwcap", "{}"),
-}
-
-
-def name_of(video: Video) -> str:
-    """Without a user, a password or a query. Some cameras take those in the path, so that goes too."""
-    text = f"the camera {video}" if isinstance(video, int) else os.fspath(video)
-    found = re.match(r"(?s)(\w+://)(?:.*@)?([^/?#]*)", text)
-    return found[1] + found[2] if found else text
-
-
-def is_camera(video: Video) -> bool:
-    """Whether it can only be live. An http address may be a camera or a file."""
-    return isinstance(video, int) or bool(
-        re.match(r"(?i)(rtsps?|rtmps?|rtp|udp|srt)://|/dev/video|video=", os.fspath(video))
-    )
-
-
-def open_video(video: Video) -> Any:
-    av, (driver, pattern) = require("av", "video"), _CAMERAS.get(sys.platform, _CAMERAS["linux"])
-    text = pattern.format(video) if isinstance(video, int) else os.fspath(video)
-    try:
-        if re.match(r"\w+://", text):
-            options = {"rtsp_transport": "tcp", "allowed_media_types": "video", "analyzeduration": "500000"}
-            return av.open(text, options=options, timeout=_SILENCE_S, metadata_errors="replace")
-        if is_camera(video):
-            return av.open(text, format="dshow" if text.startswith("video=") else driver)
-        return av.open(str(Path(text).absolute()), metadata_errors="replace")
-    except (av.FFmpegError, ValueError) as error:
-        cause = _cause(error)
-    raise BadInput(
-        f"Cannot open {name_of(video)} as a video: {cause}."
-    )  # the library's error quotes the password
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, require("av", "video").ExitError):
-        return f"it was silent for {_SILENCE_S:g} s"
-    return (
-        str(error).rstrip(".")
-        if isinstance(error, BadInput)
-        else getattr(error, "strerror", None) or "it is not understood"
-    )
+_PAUSES_S = (0.2, 0.5, 1, 2)  # before a camera is opened again
 
 
 class Frames:
-    """It is read on one thread, and may be stopped from another."""
+    """The pictures of one source. It is read on one thread, and may be stopped from another."""
 
     def __init__(self, source: Video | Iterable[Photo], fps: float | None) -> None:
         if fps is not None and not (isinstance(fps, int | float) and 0 < fps < math.inf):
             raise BadOption(f"fps must be a number above zero, not {fps!r}.")
         self._fps, self._stopped, self.is_live, self.name = fps, threading.Event(), False, "the pictures"
+        self._complaints = BoundedLog(3)
         if isinstance(source, str | int | os.PathLike):
-            container, self.name = open_video(source), name_of(source)
-            self.is_live = is_camera(source) or ("://" in str(source) and container.duration is None)
-            self._timed = self._from_video(source, container)
+            container, self.name = Container(source), name_of(source)
+            self.is_live, self._timed = container.is_live, self._from_video(source, container)
         elif (
             isinstance(source, bytes | bytearray)
             or not isinstance(source, Iterable)
@@ -102,35 +53,44 @@ class Frames:
     def close(self) -> None:
         self._stopped.set()
 
+    def complain(self, cause: str) -> None:
+        """Logs that a camera's frame could not be used."""
+        self._complaints.warning("Frames of %s are being skipped: %s.", self.name, cause)
+
     def __iter__(self) -> Iterator[Picture]:
         """Time starts at 0 and never goes back. With `fps`, the first frame of each period is kept."""
         offset_s, last_s, period = None, 0.0, -1
-        for index, (at_s, picture) in enumerate(self._timed):
-            if offset_s is None or at_s + offset_s < last_s:
-                offset_s = last_s - at_s
-            last_s = at_s + offset_s
-            if not self._fps or (now := math.floor(last_s * self._fps + 1e-6)) > period:
-                picture.index, picture.time_s, period = index, round(last_s, 6), now if self._fps else period
-                yield picture
+        with closing(self._timed):
+            for index, (at_s, picture) in enumerate(self._timed):
+                if offset_s is None or at_s + offset_s < last_s:
+                    offset_s = last_s - at_s
+                last_s = at_s + offset_s
+                now = math.floor(last_s * self._fps + 1e-6) if self._fps else index
+                if now > period:
+                    # A camera's frames come early and late, so it may make up for one period that had none.
+                    period = max(period + 1, now - self.is_live)
+                    picture.index, picture.time_s = index, round(last_s, 6)
+                    yield picture
 
-    def _from_video(self, video: Video, container: Any) -> Iterator[tuple[float, Picture]]:
+    def _from_video(
+        self, video: Video, container: Container | None
+    ) -> Generator[tuple[float, Picture], None, None]:
         """A camera's clock starts again with each connection, so it is set by this machine's."""
+        av = require("av", "video")
         from edge_client.pictures.demux import frames_in
 
-        at_s, count, av = 0.0, 0, require("av", "video")
+        at_s, count = 0.0, 0
         while container:
             cause, offset_s = "it has ended", None
+            step_s = 1 / float(container.stream.guessed_rate or 25)
             try:
-                with container:
-                    step_s = 1 / float(
-                        next((one.guessed_rate for one in container.streams.video), None) or 25
-                    )
-                    for own_s, picture in frames_in(container, self.is_live):
-                        if own_s is not None and offset_s is None:
-                            offset_s = (time.monotonic() if self.is_live else at_s) - own_s
-                        if own_s is None or offset_s is None:
+                with closing(container):
+                    for picture, own_s, _ in frames_in(container, self.complain):
+                        if own_s is None or (self.is_live and not container.has_clock):
                             at_s = time.monotonic() if self.is_live else at_s + step_s
                         else:
+                            if offset_s is None:
+                                offset_s = (time.monotonic() if self.is_live else at_s) - own_s
                             at_s = own_s + offset_s
                         count += 1
                         yield at_s, picture
@@ -139,19 +99,17 @@ class Frames:
                 if not self.is_live:
                     return
             except (av.FFmpegError, BadInput) as error:
-                cause = _cause(error)
+                cause = cause_of(error)
             if not self.is_live:
-                raise BadInput(
-                    f"Cannot read {self.name} after {count:,} frames: {cause[0].lower()}{cause[1:]}."
-                )
+                raise BadInput(f"Cannot read {self.name} after {count:,} frames: {cause}.")
             container = self._reopen(video, cause)
 
-    def _reopen(self, video: Video, cause: str) -> Any:
+    def _reopen(self, video: Video, cause: str) -> Container | None:
         log.warning("Lost %s (%s). It will be opened again.", self.name, cause)
         tries = 0
         while not self._stopped.wait(_PAUSES_S[min(tries, len(_PAUSES_S) - 1)]):
             try:
-                container = open_video(video)
+                container = Container(video, is_live=True)
             except BadInput:
                 tries += 1
             else:

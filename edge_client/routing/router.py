@@ -53,14 +53,27 @@ class Router:
 
     # Choosing
 
-    def choose(self, size: Size, use: Use = "call", change: Change | None = None) -> Decision:
+    def choose(
+        self, size: Size, use: Use = "call", change: Change | None = None, exact: bool = False
+    ) -> Decision:
+        """With `exact`, no draft is chosen."""
         with self._lock:
             self.health.check()
             self.called_at, self.size, self.use, self.is_spare = self.clock(), size, use, False
             plan = self.setup.fixed or self._select(self._selection(use), size)
+            if exact and not change:
+                return self._decide(self._exact(plan, size), size, self.with_tail(), lambda: self.local)
             decision = self._decide_first(plan, size, change)
             self.plan = self.plan if decision.is_trial else decision.plan
             return decision
+
+    def _exact(self, plan: Plan, size: Size) -> Plan:
+        """The plan itself if it is exact, or else the best exact one, preferring those that have their engines."""
+        if not plan.first.trial:
+            return plan
+        planner, now = self._selection(self.use).planner, self._conditions()
+        suited = [one for one in planner.exact if self._suits(one, size)] or planner.exact
+        return min(suited, key=lambda one: (not self._is_ready(one), planner.score(one, now)))
 
     def _decide_first(self, plan: Plan, size: Size, change: Change | None) -> Decision:
         if change is None or (not plan.first.trial and change.is_before(plan.first.cut)):

@@ -1,12 +1,17 @@
 """What the server does with a source that no Cutline device would send."""
 
+import asyncio
 import os
+from contextlib import suppress
 
 import httpx
 import numpy as np
 import pytest
 
+from cloud_server.sources import Sources
 from edge_client.pictures.sources import Frames
+from shared import wire
+from shared.errors import BadInput
 from tests.clips import write_clip
 from tests.cloud_server.live import infer, refusal, unpacked
 
@@ -63,3 +68,34 @@ def test_only_so_many_streams_are_kept_and_a_frame_has_a_largest_size(http, tiny
     assert later == [200, 409]
     huge = packets(draw=lambda index: np.zeros((2400, 4200, 3), np.uint8))
     assert refusal(infer(http, asking(tiny, huge[:1], frame_of()))) == (422, "bad_source")
+
+
+def held_by(tmp_path, monkeypatch, count, harm):
+    """The decoders that are left after so many streams have each sent two frames, and those left a little later."""
+    monkeypatch.setattr("cloud_server.sources._MAX_HELD_BYTES", 3 * 20 * 48 * 64 * 1.5)
+    monkeypatch.setattr("cloud_server.sources._IDLE_S", 0.5)
+    key, second = list(Frames(write_clip(tmp_path / "clip.mp4", 2, bf="0"), None))[-1]._packets
+
+    def decoders(sources):
+        return sum(one.decoder._context is not None for one in sources._streams.values())
+
+    async def run():
+        sources, tracks = Sources(64), [wire.Track(os.urandom(8), "h264", 2, 0) for _ in range(count)]
+        asked = [wire.Source([key, harm(second)], 1, wire.Frame(track, 0, 1, 1, 0)) for track in tracks]
+        for read in [await sources.reader(source, "camera") for source in asked]:
+            with suppress(BadInput):
+                await asyncio.to_thread(read)
+        at_once = decoders(sources)
+        await asyncio.sleep(0.7)
+        return at_once, len(sources._streams)
+
+    return asyncio.run(run())
+
+
+def test_streams_that_start_together_stay_within_the_limit_and_go_when_idle(tmp_path, monkeypatch):
+    at_once, later = held_by(tmp_path, monkeypatch, 10, bytes)
+    assert 1 <= at_once <= 3 and later == 0
+
+
+def test_a_damaged_frame_leaves_no_decoder_behind(tmp_path, monkeypatch):
+    assert held_by(tmp_path, monkeypatch, 10, lambda packet: packet[:20] + bytes(9) + packet[29:]) == (0, 0)

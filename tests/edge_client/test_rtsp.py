@@ -1,31 +1,43 @@
 """A camera on loopback, played by GStreamer's RTSP server."""
 
+import gc
 import itertools
+import json
 import socket
 import subprocess
+import threading
 import time
 from contextlib import closing, contextmanager
 
+import av
 import numpy as np
+import psutil
 import pytest
 
 import cutline
 from tests.clips import pictures, write_clip
 from tests.edge_client.gateway import gateway
+from tests.edge_client.rtsp import camera_of_units
 
 _IMPORT = (
     "import gi, sys; gi.require_version('GstRtspServer', '1.0'); from gi.repository import GstRtspServer as R"
 )
 _SERVER = f"""{_IMPORT}
-from gi.repository import GLib, Gst
+import json
+from gi.repository import Gio, GLib, Gst, GstRtsp
 Gst.init(None)
+port, clip, how = json.loads(sys.argv[1])
 server, factory, auth, token = R.RTSPServer(), R.RTSPMediaFactory(), R.RTSPAuth(), R.RTSPToken()
-server.set_address("127.0.0.1"), server.set_service(sys.argv[1])
-factory.set_launch(f"( filesrc location={{sys.argv[2]}} ! qtdemux ! rtph264pay name=pay0 pt=96 )")
+server.set_address("127.0.0.1"), server.set_service(str(port))
+factory.set_launch(f"( filesrc location={{clip}} ! qtdemux ! rtph264pay name=pay0 pt=96 )")
+if how.get("udp"):
+    factory.set_protocols(GstRtsp.RTSPLowerTrans.UDP)
+if how.get("certificate"):
+    auth.set_tls_certificate(Gio.TlsCertificate.new_from_file(how["certificate"]))
 role = "user, media.factory.access=true, media.factory.construct=true"
 factory.add_role_from_structure(Gst.Structure.new_from_string(role))
 token.set_string("media.factory.role", "user")
-auth.add_basic(R.RTSPAuth.make_basic("ann", "s3cret"), token)
+auth.add_basic(R.RTSPAuth.make_basic("ann", how.get("password", "s3cret")), token)
 server.set_auth(auth), server.get_mount_points().add_factory("/door", factory), server.attach(None)
 print(flush=True)
 GLib.MainLoop().run()
@@ -47,8 +59,10 @@ def port():
 
 
 @contextmanager
-def camera(port, clip):
-    with subprocess.Popen([_PYTHON, "-c", _SERVER, str(port), clip], stdout=subprocess.PIPE) as process:
+def camera(port, clip, **how):
+    with subprocess.Popen(
+        [_PYTHON, "-c", _SERVER, json.dumps([port, str(clip), how])], stdout=subprocess.PIPE
+    ) as process:
         try:
             process.stdout.readline()
             yield process
@@ -87,3 +101,65 @@ def test_a_slow_caller_gets_new_frames_and_no_backlog(server, clip, port):
             next(frames)
             time.sleep(3)
             assert next(frames).index >= 20
+
+
+def assert_watched(server, clip, address):
+    expected = pictures(clip)
+    with cutline.connect(server.url, "tiny") as split, closing(split.watch(address)) as frames:
+        assert all(one.image in expected for one in itertools.islice(frames, 3))
+
+
+@pytest.mark.parametrize("password", ["s3#cret", "s3/cr?et", "s3@cr#et"])
+def test_a_password_may_hold_any_sign(server, clip, port, password):
+    with camera(port, clip, password=password):
+        assert_watched(server, clip, f"rtsp://ann:{password}@127.0.0.1:{port}/door")
+
+
+def test_a_camera_may_speak_only_udp(server, clip, port):
+    with camera(port, clip, udp=True):
+        assert_watched(server, clip, f"rtsp://ann:s3cret@127.0.0.1:{port}/door")
+
+
+def test_a_camera_may_sign_its_own_certificate(server, clip, port, tmp_path):
+    pem = tmp_path / "camera.pem"
+    make = f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=camera -keyout {pem} -out {pem}"
+    subprocess.run(make.split(), check=True, capture_output=True)
+    with camera(port, clip, certificate=str(pem)):
+        assert_watched(server, clip, f"rtsps://ann:s3cret@127.0.0.1:{port}/door")
+
+
+def test_leaving_a_watch_closes_its_camera_without_a_garbage_collection(server, clip, port):
+    def open_now():
+        connections = psutil.Process().net_connections()
+        readers = [one for one in threading.enumerate() if one.name.startswith("cutline-frame")]
+        return [one for one in connections if one.raddr and one.raddr.port == port] + readers
+
+    gc.collect(), gc.disable()
+    try:
+        with camera(port, clip), cutline.connect(server.url, "tiny") as split:
+            for _ in range(3):
+                for _ in split.watch(f"rtsp://ann:s3cret@127.0.0.1:{port}/door"):
+                    break
+            until = time.monotonic() + 10
+            while open_now() and time.monotonic() < until:
+                time.sleep(0.1)
+            assert not open_now()
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("in_stream", [(), (8,), (7, 8)])
+def test_parameter_sets_may_be_in_the_description_or_the_stream_or_both(server, tmp_path, in_stream):
+    path = write_clip(tmp_path / "clip.h264", 80, tune="zerolatency")
+    with av.open(str(path)) as source:
+        packets = [bytes(one).split(b"\0\0\1")[1:] for one in source.demux() if one.size]
+    described = [unit.rstrip(b"\0") for unit in packets[0] if unit[0] & 31 in (7, 8)]
+    sent = [[unit.rstrip(b"\0") for unit in one if unit[0] & 31 in (1, 5, *in_stream)] for one in packets]
+    with (
+        camera_of_units(described, sent, 0.05) as address,
+        cutline.connect(server.url, "tiny", cut="input", codec="source", fallback=False) as split,
+        closing(split.watch(address)) as frames,
+    ):
+        seen, expected = list(itertools.takewhile(lambda one: one.index < 30, frames)), pictures(path)
+    assert [one.image for one in seen] == [expected[one.index] for one in seen]
+    assert {one.result.codec for one in seen} == {"source"}

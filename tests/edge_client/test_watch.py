@@ -1,17 +1,25 @@
 """Videos through a real server. The model has random weights, and the clips are made up."""
 
 import itertools
+import shutil
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 import av
+import httpx
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from torch import nn
 
 import cutline
 from cutline.server_process import ServerProcess
+from tests import zoo
 from tests.clips import pictures, scene, write_clip
 from tests.edge_client.gateway import gateway
 from tests.edge_client.links import canned
@@ -56,7 +64,7 @@ def assert_pictures(predictions, expected):
         ("raw.h264", "libx264", {"bf": "0"}, True),
         ("hevc.mp4", "libx265", {}, True),
         ("vp9.webm", "libvpx-vp9", {}, True),
-        ("unordered.avi", "libx264", {}, False),
+        ("unordered.avi", "libx264", {}, True),
         ("mpeg4.mp4", "mpeg4", {}, False),
         ("interlaced.mp4", "libx264", {"flags": "+ildct"}, False),
     ],
@@ -196,7 +204,7 @@ def test_cameras_that_share_a_client_each_get_their_own_answers(remote, local, t
 
 
 def test_keyframes_that_are_too_far_apart_leave_the_decoding_to_the_device(remote, local, clip, monkeypatch):
-    monkeypatch.setattr("edge_client.pictures.demux.MAX_PACKETS", 30)
+    monkeypatch.setattr("edge_client.pictures.packets.MAX_PACKETS", 8)
     predictions = list(remote.watch(clip))
     assert_answers(predictions, pictures(clip), local)
     assert [predictions[index].result.codec for index in (0, -1)] == ["source", "pixels"]
@@ -235,3 +243,68 @@ def test_an_edge_that_trembles_is_still_and_a_faint_patch_is_not(server):
     with cutline.connect(server.url, "tiny", min_agreement=0.99, cut="output") as split:
         run = [one.index for one in split.watch(map(wall, range(40))) if not one.reused]
     assert 30 in run and len(run) < 20
+
+
+@pytest.fixture(scope="module")
+def blueness(tmp_path_factory):
+    """A model whose class is whether a picture's blue is over 104 of 255."""
+    model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2)).eval()
+    model[2].weight.data = torch.tensor([[0, 0, -255.0], [0, 0, 255.0]])
+    model[2].bias.data = torch.tensor([104.0, -104.0])
+    out, preprocess = (
+        tmp_path_factory.mktemp("bundles") / "blue",
+        {"size": 32, "mean": [0] * 3, "std": [1] * 3},
+    )
+    bundle = cutline.prepare(
+        model, (torch.rand(1, 3, 32, 32),), out, preprocess=preprocess, labels=["grey", "blue"]
+    )
+    with ServerProcess(bundle.folder) as process:
+        yield process
+
+
+@pytest.mark.parametrize("levels", [25, 9])
+def test_a_wall_that_turns_a_little_bluer_for_a_moment_is_seen(blueness, tmp_path, levels):
+    def wall(index):
+        return np.full((48, 64, 3), (100, 100, 100 + levels * (index % 40 >= 34)), np.uint8)
+
+    path = write_clip(tmp_path / "wall.mp4", 200, draw=wall, qp="0")
+    with cutline.connect(blueness.url, "blue", min_agreement=0.99, cut="output") as split:
+        predictions = list(split.watch(path))
+    assert [one.top[0].index for one in predictions] == [index % 40 >= 34 for index in range(200)]
+    assert sum(one.reused for one in predictions) > 80
+
+
+def test_no_answer_of_an_earlier_version_is_reused(tiny, tmp_path):
+    shutil.copytree(tiny.folder, folder := tmp_path / "tiny")
+    model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 12)).eval()
+    described = {
+        "preprocess": tiny.manifest.preprocess.model_dump(),
+        "labels": [*zoo.LABELS, "ten", "eleven"],
+    }
+
+    def still():
+        while True:
+            time.sleep(0.01)
+            yield scene(0)
+
+    with (
+        ServerProcess(folder) as server,
+        cutline.connect(server.url, "tiny", min_agreement=0.99, cut="input", fallback=False) as split,
+        closing(split.watch(still())) as frames,
+    ):
+        next(one for one in frames if one.reused)
+        newer = cutline.prepare(model, (zoo.image(),), folder, **described)
+        httpx.post(f"{server.url}/models/tiny/reload", timeout=60).raise_for_status()
+        next(one for one in frames if one.result.version == newer.fingerprint)
+        after = list(itertools.islice(frames, 100))
+    assert {(one.result.version, one.result.output.size) for one in after[10:]} == {(newer.fingerprint, 12)}
+    assert any(one.reused for one in after)
+
+
+@pytest.mark.parametrize("given", [Path, " {}".format, '"{}"'.format, str])
+def test_no_error_shows_a_cameras_password(local, given):
+    address = given("rtsp://ann:s3cret@127.0.0.1:1/door")
+    for use in (local.watch, local.predict, local.preprocess, lambda one: local.watch([one])):
+        with pytest.raises(cutline.CutlineError, match="rtsp://127.0.0.1:1") as raised:
+            next(use(address))
+        assert "s3cret" not in "".join(traceback.format_exception(raised.value))
