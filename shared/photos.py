@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
+from shared.addresses import address_in, name_of
 from shared.errors import BadInput, MissingExtra, one_line, require
 from shared.preprocess import MAX_SIDE, Preprocess
 from shared.resample import resampled
@@ -51,7 +52,7 @@ class _UnknownWhite(Exception): ...
 
 
 def _name_of(photo: Photo) -> str:
-    return os.fspath(photo) if isinstance(photo, str | os.PathLike) else "The photo"
+    return name_of(photo) if isinstance(photo, str | os.PathLike) else "The photo"
 
 
 def read_photo(
@@ -67,6 +68,8 @@ def read_photo(
         raise BadInput(
             f"A photo is a path, a file's bytes, a PIL image or an RGB array, not a {type(photo).__name__}."
         )
+    if address_in(photo):
+        raise BadInput(f"{name_of(str(photo))} is an address, and not a photo. Give a camera to watch.")
     name, max_pixels = name or _name_of(photo), max_pixels or MAX_PIXELS
     source = io.BytesIO(photo) if isinstance(photo, bytes | bytearray) else photo
     if Image.MAX_IMAGE_PIXELS:  # Pillow warns above this, and refuses above twice this

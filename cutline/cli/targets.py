@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 
 from cutline.cli import show
-from cutline.files.inputs import VIDEOS, is_address, is_video
+from cutline.files.inputs import VIDEOS, is_video
 from cutline.files.outputs import SUFFIXES
-from shared.addresses import name_of
+from shared.addresses import address_in, name_of
 from shared.errors import BadOption
 
 _WRITTEN_VIDEOS = (".mp4", ".mkv", ".mov")
@@ -47,7 +47,7 @@ def _files_in(folder: Path, names: list[str], suffix: str, flag: str) -> dict[st
     targets: dict[str, Path] = {}
     inputs, taken = {Path(name).resolve() for name in names}, set()
     for number, name in enumerate(names):
-        stem = re.sub(r"\W+", "-", name_of(name)) if is_address(name) else Path(name).stem
+        stem = re.sub(r"\W+", "-", name_of(name)) if address_in(name) else Path(name).stem
         stem = stem if stem.lower() not in taken else f"{stem}-{number}"
         taken.add(stem.lower())
         targets[name] = folder / f"{stem}{'.mp4' if is_video(name) else suffix}"

@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from dag.bundle.calls import Arguments
-from edge_client.pictures.sources import name_of, open_video
+from edge_client.pictures.container import is_camera, open_video
+from shared.addresses import address_in, name_of
 from shared.arrays import NATIVE
 from shared.errors import BadInput
 from shared.photos import format_of, photo_array, unreadable
@@ -60,14 +61,9 @@ def _is_photo_or_arrays(path: Path) -> bool:
     return path.is_file() and f".{format_of(path)[0]}".lower() in _PHOTOS
 
 
-def is_address(given: str) -> bool:
-    """Whether it is meant as one, even with spaces or quotes around it, or with one slash as a Path leaves it."""
-    return bool(re.match(r"\W*\w\w+:/", given)) and not os.path.exists(given)  # noqa: PTH110 (Path would drop a slash)
-
-
 def is_video(given: str) -> bool:
     """Whether it is an address, a camera's number or device, or a file whose picture moves."""
-    if is_address(given) or re.match(r"/dev/video|video=", given):
+    if address_in(given) or is_camera(given):
         return True
     path = Path(given)
     if given.isdecimal() and not path.exists():
@@ -96,7 +92,7 @@ def _has_frames(path: Path, count: int) -> bool:
 
 def refuse_address(path: Path) -> None:
     """Raises for a camera's address in place of a file, without showing its password."""
-    if is_address(str(path)):
+    if address_in(path):
         raise BadInput(f"{name_of(path)} is an address. Give a file or a folder.")
 
 

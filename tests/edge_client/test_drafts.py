@@ -28,6 +28,7 @@ from shared.codecs import RAW
 from shared.messages import Engine
 from shared.options import ClientOptions, Goal
 from tests import zoo
+from tests.clips import scene
 from tests.cloud_server.live import fields, infer, metric, refusal, unpacked
 
 LEVEL, CUT = 0.99, "block.relu@1"
@@ -320,3 +321,21 @@ def test_audits_are_reported_and_hold_up_no_call(served, bundle, model, monkeypa
             == audited["low"]
         )
     assert audited["audits"] >= 5 and audited["drafting"] and 0.5 < audited["low"] < audited["agreement"]
+
+
+def test_a_still_frame_reuses_only_an_exact_answer(model, bundle, tmp_path):
+    preprocess = {"size": 32, "mean": [0.5] * 3, "std": [0.25] * 3}
+    made = cutline.prepare(model, (zoo.image(),), tmp_path / "tiny", labels=zoo.LABELS, preprocess=preprocess)
+    calibration = Calibrator(open_backend(made), SAMPLES, None).run([made.cut(CUT)])
+    (made.folder / "calibration.json").write_text(calibration.model_dump_json())
+    frames = [scene(7 * (index // 25)) for index in range(150)]
+    options = {"cut": CUT, "codec": "q6", "min_agreement": 0.9, "fallback": False}
+    with (
+        ServerProcess(made.folder) as server,
+        cutline.connect(server.url, "tiny", **options) as split,
+        cutline.connect(server.url, "tiny", cut="output") as exact,
+    ):
+        predictions = list(split.watch(frames))
+        assert any(one.reused for one in predictions) and any(one.result.codec == "q6" for one in predictions)
+        for one in (one for one in predictions if one.reused):
+            np.testing.assert_allclose(one.result.output, exact.predict(one.image).result.output, atol=1e-5)

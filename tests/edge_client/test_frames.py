@@ -131,7 +131,7 @@ def test_pixels_that_are_not_square_are_stretched_as_a_viewer_does(
 def test_an_hdr_video_has_the_colours_that_a_viewer_shows(ends, tmp_path, transfer, signal):
     colours = {"color_trc": transfer, "color_primaries": 9}
     flat = np.full((48, 64, 3), signal, np.uint8)
-    path = write_clip(tmp_path / "hdr.mp4", 2, "libx265", draw=lambda _: flat, settings=colours, qp="5")
+    path = write_clip(tmp_path / "hdr.mp4", 8, "libx265", draw=lambda _: flat, settings=colours, qp="5")
     for split in ends:
         for one in split.watch(path):
             assert one.image.getpixel((9, 9)) == pytest.approx((190, 39, 39), abs=10)

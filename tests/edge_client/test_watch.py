@@ -305,6 +305,6 @@ def test_no_answer_of_an_earlier_version_is_reused(tiny, tmp_path):
 def test_no_error_shows_a_cameras_password(local, given):
     address = given("rtsp://ann:s3cret@127.0.0.1:1/door")
     for use in (local.watch, local.predict, local.preprocess, lambda one: local.watch([one])):
-        with pytest.raises(cutline.CutlineError, match="rtsp://127.0.0.1:1") as raised:
+        with pytest.raises(cutline.CutlineError, match=r"rtsp://127.0.0.1:1") as raised:
             next(use(address))
         assert "s3cret" not in "".join(traceback.format_exception(raised.value))
