@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from cutline.models.legacy_format import as_zip
 from dag.pytorch import private
 from shared.errors import BadInput, CutlineError, one_line, require
 
@@ -182,7 +183,7 @@ def _read(path: Path) -> Any:
                 return require("safetensors.torch", "models").load_file(path)
             with _skipping_extras():
                 # Python 2 wrote NumPy's raw bytes as text.
-                return torch.load(file, map_location="cpu", weights_only=True, encoding="latin1")
+                return torch.load(as_zip(file), map_location="cpu", weights_only=True, encoding="latin1")
     except CutlineError:
         raise
     except OSError as error:

@@ -3,23 +3,15 @@
 from __future__ import annotations
 
 import inspect
-import io
-import pickletools
-import tempfile
 import warnings
-import zipfile
 from pathlib import Path
 
 import torch
 from torch import nn
 
+from cutline.models.legacy_format import as_zip
 from dag.engines.pickles import STOCK_LAYERS, ForeignClass, load_layer
 from shared.errors import BadBundle, BadInput, one_line
-
-_OLD_BACKEND = (
-    b"ctorch.nn.backends.thnn\n_get_thnn_function_backend\n"  # an unused field of the oldest modules
-)
-_PLACEHOLDER = b"ccollections\nOrderedDict\n"
 
 
 def read_layer(path: Path, trust_code: bool) -> nn.Module:
@@ -55,44 +47,14 @@ def _load_trusted(path: Path) -> nn.Module:
 
 
 def _load_restricted(path: Path) -> nn.Module:
-    with tempfile.TemporaryDirectory() as folder:
-        readable = path
-        try:
-            if not zipfile.is_zipfile(path):
-                readable = Path(folder, path.name)
-                readable.write_bytes(_without_class_sources(path.read_bytes()))
-            return load_layer(readable.read_bytes(), readable)
-        except (OSError, ValueError) as error:
-            raise BadInput(
-                f"{path} is not a file from torch.save ({one_line(error)}). Save it again."
-            ) from error
-        except BadBundle as error:
-            cause = str(error).replace(str(readable), str(path)).rstrip(".")
-            if isinstance(error, ForeignClass):
-                advice = "Loading it runs code, so add --trust-code if you trust these files"
-            else:
-                advice = "Save the whole module again with torch.save"
-            raise BadInput(f"{cause}. {advice}.") from error
-
-
-def _without_class_sources(data: bytes) -> bytes:
-    """A file from before torch 1.6, with each module class named plainly, as restricted loading requires.
-
-    Such a file is three pickles of header, the module's pickle, and the storages. It wraps each class in
-    a reference, `("module", class, file, source)`. Nothing is unpickled here.
-    """
-    stream = io.BytesIO(data)
-    for _ in range(3):
-        list(pickletools.genops(stream))
-    parts, mark = [data[: stream.tell()]], 0
-    for opcode, _, start in pickletools.genops(stream):
-        if opcode.name == "MARK":
-            mark = len(parts)
-        elif opcode.name == "BINPERSID":
-            named = next((at for at in range(mark, len(parts)) if parts[at].startswith(b"c")), None)
-            if named and not parts[named].endswith(b"Storage\n"):
-                parts[mark:] = parts[named : named + 2]  # the class, and its entry in the pickle's memo
-                continue
-        part = data[start : stream.tell()]
-        parts.append(_PLACEHOLDER if part == _OLD_BACKEND else part)
-    return b"".join([*parts, stream.read()])
+    try:
+        with path.open("rb") as file:
+            return load_layer(as_zip(file).read(), path)
+    except (OSError, ValueError) as error:
+        raise BadInput(f"{path} is not a file from torch.save ({one_line(error)}). Save it again.") from error
+    except BadBundle as error:
+        if isinstance(error, ForeignClass):
+            advice = "Loading it runs code, so add --trust-code if you trust these files"
+        else:
+            advice = "Save the whole module again with torch.save"
+        raise BadInput(f"{str(error).rstrip('.')}. {advice}.") from error
