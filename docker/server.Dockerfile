@@ -1,6 +1,6 @@
 # Prepares and serves bundles. PyPI's torch brings its own CUDA libraries, so this is the GPU image as well.
 FROM python:3.12-slim
-RUN --mount=type=bind,target=/source,rw pip install --no-cache-dir "/source[server,prepare,models]" \
+RUN --mount=type=bind,target=/source,rw pip install --no-cache-dir --constraint /source/constraints.txt "/source[server,prepare,models]" \
     && useradd --create-home --uid 10001 cutline \
     && install -d -o cutline /bundles /state /secrets
 USER cutline
