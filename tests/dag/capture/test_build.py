@@ -244,7 +244,7 @@ def test_an_encoder_that_zeroes_padding_only_in_eager_mode_is_not_captured(tmp_p
 
 def test_a_torchscript_model_is_refused_in_one_line(tmp_path):
     with pytest.raises(cutline.CutlineError, match="TorchScript"):
-        cutline.prepare(torch.jit.trace(nn.Linear(2, 2), torch.ones(2)), (torch.ones(2),), tmp_path / "m")
+        cutline.prepare(torch.jit.ScriptModule(), (torch.ones(2),), tmp_path / "m")
 
 
 def test_a_graph_5000_layers_deep_is_cut_and_walked_without_recursion():
