@@ -94,6 +94,19 @@ def test_a_command_that_takes_no_videos_names_those_in_its_folder(cli, tiny, tmp
     assert expand([folder]) == [folder / PHOTO.name]
 
 
+@pytest.mark.parametrize("form", ["{}", " {}", '"{}"', "'{}'", "collapsed"])
+def test_no_message_has_a_cameras_password(cli, infer, server, tiny, tmp_path, form):
+    address = f"http://admin:hunter2@{server.url.removeprefix('http://')}/camera"
+    given = address.replace("//", "/") if form == "collapsed" else form.format(address)
+    for done in (
+        infer(given, "--draw", tmp_path / "drawn")[1],
+        cli("calibrate", tiny.folder, given),
+        cli("evaluate", tiny.folder, given),
+    ):
+        assert done.returncode == 1 and "127.0.0.1" in done.stderr
+        assert "hunter2" not in done.stdout + done.stderr
+
+
 def write_heic(path, picture=None, **options):
     pillow_heif.from_pillow(picture or read_photo(PHOTO)).save(path, quality=-1, chroma=444, **options)
     return path
