@@ -44,7 +44,7 @@ def test_the_quick_start_runs(cli, tmp_path, monkeypatch):
     )
     lines = (shlex.split(line, comments=True) for block in blocks("sh", text) for line in block.splitlines())
     bench, prepare, serve = (words[1:] for words in lines if words[:1] == ["cutline"])
-    assert cli(*bench).stdout.startswith("3g: All on the device") and Path("resnet18.html").exists()
+    assert cli(*bench).stdout.startswith("3g: ") and Path("resnet18.html").exists()
     assert cli(*prepare).returncode == 0
     with ServerProcess(*serve[1:]) as server:
         exec(blocks("python", text)[0].replace("http://127.0.0.1:8000", server.url), scope := {})

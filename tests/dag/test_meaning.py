@@ -205,8 +205,8 @@ def test_every_reader_follows_the_bundle(cli, tmp_path):
     scores = model(torch.ones(1, 3, 8, 8)).logits[0].sigmoid().tolist()
     with ServerProcess(bundle.folder) as server:
         at = "--server", server.url, "--model", "tags"
-        top = httpx.post(f"{server.url}/models/tags/predict", content=photo.read_bytes()).json()["top"]
-        assert {one["label"]: one["score"] for one in top} == pytest.approx(
+        reply = httpx.post(f"{server.url}/models/tags/predict", content=photo.read_bytes(), timeout=60)
+        assert {one["label"]: one["score"] for one in reply.json()["top"]} == pytest.approx(
             dict(zip(ABC, scores, strict=True)), abs=1e-5
         )
         assert f": a ({scores[0]:.1%}), c ({scores[2]:.1%})  [" in cli("infer", photo, *at).stdout

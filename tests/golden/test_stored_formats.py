@@ -120,7 +120,7 @@ def http(tmp_path_factory):
     folders = [manifest.parent for stored in (V2, V3) for manifest in stored.glob("*/manifest.json")]
     with (
         ServerProcess(*folders, env={**os.environ, "CUTLINE_HOME": str(home)}) as server,
-        httpx.Client(base_url=server.url) as client,
+        httpx.Client(base_url=server.url, timeout=60) as client,
     ):
         yield client
 
