@@ -22,7 +22,7 @@ def write_clip(
     ) as container:
         options = {"g": "10"} | ({"x265-params": "log-level=none"} if codec == "libx265" else {}) | options
         stream = container.add_stream(codec, rate=10, options=options)
-        stream.height, stream.width = draw(0).shape[:2]
+        stream.codec_context.height, stream.codec_context.width = draw(0).shape[:2]
         stream.codec_context.time_base = Fraction(1, 1000 if times else 10)
         for name, value in (settings or {}).items():
             setattr(stream.codec_context, name, value)

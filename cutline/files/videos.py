@@ -24,8 +24,8 @@ def video_writer(path: Path) -> Iterator[Callable[[Image.Image, float], None]]:
     def write(picture: Image.Image, time_s: float) -> None:
         nonlocal last_tick
         if last_tick < 0:  # the first picture sets the size, which H.264 needs even
-            stream.width, stream.height = (side + side % 2 for side in picture.size)
-        size = stream.width, stream.height
+            encoder.width, encoder.height = (side + side % 2 for side in picture.size)
+        size = encoder.width, encoder.height
         frame = av.VideoFrame.from_image(picture if picture.size == size else ImageOps.pad(picture, size))
         last_tick = max(round(time_s / _TICK), last_tick + 1)
         frame.pts, frame.time_base = last_tick, _TICK
@@ -35,7 +35,8 @@ def video_writer(path: Path) -> Iterator[Callable[[Image.Image, float], None]]:
         path.parent.mkdir(parents=True, exist_ok=True)
         container = av.open(str(partial.absolute()), "w")
         stream = container.add_stream("h264", options={"preset": "veryfast", "bf": "0"})
-        stream.codec_context.time_base = _TICK
+        encoder = stream.codec_context
+        encoder.time_base = _TICK
         try:
             yield write
         finally:
