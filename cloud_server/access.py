@@ -14,7 +14,7 @@ from fastapi import Depends, Request
 from starlette.types import Scope
 
 from shared import wire
-from shared.errors import Forbidden, Unauthorized
+from shared.errors import Forbidden, Unauthorized, Unavailable
 from shared.tokens import DeviceToken, Tokens, digest
 
 log = logging.getLogger("cutline")
@@ -87,7 +87,9 @@ class Access:
         if not (self._operator and hmac.compare_digest(token, self._operator)):
             key = digest(token)
             is_unknown = self._is_locked and key not in self._devices
-            await self._refresh(_FRESH_FOR_UNKNOWN_S if is_unknown else _FRESH_S)
+            await self.refresh(_FRESH_FOR_UNKNOWN_S if is_unknown else _FRESH_S)
+            if self._fault:  # the device may well be in the right, so it is told to fall back
+                raise Unavailable("The server cannot read its tokens.json. Its log has the cause.")
             if not (device := self._devices.get(key)) and self._is_locked:
                 raise Unauthorized(
                     "The server needs a token, and this one is missing, wrong or revoked. Set CUTLINE_TOKEN."
@@ -97,8 +99,8 @@ class Access:
         sender = device.name if device else f"/{headers.get(_SENDER, b'')[:64].decode('latin-1') or address}"
         return Caller(device, address, sender)
 
-    async def _refresh(self, older_than_s: float) -> None:
-        """Tokens that cannot be read admit nobody."""
+    async def refresh(self, older_than_s: float = 0) -> None:
+        """Read the tokens again. While they cannot be read, only the operator is admitted."""
         if time.monotonic() - self._read_at < older_than_s:
             return
         async with self._reading:
@@ -109,8 +111,8 @@ class Access:
             except Exception as error:
                 if str(error) != self._fault:
                     log.error("No device is admitted. %s", error)
-                tokens, self._fault = Tokens(), str(error)
-            if tokens and not self._is_locked:
+                tokens, self._fault = Tokens(devices=[]), str(error) or repr(error)
+            if tokens and tokens.devices and not self._is_locked:
                 log.warning(
                     "There are devices' tokens and no CUTLINE_TOKEN, so only those devices are admitted."
                 )

@@ -21,11 +21,12 @@ Operation = Literal["unload", "release_all", "reset_peak"]  # methods of `State`
 
 class Cluster:
     def __init__(self, state: State) -> None:
-        self._state, self._fleet, self._tokens_path = state, Fleet(), tokens_path()
+        self._state, self._fleet = state, Fleet()
+        tokens_path()  # tokens that are still in the cache leave it before the server is up
 
     def read_tokens(self) -> Tokens | None:
         """It is called off the event loop."""
-        return read_tokens(self._tokens_path)
+        return read_tokens(tokens_path())
 
     async def add_report(self, report: DeviceReport) -> None:
         self._fleet.add(report)

@@ -91,6 +91,8 @@ class Guard:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":  # so that a fault in the tokens is logged at the start
+            await self._access.refresh()
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = dict(scope["headers"])
@@ -149,7 +151,7 @@ class Guard:
             if not _is_open(path):
                 try:
                     scope[CALLER] = caller = await self._access.identify(scope, headers)
-                except Unauthorized:
+                except (Unauthorized, Unavailable):
                     if scope["method"] == "GET" and (page := locked_page(path, headers.get(b"accept", b""))):
                         return await page(scope, receive, send_with_headers)
                     raise

@@ -19,7 +19,7 @@ from cloud_server.fleet import Fleet
 from cloud_server.models.folders import Folders, KeptBundle
 from shared.errors import CutlineError, Unavailable, UnknownModel, error_class, one_line, suggest
 from shared.messages import DeviceReport, DeviceStatus
-from shared.tokens import Tokens, read_tokens, tokens_path
+from shared.tokens import Tokens, read_tokens
 
 if TYPE_CHECKING:
     from cloud_server.state import State
@@ -61,8 +61,8 @@ async def on_every_replica(method: str, *args: Any) -> list[Any]:
 class Hub:
     """It runs on the machine that started the server, where the bundles and the tokens are."""
 
-    def __init__(self, folders: list[Path], home: Path) -> None:
-        os.environ["CUTLINE_HOME"] = str(home)
+    def __init__(self, folders: list[Path], home: Path, tokens_path: Path) -> None:
+        os.environ["CUTLINE_HOME"], self._tokens_path = str(home), tokens_path
         self._folders, self._fleet, self._reloading = Folders(folders), Fleet(), asyncio.Lock()
         self._kept: dict[str, KeptBundle] = {}
         self._number = 0
@@ -112,8 +112,11 @@ class Hub:
         for bundle in list(self._kept.values()):
             bundle.follow_calibration()
 
-    async def tokens(self) -> Tokens | None:
-        return read_tokens(tokens_path())
+    async def tokens(self) -> Tokens | Failure | None:
+        try:
+            return read_tokens(self._tokens_path)
+        except CutlineError as error:
+            return Failure(error.code, str(error))
 
     async def add_report(self, report: DeviceReport) -> None:
         self._fleet.add(report)
@@ -132,7 +135,7 @@ class RayCluster(Cluster):
         self._hub = hub
 
     def read_tokens(self) -> Tokens | None:
-        return ray.get(self._hub.tokens.remote(), timeout=_TOKENS_S)
+        return unless_failed(ray.get(self._hub.tokens.remote(), timeout=_TOKENS_S))
 
     async def add_report(self, report: DeviceReport) -> None:
         await self._hub.add_report.remote(report)

@@ -25,6 +25,7 @@ from shared.logs import log_to_stderr
 from shared.machine import home
 from shared.options import Serving, build
 from shared.scratch import scratch_folder
+from shared.tokens import tokens_path
 
 
 def _keep_replica_on_loopback() -> None:
@@ -133,7 +134,8 @@ def run(
             ray.get_runtime_context().get_node_id(), soft=False
         )
         folders = [folder.absolute() for folder in bundles]
-        hub = ray.remote(Hub).options(num_cpus=0, scheduling_strategy=here).remote(folders, home().absolute())
+        stored = home().absolute(), tokens_path().absolute()
+        hub = ray.remote(Hub).options(num_cpus=0, scheduling_strategy=here).remote(folders, *stored)
         unless_failed(ray.get(hub.start.remote()))
         serve.start(http_options={"host": host, "port": port, "keep_alive_timeout_s": 600})
         try:

@@ -1,4 +1,4 @@
-"""The folder in which this machine keeps what Cutline stores."""
+"""The folders in which this machine keeps what Cutline stores."""
 
 from __future__ import annotations
 
@@ -16,8 +16,22 @@ _PAUSES_S = (0.01, 0.05, 0.2)
 _OTHER_HOME: ContextVar[Path | None] = ContextVar("home", default=None)
 
 
+def _named_home() -> Path | None:
+    named = os.environ.get("CUTLINE_HOME")
+    return _OTHER_HOME.get() or (Path(named) if named else None)
+
+
 def home() -> Path:
-    return _OTHER_HOME.get() or Path(os.environ.get("CUTLINE_HOME") or Path.home() / ".cache" / "cutline")
+    """The folder for what can be made again."""
+    return _named_home() or Path.home() / ".cache" / "cutline"
+
+
+def state_home() -> Path:
+    """The folder for what cannot be made again.
+
+    It ignores XDG_STATE_HOME, which a shell may set and a service lack: the two would then see different tokens.
+    """
+    return _named_home() or Path.home() / ".local" / "state" / "cutline"
 
 
 @contextmanager

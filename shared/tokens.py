@@ -3,33 +3,41 @@
 from __future__ import annotations
 
 import hashlib
+import json
+import logging
+import os
 import secrets
 import shlex
-from collections.abc import Iterator, Sequence
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 from filelock import FileLock
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, StringConstraints, ValidationError
 
 from shared.errors import BadInput, BadOption, NotFound, one_line, suggest
-from shared.machine import home, write_atomically
+from shared.machine import home, state_home, write_atomically
 from shared.options import EdgeName
 from shared.wire import DEVICE_TOKEN
 
+_warn_once = cache(logging.getLogger("cutline").warning)  # a server looks for its tokens every second
 
-class DeviceToken(BaseModel):
+
+class DeviceToken(BaseModel, extra="forbid"):
     name: EdgeName
-    sha256: str
-    models: list[str] | None = None  # None for all
+    sha256: Annotated[str, StringConstraints(pattern="^[0-9a-fA-F]{64}$", to_lower=True)]
+    models: list[str] | None  # None for all. It has no default, so that a lost line opens nothing.
     added: str = ""
 
 
-class Tokens(BaseModel):
+class Tokens(BaseModel, extra="forbid"):
     format_version: Literal[1] = 1
-    devices: list[DeviceToken] = []
+    devices: list[DeviceToken]
 
 
 def digest(token: bytes) -> str:
@@ -38,19 +46,60 @@ def digest(token: bytes) -> str:
 
 
 def tokens_path() -> Path:
-    return home() / "tokens.json"
+    """The file of tokens. One that version 0.2 left in the cache is first moved out of it."""
+    path, cached = state_home() / "tokens.json", home() / "tokens.json"
+    if path == cached or not os.path.lexists(cached):
+        return path
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not os.path.lexists(path):
+                _move(cached, path)
+                _warn_once("The tokens were moved from %s to %s.", cached, path)
+            elif os.path.lexists(cached):
+                _warn_once("%s is ignored, because the tokens are in %s. Delete it.", cached, path)
+    except OSError as error:
+        _warn_once("Cannot move %s to %s: %s. Move it by hand.", cached, path, error.strerror)
+    return path if os.path.lexists(path) else cached
+
+
+def _move(source: Path, target: Path) -> None:
+    """The source is deleted only once the target is whole. A link still points to the same file."""
+    if source.is_symlink():
+        target.symlink_to(source.resolve())
+    else:
+        write_atomically(target, source.read_bytes())
+        shutil.copymode(source, target)
+    source.unlink()
+
+
+def _refuse_repeats(kind: str, names: Iterable[str]) -> None:
+    """Of two entries for one thing, the later could allow more than the earlier."""
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f"the {kind} {name!r} is given {count} times")
+
+
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    _refuse_repeats("key", (key for key, _ in pairs))
+    return dict(pairs)
 
 
 def read_tokens(path: Path) -> Tokens | None:
-    """None if no token was ever added."""
+    """None if no token was ever added. A file that is not wholly understood is refused."""
     try:
-        return Tokens.model_validate_json(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (OSError, ValidationError) as error:
-        raise BadInput(
-            f"Cannot read the tokens in {path} ({one_line(error)}). Restore it, or delete it and add them again."
-        ) from None
+        tokens = Tokens.model_validate(json.loads(path.read_bytes(), object_pairs_hook=_json_object))
+        _refuse_repeats("sha256", (one.sha256 for one in tokens.devices))
+        return tokens
+    except ValidationError as error:  # a misspelt key is both a missing one and an unknown one
+        fault = "; ".join(f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:4])
+    except (OSError, ValueError) as error:
+        if isinstance(error, FileNotFoundError | NotADirectoryError) and not path.is_symlink():
+            return None
+        fault = one_line(error)
+    raise BadInput(
+        f"Cannot read the tokens in {path} ({fault.removeprefix(': ')}). Mend it, or delete it and add them again."
+    )
 
 
 @contextmanager
@@ -58,7 +107,7 @@ def _changing() -> Iterator[list[DeviceToken]]:
     path = tokens_path()
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
-        tokens = read_tokens(path) or Tokens()
+        tokens = read_tokens(path) or Tokens(devices=[])
         yield tokens.devices
         write_atomically(path, tokens.model_dump_json(indent=2).encode())
 
@@ -93,4 +142,4 @@ def revoke_token(name: str) -> None:
             raise NotFound(
                 f"No device named {name[:64]!r} has a token in {tokens_path()}. {suggest(name, names)}"
             )
-        del devices[names.index(name)]
+        devices[:] = [one for one in devices if one.name != name]

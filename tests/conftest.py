@@ -60,6 +60,15 @@ def fresh_home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
+@pytest.fixture
+def default_home(tmp_path, monkeypatch):
+    """The home folder of a made-up user who has not set CUTLINE_HOME."""
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "user"))
+    monkeypatch.delenv("CUTLINE_HOME")
+    return tmp_path / "user"
+
+
 @pytest.fixture(scope="session")
 def test_data():
     if "CUTLINE_TEST_DATA" not in os.environ:

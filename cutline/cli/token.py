@@ -10,7 +10,7 @@ from shared.errors import BadOption
 from shared.options import names_in
 
 app = typer.Typer(
-    help="Give each device a token of its own. Run this on the server's machine, with the server's CUTLINE_HOME.",
+    help="Give each device a token of its own. Run this as the server's user, with the server's CUTLINE_HOME.",
     epilog="Example:\n\ncutline token add gate-camera",
     cls=Group,
     no_args_is_help=True,
@@ -48,18 +48,24 @@ def list_tokens(as_json: flags.AsJson = False) -> None:
     Example:
         cutline token list
     """
-    from shared.tokens import Tokens, read_tokens, tokens_path
+    from shared.tokens import read_tokens, tokens_path
 
-    devices = (read_tokens(tokens_path()) or Tokens()).devices
+    path = tokens_path()
+    devices = tokens.devices if (tokens := read_tokens(path)) else []
     if as_json:
         show.print_json([one.model_dump(exclude={"sha256"}) for one in devices])
     elif devices:
         lines = (
-            (one.name, ", ".join(one.models or ["all"]), one.added[:16].replace("T", " ")) for one in devices
+            (
+                one.name,
+                "all" if one.models is None else ", ".join(one.models),
+                one.added[:16].replace("T", " "),
+            )
+            for one in devices
         )
         show.out.print(show.table(("device", "models", "added"), lines, left=3))
     else:
-        show.out.print(show.plain(f"No device has a token in {tokens_path()}."))
+        show.out.print(show.plain(f"No device has a token in {path}."))
 
 
 @app.command(cls=Command)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from types import SimpleNamespace
 
 import httpx
@@ -131,20 +132,50 @@ def test_the_log_names_who_changed_what_and_bounds_refusals_and_holds_no_token(f
     assert not any(secret in log for secret in (OPERATOR, fleet.gate, fleet.shed, "guessed"))
 
 
-def test_devices_tokens_lock_a_server_that_has_no_operators_and_a_damaged_file_admits_nobody(
-    tiny, fresh_home
-):
+def status(server, token):
+    return httpx.get(f"{server.url}/models", headers={"authorization": f"Bearer {token}"}).status_code
+
+
+def test_devices_tokens_lock_a_server_that_has_no_operators(tiny, fresh_home):
     with ServerProcess(tiny.folder) as server:
-
-        def status(token):
-            return httpx.get(f"{server.url}/models", headers={"authorization": f"Bearer {token}"}).status_code
-
-        assert status("any") == 200
+        assert status(server, "any") == 200
         token = add_token("gate")
-        zoo.eventually(lambda: (status("any"), status(token)) == (401, 200))
-        (fresh_home / "tokens.json").write_text("{")
-        zoo.eventually(lambda: status(token) == 401)
-        with pytest.raises(cutline.CutlineError, match="Cannot read the tokens"):
-            add_token("shed")
+        zoo.eventually(lambda: (status(server, "any"), status(server, token)) == (401, 200))
         (fresh_home / "tokens.json").unlink()
-        assert status("any") == 401
+        zoo.eventually(lambda: status(server, token) == 401)
+        assert status(server, "any") == 401
+
+
+@pytest.mark.parametrize("stored_in_cache", [False, True])
+def test_tokens_outlive_the_cache_and_the_server_stays_closed(tiny, default_home, stored_in_cache):
+    if stored_in_cache:  # as version 0.2 did
+        with using_home(default_home / ".cache" / "cutline"):
+            token = add_token("gate")
+    else:
+        token = add_token("gate")
+    with ServerProcess(tiny.folder):
+        pass
+    shutil.rmtree(default_home / ".cache")
+    with ServerProcess(tiny.folder) as server:
+        assert (status(server, "any"), status(server, token)) == (401, 200)
+
+
+@pytest.mark.parametrize(
+    ("typed", "named"), [('"modles"', "devices.1.modles"), ("models", "line 13")], ids=["misspelt", "damaged"]
+)
+def test_devices_fall_back_while_the_tokens_cannot_be_read(fleet, fresh_home, typed, named):
+    path, x = fleet.home / "tokens.json", zoo.image()
+    whole = path.read_text()
+    with cutline.connect(fleet.server.url, "tiny", token=fleet.gate, cut="block", codec="raw") as split:
+        try:
+            path.write_text(whole.replace('"models": [', f"{typed}: ["))
+            zoo.eventually(lambda: status(fleet.server, fleet.gate) == 503)
+            assert [status(fleet.server, one) for one in (fleet.shed, "any", OPERATOR)] == [503, 503, 200]
+            result = split.run(x)
+            assert result.ran_locally and "tokens.json" in result.fallback
+            zoo.assert_same(result.output, zoo.tiny_model()(x).detach())
+            zoo.eventually(lambda: any(named in line and str(path) in line for line in fleet.server.log))
+        finally:
+            path.write_text(whole)
+        zoo.eventually(lambda: not split.run(x).ran_locally)
+    assert fleet.ask(fleet.shed, "GET", "/models/tiny").status_code == 403
