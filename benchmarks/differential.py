@@ -123,7 +123,7 @@ def _runner(whole: bytes, inputs: slice, outputs: slice) -> Callable[..., Any]:
     kept = [value for value in part.graph.input if value.name in names]
     del part.graph.input[:], part.graph.value_info[:]
     part.graph.input.extend(kept)
-    checked, options = add_checks(part.graph), ort.SessionOptions()
+    checked, options = add_checks(part.graph, (), onnx.numpy_helper.to_array), ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     session = ort.InferenceSession(part.SerializeToString(), options)
 

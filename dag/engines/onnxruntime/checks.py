@@ -6,7 +6,7 @@ refuses them. A value is checked only where it may be one of these, and is about
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 import onnx
@@ -56,11 +56,18 @@ def _leaves_finite(node: onnx.NodeProto, varying: Collection[str], constants: di
     return not _is(node, "Div Mod") or node.input[1] in varying
 
 
-def add_checks(graph: onnx.GraphProto, sizes: Collection[str] = ()) -> bool:
-    """Returns whether any was needed. `sizes` are the inputs that hold no data."""
+def add_checks(
+    graph: onnx.GraphProto, sizes: Collection[str], read: Callable[[TensorProto], np.ndarray]
+) -> bool:
+    """Returns whether any was needed. `sizes` are the inputs that hold no data, and `read` gives a weight's values.
+
+    A weight that is not finite is watched as an input is.
+    """
     constants = _constants(graph)
-    varying = {value.name for value in graph.input if value.name not in sizes}
-    suspect = {value.name for value in graph.input if value.type.tensor_type.elem_type in _FLOATS}
+    floats = (weight for weight in graph.initializer if weight.data_type in _FLOATS)
+    suspect = {weight.name for weight in floats if not np.isfinite(read(weight)).all()}
+    varying = suspect | {value.name for value in graph.input if value.name not in sizes}
+    suspect |= {value.name for value in graph.input if value.type.tensor_type.elem_type in _FLOATS}
     suspect |= {name for name, value in constants.items() if not np.isfinite(value).all()}
     checks: dict[tuple[str, str], None] = {}
     for node in graph.node:

@@ -150,11 +150,11 @@ class OnnxGraph:
         int8: Ranges | None = None,
         precision: str = INT8,
     ) -> Program:
-        part = self.slice(given, wanted)
+        part, read = self.slice(given, wanted), self.reader()
         if int8 is not None:
-            to_int8(part, int8, self.reader(), 63 if precision == INT7 else 127)
+            to_int8(part, int8, read, 63 if precision == INT7 else 127)
         if part.graph.output:
-            add_checks(part.graph, self.sizes)
+            add_checks(part.graph, self.sizes, read)
         return self.program_of(part, given, wanted)._replace(
             precision=precision if uses_int8(part) else FLOAT32
         )

@@ -22,7 +22,7 @@ def test_onnx_runtime_equals_torch_on_special_values():
 
 
 def test_the_comparison_finds_what_the_checks_mend(monkeypatch):
-    monkeypatch.setattr(differential, "add_checks", lambda graph: False)
+    monkeypatch.setattr(differential, "add_checks", lambda *_: False)
     names = ["extremes", "an embedding"]
     assert all(finding.difference for finding in compare([CASES[name] for name in names]))
 
