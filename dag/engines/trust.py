@@ -24,9 +24,8 @@ from shared.errors import LayerFailed, MissingExtra
 _VALUES = 128
 _RUNS, _GAIN = 3, 0.85  # a later backend must take less than this share of the time
 _MASKED = 1e4  # an attention mask's values would drown all others
-_TOLERANCE = (
-    2  # times the precision's own noise. Processors round differently, and each then has noise of its own.
-)
+# Times a precision's own noise. Processors and engines round differently, and each then has noise of its own.
+NOISE_TOLERANCE = 2
 
 
 def _sampled(bundle: Bundle, head: Part) -> np.ndarray:
@@ -127,7 +126,7 @@ def _checked_head(backend: Backend, precision: str, cut: Cut, stored: Answer) ->
     with suppress(LayerFailed, MissingExtra):  # an older library may refuse it, with no walker to step in
         head = backend.part(bundle.inputs, cut.head_values, precision)
         own, wanted = _sampled(bundle, head), np.array(stored.values)
-        slack = _TOLERANCE * stored.noise + 1e-3 * np.abs(wanted).mean()
+        slack = NOISE_TOLERANCE * stored.noise + 1e-3 * np.abs(wanted).mean()
         is_own = head.engine_for([leaf.shape for leaf in bundle.example_inputs()]) == (
             backend.name,
             precision,

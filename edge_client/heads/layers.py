@@ -175,10 +175,9 @@ class LayerRunner(BundleRunner):
             made = self._compute(tail, [values[value] for value in cut.crossing], call) if tail else []
             return self._result(values | dict(zip(cut.returned, made, strict=True)), call)
 
+        output = finish() if key == OUTPUT else None  # a part knows its engine for a size once it has run it
         engine = str((tail if tail and cut.key == INPUT else head).engine_for(call.size.shapes))
-        return (
-            self.ended(engine, finish()) if key == OUTPUT else self._head(engine, cut, call, values, finish)
-        )
+        return self.ended(engine, output) if key == OUTPUT else self._head(engine, cut, call, values, finish)
 
     def profile(self, edge: str, head: Cut, repeats: int | None = None) -> Profile:
         costs: dict[str, list[LayerCost]] = {}

@@ -9,14 +9,16 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dag.bundle.manifest import ONNX
+from dag.devices import device_kind
 from dag.engines.backend import Backend, Part, Runs
+from dag.engines.compared import ComparedPart
 from dag.engines.walker import WalkerBackend
 from dag.graph.nodes import Value
 from dag.graph.sizes import Shapes, evaluate, holds
@@ -75,11 +77,30 @@ class OnnxBackend(Backend):
 
     def part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str = FLOAT32) -> Part:
         try:
-            return _WithinGuards(self, given, wanted, self._session(given, wanted, precision))
+            return _WithinGuards(self, given, wanted, self._trusted_session(given, wanted, precision))
         except CutlineError:
             raise
         except Exception as error:  # this library may be older than the one that checked it
             return self.stand_in(given, wanted, f"{self.title} refused it ({one_line(error)})")
+
+    def _trusted_session(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
+        """Only ONNX Runtime on a CPU was tested operator by operator, so whatever else runs the graph is held to it."""
+        session = self._session(given, wanted, precision)
+        if (self.name, device_kind(self.device)) == (OnnxBackend.name, "cpu"):
+            return session
+        trusted = OnnxBackend(self.bundle, "cpu", self.calibration)
+        trusted.graph, trusted.threads = self.graph, self.threads
+        example = [leaf.shape for leaf in self.bundle.example_inputs()]
+        compared = ComparedPart(
+            session,
+            lambda other: session if other == precision else self._session(given, wanted, other),
+            partial(trusted._session, given, wanted),
+            precision if precision in trusted.precisions else FLOAT32,
+            example,
+        )
+        if precision != FLOAT32:  # `drafters` holds it to the calibration's answer there
+            compared.accept(example)
+        return compared
 
     def _session(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
         """A session loads as a whole, so its load time is shared out by weight."""

@@ -33,6 +33,13 @@ def _has_float_weight(node: onnx.NodeProto, weights: Mapping[str, onnx.TensorPro
     return node.input[1] in weights and weights[node.input[1]].data_type == onnx.TensorProto.FLOAT
 
 
+def _averages_past_edge(node: onnx.NodeProto) -> bool:
+    """Between two conversions, ONNX Runtime would fuse such a pool into a kernel that miscounts its last window."""
+    return node.op_type == "AveragePool" and all(
+        map(_attributes(node).get, ("ceil_mode", "count_include_pad"))
+    )
+
+
 def ranged_values(graph: onnx.GraphProto) -> list[str]:
     """The values whose ranges `to_int8` can use. A convolution that cuts an image into patches stays in float32."""
     weights, names = {weight.name: weight for weight in graph.initializer}, dict[str, None]()
@@ -80,7 +87,9 @@ class _Rewrite:
     def __init__(
         self, graph: onnx.GraphProto, ranges: Ranges, read: Callable[[onnx.TensorProto], np.ndarray], top: int
     ) -> None:
-        self._graph, self._ranges, self._read, self._top = graph, ranges, read, top
+        self._graph, self._read, self._top = graph, read, top
+        unranged = {node.output[0] for node in graph.node if _averages_past_edge(node)}
+        self._ranges = {name: one for name, one in ranges.items() if name not in unranged}
         self._weights = {weight.name: weight for weight in graph.initializer}
         self._outputs = [value.name for value in graph.output]
         self._makers = {node.output[0]: node for node in graph.node}

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
-from dag.engines.backend import Runs
+from dag.engines.backend import Part, Runs
 from dag.engines.onnxruntime import OnnxBackend
 from dag.graph.nodes import Value
 from shared.calibration import BFLOAT16, FLOAT32, INT8
@@ -49,22 +49,18 @@ class OpenVinoBackend(OnnxBackend):
 
     @cached_property
     def _why_inexact(self) -> str | None:
-        from dag.engines.openvino.exact import objection
+        from dag.engines.openvino.operators import objection
 
-        return objection(
-            self.bundle,
-            self.graph,
-            lambda: self._compile(self.bundle.inputs, self.bundle.graph.outputs, FLOAT32),
-        )
+        return objection(self.bundle, self.graph)
 
-    def _session(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> OpenVinoPart:
+    def part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str = FLOAT32) -> Part:
         if precision == FLOAT32 and self._why_inexact:
             raise BadOption(
                 f"{self.bundle.name} cannot run on OpenVINO: {self._why_inexact}. Use the engine auto."
             )
-        return self._compile(given, wanted, precision)
+        return super().part(given, wanted, precision)
 
-    def _compile(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> OpenVinoPart:
+    def _session(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> OpenVinoPart:
         from dag.engines.openvino.session import OpenVinoPart
 
         ranges = self._ranges(precision)
@@ -74,7 +70,7 @@ class OpenVinoBackend(OnnxBackend):
         return part
 
     def time_layers(self, wanted: Sequence[Value], precision: str, runs: int) -> Runs:
-        part, inputs = self._compile(self.bundle.inputs, wanted, precision), self.example()
+        part, inputs = self._session(self.bundle.inputs, wanted, precision), self.example()
         return [part.layer_times(inputs) for _ in range(runs)]
 
     def calibrate(self, samples: Sequence[Sequence[Any]]) -> Sequence[str]:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import cutline
+from cutline.server_process import ServerProcess
 from dag.engines import trust
 from dag.engines.backend import open_backend
 from dag.engines.trust import answer_of, drafters
@@ -59,6 +60,58 @@ def test_an_operator_that_is_not_trusted_is_refused_for_exact_answers(tmp_path):
     )
     with pytest.raises(cutline.CutlineError, match="OpenVINO: its operator"):
         open_backend(bundle, "openvino").part(bundle.inputs, bundle.graph.outputs)
+
+
+@pytest.fixture(scope="module")
+def pooling(tmp_path_factory):
+    """OpenVINO's last window is right at odd sizes, such as the example's, and wrong at even ones."""
+    pool = nn.AvgPool2d(3, 2, 1, ceil_mode=True)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, 1, 1, bias=False), pool, nn.Conv2d(8, 8, 1)).requires_grad_(
+        False
+    )
+    return model, cutline.prepare(model, (square(17),), tmp_path_factory.mktemp("openvino") / "pooling")
+
+
+def square(side, batch=1):
+    return zoo.image(side, batch, side, side)
+
+
+@pytest.mark.parametrize("cut", ["input", "0", "1", "output"])
+def test_every_size_gets_the_models_answer_at_both_ends_even_after_a_blank_frame(pooling, served, cut):
+    model, _ = pooling
+    with cutline.connect(served.url, "pooling", engine="openvino", cut=cut, codec="raw") as split:
+        for x in (square(17), square(16) * 0, square(16), square(20, batch=3), square(19, batch=2)):
+            result = split.run(x)
+            zoo.assert_same(result.output, model(x))
+            assert result.fallback is None
+        assert set(result.engines.values()) - {None} == {"openvino"}
+
+
+@pytest.fixture(scope="module")
+def served(pooling):
+    with ServerProcess(pooling[1].folder, "--engine", "openvino") as server:
+        yield server
+
+
+@pytest.mark.parametrize("engine", ["onnx", "openvino"])
+def test_a_draft_errs_as_little_at_other_sizes(pooling, engine):
+    model, bundle = pooling
+    calibration = Calibration(fingerprint="", metric="none", samples=0, trials=[])
+    open_backend(bundle, calibration=calibration).calibrate([[square(side)] for side in range(16, 22)])
+    draft = open_backend(bundle, engine, calibration=calibration).part(
+        bundle.inputs, bundle.graph.outputs, "int8"
+    )
+    for x in map(square, (16, 18, 19, 20)):
+        zoo.assert_same(draft([x], [x.shape])[0], model(x), 0.02)
+        assert draft.engine_for([x.shape]).precision == "int8"
+
+
+def test_a_draft_that_agrees_stays_on_openvino_at_other_sizes(tiny, calibrated):
+    backend, x = open_backend(tiny, "openvino", calibration=calibrated.calibration), zoo.image(9, 3, width=40)
+    for precision in backend.draft_precisions:
+        draft = backend.part(tiny.inputs, tiny.graph.outputs, precision)
+        zoo.assert_same(draft([x], [x.shape])[0], zoo.tiny_model()(x).detach(), 0.05)
+        assert draft.engine_for([x.shape]) == ("openvino", precision)
 
 
 @pytest.fixture
