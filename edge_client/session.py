@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ from edge_client.routing.deadlines import NO_FALLBACK
 from edge_client.routing.records import REFUSALS
 from edge_client.routing.router import Router
 from edge_client.routing.setup import Setup
+from edge_client.undrafted import why_undrafted
 from shared import wire
 from shared.codecs import SOURCE, codec_named
 from shared.errors import CutlineError, DeadlineExceeded, TooLarge
@@ -164,6 +166,11 @@ def open_session(
     elif setup.adaptive:
         known = device.known_profile(online=outage is None)
         costs = device.costs(known or device.measure(repeats))
+    wants_drafts = setup.adaptive and (goal.min_agreement or 1) < 1 and role != "spare"
+    if wants_drafts and (why := why_undrafted(Planner(costs, goal, cut, setup.codec), device.bundle)):
+        logging.getLogger("cutline").warning(
+            "%s sends no drafts at min_agreement=%s. %s", device.bundle.name, goal.min_agreement, why
+        )
     router = router_for(costs, setup)
     router.is_spare = role == "spare"
     if known and cut is None and device.largest_head.local and not router.is_spare:

@@ -58,7 +58,8 @@ def promising_cuts(bundle: Bundle) -> list[str]:
 def _without_repeats(passes: list[Pass], is_next_door: Callable[[Pass, Pass], bool]) -> list[str]:
     """A cut that sends about as much as the one before can win only where a limit rules that out.
 
-    Of a run of them, as in a transformer, the first, third, seventh and so on are kept.
+    Of a run of them, as in a transformer, the first, third, seventh and so on are kept. So is the last before the size
+    changes, since it ends a stage, and people name those.
     """
     runs = [passes[:1]]
     for before, one in itertools.pairwise(passes):
@@ -67,7 +68,13 @@ def _without_repeats(passes: list[Pass], is_next_door: Callable[[Pass, Pass], bo
         elif is_next_door(before, one):
             runs[-1].pop()
         runs[-1].append(one)
-    return [one.cut for run in runs for place, one in enumerate(run, 2) if place.bit_count() == 1]
+    stage_ends = {run[-1].cut for run in runs[:-1]}
+    return [
+        one.cut
+        for run in runs
+        for place, one in enumerate(run, 2)
+        if place.bit_count() == 1 or one.cut in stage_ends
+    ]
 
 
 def _detector_cuts(bundle: Bundle) -> list[str]:

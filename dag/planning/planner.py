@@ -224,7 +224,8 @@ class Planner:
             "keep_input": "would send the input",
             "earliest_cut": f"lies before {goal.earliest_cut!r}",
             "max_memory_mb": f"needs {nearest.memory_bytes / 1e6:.2f} MB on the device",
-            "min_agreement": f"was not calibrated to agree that well with the codec {nearest.codec}",
+            "min_agreement": f"was not calibrated to agree that well with the codec {nearest.codec}; "
+            "name that cut in cutline calibrate --cuts, or choose a finer codec",
         }.get(limit or "", "has layers that the device did not measure; run cutline profile there")
         setting = f"{limit}={getattr(goal, limit)}" if limit in Goal.model_fields else limit
         masks = [

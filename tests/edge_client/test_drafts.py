@@ -339,3 +339,28 @@ def test_a_still_frame_reuses_only_an_exact_answer(model, bundle, tmp_path):
         assert any(one.reused for one in predictions) and any(one.result.codec == "q6" for one in predictions)
         for one in (one for one in predictions if one.reused):
             np.testing.assert_allclose(one.result.output, exact.predict(one.image).result.output, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"cut": "stem"}, "cutline calibrate BUNDLE SAMPLES --cuts input,block,stem"),
+        ({"cut": "stem", "fallback": False}, "--cuts input,block,stem"),
+        ({"earliest_cut": "cat"}, "--cuts input,block,"),
+        ({"earliest_cut": "cat", "codec": "q6"}, "--cuts input,block,"),
+        ({"cut": CUT, "min_agreement": 0.9999}, "more samples"),
+        ({"cut": CUT}, None),
+        ({"cut": "output"}, None),
+        ({"cut": "stem", "min_agreement": None}, None),
+    ],
+    ids=str,
+)
+def test_a_client_that_can_send_no_draft_says_what_to_calibrate(served, model, warnings, options, advice):
+    with cutline.connect(served.url, "tiny", model=model, **{"min_agreement": LEVEL} | options) as split:
+        assert split(UNSEEN[:1]).argmax() == model(UNSEEN[:1]).argmax()
+    assert [advice in line for line in warnings if "drafts" in line] == [True] * bool(advice), warnings
+
+
+def test_a_client_of_a_model_that_was_never_calibrated_says_so(server, warnings):
+    cutline.connect(server.url, "tiny", min_agreement=LEVEL).close()
+    assert any(line.endswith("cutline calibrate BUNDLE SAMPLES") for line in warnings)

@@ -1,6 +1,5 @@
 import gc
 import json
-import logging
 import shutil
 import threading
 import weakref
@@ -55,15 +54,6 @@ def version_of(tiny, retrained):
         return result.version
 
     return call
-
-
-@pytest.fixture
-def warnings():
-    said, handler = [], logging.Handler(logging.WARNING)
-    handler.emit = lambda record: said.append(record.getMessage())
-    logging.getLogger("cutline").addHandler(handler)
-    yield said
-    logging.getLogger("cutline").removeHandler(handler)
 
 
 def test_a_rollout_and_a_rollback_lose_no_call_and_mix_no_answer(

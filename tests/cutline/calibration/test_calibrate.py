@@ -4,8 +4,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
+import cutline
 from cutline.calibration.agreement import MeanTally, metric_for
+from cutline.calibration.cuts import promising_cuts
 from cutline.calibration.flips import FlipTally, margins_of
 from cutline.server_process import ServerProcess
 from dag.bundle.tasks import Evidence, decide
@@ -114,3 +117,13 @@ def test_calibration_reaches_a_running_server_and_loss_stays_opt_in(cli, tiny, t
         if [trial["cut"], trial["codec"], trial["precisions"]] == chosen
     )
     assert lossy["codec"].startswith("q") and lossy["bytes_sent"] == trial["sent_bytes"]
+
+
+def test_the_default_cuts_include_the_end_of_each_stage(tmp_path):
+    def stage(given, made):
+        layers = (nn.Conv2d(given, made, 3, 2, 1), nn.Conv2d(made, made, 3, 1, 1))
+        return nn.Sequential(*(nn.Sequential(layer, nn.ReLU()) for layer in layers))
+
+    model = nn.Sequential(stage(3, 16), stage(16, 32), stage(32, 64), nn.AdaptiveAvgPool2d(1))
+    bundle = cutline.prepare(model, (zoo.image(height=64, width=64),), tmp_path / "stages")
+    assert {bundle.cut(name).key for name in ("0.0", "0", "1.0", "1")} <= set(promising_cuts(bundle))
