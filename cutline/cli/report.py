@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -94,5 +94,6 @@ def _drawn(prediction: Prediction) -> Image.Image:
 def _seconds(video: Video) -> int | None:
     if is_camera(video) or not Path(str(video)).is_file():
         return None
-    with open_video(video) as container:
+    with suppress(BadInput), open_video(video) as container:  # `watch` says what is wrong, if anything is
         return container.duration and max(round(container.duration / 1e6), 1)
+    return None

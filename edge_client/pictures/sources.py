@@ -8,20 +8,42 @@ import os
 import threading
 import time
 from collections.abc import Generator, Iterable, Iterator, Sized
-from contextlib import closing
+from contextlib import closing, suppress
+from pathlib import Path
 
 import numpy as np
+from PIL import Image, ImageSequence
 
 from edge_client.pictures.container import Container, Video, cause_of
 from edge_client.pictures.picture import Picture, picture_from
 from shared.addresses import name_of
 from shared.errors import BadInput, BadOption, require
 from shared.logs import BoundedLog
-from shared.photos import Photo
+from shared.photos import Photo, unreadable
 
 log = logging.getLogger("cutline")
 
 _PAUSES_S = (0.2, 0.5, 1, 2)  # before a camera is opened again
+
+
+def _is_webp(path: str | os.PathLike[str]) -> bool:
+    with suppress(OSError, ValueError):
+        if Path(path).is_file():  # reading a pipe or a camera would use its bytes up
+            with Path(path).open("rb") as file:
+                return file.read(12)[8:] == b"WEBP"
+    return False
+
+
+def _animation(path: str | os.PathLike[str]) -> Generator[tuple[float, Picture], None, None]:
+    """The frames of a WebP file, which Pillow reads and FFmpeg does not."""
+    at_s = 0.0
+    try:
+        with Image.open(path) as image:
+            for frame in ImageSequence.Iterator(image):
+                yield at_s, picture_from(frame)
+                at_s += frame.info.get("duration", 0) / 1000
+    except OSError as error:
+        raise unreadable(os.fspath(path), error) from error
 
 
 class Frames:
@@ -32,7 +54,9 @@ class Frames:
             raise BadOption(f"fps must be a number above zero, not {fps!r}.")
         self._fps, self._stopped, self.is_live, self.name = fps, threading.Event(), False, "the pictures"
         self._complaints = BoundedLog(3)
-        if isinstance(source, str | int | os.PathLike):
+        if isinstance(source, str | os.PathLike) and _is_webp(source):
+            self.name, self._timed = name_of(source), _animation(source)
+        elif isinstance(source, str | int | os.PathLike):
             container, self.name = Container(source), name_of(source)
             self.is_live, self._timed = container.is_live, self._from_video(source, container)
         elif (

@@ -65,8 +65,8 @@ def test_a_picture_that_moves_gives_what_watch_gives(infer, server, tmp_path, na
 
 def test_an_animated_webp_is_never_taken_for_its_first_frame(infer, tmp_path):
     write_animation(path := tmp_path / "a.webp", "WEBP")
-    lines, done = infer(path)
-    assert len(lines) == 4 or (not lines and "a.webp" in done.stderr)  # as the installed FFmpeg can
+    lines, _ = infer(path)
+    assert [line["frame"] for line in lines] == [0, 1, 2, 3] and lines[1]["time_s"] > 0
 
 
 @pytest.mark.parametrize(("kind", "frames"), [("GIF", 1), ("PNG", 1), ("WEBP", 1), ("MPO", 2), ("TIFF", 2)])
