@@ -16,6 +16,7 @@ from benchmarks.faults import FaultyLink
 from cutline.calibration.trials import Calibrator
 from cutline.server_process import ServerProcess
 from dag.engines.backend import open_backend
+from dag.engines.onnxruntime.graph import saturates
 from dag.planning.costs import Machine
 from dag.planning.drafts import with_redo
 from dag.planning.planner import Planner
@@ -34,7 +35,8 @@ from tests.cloud_server.live import fields, infer, metric, refusal, unpacked
 LEVEL, CUT = 0.99, "block.relu@1"
 SAMPLES = [[zoo.image(seed)] for seed in range(200)]
 UNSEEN = torch.cat([zoo.image(seed) for seed in range(1000, 1300)])
-INT8_DEVICE, INT8_SERVER, BOTH = Precisions("int8"), Precisions(server="int8"), Precisions("int8", "int8")
+INNER = "int7" if saturates() else "int8"  # inner cuts are calibrated only at this processor's quickest
+INT8_DEVICE, INT8_SERVER, BOTH = Precisions("int8"), Precisions(server="int8"), Precisions(INNER, INNER)
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +92,7 @@ def agreement(model, scores):
         ("output", "raw", INT8_DEVICE, "output", ["onnx-int8", None]),
         ("output", "raw", INT8_DEVICE, "input", ["onnx-int8", None]),
         ("input", "pixels", INT8_SERVER, "input", [None, "onnx-int8"]),
-        (CUT, "q6", BOTH, CUT, ["onnx-int8", "onnx-int8"]),
+        (CUT, "q6", BOTH, CUT, [f"onnx-{INNER}"] * 2),
         (CUT, "q6", Precisions(), "output", ["onnx", "onnx"]),
     ],
 )
@@ -131,7 +133,7 @@ def test_a_server_that_has_the_exact_tensors_redoes_without_a_second_request(ser
     [
         ("input", "raw", INT8_SERVER, False),
         ("output", "raw", INT8_DEVICE, False),
-        (CUT, "q6", INT8_SERVER, True),
+        (CUT, "q6", Precisions(server=INNER), True),
     ],
     ids=["on the server", "on the device", "with hooks"],
 )
@@ -177,8 +179,8 @@ def test_int8_that_misses_its_stored_answer_is_used_at_neither_end(served, bundl
 
     assert precisions() == [True, True]
     calibration = bundle.calibration()
-    stored = calibration.answers["int8"]["output"]
-    stored.values = [value + 5 * stored.noise for value in stored.values]
+    for stored in (calibration.answers[precision]["output"] for precision in {"int8", INNER}):
+        stored.values = [value + 5 * stored.noise for value in stored.values]
     (served.spare / "calibration.json").write_text(calibration.model_dump_json())
     assert precisions() == [False, False]
 
