@@ -13,7 +13,7 @@ _NATIVE = """
 """
 _HELD_AS_WORDS = {
     "u1": """
-        float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2
+        float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e5m3fnu float8_e8m0fnu float4_e2m1fn_x2
         uint1 uint2 uint3 uint4 uint5 uint6 uint7 int1 int2 int3 int4 int5 int6 int7 bits1x8 bits2x4 bits4x2 bits8
     """,
     "u2": "bfloat16 bits16",
