@@ -99,7 +99,7 @@ class State:
             self.engines.grew([tail for job in jobs for tail in (job.tail, job.exact_tail)], grown_bytes)
 
     def _open(self, folder: Path) -> Served:
-        bundle = KeptBundle(folder)
+        bundle = KeptBundle(folder, self.settings.trust_code)
         if replay := bundle.manifest.replay:
             return ReplayedModel(bundle, replay, self.settings, self.device)
         return CapturedModel(bundle, self.settings, self.device)

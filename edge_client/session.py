@@ -149,12 +149,12 @@ def open_session(
         fixed,
         role != "only",
     )
-    # The limits need no profile, so one that nothing meets is reported before anything is downloaded.
-    costs = device.costs(None)
-    Planner(costs, goal, cut, setup.codec).best(Conditions(LINKS["lan"]))
     may_be_away = can_finish or role == "spare"
     if outage and not may_be_away:
         raise outage
+    # The limits need no profile, so one that nothing meets is reported before anything is downloaded.
+    costs = device.costs(None)
+    Planner(costs, goal, cut, setup.codec).best(Conditions(LINKS["lan"]))
 
     known, head_only = None, cut if not can_finish else None  # then nothing more may be downloaded
     if goal.min_agreement is not None and not device.shares_runner:

@@ -83,7 +83,9 @@ class Goal(Options):
         default=None,
         description="Allow int8 and lossy codecs, if calibrated to agree this often, such as 0.99.",
     )
-    keep_input: bool = Field(default=False, description="Never send the input, or a mere reshaping of it.")
+    keep_input: bool = Field(
+        default=False, description="Never send the input, and choose only cuts that hide it."
+    )
     may_send: list[str] | None = Field(
         default=None, description="Inputs that keep_input lets go, such as attention_mask."
     )

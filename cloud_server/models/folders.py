@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from cloud_server.models.leaks import add_leaks
 from dag.bundle.manifest import CALIBRATION, MANIFEST
 from dag.bundle.reader import Bundle
 from shared.calibration import Calibration
@@ -78,7 +79,7 @@ def _listing(folder: Path) -> list[tuple[str, int, int]]:
 class KeptBundle(Bundle):
     """One version with its calibration, read from a copy, since a rollout replaces the folder while it is in use."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, trust_code: bool = False) -> None:
         """A folder that is being replaced is read again, until it holds one whole version."""
         self._copying, deadline = threading.RLock(), time.monotonic() + _REPLACING_S
         self._is_open = False
@@ -91,6 +92,12 @@ class KeptBundle(Bundle):
                 time.sleep(_SETTLED_S)
                 if _listing(folder) == before or time.monotonic() > deadline:
                     raise
+        if not self.manifest.is_measured and (self.kind.has_layers or trust_code):
+            add_leaks(self)
+            self.served_manifest = self.manifest.model_dump_json().encode()
+            if self.copy != self.folder:  # replicas open the copy, and must all serve one manifest
+                with if_possible(f"the manifest of {self.name}"):
+                    write_atomically(self.copy / MANIFEST, self.served_manifest)
 
     def _open(self, folder: Path) -> None:
         self._calibration: Calibration | None = None
@@ -108,7 +115,7 @@ class KeptBundle(Bundle):
                 (copy / file).parent.mkdir(parents=True, exist_ok=True)
                 with suppress(FileNotFoundError):  # reported when it is read
                     shutil.copyfile(self.folder / file, copy / file)
-            (copy / MANIFEST).write_bytes(self.manifest_bytes)
+            (copy / MANIFEST).write_bytes(self.served_manifest)
             self._files = copy
             weakref.finalize(self, stack.pop_all().close)
 

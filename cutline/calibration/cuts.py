@@ -23,7 +23,10 @@ _SMALL_BYTES = 4096  # nothing is gained by rounding less than this
 
 
 def promising_cuts(bundle: Bundle) -> list[str]:
-    """Block boundaries and the first cut after each drop in size, less those that a free step would shrink."""
+    """Block boundaries and the first cut after each drop in size, less those that a free step would shrink.
+
+    The first of them that `keep_input` allows is always kept.
+    """
     if "pred_boxes" in leaf_names(bundle.manifest.signature.result).values():
         return _detector_cuts(bundle)
     prefixes = list(prefix_passes(bundle_costs(bundle), [codecs.RAW], frozenset()))
@@ -47,12 +50,15 @@ def promising_cuts(bundle: Bundle) -> list[str]:
             if here.up.size_bytes > _SMALL_BYTES:
                 chosen.append(here.cut)
     by_cut = {one.cut: one for one in prefixes}
+    private = bundle_costs(bundle).hiding(()).private
+    first_hiding = [cut for cut in chosen[1:] if set(bundle.cut(cut).crossing).isdisjoint(private)][:1]
     chosen = _without_repeats(
         [by_cut[cut] for cut in chosen if cut in by_cut],
         lambda one, after: weight_at[after.cut] - weight_at[one.cut] < _FEW_WEIGHTS * weights[-1],
     )
     half = _MAX_CUTS // 2  # early cuts are the ones that limits ask for, so the later ones are thinned
-    return chosen[:half] + chosen[half :: -(-len(chosen[half:]) // half) or 1] if prefixes else []
+    chosen = chosen[:half] + chosen[half :: -(-len(chosen[half:]) // half) or 1]
+    return [cut for cut in by_cut if cut in chosen or cut in first_hiding]
 
 
 def _without_repeats(passes: list[Pass], is_next_door: Callable[[Pass, Pass], bool]) -> list[str]:

@@ -15,6 +15,7 @@ EXAMPLE = "example.msgpack"
 ONNX = "graph.onnx"
 MODEL = "model.pkl"
 CALIBRATION = "calibration.json"
+_MOST_LEAKED = 0.25  # up to this share, a rebuilt photo is only patches of colour
 
 ModuleCall = tuple[str, int]  # a module's path, and which of its calls in one forward pass
 When = Literal["in", "out"]
@@ -28,8 +29,15 @@ class ValueInfo(BaseModel):
     size_bytes: int = 0  # this and `packed_bytes` are for the example
     packed_bytes: dict[str, int] = {}  # by lossless codec; `pixels` only for an image
     site: Site | None = None  # where a hook sees it
-    exposes_input: bool = False
+    exposes_input: bool = False  # it is an input, or a mere reshaping of one
+    # By input, the share of it that a linear decoder gets back. None until dag/privacy has measured it.
+    leaks: dict[str, float] | None = None
     rowwise: bool = False  # row i of axis 0 depends on row i of the inputs alone
+
+    @property
+    def leaked(self) -> list[str]:
+        """The inputs that it does not hide."""
+        return [name for name, share in (self.leaks or {}).items() if share > _MOST_LEAKED]
 
 
 class NodeInfo(BaseModel):
@@ -149,6 +157,11 @@ class Manifest(BaseModel):
     meaning: Meaning = Meaning()
     notes: list[str] = []
     outline: Outline = Outline()
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether `leaks` was measured, which Cutline 0.2 and earlier did not do."""
+        return all(info.leaks is not None for node in self.nodes.values() for info in node.outputs)
 
     @property
     def labels(self) -> list[str] | None:

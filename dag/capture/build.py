@@ -39,6 +39,8 @@ from dag.engines.onnxruntime.session import OnnxPart
 from dag.graph.fields import check_fields, only_fields
 from dag.graph.nodes import INPUT
 from dag.graph.sizes import holds
+from dag.privacy.leaks import record_leaks
+from dag.privacy.runs import captured_run
 from dag.pytorch import private
 from dag.pytorch.calls import autocast, sign
 from dag.pytorch.hooks import hook_digests
@@ -244,6 +246,9 @@ def _write_attempt(
     verifier = Verifier(bundle, model)
     verifier.check(case.leaves, traced.branches, lowered.keeps_batch)
     _complete(bundle.manifest, model, case)
+
+    recipe.on_step("Measuring what each cut hides")
+    record_leaks(bundle.manifest, bundle.graph, captured_run(bundle), case.leaves)
 
     recipe.on_step("Exporting to ONNX")
     bundle.manifest.no_onnx = _add_onnx(bundle, traced, lowered, verifier.cases, programs)

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import re
-
 from torch import fx
 
 from dag.capture.grouping import Grouping, op_name
+from dag.privacy.linear import MIXING
 
-# A value counts as the input until one of these has mixed it, so an unknown operator errs on the safe side.
-_MIXING = re.compile(
-    r".*conv.*|_?(tri|bi)?linear|.*matmul|.*mm|einsum|tensordot|embedding.*|lstm|gru|rnn_.*|.*attention.*"
-)
 _COMBINING = ("add", "sub", "mul", "div")
 
 
@@ -22,7 +17,7 @@ def exposing_nodes(grouping: Grouping) -> set[fx.Node]:
         others = [operand for operand in operands if operand not in exposing]
         if len(others) == len(operands):
             continue
-        mixed = others and _MIXING.fullmatch(name)
+        mixed = others and MIXING.fullmatch(name)
         # Subtracting a mean leaves the picture; adding a feature map of its size does not.
         covered = name in _COMBINING and any(
             o in grouping.varying and _shape(o) == _shape(node) for o in others

@@ -51,7 +51,7 @@ class Branches:
 
         @cache
         def sending(value: Value) -> float:
-            if self._keep_input and costs.payloads[value].exposes_input:
+            if self._keep_input and costs.exposes(value):
                 return math.inf
             return moving(upload(costs, value, codec), now.link.upload_ms(power.upload))
 

@@ -16,6 +16,11 @@ from shared.codecs import PIXELS
 from shared.errors import BadInput, BadOption, WeightsMismatch, suggest
 from shared.messages import CodecSpeed, Engine, Profile
 
+UNKNOWN_LEAKS = (
+    "What each cut hides was not measured, so keep_input chooses no inner cut. Serve the bundle with this version "
+    "of Cutline, and make any tables again with cutline profile --server."
+)
+
 
 @dataclass(frozen=True)
 class Payload:
@@ -70,6 +75,20 @@ class Costs:
     warnings: Sequence[str] = ()
     input_names: Sequence[str] = ()
     takes_photos: bool = False  # whether a call may have a source to send
+    # For each value, the inputs that can be rebuilt from it. None if that was not measured.
+    leaks: Mapping[Value, Collection[str]] | None = field(default_factory=dict)
+    private: Collection[Value] = ()  # the values that count as the input because they leak it
+
+    def exposes(self, value: Value) -> bool:
+        """Whether `keep_input` forbids sending it."""
+        return self.payloads[value].exposes_input or value in self.private
+
+    def hiding(self, may_send: Collection[str]) -> Costs:
+        """Each value from which another input than these can be rebuilt then counts as the input."""
+        if self.leaks is not None:
+            return replace(self, private={v for v, names in self.leaks.items() if set(names) - set(may_send)})
+        is_all_free = may_send and set(may_send) >= set(self.input_names)
+        return self if is_all_free else replace(self, private=set(self.payloads))
 
     def at(self, precisions: Precisions) -> Costs | None:
         """These costs at other precisions, if both machines can run them."""
@@ -128,6 +147,7 @@ def bundle_costs(
         by_row=bundle.by_row(graph.outputs),
         warnings=[profile.warning for profile in (device, server) if profile and profile.warning],
         input_names=bundle.manifest.signature.names,
+        leaks={value: info.leaked for value, info in infos.items()} if bundle.manifest.is_measured else None,
     )
 
 

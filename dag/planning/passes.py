@@ -89,7 +89,7 @@ def pass_at(costs: Costs, cut: Cut, codec: Codec, earliest: frozenset[str]) -> P
         device_ms=sum(costs.device.layer_ms.get(layer, math.inf) for layer in head),
         server_ms=sum(costs.server.layer_ms.get(layer, 0) for layer in tail),
         memory_bytes=memory_bytes,
-        exposes_input=any(costs.payloads[value].exposes_input for value in cut.crossing),
+        exposes_input=any(map(costs.exposes, cut.crossing)),
         reaches_earliest=earliest <= cut.device,
     )
     return with_codec(costs, unsent, cut, codec)
@@ -138,8 +138,7 @@ def prefix_passes(costs: Costs, codecs: Sequence[Codec], earliest: frozenset[str
         np.subtract.at(steps, [span[2] for span in spans], rows)
         return steps.cumsum(0)[:-1].tolist()
 
-    payloads = [costs.payloads[span[0]] for span in sent]
-    kinds = totals(sent, [(one.exposes_input, one.is_image) for one in payloads], 2)
+    kinds = totals(sent, [(costs.exposes(value), costs.payloads[value].is_image) for value, *_ in sent], 2)
     device_ms = accumulate((costs.device.layer_ms.get(node, math.inf) for node in nodes[1:]), initial=0.0)
     server_ms = list(accumulate(costs.server.layer_ms.get(layer, 0) for layer in reversed(graph.layers)))[
         ::-1

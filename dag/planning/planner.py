@@ -10,7 +10,7 @@ from functools import cache, cached_property, partial
 from dag.graph.cuts import Cut, resolve_cut
 from dag.graph.nodes import INPUT, OUTPUT
 from dag.planning.branches import Branches
-from dag.planning.costs import Costs
+from dag.planning.costs import UNKNOWN_LEAKS, Costs
 from dag.planning.drafts import calibrated_passes, with_redo, worthwhile_redos
 from dag.planning.energy import Power, power_on
 from dag.planning.passes import pass_at, prefix_passes, with_codec, with_trial
@@ -33,12 +33,14 @@ class Planner:
     """Holds what does not depend on the link, so that planning again for another link is quick.
 
     `cut` and `codec` pin that half of the choice. A redo may still use a surer codec, or stay on the device.
+    `keep_input` refuses a pinned cut only if it sends the input itself, and not for what can be rebuilt from it.
     """
 
     def __init__(self, costs: Costs, goal: Goal, cut: Cut | None = None, codec: Codec | None = None) -> None:
         # With a level to keep, a server's lower precision is used only where it was measured.
         costs = (goal.min_agreement and costs.at(Precisions())) or costs
         costs = costs.letting_go(goal.may_send) if goal.may_send else costs
+        costs = costs.hiding(goal.may_send or ()) if goal.keep_input and cut is None else costs
         self.costs, self.goal = costs, goal
         self._graph, self._pinned_cut = costs.graph, cut
         self._earliest = resolve_cut(self._graph, goal.earliest_cut or INPUT).device
@@ -221,7 +223,7 @@ class Planner:
         plan = min(self.candidates, key=lambda c: (-order.index(self.breaks(c) or ""), c.memory_bytes))
         limit, nearest = self.breaks(plan), plan.first
         detail = {
-            "keep_input": "would send the input",
+            "keep_input": "would send the input, or what it can be rebuilt from",
             "earliest_cut": f"lies before {goal.earliest_cut!r}",
             "max_memory_mb": f"needs {nearest.memory_bytes / 1e6:.2f} MB on the device",
             "min_agreement": f"was not calibrated to agree that well with the codec {nearest.codec}; "
@@ -234,4 +236,6 @@ class Planner:
         hint = (
             f" If the mask may leave the device, add may_send={masks}." if goal.keep_input and masks else ""
         )
+        if self.costs.private and self.costs.leaks is None:
+            hint = f" {UNKNOWN_LEAKS}"
         return NoPlan(f"No plan fits within {setting}. The nearest, the cut {nearest.cut!r}, {detail}.{hint}")

@@ -7,7 +7,7 @@ from functools import partial
 
 from dag.graph.cuts import Cut, layer_states, resolve_cut
 from dag.graph.nodes import INPUT, OUTPUT
-from dag.planning.costs import Costs
+from dag.planning.costs import UNKNOWN_LEAKS, Costs
 from dag.planning.energy import power_on
 from dag.planning.plan import Pass, Plan
 from dag.planning.planner import Planner
@@ -116,6 +116,8 @@ def _remarks(planner: Planner, best: Plan, now: Conditions) -> Iterator[str]:
         )
     elif trial and best.agreement != 1:
         yield f"The plan's agreement is {best.agreement:.2%} ({trial.low:.2%} to {trial.high:.2%})."
+    if costs.private:
+        yield UNKNOWN_LEAKS if costs.leaks is None else "Cuts that do not hide the input are ruled out."
     if now.device_factor != 1:
         yield f"The device is taken to be {now.device_factor:g} times slower than its profile."
     if costs.offered is not None and OUTPUT not in costs.offered:

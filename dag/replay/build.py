@@ -22,6 +22,8 @@ from dag.capture import probes
 from dag.capture.verify import Case
 from dag.graph.nodes import INPUT, OUTPUT, Graph, Value
 from dag.graph.structure import flatten, type_names, unflatten
+from dag.privacy.leaks import record_leaks
+from dag.privacy.runs import replayed_run
 from dag.profiling.codecs import measure
 from dag.pytorch.compare import difference
 from dag.pytorch.modules import settings_of, submodules, watching, weights_of
@@ -108,7 +110,9 @@ def write_replay_bundle(
     )
     signature.result = flatten(example.expected)[1]
     stored_example.store(folder)
-    seal(folder, Graph(args, aliases), manifest, {name: cut.model_dump_json() for name, cut in cuts.items()})
+    graph = Graph(args, aliases)
+    record_leaks(manifest, graph, replayed_run(model, manifest, graph), example.leaves)
+    seal(folder, graph, manifest, {name: cut.model_dump_json() for name, cut in cuts.items()})
 
 
 def _ends(name: str, up: int, calls: list[ModuleCall], cuts: dict[str, ReplayCut]) -> bool:

@@ -11,7 +11,7 @@ from dag.bundle.manifest import CALIBRATION, DAG
 from dag.bundle.reader import Bundle
 from dag.graph.cuts import cut_names
 from dag.graph.dagfile import DagFile, is_flatten, read_dag
-from dag.graph.nodes import INPUT, OUTPUT, Graph
+from dag.graph.nodes import INPUT, OUTPUT, Graph, Value
 from dag.planning.costs import Costs, Machine, Payload
 from dag.tables.profiles import FORMAT_VERSION, UNMEASURED
 from dag.tables.sheet import Row, Sheet, from_cell
@@ -41,6 +41,7 @@ class _Side:
     fingerprint: str = ""
     edge: str = ""
     call_ms: float = 0
+    leaks: dict[Value, list[str]] | None = None
 
 
 def read_costs(dag: Path, costs: Path | None, device_costs: Path | None, server_costs: Path | None) -> Costs:
@@ -81,6 +82,7 @@ def read_costs(dag: Path, costs: Path | None, device_costs: Path | None, server_
         device.offered,
         dag.resolve().parent.name if dag.name == DAG else dag.stem,
         device.edge,
+        leaks=device.leaks or server.leaks,
     )
 
 
@@ -187,6 +189,8 @@ def _own_side(sheet: Sheet, dag: DagFile) -> _Side:
         )
         side.weight_bytes[node] = sheet.number(row, "weight_bytes")
         side.aliases |= {from_cell(alias): node for alias in sheet.text(row, "ends_blocks").split()}
+    if sheet.has("leaks_input"):
+        side.leaks = {(node, 0): [INPUT] * sheet.flag(row, "leaks_input") for node, row in rows.items()}
     first = rows[INPUT]
     side.fingerprint, side.edge = (from_cell(sheet.text(first, column)) for column in ("fingerprint", "edge"))
     side.call_ms = sheet.number(first, "call_ms") if sheet.has("call_ms") else 0

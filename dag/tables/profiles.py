@@ -55,6 +55,8 @@ def profile_csv(profile: Profile, bundle: Bundle) -> str:
                 "edge": as_cell(profile.edge),
             }
         )
+        if bundle.manifest.is_measured:
+            rows[-1]["leaks_input"] = int(any(info.leaked for info in node.outputs))
     rows[0]["call_ms"] = round(profile.call_ms, 6)
     for codec, speed in profile.codecs.items():
         rows[0] |= {

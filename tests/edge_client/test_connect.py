@@ -183,7 +183,7 @@ def test_threads_each_get_their_own_answer(server, own):
 
 
 @pytest.mark.parametrize(
-    "options", [{"cut": "stem", "fallback": False}, {"max_memory_mb": 0.05, "keep_input": True}]
+    "options", [{"cut": "stem", "fallback": False}, {"max_memory_mb": 0.05, "earliest_cut": "stem.0"}]
 )
 def test_a_small_device_fetches_only_its_head(server, tiny, fresh_home, options):
     with cutline.connect(server.url, "tiny", **options) as split:

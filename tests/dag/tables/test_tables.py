@@ -153,8 +153,13 @@ def test_two_tables_give_the_servers_plan(tmp_path, bundle, save, engine, count)
     offline = read(tmp_path, *(save(profile_csv(p, bundle)) for p in profiles), dag=bundle.folder / "dag")
     online = bundle_costs(bundle, *profiles)
     assert offline.offered == online.offered
+    assert offline.hiding(()).private == online.hiding(()).private
     for mbps in (0.01, 1, 1000):
-        for goal in ({}, {"keep_input": True}, {"earliest_cut": "1"}):
+        for goal in (
+            {},
+            {"keep_input": count is None},
+            {"earliest_cut": "1"},
+        ):  # no early cut hides the picture
             assert plan(offline, mbps, **goal) == plan(online, mbps, **goal)
 
 

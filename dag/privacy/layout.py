@@ -1,0 +1,64 @@
+"""Where in a tensor the features of each place of a picture are: in a map of any order of axes, or in tokens."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+_OTHER_TOKENS = 8  # class and register tokens, before or after those of the places
+_SMALLEST_GRID = 3
+_LEAST_CORRELATION = 0.5
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]  # those of the rows and the columns, or the one of the tokens
+    start: int  # the first place among the tokens
+    rows: int
+    columns: int
+
+    @property
+    def channels(self) -> int:
+        return math.prod(size for axis, size in enumerate(self.shape) if axis not in self.axes)
+
+    def features(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A row for each place, in reading order."""
+        places = tensor.movedim(self.axes, tuple(range(len(self.axes)))).reshape(-1, self.channels)
+        return places[self.start : self.start + self.rows * self.columns].float()
+
+
+def fitting_layouts(change: torch.Tensor, region: torch.Tensor) -> dict[Layout, float]:
+    """The layouts in which a tensor changed just where the picture did, each with that correlation.
+
+    `region` is a mask of the pixels that were altered, and `change` is what that did to the tensor.
+    Shapes alone would not do: a map that is mirrored or shuffled would seem to hide the picture.
+    """
+
+    def correlation(layout: Layout) -> float:
+        expected = functional.adaptive_avg_pool2d(region[None], (layout.rows, layout.columns))
+        sizes = layout.features(change).norm(dim=1)
+        # A transformer keeps huge values in a few tokens, wherever the picture changes.
+        both = torch.stack([sizes.clamp(max=sizes.quantile(0.9)), expected.flatten()])
+        return torch.corrcoef(both)[0, 1].item()
+
+    height, width = region.shape
+    layouts = _layouts(tuple(change.shape), width / height)
+    fits = {one: correlation(one) for one in layouts if min(one.rows, one.columns) >= _SMALLEST_GRID}
+    return {layout: fit for layout, fit in fits.items() if fit >= _LEAST_CORRELATION}
+
+
+def _layouts(shape: tuple[int, ...], aspect: float) -> Iterator[Layout]:
+    for axis in range(len(shape) - 1):
+        yield Layout(shape, (axis, axis + 1), 0, *shape[axis : axis + 2])
+    for axis, tokens in enumerate(shape):
+        if tokens == math.prod(shape):  # a vector has no features for a place
+            continue
+        sides = [math.isqrt(round(tokens / aspect)), math.isqrt(round(tokens * aspect))]
+        for rows in range(sides[0] - 1, sides[0] + 2):
+            for columns in range(sides[1] - 1, sides[1] + 2):
+                if (others := tokens - rows * columns) <= _OTHER_TOKENS:
+                    yield from (Layout(shape, (axis,), start, rows, columns) for start in range(others + 1))

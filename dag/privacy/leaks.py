@@ -1,0 +1,114 @@
+"""How much of each input every value of a model gives away, as the manifest stores it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+
+from dag.bundle.manifest import Manifest
+from dag.engines.walker.walk import is_dense
+from dag.graph.nodes import INPUT, OUTPUT, Graph, Value
+from dag.privacy.linear import Stages
+from dag.privacy.pictures import as_input, picture_size
+from dag.privacy.runs import Leaves, Run
+from dag.privacy.shares import find_layouts, rebuilt_shares
+
+
+def record_leaks(manifest: Manifest, graph: Graph, run: Run, example: Leaves) -> None:
+    """Set `leaks` for every value. What cannot be measured gives away as much as what it is made from."""
+    leaves, activated = _activated_inputs(run, example)
+    leaks = defaultdict[Value, dict[str, float]](dict)
+    for index, name in enumerate(manifest.signature.names):
+        values = _made_from(graph, (INPUT, index))
+        shares = dict.fromkeys(values, 0.0)
+        if size := picture_size(leaves[index]):
+            shares = _picture_shares(manifest, graph, run, leaves, size, values)
+        for value, share in shares.items():
+            if leak := round(share, 2) if index in activated.get(value, ()) else 1.0:
+                leaks[value][name] = leak
+    for node, described in manifest.nodes.items():
+        for index, info in enumerate(described.outputs):
+            info.leaks = leaks[node, index]
+
+
+def _activated_inputs(run: Run, example: Leaves) -> tuple[Leaves, dict[Value, set[int]]]:
+    """The example, cut to one row if the model takes that, and for each value the inputs that have been activated."""
+
+    def follow(leaves: Leaves) -> dict[Value, set[int]]:
+        stages, found = Stages(), {}
+        stages.follow(leaves)
+        with stages:
+            run(leaves, lambda value, tensors: found.update({value: stages.activated(tensors)}))
+        return found
+
+    rows, found = example[0].shape[:1], follow(example)
+    single = [leaf[:1] if leaf.ndim > 1 and leaf.shape[:1] == rows else leaf for leaf in example]
+    is_batch = example[0].ndim > 3 and rows != (1,)
+    return single if is_batch and follow(single).keys() == found.keys() else example, found
+
+
+def _made_from(graph: Graph, source: Value) -> list[Value]:
+    """The source and the values that descend from it, in the graph's order."""
+    found = {source: None}
+    for value in graph.values:
+        if not found.keys().isdisjoint(graph.args[value[0]]):
+            found[value] = None
+    return list(found)
+
+
+def _bottlenecks(graph: Graph, values: list[Value]) -> list[Value]:
+    """Those of `values` that some prefix sends with no other of them."""
+    last_use = {
+        value: max((graph.position[user] for user in users if user != OUTPUT), default=0)
+        for value, users in graph.consumers.items()
+    }
+    found, crossing = [], list[Value]()
+    for value, after in zip(values, [*values[1:], (OUTPUT, 0)], strict=True):
+        crossing = [one for one in (*crossing, value) if last_use.get(one, 0) > graph.position[value[0]]]
+        if crossing == [value] and after[0] != value[0]:
+            found.append(value)
+    return found
+
+
+def _holds_features(tensor: torch.Tensor) -> bool:
+    return is_dense(tensor) and tensor.numel() > 0 and not (tensor.is_complex() or tensor.is_quantized)
+
+
+def _picture_shares(
+    manifest: Manifest, graph: Graph, run: Run, leaves: Leaves, size: tuple[int, int], values: list[Value]
+) -> dict[Value, float]:
+    """`values` are a picture and all that is made from it.
+
+    Only bottlenecks and outputs are measured. Tensors that cross together may show more than each does alone,
+    so they get the share of the bottleneck that they are all made from.
+    """
+    index, numbers = values[0][1], dict[Value, int]()
+
+    def show(picture: torch.Tensor, watcher: Callable[[Value, torch.Tensor], None]) -> None:
+        def watch(value: Value, tensors: list[torch.Tensor]) -> None:
+            if len(tensors) == 1 and _holds_features(tensors[0]):
+                numbers[value] = tensors[0].numel()
+                watcher(value, tensors[0])
+
+        given = as_input(picture, leaves[index], None if index else manifest.preprocess)
+        run([*leaves[:index], given, *leaves[index + 1 :]], watch)
+
+    bottlenecks, outputs = set(_bottlenecks(graph, values)), set(graph.outputs).intersection(values)
+    layouts = find_layouts(show, size, bottlenecks | outputs)
+    measured = rebuilt_shares(show, size, layouts)
+    # The server runs the tail, so it gets from a value whatever a later one shows.
+    later = dict.fromkeys(values, 0.0) | measured
+    for value in reversed(values):
+        for operand in later.keys() & graph.args[value[0]]:
+            later[operand] = max(later[operand], later[value])
+    shares = {values[0]: 1.0}
+    for value in values[1:]:
+        operands = shares.keys() & graph.args[value[0]]
+        is_pooled = not manifest.nodes[value[0]].weight_bytes and all(
+            one in layouts and layouts[one].channels == numbers.get(value) for one in operands
+        )
+        is_known = value in bottlenecks and (value in measured or is_pooled)
+        shares[value] = max([later[value], *(() if is_known else map(shares.__getitem__, operands))])
+    return shares

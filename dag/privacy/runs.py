@@ -1,0 +1,71 @@
+"""Running a captured or a replayed model so as to see the tensors that its cuts would send."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from dag.bundle.calls import check_shapes, unbind
+from dag.bundle.manifest import Manifest, ModuleCall, When
+from dag.bundle.reader import Bundle
+from dag.engines.walker import WalkerBackend
+from dag.graph.fields import only_fields
+from dag.graph.nodes import Graph, Value
+from dag.graph.structure import flatten, tensors_in
+from dag.pytorch.modules import evaluating, watching
+from dag.replay.trace import ARGUMENTS
+from shared.errors import BadInput, LayerFailed
+
+Leaves = Sequence[torch.Tensor]
+Watcher = Callable[[Value, list[torch.Tensor]], None]
+# Shows the watcher each value's tensors as they are made. If the model refuses the inputs, it stops there.
+Run = Callable[[Leaves, Watcher], None]
+
+
+def captured_run(bundle: Bundle) -> Run:
+    walker = WalkerBackend(bundle).part(bundle.inputs, bundle.graph.outputs)
+
+    def run(leaves: Leaves, watcher: Watcher) -> None:
+        def observe(node: str, results: Sequence[Any]) -> None:
+            for index, result in enumerate(results):
+                watcher((node, index), list(tensors_in(result)))
+
+        shapes = [leaf.shape for leaf in leaves]
+        with suppress(BadInput, LayerFailed):
+            check_shapes(bundle.manifest, shapes)
+            walker(leaves, shapes, observe)
+
+    return run
+
+
+def replayed_run(model: nn.Module, manifest: Manifest, graph: Graph) -> Run:
+    """A replayed model has one value for each cut, which stands for all that the cut sends."""
+    replay, signature = manifest.replay, manifest.signature
+    assert replay is not None
+    cuts = {cut.call: (name, cut.blank) for name, cut in replay.cuts.items()}
+
+    def run(leaves: Leaves, watcher: Watcher) -> None:
+        made, depth = {ARGUMENTS: list(leaves)}, 0
+
+        def watch(call: ModuleCall, when: When, value: Any) -> None:
+            nonlocal depth
+            depth += 1 if when == "in" else -1
+            if depth:
+                return
+            made[call] = [tensor.clone() for tensor in flatten(value)[0]]
+            if call in cuts:
+                name, blank = cuts[call]
+                watcher((name, 0), [tensor for one in made if one not in blank for tensor in made[one]])
+
+        args, kwargs = unbind(signature, [leaf.clone() for leaf in leaves])
+        units = [(path, model.get_submodule(path)) for path in replay.units]
+        # The model's own code may refuse an input in any way.
+        with suppress(Exception), evaluating(model, signature.autocast), watching(units, watch):
+            result = only_fields(model(*args, **kwargs), signature.outputs)
+            watcher(graph.outputs[0], flatten(result)[0])
+
+    return run
