@@ -24,6 +24,7 @@ UNTIMED = {  # the longest first
     "accuracy": [photos],
     "memory": [],
     "damage": [],
+    "regret": [],
 }
 TIMED = {
     "grid": [photos],

@@ -23,7 +23,7 @@ from dag.planning.costs import Machine
 from dag.planning.plan import Pass
 from dag.planning.planner import Planner
 from dag.planning.timing import Conditions
-from dag.scores import main_tensor
+from dag.tasks.scores import main_tensor
 from edge_client.api import open_device, patient_options, split_on
 from shared.options import LINKS, Goal
 

@@ -17,9 +17,9 @@ from benchmarks.rig import slowed
 from cutline.measure.bench import Bench, Case
 from cutline.measure.links import Scenario, through
 from dag.planning.planner import Planner
-from dag.scores import main_tensor
+from dag.tasks.scores import main_tensor
 from edge_client.api import open_device
-from edge_client.call import Result
+from edge_client.result import Result
 from shared.codecs import RAW
 from shared.options import LINKS, ClientOptions, Goal
 
@@ -51,6 +51,12 @@ class Timing(NamedTuple):
     @property
     def p95_ms(self) -> float:
         return float(np.percentile([call.ms for call in self.calls], 95))
+
+    @property
+    def stalls(self) -> int:
+        """How many calls that were not redone took over twice the median."""
+        median_ms = statistics.median(call.ms for call in self.calls)
+        return sum(call.ms > 2 * median_ms and not call.redone for call in self.calls)
 
     @property
     def plan(self) -> str:

@@ -34,7 +34,6 @@ from benchmarks.rig import (
 from cutline.measure.links import Scenario
 from dag.bundle.reader import Bundle
 from dag.engines.backend import open_backend
-from edge_client.routing.router import Router
 from shared.options import LINKS
 
 CHANGED_CALLS, CLEAN_CALLS, TIMED_CALLS, _PHOTOS = 600, 300, 100, 200
@@ -119,7 +118,7 @@ def cell(
     chance, scenario, agreements, rows = random.Random(0), Scenario(link, LINKS[link]), [], []
     with slowed(), ExitStack() as stack:
         split = stack.enter_context(application(url, name, scenario, min_agreement=LEVEL))[0]
-        with patch("edge_client.session.router_for", Router):
+        with patch("edge_client.adapt.replica.Auditor", lambda *_: None):
             plain = stack.enter_context(application(url, name, scenario, min_agreement=LEVEL))[0]
         cost = beside_unaudited(split, plain, timed := shuffled(photos[None], TIMED_CALLS, chance))
         for change in filter(None, photos):

@@ -1,6 +1,6 @@
 """What an engineer would build instead: float32 ONNX Runtime, here or behind FastAPI with the picture as WebP.
 
-The tuned rival does the same on the fastest engine and precision that agrees well enough.
+The tuned rival takes the engine, the precision and the JPEG quality that are quickest together and agree well enough.
 It shares no code with Cutline. Run as a program, this is its server.
 """
 
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import io
 import itertools
+import json
 import os
 import socket
 import subprocess
@@ -18,7 +19,7 @@ from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -30,6 +31,7 @@ import uvicorn
 from PIL import Image
 
 Run = Callable[[np.ndarray], np.ndarray]  # from an 8-bit picture to class scores
+_QUALITIES = (98, 95, 90, 75)
 
 
 def export(model: Any, example: Any, mean: Any, std: Any, path: Path) -> None:
@@ -88,24 +90,53 @@ def _quantised(path: Path, pictures: Sequence[np.ndarray]) -> Path:
     return target
 
 
-def tuned(path: Path, pictures: Sequence[np.ndarray], level: float) -> tuple[Path, str]:
-    """The fastest file and engine that agree this often with float32 on these pictures."""
-    if not (chosen := path.with_suffix(".tuned")).exists():
-        int8 = _quantised(path, pictures)
-        runs = {
-            way: local(*way)
-            for way in ((path, "onnx"), (path, "f32"), (path, "bf16"), (int8, "onnx"), (int8, "f32"))
-        }
+def encoded(picture: np.ndarray, quality: int | None) -> bytes:
+    """A JPEG at 4:4:4, or with no quality a lossless WebP."""
+    file, image = io.BytesIO(), Image.fromarray(picture)
+    if quality:
+        image.save(file, "JPEG", quality=quality, subsampling=0)
+    else:
+        image.save(file, "WEBP", lossless=True, method=0, quality=0)
+    return file.getvalue()
+
+
+def decoded(file: bytes) -> np.ndarray:
+    return np.asarray(Image.open(io.BytesIO(file)).convert("RGB"))
+
+
+class Way(NamedTuple):
+    path: Path
+    engine: str = "onnx"
+    quality: int | None = None
+
+
+def tuned(path: Path, pictures: Sequence[np.ndarray], level: float) -> list[Way]:
+    """The ways that agree this often with float32 on these pictures, and that no other beats in both time and bytes.
+
+    The first is the fastest engine that agrees, with its lowest quality that does. Slower ones follow if they allow a lower.
+    """
+    if not (chosen := path.with_suffix(".ways")).exists():
+        int8, ways, qualities = _quantised(path, pictures), [], [None, *_QUALITIES]
+        engines = (path, "onnx"), (path, "f32"), (path, "bf16"), (int8, "onnx"), (int8, "f32")
+        runs = {way: local(*way) for way in engines}
         exact = cache(lambda index: runs[path, "onnx"](pictures[index]).argmax())
-        for way in sorted(
-            runs, key=lambda way: min(timeit.repeat(partial(runs[way], pictures[0]), number=1, repeat=4))
-        ):
-            misses = (index for index, one in enumerate(pictures) if runs[way](one).argmax() != exact(index))
-            if next(itertools.islice(misses, round((1 - level) * len(pictures)), None), None) is None:
-                chosen.write_text(f"{way[0].name} {way[1]}")
-                break
-    name, engine = chosen.read_text().split()
-    return path.with_name(name), engine
+
+        def agrees(run: Run, quality: int | None) -> bool:
+            sent = (decoded(encoded(one, quality)) for one in pictures)
+            misses = (index for index, one in enumerate(sent) if run(one).argmax() != exact(index))
+            return next(itertools.islice(misses, round((1 - level) * len(pictures)), None), None) is None
+
+        times = {
+            way: min(timeit.repeat(partial(run, pictures[0]), number=1, repeat=4))
+            for way, run in runs.items()
+        }
+        exact_s = min(times[path, "onnx"], times[path, "f32"])
+        for way in sorted((one for one in runs if times[one] <= exact_s), key=times.__getitem__):
+            if passed := list(itertools.takewhile(partial(agrees, runs[way]), qualities)):
+                ways.append([way[0].name, way[1], passed[-1]])
+                qualities = qualities[len(passed) :]
+        chosen.write_text(json.dumps(ways))
+    return [Way(path.with_name(name), *rest) for name, *rest in json.loads(chosen.read_text())]
 
 
 @contextmanager
@@ -120,11 +151,9 @@ def server(path: Path, core: int, engine: str = "onnx") -> Iterator[str]:
 
 
 @contextmanager
-def remote(url: str) -> Iterator[Run]:
+def remote(url: str, quality: int | None) -> Iterator[Run]:
     def post(picture: np.ndarray) -> np.ndarray:
-        file = io.BytesIO()
-        Image.fromarray(picture).save(file, "WEBP", lossless=True, method=0, quality=0)
-        return np.frombuffer(client.post(url, content=file.getvalue()).content, np.float32)[None]
+        return np.frombuffer(client.post(url, content=encoded(picture, quality)).content, np.float32)[None]
 
     with httpx.Client(trust_env=False, timeout=60, limits=httpx.Limits(keepalive_expiry=600)) as client:
         yield post
@@ -136,8 +165,7 @@ def _serve() -> None:
 
     @app.post("/")
     async def predict(request: fastapi.Request) -> fastapi.Response:
-        picture = np.asarray(Image.open(io.BytesIO(await request.body())).convert("RGB"))
-        return fastapi.Response(run(picture).tobytes())
+        return fastapi.Response(run(decoded(await request.body())).tobytes())
 
     listener = socket.create_server(("127.0.0.1", 0))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -26,8 +26,8 @@ from cutline.files.inputs import expand
 from cutline.measure.proxy import Shaping, shaped_link
 from cutline.server_process import ServerProcess
 from dag.bundle.reader import Bundle
+from shared.media.photos import read_photo
 from shared.options import LINKS
-from shared.photos import read_photo
 
 DETR, WHISPER = "facebook/detr-resnet-50", "openai/whisper-tiny"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

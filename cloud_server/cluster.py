@@ -5,22 +5,28 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Mapping
 from itertools import islice
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, Protocol
 
 from prometheus_client import Metric
 
 from cloud_server.fleet import Fleet
+from cloud_server.metrics import Metrics
 from shared.messages import DeviceReport, DeviceStatus
 from shared.tokens import Tokens, read_tokens, tokens_path
-
-if TYPE_CHECKING:
-    from cloud_server.state import State
 
 Operation = Literal["unload", "release_all", "reset_peak"]  # methods of `State`
 
 
+class Process(Protocol):
+    """What a cluster uses of the state of the process that it is in."""
+
+    metrics: Metrics
+
+    def reload(self, name: str) -> bool: ...
+
+
 class Cluster:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: Process) -> None:
         self._state, self._fleet = state, Fleet()
         tokens_path()  # tokens that are still in the cache leave it before the server is up
 

@@ -14,12 +14,12 @@ from cloud_server.access import CALLER
 from cloud_server.jobs import Job
 from cloud_server.models.served import Served
 from cloud_server.state import State
-from dag.agreement import input_traits
-from dag.answers import FOUND_TASKS, findings_in
 from dag.bundle.calls import Arguments, photo_arguments
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT
 from dag.graph.structure import Structure, unflatten
+from dag.tasks.agreement import input_traits
+from dag.tasks.answers import FOUND_TASKS, postprocess
 from dag.values import like
 from shared import codecs, wire
 from shared.calibration import FLOAT32
@@ -148,7 +148,7 @@ class Exchange:
         is_found = source.min_score is not None
         if request.cut != INPUT or not bundle.takes_photos or (is_found and meaning.task not in FOUND_TASKS):
             raise wire.BadSource(
-                "A source is for the cut input of a model that takes photos, and only boxes and masks are findings."
+                "A source is for the cut input of a model that takes photos, and a min_score is for boxes and masks."
             )
         read = await self._state.sources.reader(source, self._sender)
 
@@ -163,7 +163,7 @@ class Exchange:
 
         def find() -> list[dict[str, Any]]:
             leaves, structure = served.whole_result(inputs, reply)
-            found = findings_in(unflatten(structure, like(leaves, ())), meaning, source.min_score or 0)
+            found = postprocess(unflatten(structure, like(leaves, ())), meaning, source.min_score or 0)
             return [codecs.encode(array, codecs.ZSTD) for array in found.arrays]
 
         size, inputs, whole = await self._convert(decode)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +20,7 @@ from shared.wire import Declined
 
 _MAX_BATCH_BYTES = 64 * 2**20
 _MAX_BATCH_MS = 250  # beyond this, a batch costs its first request more than it saves
+_ASIDE_NICENESS = 10  # much lower, and it could be kept waiting while it holds the interpreter's lock
 _QUEUE_HALF_LIFE_S = 1.0
 
 
@@ -71,7 +74,10 @@ class Scheduler:
             self._wake.notify()
 
     def submit_aside(self, job: Job) -> None:
-        """On a CPU it runs beside the queue, so that no call waits for it. A GPU takes one thread, and is quick."""
+        """On a CPU it runs beside the queue, at a low priority so that no call waits.
+
+        A GPU takes one thread, and is quick.
+        """
         is_busy = self.waiting or self.queue_ms > self._job_ms / 2 or self._aside.locked()
         if is_busy or (self.running.locked() and job.served.device.type != "cpu"):
             raise Declined("The server is busy.")
@@ -80,6 +86,8 @@ class Scheduler:
 
         def work() -> None:
             try:
+                if sys.platform == "linux":  # elsewhere a priority is the whole process's
+                    os.nice(_ASIDE_NICENESS)
                 if job.done.set_running_or_notify_cancel():
                     run_batch([job])
             finally:

@@ -13,9 +13,9 @@ from functools import partial
 from PIL import Image
 
 from shared import wire
-from shared.metadata import PHOTO_FORMATS, bare_photo
-from shared.photos import read_photo, upright
-from shared.video import MAX_PACKET_BYTES, MAX_PACKETS, Decoder, frame_checksum, picture_of
+from shared.media.metadata import PHOTO_FORMATS, bare_photo
+from shared.media.photos import read_photo, upright
+from shared.media.video import MAX_PACKET_BYTES, MAX_PACKETS, Decoder, frame_checksum, picture_of
 
 PIXELS_PER_MB = 500_000  # a picture's limit, for each megabyte of the body's
 _MAX_FRAME_PIXELS = 4096 * 2304

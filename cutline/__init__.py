@@ -9,14 +9,14 @@ from cutline._studies import bench, calibrate, plan
 from shared.errors import CutlineError
 
 if TYPE_CHECKING:
-    from edge_client.call import Result
-    from edge_client.pictures.prediction import Prediction
+    from edge_client.media.prediction import Prediction
+    from edge_client.result import Result
     from edge_client.split import Split
 else:
     # Imported when they are first used, so that a command starts quickly.
     _HOMES = {
-        "Prediction": "edge_client.pictures.prediction",
-        "Result": "edge_client.call",
+        "Prediction": "edge_client.media.prediction",
+        "Result": "edge_client.result",
         "Split": "edge_client.split",
     }
 

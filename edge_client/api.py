@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from torch import nn
 
     from dag.planning.plan import Plan
+    from edge_client.cache.store import Store
     from edge_client.device import Device, LocalDevice
-    from edge_client.network.store import Store
     from edge_client.split import Opened, Split
 
 _MAX_SERVERS = 16
@@ -32,7 +32,7 @@ def asking_plans(
 
 
 def open_store() -> Store:
-    from edge_client.network.store import Store
+    from edge_client.cache.store import Store
 
     return Store()
 
@@ -47,7 +47,7 @@ def open_split(
 ) -> Opened:
     """With `follow`, it switches to each new version of the model, if it can."""
     from dag.engines.backend import backend_named
-    from edge_client.servers import reach
+    from edge_client.client import reach
     from edge_client.versions import Versions
 
     if not options.placement.runs_own_model:
@@ -75,8 +75,8 @@ def open_folder(folder: Path, model: nn.Module | None, options: ClientOptions) -
 @contextmanager
 def open_device(url: str, name: str, model: nn.Module | None, options: ClientOptions) -> Iterator[Device]:
     """For measuring this machine, and for several splits that share their layers."""
+    from edge_client.cache.bundle import remember
     from edge_client.device import Device
-    from edge_client.network.cache import remember
     from edge_client.versions import find_bundle
 
     with closing(Remote(url, name, options.connection)) as remote:
@@ -90,14 +90,13 @@ def split_on(
     device: Device, options: ClientOptions, tunnel: str | None = None, plan: Plan | None = None
 ) -> Iterator[Split]:
     """Its calls go by way of the address `tunnel`, and its downloads directly. With a `plan`, it follows that alone."""
-    from edge_client.server import Server
-    from edge_client.servers import Servers
-    from edge_client.session import open_session
+    from edge_client.client import Client
+    from edge_client.connect import open_replica
     from edge_client.split import Split
 
     with (
         closing(device.bundle.remote.again(tunnel)) as remote,
-        Split(Servers([Server(open_session(device, remote, options, fixed=plan))])) as split,
+        Split(Client([open_replica(device, remote, options, fixed=plan)])) as split,
     ):
         yield split
 

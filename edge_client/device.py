@@ -23,13 +23,13 @@ from dag.planning.costs import Costs, bundle_costs, input_payloads
 from dag.profiling.load import watching_load
 from dag.profiling.store import ProfileStore
 from dag.values import to_array
-from edge_client.heads.base import BundleRunner
-from edge_client.heads.layers import LayerRunner
-from edge_client.heads.traces import InputOnlyRunner
-from edge_client.network.cache import CachedBundle
+from edge_client.adapt.limits import MemoryLimit
+from edge_client.adapt.records import Size
+from edge_client.cache.bundle import CachedBundle
 from edge_client.network.transport import within
-from edge_client.routing.limits import MemoryLimit
-from edge_client.routing.records import Size
+from edge_client.runners.base import BundleRunner
+from edge_client.runners.layers import LayerRunner
+from edge_client.runners.traces import InputOnlyRunner
 from shared.calibration import FLOAT32
 from shared.errors import BadOption, CutlineError, WeightsMismatch
 from shared.machine import home, if_possible, write_atomically
@@ -39,7 +39,7 @@ from shared.options import ClientOptions
 if TYPE_CHECKING:
     from torch import nn
 
-    from edge_client.heads.hooks import HookRunner
+    from edge_client.runners.hooks import HookRunner
 
 _PROFILE_S = 5.0  # for fetching or registering a profile, which a device can do without
 
@@ -59,8 +59,8 @@ def default_edge() -> str:
 
 
 def _own_runner(bundle: Bundle, model: nn.Module) -> HookRunner:
-    from edge_client.heads.hooks import HookRunner
-    from edge_client.heads.replay import ReplayRunner
+    from edge_client.runners.hooks import HookRunner
+    from edge_client.runners.replay import ReplayRunner
 
     replay = bundle.manifest.replay
     return ReplayRunner(bundle, replay, model) if replay else HookRunner(bundle, model)

@@ -1,55 +1,60 @@
-"""Watching how well real inputs compress, which may be far better or worse than the bundle's example did."""
+"""A call's input, as a pass uses it: something that runs up to a cut, and then becomes a message."""
 
 from __future__ import annotations
 
-import threading
-import time
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
-from dag.bundle.reader import Bundle
-from dag.planning.costs import Payload, input_payloads
-from dag.values import to_array
-from edge_client.heads.base import Call
-from edge_client.routing.router import Router
+from dag.engines.rows import Rows
+from dag.tasks.agreement import input_traits
+from dag.values import copied, to_array
+from edge_client.adapt.records import Decision, Record
+from edge_client.runners.base import Call, Head, Runner
+from shared import codecs, wire
+from shared.errors import TooLarge
 
-_EVERY_S, _SHARE = 3.0, 0.005  # or less often, to stay within this share of the device's time
+Ask = Callable[
+    ..., wire.Reply
+]  # sends a request with these fields, whose reply is expected after so many seconds
 
 
-class InputSampler:
-    """The first call is measured at once, since its plan depends on it. Later ones are left for the upkeep."""
+class Input:
+    """The model's own arguments. A picture is an input too, and differs only in how it does these things."""
 
-    def __init__(self, router: Router, bundle: Bundle | None) -> None:
-        self._router, self._bundle = router, bundle if router.setup.adaptive else None
-        self._first = threading.Lock()  # taken once, and never released
-        self._due_at = float("inf")
-        self._sample: list[Any] | None = None
+    def __init__(self, runner: Runner, call: Call) -> None:
+        self.runner, self.call = runner, call
 
-    def notice(self, call: Call, at_once: bool = True) -> None:
-        is_first = self._first.acquire(blocking=False)
-        if is_first and at_once:
-            self._learn(list(map(to_array, call.leaves)), weight=0)
-        elif is_first or time.monotonic() > self._due_at:
-            self._sample, self._due_at = list(map(to_array, call.leaves)), float("inf")
+    def head(self, decision: Decision) -> AbstractContextManager[Head]:
+        """The device's part of the decision's first pass."""
+        return self.runner.run(decision.plan, self.call, decision.can_finish)
 
-    def catch_up(self) -> None:
-        leaves, self._sample = self._sample, None
-        if leaves is not None:
-            self._learn(leaves, weight=0.3)
+    def send(self, head: Head, decision: Decision, ask: Ask) -> wire.Reply:
+        """Sends what crosses the cut."""
+        assert head.crossing is not None
+        first = decision.plan.first
+        if len(head.crossing) > wire.MAX_TENSORS:
+            raise TooLarge(
+                f"The cut {first.cut!r} sends {len(head.crossing):,} tensors; the limit is {wire.MAX_TENSORS:,}."
+            )
+        tensors = [codecs.encode(value, first.codec) for value in head.crossing]
+        wait_s = decision.wait_s(sum(map(codecs.encoded_bytes, tensors)))
+        return ask(wait_s, shapes=decision.size.shapes, tensors=tensors, trace=head.trace)
 
-    def _learn(self, leaves: list[Any], weight: float) -> None:
-        """Move each input's packed sizes `weight` of the way to these. A change of kind is taken whole."""
-        if self._bundle is None:
-            return
-        costs, changed, started = self._router.costs, {}, time.monotonic()
-        self._due_at = started + _EVERY_S
-        for value, seen in input_payloads(costs, self._bundle, [leaves]).items():
-            old, packed = costs.payloads[value].packed_bytes, seen.packed_bytes
-            ratios = [packed[codec] / max(old[codec], 1) for codec in packed.keys() & old.keys()]
-            if packed.keys() != old.keys() or any(not 0.5 < ratio < 2 for ratio in ratios):
-                changed[value] = seen
-            elif any(abs(ratio - 1) * weight > 0.05 for ratio in ratios):
-                blended = {codec: size + weight * (packed[codec] - size) for codec, size in old.items()}
-                changed[value] = Payload(seen.size_bytes, blended, True)
-        if changed:
-            self._router.learn_payloads(changed)
-        self._due_at = started + max(_EVERY_S, (time.monotonic() - started) / _SHARE)
+    def redo(self, rows: Rows) -> Input:
+        """The input of a surer pass over these rows."""
+        return Input(self.runner, self.runner.rows_of(self.call, rows))
+
+    def again(self) -> Input:
+        """The input of a further pass, which may run after the caller has gone on to reuse its arrays."""
+        return Input(
+            self.runner, self.call._replace(leaves=list(map(copied, self.call.leaves)), is_redo=True)
+        )
+
+    def traits(self, reply: wire.Reply | None) -> list[float]:
+        """A few numbers that move when the kind of input does."""
+        return input_traits(self.call.leaves)
+
+    def describe(self, record: Record, takes_sample: Callable[[], bool]) -> None:
+        """Adds to the record what the controller can learn from the input itself."""
+        if self.call.leaves and takes_sample():
+            record.sample = [copied(to_array(leaf)) for leaf in self.call.leaves]

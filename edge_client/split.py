@@ -13,28 +13,31 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 from weakref import WeakSet
 
-from dag.answers import Findings, View, Wanted, read_answer
 from dag.bundle.calls import Arguments
 from dag.bundle.manifest import Meaning, Outline
-from dag.scores import MIN_SCORE
+from dag.tasks.answers import Postprocessed, View, Wanted, read_answer
+from dag.tasks.scores import MIN_SCORE
 from dag.values import copied, map_leaves
-from edge_client.call import Elsewhere, Result, run_call
+from edge_client.adapt.records import Use
+from edge_client.adapt.route import Route
+from edge_client.call import Elsewhere, run_call
+from edge_client.client import Client
+from edge_client.inputs import Input
+from edge_client.jobs import THREAD_NAME
+from edge_client.media.container import Video, cause_of
+from edge_client.media.input import PictureInput
+from edge_client.media.picture import Picture, picture_from
+from edge_client.media.prediction import LateResult, Prediction
+from edge_client.media.sources import Frames
+from edge_client.media.stills import Stills
 from edge_client.network.remote import Outdated
-from edge_client.pictures.call import PictureCall
-from edge_client.pictures.container import Video, cause_of
-from edge_client.pictures.picture import Picture, picture_from
-from edge_client.pictures.prediction import LateResult, Prediction
-from edge_client.pictures.sources import Frames
-from edge_client.pictures.stills import Stills
-from edge_client.routing.records import Use
-from edge_client.servers import Servers
+from edge_client.result import Result
 from edge_client.session import Session
 from edge_client.stream import Slot, Stream, as_arguments
-from edge_client.upkeep import THREAD_NAME
 from shared.errors import BadInput, BadOption, Unavailable, require
-from shared.photos import Photo, photo_array
-from shared.preprocess import Preprocess
-from shared.video import BadFrame
+from shared.media.photos import Photo, photo_array
+from shared.media.preprocess import Preprocess
+from shared.media.video import BadFrame
 from shared.wire import BadSource
 
 if TYPE_CHECKING:
@@ -46,6 +49,7 @@ _OPEN: WeakSet[Split] = WeakSet()
 
 Frame = TypeVar("Frame")
 Answer = TypeVar("Answer")
+Bound = TypeVar("Bound", bound=Input)
 Opened = TypeVar("Opened", bound="Split")
 
 
@@ -55,14 +59,14 @@ class Split:
     An answer is made on one session from start to end, so none mixes two versions.
     """
 
-    def __init__(self, servers: Servers) -> None:
-        self._servers, self._pid, self._closing = servers, os.getpid(), threading.Lock()
+    def __init__(self, client: Client) -> None:
+        self._client, self._pid, self._closing = client, os.getpid(), threading.Lock()
         self._streams: WeakSet[Stream[Any, Any]] = WeakSet()
         _OPEN.add(self)
 
     @property
     def _session(self) -> Session:
-        return self._servers.used.session
+        return self._client.controller.used.session
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """What the model itself returns for these arguments. NumPy arrays in give arrays out."""
@@ -72,33 +76,43 @@ class Split:
         """The same answer, with how it was made."""
         return self._run((args, kwargs), Slot())
 
-    def _run(self, arguments: Arguments | PictureCall, slot: Slot) -> Result:
+    def _run(self, arguments: Arguments, slot: Slot) -> Result:
+        return self._call(
+            lambda route: Input(route.session.runner, route.session.runner.bind(arguments)), slot
+        )[0]
+
+    def _call(self, bind: Callable[[Route], Bound], slot: Slot, exact: bool = False) -> tuple[Result, Bound]:
+        """Makes a call on the first route whose server answers. `bind` gives its input on a route."""
         if self._closing.locked():
             raise BadOption("This split model is closed. Call cutline.connect again.")
         if os.getpid() != self._pid:  # two processes on one socket would read each other's answers
             raise BadOption(
                 "This split model was connected before a fork. Call cutline.connect in each process."
             )
+        client, controller = self._client, self._client.controller
         with self._turn():
-            started, (server, *spares) = time.perf_counter(), self._servers.for_call()
+            client.take_up_versions()
+            started, (route, *spares), may_follow = time.perf_counter(), controller.routes[slot.use], True
             while True:
-                session = server.current(in_call=True)
-                has_spare = any(one.is_up or not session.router.setup.can_finish for one in spares)
+                session = route.session
+                has_spare = any(not (one.outage and session.setup.can_finish) for one in spares)
                 try:
-                    result = run_call(session, arguments, slot, started, has_spare)
-                    break
+                    if has_spare and route.outage:
+                        raise Elsewhere
+                    given = bind(route)
+                    return run_call(controller, route, given, slot, started, has_spare, exact), given
                 except Elsewhere:
-                    server, *spares = spares
+                    route, *spares = spares
                 except Outdated:
-                    if server.versions is None or session.deadline_ms is not None:
+                    if not (may_follow and client.versions) or session.deadline_ms is not None:
                         raise
-                    server.catch_up(session)
-                    slot.acquire()
-                    result = run_call(server.session, arguments, slot, time.perf_counter())
-                    break
+                    client.catch_up(session)
+                    started, (route, *spares), may_follow = (
+                        time.perf_counter(),
+                        controller.routes[slot.use],
+                        False,
+                    )
                 slot.acquire()
-        self._servers.note(server, result, started)
-        return result
 
     def _turn(self) -> AbstractContextManager[Any]:
         return _ONE_CALLER if self._session.runner.stays_on_caller else nullcontext()
@@ -140,11 +154,10 @@ class Split:
                 frames = newest.answers()
             return (run(frame, Slot()) for frame in frames)
         use: Use = "latest" if latest else "stream"
+        (controller := self._client.controller).expect(use)
 
         def window() -> int:
-            return min(
-                self._session.router.frames_in_flight(use), max(_STREAMED_FRAMES // len(self._streams), 2)
-            )
+            return min(controller.routes[use][0].window, max(_STREAMED_FRAMES // len(self._streams), 2))
 
         stream = Stream(frames, run, window, use)
         self._streams.add(stream)
@@ -170,17 +183,11 @@ class Split:
         `fps` thins the frames. A live source skips those that come while there is no room, and is opened again if it drops.
         """
         wanted, frames = Wanted.of(top, min_score), Frames(source, fps)
-        stills, level = dict[str, Stills](), self._session.router.setup.goal.min_agreement or 1
+        stills = Stills(self._client.controller)
 
         def run(picture: Picture, slot: Slot) -> Prediction | None:
-            predict, bundle = partial(self._predict, picture, slot, wanted), self._session.bundle
             try:
-                if bundle is None or level == 1:
-                    return predict()
-                if bundle.fingerprint not in stills:  # no answer of another version is reused
-                    stills.clear()
-                    stills[bundle.fingerprint] = Stills(level, bundle)
-                return stills[bundle.fingerprint].answer(picture, slot, predict)
+                return stills.answer(picture, slot, partial(self._predict, picture, slot, wanted))
             except BadFrame as error:
                 if not frames.is_live:
                     raise BadInput(f"Cannot read {frames.name} at frame {picture.index}. {error}") from None
@@ -193,23 +200,24 @@ class Split:
     def _predict(
         self, picture: Picture, slot: Slot, wanted: Wanted, exact: bool = False, whole: bool = False
     ) -> Prediction:
-        call = PictureCall(picture, None if whole else wanted.min_score, self._described()[0], exact)
+        min_score = None if whole else wanted.min_score
+        bind = partial(PictureInput, picture=picture, min_score=min_score, preprocess=self._described()[0])
         try:
-            result = self._run(call, slot)
+            result, given = self._call(bind, slot, exact)
         except BadSource:
             slot.acquire()
             picture.decode()  # this raises if the fault is the picture's
             picture.refused()
-            result = self._run(call, slot)
+            result, given = self._call(bind, slot, exact)
         finally:
             picture.done()
-        bundle = call.session.bundle
+        bundle = given.bundle
         preprocess, meaning = (
             (bundle.manifest.preprocess, bundle.manifest.meaning) if bundle else self._described()
         )
-        view = View.of(*call.size, preprocess)
+        view = View.of(*given.size, preprocess)
         answer = read_answer(result.output, meaning, view, *wanted)
-        if isinstance(result.output, Findings):
+        if isinstance(result.output, Postprocessed):
             result = LateResult(result, lambda: self(self.preprocess(picture.image())))
         return Prediction(
             **vars(answer),
@@ -221,11 +229,11 @@ class Split:
         )
 
     def _described(self) -> tuple[Preprocess | None, Meaning]:
-        for versions in filter(None, (one.versions for one in self._servers.every)):
+        for versions in self._client.versions:
             versions.takes_photos = True
         with self._turn():
-            bundle = self._servers.for_call()[0].current(in_call=True).bundle
-        if bundle is None:
+            self._client.take_up_versions()
+        if (bundle := self._session.bundle) is None:
             raise Unavailable(
                 "The preprocessing comes with the bundle, and the server has not been reached yet."
             )
@@ -259,8 +267,7 @@ class Split:
         """From the user's own model, for as long as the bundle is unknown."""
         if bundle := self._session.bundle:
             return bundle.manifest.outline
-        assert self._servers.used.versions is not None
-        return require("dag.pytorch.outline", "torch").outline_of(self._servers.used.versions.model)
+        return require("dag.pytorch.outline", "torch").outline_of(self._client.versions[0].model)
 
     @property
     def cuts(self) -> list[str]:
@@ -278,8 +285,7 @@ class Split:
     def _close(self) -> None:
         for stream in list(self._streams):
             stream.close()
-        for server in self._servers.every:
-            server.close()
+        self._client.close()
 
     def __enter__(self: Opened) -> Opened:
         return self

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-from edge_client.routing.records import Use
+from edge_client.adapt.records import Use
 from shared.errors import Unavailable
 
 _READER_GRACE_S = 0.5  # a reader blocked inside the caller's iterator cannot be interrupted

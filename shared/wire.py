@@ -19,7 +19,7 @@ DEVICE_TOKEN = "cutline_"  # how one begins
 VERSION, CHECKSUM, SENDER = "cutline-wire", "cutline-xxh3", "cutline-from"
 MAX_TENSORS = 4096
 MAX_NESTING = 64
-MAX_ASPECT = 4
+MAX_ASPECT, MAX_PATIENCE_MS = 4, 60_000
 _MAX_ITEMS = 200_000  # msgpack can spell a Python object in one byte, so the body's size is no bound
 # msgpack makes room for a list at its header, before it can be counted, and opens up to 1,024 at once.
 _MAX_REQUEST_LIST, _MAX_REPLY_LIST = 8192, 65536
@@ -88,8 +88,8 @@ class Frame(NamedTuple):
     last: Number
     number: Number
     patience_ms: Annotated[
-        int, Field(ge=0, le=60_000)
-    ]  # how long to wait for those that other requests bring
+        int, Field(ge=0, le=MAX_PATIENCE_MS)
+    ]  # to wait for those that other requests bring
     checksum: Number | None = None  # of the frame as the device decoded it, if it did
 
 
@@ -100,7 +100,7 @@ class Source(NamedTuple):
     orientation: Annotated[int, Field(ge=1, le=8)]  # as in EXIF
     frame: Frame | None = None
     min_score: Annotated[float, Field(ge=0, le=1)] | None = (
-        None  # asks for the findings in place of the outputs
+        None  # asks for boxes or masks in place of the outputs
     )
 
 

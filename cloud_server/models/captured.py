@@ -13,7 +13,6 @@ import torch
 
 from cloud_server.models.folders import KeptBundle
 from cloud_server.models.served import Served
-from dag.agreement import l2_agreement
 from dag.bundle.calls import Arguments, check_shapes, has_shape
 from dag.bundle.manifest import ValueInfo
 from dag.bundle.reader import Bundle
@@ -30,6 +29,7 @@ from dag.layers import knows_precision
 from dag.profiling.layers import assemble_profile, layer_costs
 from dag.profiling.load import watching_load
 from dag.pytorch.tensors import DTYPES, to_tensors
+from dag.tasks.agreement import l2_agreement
 from shared import codecs, wire
 from shared.calibration import FLOAT32, Calibration
 from shared.errors import BadInput, TooLarge

@@ -11,14 +11,14 @@ from cloud_server.access import for_devices
 from cloud_server.exchange import Exchange, binary_schema
 from cloud_server.models.served import Served
 from cloud_server.sources import PIXELS_PER_MB
-from dag.answers import ClassScore, View, read_answer
 from dag.bundle.calls import Arguments, photo_arguments
 from dag.graph.nodes import INPUT
 from dag.graph.structure import Structure, unflatten
-from dag.scores import MIN_SCORE
+from dag.tasks.answers import ClassScore, View, read_answer
+from dag.tasks.scores import MIN_SCORE
 from dag.values import like
 from shared.errors import BadInput
-from shared.photos import read_photo
+from shared.media.photos import read_photo
 
 router = APIRouter(tags=["any client"])
 

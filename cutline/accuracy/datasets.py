@@ -14,8 +14,8 @@ from cutline.files.inputs import expand, read_input
 from dag.bundle.calls import Arguments
 from dag.tables.sheet import Sheet
 from shared.errors import BadInput, BadOption, require
-from shared.photos import preprocessed
-from shared.preprocess import Preprocess
+from shared.media.photos import preprocessed
+from shared.media.preprocess import Preprocess
 
 _CIFAR = "cifar-10-batches-py"
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}

@@ -17,7 +17,7 @@ from cutline.models.example import PHOTO
 from cutline.models.request import Source
 from dag.pytorch import private
 from dag.pytorch.meaning import meaning_of
-from dag.scores import main_tensor
+from dag.tasks.scores import main_tensor
 from dag.values import map_leaves, to_tensor
 from shared.errors import BadInput, BadOption, one_line, require
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from cutline.accuracy.classes import Classes
 from cutline.accuracy.datasets import Sample
 from dag.bundle.manifest import Meaning
-from dag.scores import chosen, class_scores, ranked
+from dag.tasks.scores import chosen, class_scores, ranked
 from shared.errors import BadInput, BadOption
 
 

@@ -8,10 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dag.agreement import agreement
 from dag.bundle.manifest import Meaning
 from dag.graph.structure import flatten
-from dag.scores import main_tensor
+from dag.tasks.agreement import agreement
+from dag.tasks.scores import main_tensor
 from shared.calibration import Threshold
 from shared.errors import BadOption
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from cutline.calibration.agreement import USELESS_BELOW, Estimate, Tally, bootstrapped, most_certifiable
-from dag.agreement import count_sure_boxes
 from dag.bundle.manifest import Meaning
-from dag.detections import detections_in
+from dag.tasks.agreement import count_sure_boxes
+from dag.tasks.detections import detections_in
 from shared.calibration import SURE_SCORE
 
 _LEAST_SURE = 0.6

@@ -15,7 +15,7 @@ import torch
 
 from cutline.calibration.agreement import Estimate, Tally
 from dag.bundle.manifest import Meaning
-from dag.scores import main_tensor
+from dag.tasks.scores import main_tensor
 from shared.calibration import Threshold, sure_agreement
 
 _RIVALS = 3  # the runners-up that are watched for overtaking the best class

@@ -17,7 +17,7 @@ from dag.bundle.calls import as_example_takes, bind
 from dag.bundle.reader import Bundle
 from dag.values import to_tensor
 from shared.errors import BadInput
-from shared.photos import photo_array
+from shared.media.photos import photo_array
 
 Named = dict[str, Any]  # arrays, by the names of the model's inputs
 

@@ -15,14 +15,14 @@ import torch
 from cutline.calibration.agreement import MeanTally, Metric, Tally, metric_for
 from cutline.calibration.boxes import BoxTally, sure_score
 from cutline.calibration.flips import FlipTally, margins_of
-from dag.agreement import input_traits, score_traits
 from dag.engines.backend import Backend, Part, usable_backends
 from dag.engines.trust import answer_of, short
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT, OUTPUT
 from dag.graph.structure import flatten, unflatten
 from dag.pytorch.tensors import decode_tensors, to_array
-from dag.scores import main_tensor
+from dag.tasks.agreement import input_traits, score_traits
+from dag.tasks.scores import main_tensor
 from shared import codecs
 from shared.calibration import CLOSE_SHARE, FLOAT32, INT7, INT8, Calibration, Precisions, Trial
 from shared.codecs import CODECS, RAW, Codec

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from cutline.cli import show
-from dag.answers import Answer
 from dag.bundle.manifest import Meaning
 from dag.graph.structure import tensors_in
-from edge_client.pictures.prediction import Prediction
+from dag.tasks.answers import Answer
+from edge_client.media.prediction import Prediction
 from shared.messages import Audited
 
 LISTED = 6  # labels in one line

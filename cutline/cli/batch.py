@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from cutline.files.inputs import is_arrays, read_input
-from dag.answers import View, Wanted, read_answer
 from dag.bundle.manifest import Meaning
 from dag.graph.structure import tensors_in
+from dag.tasks.answers import View, Wanted, read_answer
 from dag.values import map_leaves, to_tensor
-from edge_client.pictures.picture import picture_from
-from edge_client.pictures.prediction import Prediction
+from edge_client.media.picture import picture_from
+from edge_client.media.prediction import Prediction
 from edge_client.split import Split
 from edge_client.stream import Slot
 from shared.errors import BadInput, CutlineError, LayerFailed, MissingExtra, ReplayDiverged, TooLarge
+from shared.media.preprocess import Preprocess
 from shared.messages import Audited
-from shared.preprocess import Preprocess
 
 # These spoil one file, not the run.
 OWN_FAULTS = (BadInput, LayerFailed, TooLarge, ReplayDiverged, MissingExtra)
@@ -31,7 +31,8 @@ class FileSplit(Split):
         return self._described()[1]
 
     def audited(self) -> Audited | None:
-        return self._session.router.audited()
+        (controller := self._client.controller).catch_up()
+        return controller.audited(controller.used)
 
     def _described(self) -> tuple[Preprocess | None, Meaning]:
         return self._own if self._own and not self._session.bundle else super()._described()

@@ -31,9 +31,9 @@ def demo() -> None:
     from cutline.models.example import PHOTO
     from cutline.models.sources import load_model
     from cutline.server_process import ServerProcess
-    from dag.answers import read_answer
+    from dag.tasks.answers import read_answer
     from dag.values import to_tensor
-    from shared.photos import photo_array
+    from shared.media.photos import photo_array
 
     say = show.out.print
     say(f"1. Preparing {_SPEC} (a 47 MB download, the first time) ...")

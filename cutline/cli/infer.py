@@ -9,16 +9,16 @@ import typer
 
 from cutline.cli import flags, show
 from cutline.models.options import Loading
-from dag.scores import MIN_SCORE
+from dag.tasks.scores import MIN_SCORE
 from shared.errors import CutlineError, require
 from shared.options import ClientOptions, Connection, Goal, Placement
 
 if TYPE_CHECKING:
     from cutline.cli.batch import FileSplit
     from cutline.cli.report import Report
-    from dag.answers import Wanted
     from dag.bundle.manifest import Meaning
-    from shared.preprocess import Preprocess
+    from dag.tasks.answers import Wanted
+    from shared.media.preprocess import Preprocess
 
 
 @flags.with_options(Placement, Goal, Connection, Loading)
@@ -68,7 +68,7 @@ def infer(
     from cutline.cli.targets import output_files, picture_files
     from cutline.files.inputs import expand, is_video
     from cutline.study.pair import load_source
-    from dag.answers import Wanted
+    from dag.tasks.answers import Wanted
     from edge_client.api import open_split
 
     names = [
@@ -102,7 +102,7 @@ def _run(split: FileSplit, names: list[str], wanted: Wanted, fps: float | None, 
     """Returns how many inputs failed."""
     from cutline.cli.batch import OWN_FAULTS
     from cutline.files.inputs import is_video
-    from shared.addresses import name_of
+    from shared.media.addresses import name_of
 
     failures, saved_as = 0, next((file.suffix.lower() for file in report.outputs.values()), None)
     for are_videos, group in ((key, list(group)) for key, group in itertools.groupby(names, is_video)):

@@ -15,10 +15,10 @@ from cutline.cli import show
 from cutline.cli.answers import Answers
 from cutline.files.outputs import save, save_output
 from cutline.files.videos import video_writer
-from edge_client.pictures.container import Video, is_camera, open_video
-from edge_client.pictures.prediction import Prediction
-from shared.addresses import name_of
+from edge_client.media.container import Video, is_camera, open_video
+from edge_client.media.prediction import Prediction
 from shared.errors import BadInput, BadOption
+from shared.media.addresses import name_of
 
 
 @dataclass

@@ -8,8 +8,8 @@ from pathlib import Path
 from cutline.cli import show
 from cutline.files.inputs import VIDEOS, is_video
 from cutline.files.outputs import SUFFIXES
-from shared.addresses import address_in, name_of
 from shared.errors import BadOption
+from shared.media.addresses import address_in, name_of
 
 _WRITTEN_VIDEOS = (".mp4", ".mkv", ".mov")
 

@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from dag.bundle.calls import Arguments
-from edge_client.pictures.container import is_camera, open_video
-from shared.addresses import address_in, name_of
+from edge_client.media.container import is_camera, open_video
 from shared.arrays import NATIVE
 from shared.errors import BadInput
-from shared.photos import format_of, photo_array, unreadable
-from shared.preprocess import Preprocess
+from shared.media.addresses import address_in, name_of
+from shared.media.photos import format_of, photo_array, unreadable
+from shared.media.preprocess import Preprocess
 
 log = logging.getLogger("cutline")
 

@@ -7,7 +7,7 @@ import colorsys
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from dag.answers import Answer, View
+from dag.tasks.answers import Answer, View
 
 Colour = tuple[int, int, int]
 _NAMED_SHARE = 0.002  # of the picture; smaller segments are coloured but not named

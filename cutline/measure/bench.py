@@ -19,8 +19,8 @@ from dag.planning.plan import Plan
 from dag.planning.planner import Planner
 from dag.planning.timing import STAGES, Conditions, plan_times, redo_shares, sent_bytes
 from edge_client.api import patient_options, split_on
-from edge_client.call import Result
 from edge_client.device import Device
+from edge_client.result import Result
 from edge_client.split import Split
 from shared.calibration import Precisions
 from shared.codecs import codec_named

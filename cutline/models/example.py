@@ -16,8 +16,8 @@ from cutline.models.transforms import override
 from dag.bundle.calls import Arguments
 from dag.values import map_leaves, to_tensor
 from shared.errors import BadOption
-from shared.photos import photo_array
-from shared.preprocess import Preprocess
+from shared.media.photos import photo_array
+from shared.media.preprocess import Preprocess
 
 PHOTO = Path(__file__).parents[1] / "assets" / "chelsea.png"
 

@@ -20,7 +20,7 @@ from cutline.models.pooling import with_pooling
 from cutline.models.request import Labels, Request, Source
 from cutline.models.transforms import Unstorable
 from shared.errors import BadOption, UnknownModel, one_line, require
-from shared.photos import read_photo
+from shared.media.photos import read_photo
 
 _PRETRAINING = re.compile("For(MaskedLM|PreTraining|MaskedImageModeling)")
 _GENERATES = re.compile("CausalLM|LMHead|Generation|ForSpeechToText|EncoderDecoderModel")

@@ -14,7 +14,7 @@ from cutline.models import checkpoints
 from cutline.models.request import Request, Source
 from cutline.models.transforms import describe
 from shared.errors import BadOption, UnknownModel, require, suggest
-from shared.preprocess import Aspect, Preprocess
+from shared.media.preprocess import Aspect, Preprocess
 
 _AUX_HEADS = ("AuxLogits", "aux1", "aux2", "aux_classifier")
 _TRAINED_WITHOUT_EPS = {

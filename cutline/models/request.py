@@ -12,7 +12,7 @@ from torch import nn
 
 from cutline.models.transforms import Unstorable, describe
 from shared.errors import Unavailable, one_line
-from shared.preprocess import Preprocess
+from shared.media.preprocess import Preprocess
 
 Labels = list[str] | dict[int, str]  # by index: a dict where the indices are not 0, 1, 2 and so on
 

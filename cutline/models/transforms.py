@@ -12,8 +12,8 @@ from PIL import Image
 from pydantic import ValidationError
 
 from shared.errors import BadOption, one_line, suggest
-from shared.photos import preprocessed
-from shared.preprocess import MAX_SIDE, Preprocess
+from shared.media.photos import preprocessed
+from shared.media.preprocess import MAX_SIDE, Preprocess
 
 _TO_UINT8 = {"ToImage", "PILToTensor", "MaybePILToTensor"}
 _TO_FLOAT = {"ToTensor", "MaybeToTensor", "ToDtype", "ConvertImageDtype"}

@@ -16,7 +16,7 @@ from dag.graph.sizes import Shapes, describe, evaluate, holds
 from dag.graph.structure import Structure, flatten, unflatten
 from shared.arrays import FLOATS, Tagged, dtype_name, from_float32
 from shared.errors import BadInput
-from shared.photos import needed, preprocessed
+from shared.media.photos import needed, preprocessed
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

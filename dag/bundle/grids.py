@@ -10,7 +10,7 @@ import numpy as np
 
 from dag.bundle.manifest import Grid, Meaning
 from shared.errors import BadOption
-from shared.preprocess import Preprocess
+from shared.media.preprocess import Preprocess
 
 _STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 _GREY = (114, 114, 114)

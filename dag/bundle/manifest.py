@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from shared.preprocess import Preprocess
+from shared.media.preprocess import Preprocess
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"

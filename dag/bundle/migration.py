@@ -7,27 +7,42 @@ from __future__ import annotations
 
 import json
 import logging
+from collections.abc import Iterable
 from functools import reduce
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from dag.bundle.endings import Ending
 from dag.bundle.grids import anchors_in, grid_meaning
 from dag.bundle.labels import published
-from dag.bundle.manifest import FORMAT_VERSION, ONNX, Grid, Meaning
+from dag.bundle.manifest import FORMAT_VERSION, ONNX, Grid, Manifest, Meaning
 from dag.bundle.tasks import Evidence, decide
 from dag.devices import has_torch
+from dag.graph.nodes import Graph, Value
 from dag.graph.sizes import evaluate
 from dag.graph.structure import leaf_names
 from dag.values import is_array
 from shared.arrays import FLOATS, Tagged, to_float32
 from shared.errors import BadOption, require
 
-if TYPE_CHECKING:
-    from dag.bundle.reader import Bundle
-
 _LAST_OPERATORS = 16
+
+
+class StoredBundle(Protocol):
+    """What a migration reads of a bundle that is being opened."""
+
+    name: str
+    manifest: Manifest
+    graph: Graph
+    kind: Any
+
+    def has(self, file: str) -> bool: ...
+    def read(self, file: str) -> bytes: ...
+    def layer_files(self, layers: Iterable[str]) -> list[str]: ...
+    def info(self, value: Value) -> Any: ...
+    def example_inputs(self) -> list[Any]: ...
+    def example_outputs(self) -> Any: ...
 
 
 def upgraded(fields: dict[str, Any]) -> dict[str, Any]:
@@ -40,7 +55,7 @@ def upgraded(fields: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def complete(bundle: Bundle) -> None:
+def complete(bundle: StoredBundle) -> None:
     """A manifest with no `outline` is older than the list of trusted operators, so its graph is held to that now."""
     manifest = bundle.manifest
     manifest.meaning = _stored_meaning(bundle)
@@ -49,7 +64,7 @@ def complete(bundle: Bundle) -> None:
         manifest.no_onnx = require("dag.engines.onnxruntime.operators", "torch").vet(bundle)
 
 
-def _stored_meaning(bundle: Bundle) -> Meaning:
+def _stored_meaning(bundle: StoredBundle) -> Meaning:
     labels, config = bundle.manifest.labels, bundle.manifest.outline.config or {}
     shapes = [leaf.shape for leaf in bundle.example_inputs()]
     seen = Evidence(_outputs(bundle, shapes), _endings(bundle), shapes[0], config)
@@ -68,7 +83,7 @@ def has_unchecked_head(meaning: Meaning) -> bool:
     return meaning.grid is not None and "end_to_end" not in meaning.grid.model_fields_set
 
 
-def check_head(bundle: Bundle) -> None:
+def check_head(bundle: StoredBundle) -> None:
     """Reads such a head again. One that cannot be read is left as tensors, with a warning."""
     try:
         bundle.manifest.meaning = _head_meaning(bundle)
@@ -77,7 +92,7 @@ def check_head(bundle: Bundle) -> None:
         bundle.manifest.meaning = Meaning(labels=bundle.manifest.labels)
 
 
-def _head_meaning(bundle: Bundle) -> Meaning:
+def _head_meaning(bundle: StoredBundle) -> Meaning:
     stored = bundle.manifest.meaning
     assert stored.grid is not None
     shapes = [leaf.shape for leaf in bundle.example_inputs()]
@@ -97,7 +112,7 @@ def _head_meaning(bundle: Bundle) -> Meaning:
     return stored
 
 
-def _outputs(bundle: Bundle, shapes: list[Any]) -> dict[str, np.ndarray]:
+def _outputs(bundle: StoredBundle, shapes: list[Any]) -> dict[str, np.ndarray]:
     """A result that was too large to keep is zeros here. Of a replayed model's, not even the shape is known."""
     names, stored = leaf_names(bundle.manifest.signature.result), bundle.example_outputs()
     if bundle.kind.has_layers:
@@ -124,7 +139,7 @@ def _plain(leaf: Any) -> np.ndarray:
     return to_float32(leaf.array, leaf.dtype) if leaf.dtype in FLOATS else leaf.array
 
 
-def _endings(bundle: Bundle) -> dict[str, Ending]:
+def _endings(bundle: StoredBundle) -> dict[str, Ending]:
     """From the ONNX graph. Without that, only a last layer's name can tell."""
     names, graph = leaf_names(bundle.manifest.signature.result), bundle.graph
     if not bundle.has(ONNX):

@@ -16,9 +16,9 @@ from urllib.parse import quote
 import msgpack
 
 from dag.bundle.manifest import DAG, EXAMPLE, MANIFEST, FileInfo, Manifest
-from dag.bundle.others import keep_others
 from dag.bundle.reader import Bundle, file_sha256
 from dag.bundle.storages import shared_pieces
+from dag.bundle.user_files import keep_user_files
 from dag.graph.dagfile import format_dag
 from dag.graph.nodes import Graph
 from shared import codecs
@@ -39,7 +39,7 @@ def staged(out: Path) -> Iterator[Path]:
         with naming_shortages(out), scratch_folder(out.parent, out.name) as scratch:
             (draft := scratch / "new").mkdir()
             yield draft
-            notices = keep_others(out, draft) if out.exists() else []
+            notices = keep_user_files(out, draft) if out.exists() else []
             working = Path.cwd()
             replace_folder(out, draft)
             if working.is_relative_to(out):

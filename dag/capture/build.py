@@ -51,7 +51,7 @@ from dag.pytorch.state import TensorsRead, other_state, preserved
 from dag.pytorch.tensors import to_tensors
 from dag.replay.build import write_replay_bundle
 from shared.errors import BadInput, BadOption, CaptureError, CutlineError, LayerFailed, Unusual, one_line
-from shared.preprocess import Preprocess
+from shared.media.preprocess import Preprocess
 
 _PHOTO_SHAPES = ((480, 640), (1001, 333))  # a model that cannot take both gets its photos stretched
 

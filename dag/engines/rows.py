@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dag.agreement import margin_errors, margins_in
 from dag.bundle.calls import check_shapes
 from dag.bundle.reader import Bundle
 from dag.graph.nodes import Value
 from dag.graph.sizes import Shapes
+from dag.tasks.agreement import margin_errors, margins_in
 from dag.values import copied, is_tensor
 from shared.errors import BadInput
 

@@ -1,6 +1,6 @@
 """A plan: one pass through the model and, if that is a draft, a check and a surer pass for the rows that fail it.
 
-The planner returns it, the router holds it and `bench` runs it. Its forms on the wire and in JSON are made here.
+The planner returns it, a route holds it and `bench` runs it. Its forms on the wire and in JSON are made here.
 """
 
 from __future__ import annotations

@@ -43,18 +43,6 @@ class Times(NamedTuple):
         """Of the stages that overlap in a stream."""
         return max(self.busy_ms, self.upload_ms, self.server_ms + self.queue_ms, self.download_ms)
 
-    def overlap(self, other: Times) -> float:
-        """How long this would keep the device, the link or the server from calls that take `other`.
-
-        A little of its whole time counts too, or it would fill an idle link with raw tensors.
-        """
-        pairs = (
-            (self.busy_ms, other.busy_ms),
-            (self.upload_ms, other.upload_ms),
-            (self.server_ms, other.server_ms),
-        )
-        return sum(ours * theirs for ours, theirs in pairs) / max(other.total_ms, 1e-9) + 0.02 * self.total_ms
-
     def energy_mj(self, power: Power) -> float:
         waiting_ms = self.round_trip_ms + self.queue_ms + self.server_ms
         return (
@@ -78,7 +66,7 @@ class SourceCost(NamedTuple):
     size_bytes: float
     device_ms: float
     server_ms: float
-    reply_bytes: float = math.inf  # if the server is asked for its findings alone
+    reply_bytes: float = math.inf  # if the server is asked for the postprocessed output alone
 
 
 @dataclass(frozen=True)

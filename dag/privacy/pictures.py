@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageDraw
 from torch.nn import functional
 
-from shared.preprocess import Preprocess
+from shared.media.preprocess import Preprocess
 
 _SHAPES = 150  # in a picture
 _RADII = (0.015, 0.3)  # as shares of its size

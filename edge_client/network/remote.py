@@ -67,6 +67,7 @@ class Outdated(Unavailable):
 class Trip:
     """One request as the link saw it."""
 
+    sent_at: float  # by perf_counter
     sent_bytes: int
     received_bytes: int
     network_ms: float  # all of it but the server's work
@@ -119,6 +120,7 @@ class Remote:
         except (BadMessage, TooLarge) as error:
             raise self._foreign(str(error)) from error
         return reply, Trip(
+            sent_at=started,
             sent_bytes=len(body),
             received_bytes=response.num_bytes_downloaded,
             network_ms=max((ended - started) * 1000 - reply.server_ms, 0),
@@ -324,7 +326,13 @@ class Remote:
         body, started = os.urandom(size_bytes), time.perf_counter()
         reply = self._ask(ProbeReply, "POST", f"{self.url}/probe", deadline, body)
         return Trip(
-            size_bytes, 0, (time.perf_counter() - started) * 1000, reply.receive_ms, 0, reply.queue_ms
+            started,
+            size_bytes,
+            0,
+            (time.perf_counter() - started) * 1000,
+            reply.receive_ms,
+            0,
+            reply.queue_ms,
         )
 
 

@@ -15,11 +15,11 @@ from benchmarks.fuzz import infer_fields
 from cloud_server.models.captured import CapturedModel
 from cloud_server.models.folders import KeptBundle
 from cutline.server_process import ServerProcess
-from dag.agreement import l2_agreement
 from dag.engines.backend import open_backend
 from dag.engines.walker import cuda as gpu
 from dag.engines.walker.lookups import CheckedLookups
 from dag.pytorch.tensors import decode_tensors
+from dag.tasks.agreement import l2_agreement
 from shared import codecs
 from shared.codecs import CODECS
 from shared.errors import LayerFailed

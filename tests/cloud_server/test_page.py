@@ -239,8 +239,8 @@ def test_a_reload_and_back_give_the_same_view(visit, served):
         page.select_option(f"#{key}", value)
     for key, value in numbers.items():
         page.fill(f"#{key}", value)
-    page.check("#keep_input")
     settled(page).select_option("#cut", BRANCHES[3])
+    page.check("#keep_input")  # a cut that is named is obeyed, though this one hides little
     values, shown = selects | numbers | {"cut": BRANCHES[3]}, settled(page).inner_text("#result")
     assert address(page) == values | {"keep_input": "true"}
 

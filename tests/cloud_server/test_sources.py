@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from cloud_server.sources import Sources
-from edge_client.pictures.sources import Frames
+from edge_client.media.sources import Frames
 from shared import wire
 from shared.errors import BadInput
 from tests.clips import write_clip

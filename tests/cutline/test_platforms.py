@@ -147,7 +147,7 @@ def test_mps_is_accepted_and_timed_only_once_it_has_finished(monkeypatch):
 def test_on_mps_alone_only_the_callers_thread_computes(server, monkeypatch, engine, kind):
     """The runner is told that its device is of this kind, and computes on the CPU."""
     threads, model = set(), zoo.tiny_model()
-    monkeypatch.setattr("edge_client.heads.base.device_kind", lambda device: kind)
+    monkeypatch.setattr("edge_client.runners.base.device_kind", lambda device: kind)
     convolve = torch.nn.Conv2d.forward
     monkeypatch.setattr(
         torch.nn.Conv2d, "forward", lambda *a: threads.add(threading.get_ident()) or convolve(*a)

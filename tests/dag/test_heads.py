@@ -11,9 +11,9 @@ from torch import nn
 
 import cutline
 from cutline.server_process import ServerProcess
-from dag.answers import View, read_answer
 from dag.bundle.reader import Bundle
 from dag.pytorch.meaning import meaning_of
+from dag.tasks.answers import View, read_answer
 from shared.errors import BadOption
 
 X = torch.zeros(1, 3, 160, 160)

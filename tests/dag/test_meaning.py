@@ -14,10 +14,10 @@ from torchvision.models import detection
 
 import cutline
 from cutline.server_process import ServerProcess
-from dag.answers import View, read_answer
 from dag.bundle.reader import Bundle
 from dag.bundle.succession import check_successor
 from dag.pytorch.meaning import meaning_of
+from dag.tasks.answers import View, read_answer
 from shared.errors import BadInput, BadOption
 from tests import zoo
 

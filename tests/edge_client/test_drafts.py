@@ -21,11 +21,7 @@ from dag.planning.costs import Machine
 from dag.planning.drafts import with_redo
 from dag.planning.planner import Planner
 from edge_client.api import open_device, patient_options, split_on
-from edge_client.routing.auditing import router_for
-from edge_client.routing.records import Size
-from edge_client.routing.setup import Setup
 from shared.calibration import Precisions
-from shared.codecs import RAW
 from shared.messages import Engine
 from shared.options import ClientOptions, Goal
 from tests import zoo
@@ -273,7 +269,7 @@ def other_kind(x):
 @pytest.mark.parametrize("own", [False, True], ids=["fetched", "hooks"])
 def test_drafts_stop_for_inputs_unlike_the_samples_and_come_back(served, model, monkeypatch, own):
     logged = []
-    monkeypatch.setattr("edge_client.routing.auditing.log", SimpleNamespace(warning=logged.append))
+    monkeypatch.setattr("edge_client.adapt.controller.log", SimpleNamespace(warning=logged.append))
     options = {"cut": CUT, "codec": "q6", "min_agreement": LEVEL, "fallback": False, "edge": f"audited {own}"}
     with cutline.connect(served.url, "tiny", model if own else None, **options) as split:
 
@@ -288,30 +284,9 @@ def test_drafts_stop_for_inputs_unlike_the_samples_and_come_back(served, model, 
         assert calls(UNSEEN)[1] > 0.3 and "resumed" in logged[-1]
 
 
-def test_doubted_drafts_are_compared_within_their_own_request_where_the_server_has_the_input(served, model):
-    with open_device(
-        served.url, "tiny", None, options := ClientOptions.of(min_agreement=LEVEL, device="cpu")
-    ) as device:
-        device.check_precisions()
-        costs = device.costs(device.measure(1))
-        quick = {
-            engine: dict.fromkeys(times, 1e-3 if engine.precision == "int8" else 9)
-            for engine, times in costs.server.times.items()
-        }
-        costs = replace(costs, server=Machine(quick, costs.server.codecs))
-        router = router_for(costs, Setup(options.goal, device.bundle.cut("input"), RAW, False))
-    assert router.choose(Size()).plan.check.redo_share < 1
-    router.learn_call([100.0] * len(costs.calibration.traits), [])
-    for one in (*router.plan.passes, *(plan.first for plan in Planner(costs, Goal()).ends())):
-        router.server_warmed(one)
-    doubted = router.choose(Size()).plan
-    assert doubted.first.trial and doubted.redoes_on_server and not doubted.redo.trial
-    assert doubted.check.redo_share == 1
-
-
 @pytest.mark.parametrize("codec", ["q6", "float16"])
 def test_audits_are_reported_and_hold_up_no_call(served, bundle, model, monkeypatch, codec):
-    monkeypatch.setattr("edge_client.routing.auditor._AUDITED_SHARE", 0.5)
+    monkeypatch.setattr("edge_client.adapt.quality.AUDITED_SHARE", 0.5)
     options = {"cut": CUT, "codec": codec, "min_agreement": LEVEL, "fallback": False, "edge": codec}
     with cutline.connect(served.url, "tiny", **options) as split:
         buffer = UNSEEN[:1].clone()

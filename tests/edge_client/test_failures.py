@@ -67,11 +67,12 @@ def test_a_timeout_does_not_lengthen_the_next_deadline(link):
 
 
 def test_nor_does_it_without_fallback(link, monkeypatch):
-    from edge_client.routing.deadlines import NO_FALLBACK
+    from edge_client.network.deadlines import NO_FALLBACK
 
-    monkeypatch.setattr("edge_client.call.NO_FALLBACK", NO_FALLBACK._replace(slack_s=0.4))
+    monkeypatch.setattr("edge_client.exchange.NO_FALLBACK", NO_FALLBACK._replace(slack_s=0.4))
     with cutline.connect(link.url, "tiny", fallback=False, **FIXED) as split:
         answered(split)
+        split._client.controller.catch_up()
         link.mode = "black_hole"
         link.requests.clear()
         for _ in range(3):
@@ -164,7 +165,7 @@ def test_a_bad_download_for_another_plan_leaves_calls_alone(server, link, fresh_
         link.canned, link.only = canned(200), lambda head: b"/files/" in head
         link.requests.clear()
         for _ in range(5):  # the server turns out so slow that every layer which fits is better run here
-            split._session.router.estimates.server.add(1e6)
+            split._client.controller.used.estimates.server.add(1e6, time.perf_counter())
         eventually(
             lambda: (
                 answered(split, zoo.image(height=24)) and any(link.only(sent) for _, sent in link.requests)

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 import cutline
-from shared.hdr import in_standard_colours
-from shared.video import picture_of
+from shared.media.hdr import in_standard_colours
+from shared.media.video import picture_of
 from shared.wire import Display
 from tests.clips import pictures, rgb, scene, trimmed, write_clip
 
@@ -93,7 +93,7 @@ def test_an_avi_with_reordered_frames_has_even_times(ends, tmp_path):
 
 
 def test_a_server_that_decodes_another_picture_does_not_answer_for_it(ends, tmp_path, monkeypatch):
-    monkeypatch.setattr("edge_client.pictures.clip.frame_checksum", lambda frame: 1)
+    monkeypatch.setattr("edge_client.media.clip.frame_checksum", lambda frame: 1)
     predictions = assert_frames(ends, write_clip(tmp_path / "clip.mp4", 8))
     assert {one.result.codec for one in predictions} == {"pixels"}
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import cutline
 from cutline.server_process import ServerProcess
-from edge_client.heads.checksums import checksum, weighted_sums
+from edge_client.runners.checksums import checksum, weighted_sums
 from tests import zoo
 
 X = torch.linspace(-1, 2, 8).view(2, 4)

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 import cutline
-from edge_client.pictures.sources import Frames
+from edge_client.media.sources import Frames
 from tests.clips import pictures, scene, write_clip
 
 
@@ -100,7 +100,7 @@ def test_a_plain_camera_is_not_decoded_until_it_stops_being_plain(tmp_path, code
 def test_a_camera_whose_frames_are_damaged_says_so_and_goes_on(split, tmp_path, monkeypatch):
     logged, clip = [], write_clip(tmp_path / "plain.ts", 120, tune="zerolatency", qp="5")
     monkeypatch.setattr(
-        "edge_client.pictures.sources.log.warning", lambda text, *args: logged.append(text % args)
+        "edge_client.media.sources.log.warning", lambda text, *args: logged.append(text % args)
     )
     parts = as_sent(clip)
     parts[42] = parts[42][:220] + bytes(60) + parts[42][280:]
@@ -136,11 +136,11 @@ def test_a_mac_camera_is_asked_for_a_rate_that_it_has_and_is_timed_out(tmp_path,
     camera = LocalCamera(clip := write_clip(tmp_path / "clip.avi", 9, "mpeg4"), frames=5)
     expected, logged = pictures(clip)[:5], []
     monkeypatch.setattr("av.open", camera.open)
-    monkeypatch.setattr("edge_client.pictures.container.sys.platform", "darwin")
-    monkeypatch.setattr("edge_client.pictures.container.SILENCE_S", 0.2)
+    monkeypatch.setattr("edge_client.media.container.sys.platform", "darwin")
+    monkeypatch.setattr("edge_client.media.container.SILENCE_S", 0.2)
     frames = Frames(0, None)
     monkeypatch.setattr(
-        "edge_client.pictures.sources.log.warning", lambda *args: (logged.append(args[2]), frames.close())
+        "edge_client.media.sources.log.warning", lambda *args: (logged.append(args[2]), frames.close())
     )
     np.testing.assert_array_equal([one.image() for one in frames], expected)
     assert logged == ["it was silent for 0.2 s"] and camera.opened[0]["format"] == "avfoundation"

@@ -32,7 +32,7 @@ FOLLOWERS = {
 
 @pytest.fixture(autouse=True)
 def _quick_reports(monkeypatch):
-    monkeypatch.setattr("edge_client.reporter.REPORT_EVERY_S", 0.2)
+    monkeypatch.setattr("edge_client.client.REPORT_EVERY_S", 0.2)
 
 
 @pytest.fixture
@@ -169,7 +169,7 @@ def test_a_version_that_does_not_suit_is_declined_once_and_the_next_is_followed(
         with pytest.raises(WeightsMismatch):
             split(X)
         operator.roll_out(tiny)
-        eventually(lambda: split._session.remote.follows and split._session.router.health.state == "up")
+        eventually(lambda: split._session.remote.follows and not split._client.controller.used.health.outage)
         operator.roll_out(retrained)
         operator.http.post("/models/tiny/unload")
         eventually(lambda: version_of(split) == retrained.fingerprint)
@@ -224,7 +224,7 @@ def test_a_stand_in_names_each_answer_with_its_own_versions_labels(operator, tin
 
 def test_a_split_that_is_collected_on_its_own_thread_closes(operator, retrained, monkeypatch):
     fetch, kept = Versions.fetch_new, [cutline.connect(operator.url, "tiny", cut="input", codec="raw")]
-    thread = kept[0]._servers.used.upkeep._thread
+    thread = kept[0]._client._thread
     monkeypatch.setattr(Versions, "fetch_new", lambda *given: (kept.clear(), fetch(*given))[1])
     operator.roll_out(retrained)
     eventually(lambda: not thread.is_alive())

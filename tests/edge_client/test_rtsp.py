@@ -73,7 +73,7 @@ def camera(port, clip, **how):
 def test_a_camera_is_answered_from_its_packets_and_reopened_when_it_drops(server, clip, port, monkeypatch):
     logged, expected = [], pictures(clip)
     monkeypatch.setattr(
-        "edge_client.pictures.sources.log.warning", lambda text, *args: logged.append(text % args)
+        "edge_client.media.sources.log.warning", lambda text, *args: logged.append(text % args)
     )
     with (
         gateway(server.port) as front,

@@ -39,6 +39,14 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def replicas(split):
+    return split._client.controller.replicas
+
+
+def is_up(replica):
+    return replica.session.bundle and not replica.health.outage
+
+
 def in_use(split):
     return split._session.remote.url
 
@@ -54,9 +62,7 @@ def test_killing_either_server_loses_no_call(pair, tiny, options):
     ):
         for index in range(300):
             if index in (100, 200):
-                zoo.eventually(
-                    lambda: split(zoo.image()) is not None and all(one.is_up for one in split._servers.every)
-                )
+                zoo.eventually(lambda: split(zoo.image()) is not None and all(map(is_up, replicas(split))))
                 (victim,) = (one for one in pair if one.url == in_use(split))
                 victim.close()
             if index == 150:
@@ -88,10 +94,7 @@ def test_it_runs_locally_only_when_none_answers_and_says_so_once(pair, said):
         cutline.connect([first.url, second.url], "tiny", **REMOTE) as split,
     ):
         links = sorted((first, second), key=lambda link: link.url != in_use(split))
-        assert (
-            links[0].url == in_use(split)
-            and len({id(one.session.runner) for one in split._servers.every}) == 1
-        )
+        assert links[0].url == in_use(split) and len({id(one.session.runner) for one in replicas(split)}) == 1
         links[0].mode = "black_hole"
         assert (
             not any(split.run(zoo.image()).ran_locally for _ in range(20))
@@ -107,8 +110,7 @@ def test_it_runs_locally_only_when_none_answers_and_says_so_once(pair, said):
 
 
 def test_the_nearer_server_is_used_and_calls_move_when_that_changes(pair, monkeypatch, said):
-    monkeypatch.setattr("edge_client.servers._PATIENCE_S", 0.2)
-    monkeypatch.setattr("edge_client.jobs._SPARE_EVERY_S", 0.2)
+    monkeypatch.setattr("edge_client.adapt.controller.CONTACT_S", 0.2)
     far, near = (Scenario(name, LINKS[name]) for name in ("4g", "lan"))
     with (
         through(pair[0].url, far) as (first, one),
@@ -132,7 +134,7 @@ def test_a_server_that_starts_later_is_found(tiny, fresh_home, model):
         cutline.connect([f"127.0.0.1:{port}", present.url], "tiny", model, fallback=False, **REMOTE) as split,
         ServerProcess(tiny.folder, port=port) as late,
     ):
-        zoo.eventually(lambda: split(zoo.image()) is not None and split._servers.every[0].is_up)
+        zoo.eventually(lambda: split(zoo.image()) is not None and is_up(replicas(split)[0]))
         present.close()
         assert not any(split.run(zoo.image()).ran_locally for _ in range(2)) and in_use(split) == late.url
 

@@ -11,7 +11,7 @@ import torch
 import cutline
 from benchmarks.faults import FaultyLink
 from cutline.server_process import ServerProcess
-from edge_client.routing.sharing import MAX_IN_FLIGHT
+from edge_client.adapt.sharing import MAX_IN_FLIGHT
 from edge_client.stream import Stream
 from tests import zoo
 from tests.edge_client.links import canned, larger_than

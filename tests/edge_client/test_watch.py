@@ -18,7 +18,9 @@ from PIL import Image
 from torch import nn
 
 import cutline
+from cutline.measure.links import Scenario, through
 from cutline.server_process import ServerProcess
+from shared.options import LINKS, Link
 from tests import zoo
 from tests.clips import pictures, scene, write_clip
 from tests.edge_client.gateway import gateway
@@ -204,7 +206,7 @@ def test_cameras_that_share_a_client_each_get_their_own_answers(remote, local, t
 
 
 def test_keyframes_that_are_too_far_apart_leave_the_decoding_to_the_device(remote, local, clip, monkeypatch):
-    monkeypatch.setattr("edge_client.pictures.packets.MAX_PACKETS", 8)
+    monkeypatch.setattr("edge_client.media.packets.MAX_PACKETS", 8)
     predictions = list(remote.watch(clip))
     assert_answers(predictions, pictures(clip), local)
     assert [predictions[index].result.codec for index in (0, -1)] == ["source", "pixels"]
@@ -308,3 +310,21 @@ def test_no_error_shows_a_cameras_password(local, given):
         with pytest.raises(cutline.CutlineError, match=r"rtsp://127.0.0.1:1") as raised:
             next(use(address))
         assert "s3cret" not in "".join(traceback.format_exception(raised.value))
+
+
+def test_a_link_that_a_video_has_filled_is_not_taken_for_dead_and_carries_each_packet_once(server, tmp_path):
+    def bursts(index):
+        noise = np.random.default_rng(index).integers(0, 256, (96, 128, 3), dtype=np.uint8)
+        return noise if 20 <= index < 50 else scene(0, 96, 128)
+
+    path = write_clip(tmp_path / "bursts.mp4", 60, draw=bursts, g="60", bf="0", qp="20", sc_threshold="0")
+    with (
+        through(server.url, Scenario("wifi", LINKS["wifi"])) as (url, proxy),
+        cutline.connect(url, "tiny", **SOURCE) as split,
+    ):
+        for _ in range(3):
+            split.predict(scene(0))
+        proxy.reshape(Scenario("slow", Link(bandwidth_mbps=0.6, rtt_ms=100)).shaping)
+        results = [one.result for one in split.watch(path)]
+    assert not any(one.fallback for one in results)
+    assert sum(one.bytes_sent for one in results) < path.stat().st_size + 60 * 450

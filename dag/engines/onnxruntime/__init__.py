@@ -85,7 +85,7 @@ class OnnxBackend(Backend):
 
     def _trusted_session(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
         """Only ONNX Runtime on a CPU was tested operator by operator, so whatever else runs the graph is held to it."""
-        session = self._session(given, wanted, precision)
+        session = self.unchecked_part(given, wanted, precision)
         if (self.name, device_kind(self.device)) == (OnnxBackend.name, "cpu"):
             return session
         trusted = OnnxBackend(self.bundle, "cpu", self.calibration)
@@ -93,8 +93,8 @@ class OnnxBackend(Backend):
         example = [leaf.shape for leaf in self.bundle.example_inputs()]
         compared = ComparedPart(
             session,
-            lambda other: session if other == precision else self._session(given, wanted, other),
-            partial(trusted._session, given, wanted),
+            lambda other: session if other == precision else self.unchecked_part(given, wanted, other),
+            partial(trusted.unchecked_part, given, wanted),
             precision if precision in trusted.precisions else FLOAT32,
             example,
         )
@@ -102,7 +102,7 @@ class OnnxBackend(Backend):
             compared.accept(example)
         return compared
 
-    def _session(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
+    def unchecked_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
         """A session loads as a whole, so its load time is shared out by weight."""
         from dag.engines.onnxruntime.session import OnnxPart, Program
 

@@ -29,7 +29,7 @@ from dag.engines.onnxruntime.session import (
     int8_saturates,
     weight_reader,
 )
-from dag.engines.onnxruntime.tokens import drop_unread_tokens
+from dag.engines.onnxruntime.unread_tokens import drop_unread_tokens
 from dag.engines.onnxruntime.uses import inputs_of
 from dag.graph.nodes import Value
 from shared.calibration import FLOAT32, INT7, INT8

@@ -60,7 +60,7 @@ class OpenVinoBackend(OnnxBackend):
             )
         return super().part(given, wanted, precision)
 
-    def _session(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> OpenVinoPart:
+    def unchecked_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> OpenVinoPart:
         from dag.engines.openvino.session import OpenVinoPart
 
         ranges = self._ranges(precision)
@@ -70,7 +70,7 @@ class OpenVinoBackend(OnnxBackend):
         return part
 
     def time_layers(self, wanted: Sequence[Value], precision: str, runs: int) -> Runs:
-        part, inputs = self._session(self.bundle.inputs, wanted, precision), self.example()
+        part, inputs = self.unchecked_part(self.bundle.inputs, wanted, precision), self.example()
         return [part.layer_times(inputs) for _ in range(runs)]
 
     def calibrate(self, samples: Sequence[Sequence[Any]]) -> Sequence[str]:

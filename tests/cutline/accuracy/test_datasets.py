@@ -7,7 +7,7 @@ import torchvision
 from cutline.accuracy.classes import Classes
 from cutline.accuracy.datasets import read_dataset, read_training_split
 from shared.errors import BadInput
-from shared.preprocess import Preprocess
+from shared.media.preprocess import Preprocess
 
 ANIMALS = Classes(4, ["tench, Tinca tinca", "great white shark", "crane", "crane"])
 

@@ -12,7 +12,7 @@ from cutline.calibration.cuts import promising_cuts
 from cutline.calibration.flips import FlipTally, margins_of
 from cutline.server_process import ServerProcess
 from dag.bundle.tasks import Evidence, decide
-from dag.scores import named_tensors
+from dag.tasks.scores import named_tensors
 from tests import zoo
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from cutline.models.example import PHOTO
 from cutline.server_process import ServerProcess
-from shared.photos import preprocessed
+from shared.media.photos import preprocessed
 from tests import zoo
 
 

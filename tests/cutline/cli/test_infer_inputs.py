@@ -17,7 +17,7 @@ from cutline.files.inputs import expand, is_video
 from cutline.models.example import PHOTO
 from cutline.server_process import ServerProcess
 from shared.errors import BadInput
-from shared.photos import read_photo
+from shared.media.photos import read_photo
 from tests.clips import scene, write_clip
 
 

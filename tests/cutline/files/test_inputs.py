@@ -4,8 +4,8 @@ from PIL import Image
 
 from cutline.files.inputs import expand, read_input
 from shared.errors import BadInput
-from shared.photos import read_photo
-from shared.preprocess import Preprocess
+from shared.media.photos import read_photo
+from shared.media.preprocess import Preprocess
 
 
 def test_a_folder_becomes_its_inputs_in_order(tmp_path):
@@ -48,7 +48,7 @@ def test_every_mode_becomes_rgb(tmp_path, name, mode, colour, options, expected)
 
 
 def test_the_pixel_limit_is_stated(tmp_path, monkeypatch):
-    monkeypatch.setattr("shared.photos.MAX_PIXELS", 2_000_000)
+    monkeypatch.setattr("shared.media.photos.MAX_PIXELS", 2_000_000)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
     Image.new("1", (2000, 1000)).save(tmp_path / "fits.png")
     Image.new("1", (2000, 1001)).save(tmp_path / "over.png")

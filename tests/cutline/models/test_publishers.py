@@ -15,7 +15,7 @@ from cutline.models.example import PHOTO, example_for, preprocess_for
 from cutline.models.sources import load_model
 from cutline.server_process import ServerProcess
 from shared.errors import BadInput, BadOption, UnknownModel
-from shared.photos import photo_array
+from shared.media.photos import photo_array
 
 PETS = {"id2label": {0: "cat", 1: "dog", 2: "hen"}, "initializer_range": 0.5}
 TINY = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}

@@ -13,8 +13,8 @@ from torchvision.transforms import v2
 
 from cutline.models.transforms import describe, override
 from shared.errors import BadOption
-from shared.photos import preprocessed, read_photo
-from shared.preprocess import Preprocess
+from shared.media.photos import preprocessed, read_photo
+from shared.media.preprocess import Preprocess
 
 NORM = ((0.4, 0.5, 0.6), (0.2, 0.3, 0.25))
 BASE = Preprocess(size=(224, 224), resize=256, mean=NORM[0], std=NORM[1])

@@ -11,13 +11,8 @@ from dag.planning.costs import Costs, Machine, Payload
 from dag.planning.planner import Planner
 from dag.planning.report import make_plan
 from dag.planning.timing import Conditions
-from edge_client.network.remote import Trip
-from edge_client.routing.auditing import router_for
-from edge_client.routing.records import Record, Size
-from edge_client.routing.setup import Setup
 from shared.calibration import Calibration, Drift, Precisions, Threshold, Trial
-from shared.errors import Unavailable
-from shared.messages import CodecSpeed, Engine
+from shared.messages import Engine
 from shared.options import Goal, Link
 
 GRAPH = Graph({"input": [], "a": [("input", 0)], "b": [("a", 0)], "output": [("b", 0)]})
@@ -152,61 +147,6 @@ def test_a_slower_device_sends_its_work_away():
     assert next(c for c in slower.runners_up if c.cut == "output").predicted_ms.total == 1000
 
 
-def router_with(*trials, mbps):
-    clock = [0.0]
-    router = router_for(costs_with(*trials), Setup(Goal(min_agreement=0.99)), lambda: clock[0])
-    router.learn_probe(0, Trip(0, 0, 10, 0, 0), 0)
-    router.learn_probe(100_000, Trip(100_000, 0, 10 + 800 / mbps, 800 / mbps, 0), 0)
-    for one in router.first_plan().passes:
-        router.server_warmed(one, Trip(0, 0, 10, 0, 0))
-
-    def call():
-        clock[0] += 1
-        decision = router.choose(Size())
-        router.learn(Record(decision))
-        return decision.plan
-
-    return router, call
-
-
-def test_errors_that_grow_raise_the_margin_then_end_the_drafting_and_it_comes_back():
-    router, _ = router_with(LOCAL, mbps=1)
-
-    def calls(count, times_the_usual_error):
-        for _ in range(count):
-            decision = router.choose(Size())
-            router.learn(Record(decision))
-            if decision.plan.first.trial:
-                router.learn_comparison(decision.plan, [times_the_usual_error * LOCAL.usual_error], 1, True)
-            router.follow_drift()
-        return router.plan
-
-    usual = calls(50, 1).check.margin
-    assert calls(50, 1.6).check.margin > 1.6 * usual
-    assert calls(50, 40).first.trial is None and not router.audited().drafting
-    assert calls(300, 1).check.margin == usual and router.audited().drafting
-
-
-@pytest.mark.parametrize("times_the_usual_error", [1, 1.6])
-def test_drafts_stop_while_nearly_every_margin_is_just_below_the_threshold(times_the_usual_error):
-    router, _ = router_with(LOCAL, mbps=1)
-    router.auditor.calibration.close_margin = 0.2
-
-    def drafted_share(margin):
-        drafted = []
-        for _ in range(200):
-            router.learn(Record(decision := router.choose(Size())))
-            router.learn_call([], [margin])
-            drafted.append(decision.plan.first.trial is not None)
-            if drafted[-1]:
-                router.learn_comparison(decision.plan, [times_the_usual_error * LOCAL.usual_error], 1, True)
-            router.follow_drift()
-        return sum(drafted[100:]) / 100
-
-    assert drafted_share(0.19) <= 0.05
-    assert drafted_share(3) == 1
-
-
 @pytest.mark.parametrize("drift", [Drift(), Drift(1.7, 2.2), Drift(5, 40)], ids=str)
 def test_a_recalibrated_planner_plans_as_a_new_one_would(drift):
     costs, goal = costs_with(LOCAL, REMOTE, trial("a", "q4", 9000)), Goal(min_agreement=0.99)
@@ -219,21 +159,3 @@ def test_a_recalibrated_planner_plans_as_a_new_one_would(drift):
     (new := copy.copy(old)).recalibrate(calibration)
     assert findings(new) == findings(Planner(replace(costs, calibration=calibration), goal))
     assert findings(old) == before
-
-
-def test_an_audit_does_not_fill_a_slow_idle_link_with_raw_tensors():
-    router, _ = router_with(LOCAL, mbps=1)
-    codecs = {"zstd": CodecSpeed(encode_ms_per_mb=30)}
-    router.costs = replace(router.costs, device=Machine(router.costs.device.times, codecs))
-    router.learn_payloads({("input", 0): Payload(600_000, {"zstd": 90_000})})
-    router.server_warmed(Planner(router.costs, Goal()).ends()[-1].first)
-    audit = router.choose_audit(router.choose(Size()), is_aside=True).plan.first
-    assert (audit.cut, audit.codec.name) == ("input", "zstd")
-
-
-def test_without_the_server_the_device_drafts_by_itself():
-    router, call = router_with(LOCAL, REMOTE, mbps=80)
-    assert call().first.precisions == Precisions(server="int8")
-    router.server_failed(Unavailable("Gone."))
-    alone = call()
-    assert (alone.first.cut, alone.first.precisions.device, alone.redo.cut) == ("output", "int8", "output")

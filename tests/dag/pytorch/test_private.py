@@ -38,7 +38,7 @@ def test_the_layers_below_torch_answer_the_example_without_it(tiny):
     code = """
 import sys, pathlib, numpy
 sys.modules["torch"] = None
-import dag.planning.report, dag.tables.costs, edge_client.call, edge_client.routing.router
+import dag.planning.report, dag.tables.costs, edge_client.call, edge_client.adapt.controller
 from dag.bundle.reader import Bundle
 from dag.engines.onnxruntime.graph import OnnxGraph
 from dag.engines.onnxruntime.session import OnnxPart

@@ -1,0 +1,1 @@
+"""Learning from calls, and choosing the server and the plan of the next ones."""

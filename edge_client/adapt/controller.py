@@ -1,0 +1,284 @@
+"""The one controller: it learns from calls, plans, chooses the server, and starts the background jobs."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from dag.planning.plan import Plan
+from edge_client.adapt.choice import HORIZON_S, Challenger
+from edge_client.adapt.estimates import TIMED_BYTES
+from edge_client.adapt.health import Backoff
+from edge_client.adapt.payloads import PackedSizes
+from edge_client.adapt.records import REFUSALS, Record, Use
+from edge_client.adapt.replica import Replica
+from edge_client.adapt.route import MARGIN, Route
+from edge_client.jobs import Jobs
+from edge_client.session import Session
+from shared.errors import CutlineError
+from shared.logs import BoundedLog
+from shared.messages import Audited
+
+log = logging.getLogger("cutline")
+
+STEP_S = 1.0  # between steps, while calls are made
+ACTIVE_S = 60.0  # with no call for this long, nothing is sent
+CONTACT_S = 5.0  # between reports, and between the pings of a server whose link needs no other probe
+_TIME_SHARE = 0.005  # of the device's time, for searches. Measuring inputs gets as much.
+_PROBE_BYTES_PER_S, _MOST_PROBE_BYTES = 8_000, 64_000
+_HEADER_BYTES = 500  # a generous figure for one request and its reply
+
+
+class Controller:
+    """Calls read `routes` and `post` records. All else happens in `step`, which does no I/O and starts jobs for that."""
+
+    def __init__(
+        self, replicas: Sequence[Replica], jobs: Jobs, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        """A later replica is used first only if it is clearly faster."""
+        self.replicas, self.jobs, self._clock = list(replicas), jobs, clock
+        self.used = next((one for one in replicas if one.session.bundle), replicas[0])
+        self.routes: dict[Use, tuple[Route, ...]] = {}  # in the order in which to try them
+        self.counts: dict[str, Counter[str]] = defaultdict(Counter)  # of calls, by the server's address
+        self.called_at = clock()
+        self.use: Use = "call"  # of the last call
+        self._uses: set[Use] = set()
+        self._records: deque[tuple[Session, Record]] = deque()
+        self._lock, self._is_asleep, self._log = threading.RLock(), True, BoundedLog()
+        self._challenger, self._making = Challenger(), Backoff(ACTIVE_S)
+        self._sample: list[Any] | None = None  # a call's arrays, which are still to be measured
+        self._packed: PackedSizes | None = None
+        self._search_at = self._sample_at = self._noted_at = self._stepped_at = -math.inf
+        self._probed_at = dict.fromkeys(range(len(replicas)), clock())
+        self._paid_at = clock()  # when the probes so far will have used up no more than their budget
+        self._is_local = bool(self.used.health.outage)
+        self._drafts_have_stopped = False
+        other, cost = self._rival()
+        self.used = other if other and cost < MARGIN * self.used.cost("call") else self.used
+        self.expect("call")
+
+    # What calls use
+
+    def post(self, session: Session, record: Record) -> None:
+        """Queues a record. Only a failed request and the alarm that the inputs have changed act at once."""
+        self._records.append((session, record))
+        if record.has_alarm or any(attempt.error for attempt in record.attempts):
+            self.catch_up()
+        elif self._is_asleep or any(one.agreement is not None for one in record.comparisons):
+            self.jobs.wake()
+
+    def takes_sample(self) -> bool:
+        """Whether a call's record is to hold its arrays, which it must then do."""
+        if is_due := self._clock() >= self._sample_at:
+            self._sample_at = math.inf
+        return is_due
+
+    def expect(self, use: Use) -> None:
+        """Makes the routes for calls of this kind, if there are none yet."""
+        if use not in self.routes:
+            with self._lock:
+                self._uses.add(use)
+                self.catch_up()
+
+    def catch_up(self) -> None:
+        """Makes new routes now, from all that has happened. It searches for nothing, since a call may be waiting."""
+        with self._lock:
+            self._learn()
+            self._plan(may_search=False)
+        self.jobs.wake()
+
+    def audited(self, replica: Replica) -> Audited | None:
+        with self._lock:
+            is_drafting = bool(replica.last_pass and replica.last_pass.trial)
+            return replica.auditor.report(is_drafting) if replica.auditor else None
+
+    def replace(self, old: Replica, new: Replica) -> None:
+        """Puts another version of the model in the place of a server's present one."""
+        with self._lock:
+            self._learn()
+            self.replicas[self.replicas.index(old)], new.size = new, old.size
+            self.used, self._packed = new if old is self.used else self.used, None
+            self.catch_up()
+
+    # The step
+
+    def step(self) -> float:
+        """Learns, plans and starts jobs. Returns the seconds until the next step, unless something happens before."""
+        with self._lock:
+            self._learn()
+            self._measure_inputs()
+            self._plan(may_search=self.called_at > self._search_at)
+            now_s = self._clock()
+            due_at = min(self._start_jobs(place, now_s) for place in range(len(self.replicas)))
+            self._is_asleep = now_s - self.called_at >= STEP_S
+            return min(due_at - now_s, math.inf if self._is_asleep and not self._records else STEP_S)
+
+    def _learn(self) -> None:
+        now_s = self._clock()
+        # Calls are slower beside this work. Taking that for a slower machine would ask for yet another plan.
+        is_quiet = self.jobs.last_busy_at("make", "audit") < self._stepped_at
+        self._stepped_at = now_s
+        while self._records:
+            session, record = self._records.popleft()
+            self.called_at, self._sample = now_s, record.sample or self._sample
+            for replica in (one for one in self.replicas if one.session is session):
+                replica.learn(record, is_quiet)
+                self._note_fallback(replica, record)
+            if record.is_answered:
+                counts = {"calls": 1, "fallbacks": record.fallback is not None, "redos": record.redone}
+                self.counts[session.remote.url].update(counts)
+                self.use = record.use
+
+    def _measure_inputs(self) -> None:
+        started, session, leaves, self._sample = self._clock(), self.used.session, self._sample, None
+        if leaves and session.bundle and session.setup.adaptive:
+            self._packed = self._packed or PackedSizes(session.bundle)
+            changed = self._packed.add(self.used.costs, leaves)
+            for one in self.replicas if changed else ():
+                if one.session.runner is session.runner and one.session.bundle:
+                    one.learn_payloads(changed)
+        if leaves:
+            self._sample_at = self._clock() + max((self._clock() - started) / _TIME_SHARE, CONTACT_S)
+
+    def _plan(self, may_search: bool) -> None:
+        started, used = self._clock(), self.used
+        for one in self.replicas:
+            one.size, one.is_spare = used.size, one is not used
+            one.estimates.device, one.estimates.decoding = used.estimates.device, used.estimates.decoding
+            one.update(may_search)
+            for use in self._uses:
+                one.replan(use, may_search and use == self.use)
+        if may_search:
+            self._search_at = started + (self._clock() - started) / _TIME_SHARE
+        self._choose_server()
+        order = [self.used, *self._others()]
+        is_making = self.jobs.last_busy_at("make") == math.inf
+        self.routes = {use: tuple(one.route(use, is_making) for one in order) for use in self._uses}
+        self._note_drafts()
+
+    def _others(self) -> list[Replica]:
+        """The servers that calls do not go to, with the best first."""
+        others = (one for one in self.replicas if one is not self.used and one.session.bundle)
+        return sorted(others, key=lambda one: (bool(one.health.outage), one.cost(self.use)))
+
+    def _rival(self) -> tuple[Replica | None, float]:
+        """The best of those, and the cost of a call through it. That is infinite if calls would not reach it."""
+        other = next(iter(self._others()), None)
+        is_open = other and not (other.health.outage or other.choices[self.use].plan.first.local)
+        return other, other.cost(self.use) if other and is_open else math.inf
+
+    def _choose_server(self) -> None:
+        used, (other, cost) = self.used, self._rival()
+        if other is None:
+            return
+        if (outage := used.health.outage) and not (other.health.outage and used.session.bundle):
+            why = outage.why
+        # Only calls show how busy a server is, so a move is a risk, which counts as a whole horizon.
+        elif self._challenger.pays(id(other), cost, used.cost(self.use), HORIZON_S, self._clock()):
+            why = "It is predicted to be faster."
+        else:
+            return
+        if other.session.runner is not used.session.runner:
+            used.session.runner.make_room()
+        self.used, used.is_spare, other.is_spare = other, True, False
+        self._log.warning("Calls now go to %s. %s", other.session.remote.url, why)
+
+    # The log
+
+    def _note_fallback(self, replica: Replica, record: Record) -> None:
+        """Says when the device starts and stops answering by itself. A call that began before the last line is no news."""
+        is_local = record.fallback is not None
+        is_news = record.is_answered and is_local != self._is_local and record.started > self._noted_at
+        if is_news and (is_local or not replica.health.outage):
+            self._is_local, self._noted_at = is_local, record.started if is_local else self._clock()
+            if is_local:
+                self._log.warning("This device now answers by itself. %s", record.fallback)
+            else:
+                self._log.warning("This device is back on the server at %s.", replica.session.remote.url)
+
+    def _note_drafts(self) -> None:
+        audits = self.routes[self.use][0].audits
+        if audits and not audits.is_doubted and audits.has_stopped != self._drafts_have_stopped:
+            self._drafts_have_stopped = audits.has_stopped
+            log.warning(
+                "Drafts have stopped, since the inputs are unlike the calibration's. Answers are exact meanwhile."
+                if audits.has_stopped
+                else "Drafts have resumed."
+            )
+
+    # Jobs
+
+    def _start_jobs(self, place: int, now_s: float) -> float:
+        """Starts whatever one server is due, and returns when it will next be due something."""
+        replica = self.replicas[place]
+        if now_s - self.called_at > ACTIVE_S or not replica.session.bundle:
+            return math.inf
+        if replica.health.outage:
+            due_at, size_bytes = replica.health.look_at, TIMED_BYTES * (now_s >= self._paid_at)
+        elif now_s - self.called_at >= STEP_S:
+            return math.inf
+        else:
+            if now_s >= self._making.until and (plan := replica.wanted(self.use)):
+                self.jobs.start("make", partial(self._make, replica, plan))
+            due_at, size_bytes = self._next_probe(place, now_s)
+        if now_s < due_at:
+            return due_at
+        if self.jobs.start(f"probe {place}", partial(self._probe, replica, size_bytes)):
+            spent_bytes = _HEADER_BYTES + (size_bytes + _HEADER_BYTES) * bool(size_bytes)
+            self._probed_at[place] = now_s
+            self._paid_at = max(self._paid_at, now_s) + spent_bytes / _PROBE_BYTES_PER_S
+        return math.inf
+
+    def _next_probe(self, place: int, now_s: float) -> tuple[float, int]:
+        """When to probe a server that is up, and with how many bytes. A link that calls use gets only pings."""
+        replica, probed_at = self.replicas[place], self._probed_at[place]
+        choice, estimates = replica.choices[self.use], replica.estimates
+        if self.called_at <= probed_at or not replica.session.setup.watches_link:
+            return math.inf, 0
+        is_idle = replica.is_spare or choice.plan.first.local
+        if not is_idle and self.use != "call":  # a ping would only time the stream's own frames
+            return math.inf, 0
+        if not (is_idle and choice.could_use_server):
+            return probed_at + CONTACT_S, 0
+        # A surprise may borrow a step's worth of the budget, so that the next probe soon confirms it or not.
+        paid_at = self._paid_at - STEP_S * estimates.is_surprised
+        due_at = probed_at + CONTACT_S if replica.is_spare else paid_at
+        return due_at, replica.probe_bytes(_MOST_PROBE_BYTES)
+
+    def _probe(self, replica: Replica, size_bytes: int) -> None:
+        """A ping comes first, since it tells a dead link from a slow one."""
+        try:
+            if replica.health.outage:
+                replica.look(size_bytes)
+                replica.session.share_profile()
+            else:
+                for one in sorted({0, size_bytes}):
+                    replica.probe(one)
+        except CutlineError as error:
+            replica.lose(error)
+
+    def _make(self, replica: Replica, plan: Plan) -> None:
+        """Has both ends make a plan's engines before any call uses it. Calls do not depend on this."""
+        session = replica.session
+        try:
+            self.catch_up()  # so that calls are patient with the server meanwhile
+            replica.fetch(plan)
+            if session.runner.frugal:  # the old layers are about to go, so calls must not ask for them again
+                with self._lock:
+                    for choice in replica.choices.values():
+                        choice.plan, choice.ready = plan, ()
+                    self.catch_up()
+            session.load(plan, replica.size, replica.is_spare)
+            self._making.reset()
+        except CutlineError as error:
+            if not session.remote.closed.is_set():
+                log.info("The cut %s could not be made ready: %s", plan.first.cut, error)
+            self._making.fail(self._clock())
+            if isinstance(error, REFUSALS):
+                replica.lose(error)

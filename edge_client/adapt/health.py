@@ -1,0 +1,87 @@
+"""Whether a server is worth a call, and when to look for one that is not."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from dag.planning.plan import Pass
+from shared.errors import CutlineError, DeadlineExceeded
+
+_FIRST_PAUSE_S = 0.25
+
+
+class Backoff:
+    """A pause before the next try, which doubles with each failure in a row."""
+
+    def __init__(self, longest_s: float) -> None:
+        self._longest_s = longest_s
+        self.reset()
+
+    def reset(self) -> None:
+        self.pause_s, self.until = 0.0, -math.inf
+
+    def fail(self, now_s: float) -> None:
+        self.pause_s = min(2 * self.pause_s or _FIRST_PAUSE_S, self._longest_s)
+        self.until = now_s + self.pause_s
+
+
+class Outage(NamedTuple):
+    """Why a server is not used. It holds no exception, since a traceback would hold its call's tensors."""
+
+    kind: type[CutlineError]
+    why: str
+    is_refusal: bool  # calls then raise it, since a local answer would hide it
+    not_before: float  # from the server's Retry-After
+
+
+class Health:
+    """A server is lost when a request fails. It is back when it answers a call, or a look finds its engines ready."""
+
+    def __init__(self) -> None:
+        self.outage: Outage | None = None
+        self.engines: frozenset[tuple[str, str]] = (
+            frozenset()
+        )  # the cut and precision of each that it has made
+        # A server may pass every look and still fail calls. Each of those costs a deadline, so its pause grows longer.
+        self._looks, self._calls, self._look_at = Backoff(1), Backoff(4), -math.inf
+
+    @property
+    def is_silent(self) -> bool:
+        return bool((outage := self.outage) and outage.kind is DeadlineExceeded)
+
+    @property
+    def look_at(self) -> float:
+        """When to look for the server. It is infinite while that is up."""
+        return max(self._look_at, outage.not_before) if (outage := self.outage) else math.inf
+
+    def has_engine(self, one: Pass) -> bool:
+        return one.server is None or (one.cut, one.server.precision) in self.engines
+
+    def made_engine(self, one: Pass) -> None:
+        self.engines |= {(one.cut, one.precisions.server)}
+
+    def found(self) -> None:
+        self.outage = None
+        self._looks.reset()
+
+    def answered(self, one: Pass) -> None:
+        self.found()
+        self.made_engine(one)
+        self._calls.reset()
+
+    def call_failed(self, error: CutlineError, now_s: float) -> None:
+        if not self.outage:
+            self._look_at = now_s + self._calls.pause_s
+            self._calls.fail(now_s)
+        self._lose(error, now_s, is_refusal=False)
+
+    def look_failed(self, error: CutlineError, now_s: float, is_refusal: bool) -> None:
+        self._looks.fail(now_s)
+        self._look_at = self._looks.until
+        self._lose(error, now_s, is_refusal)
+
+    def _lose(self, error: CutlineError, now_s: float, is_refusal: bool) -> None:
+        not_before = now_s + (getattr(error, "retry_after_s", None) or 0)
+        not_before = max(not_before, self.outage.not_before if self.outage else -math.inf)
+        self.outage, self.engines = Outage(type(error), str(error), is_refusal, not_before), frozenset()

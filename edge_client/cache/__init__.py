@@ -1,0 +1,1 @@
+"""The files of served models that a device keeps on its disk."""

@@ -1,0 +1,98 @@
+"""A picture that is decoded only if the device needs its pixels, and that may be sent as it came instead."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from shared import wire
+from shared.media.metadata import PHOTO_FORMATS, bare_photo
+from shared.media.photos import Photo, peek, read_photo
+
+PACKET_SHARE = 0.2  # of a picture's decoding and resizing, for each further packet on the way to it
+_MAX_FILE_BYTES = 64 * 2**20
+
+
+class Offer(NamedTuple):
+    """What the planner needs to weigh sending a picture's source."""
+
+    size: tuple[int, int]  # its upright height and width
+    size_bytes: float
+    pixels: float  # to decode
+
+
+# Sends a source, and takes the bytes of other requests under way that the server needs first.
+Send = Callable[[wire.Source, int], wire.Reply]
+
+
+class Picture:
+    """One that has no source to send."""
+
+    index: int | None = None
+    time_s: float | None = None
+
+    def __init__(self, read: Callable[[], Image.Image], name: str = "The photo") -> None:
+        self._read, self.name = read, name
+
+    def decode(self) -> Image.Image:
+        """For the model."""
+        return self._read()
+
+    def image(self) -> Image.Image:
+        """For the user, who asks later and may draw on it."""
+        return self._read()
+
+    def thumbnail(self) -> np.ndarray:
+        """Its red, green and blue planes, averaged over cells of 4 by 4 pixels."""
+        return np.asarray(self.decode().reduce(4)).transpose(2, 0, 1)
+
+    def offer(self) -> Offer | None:
+        return None
+
+    def send(self, server: str, send: Send) -> wire.Reply:
+        """Sends the source that it has offered."""
+        raise NotImplementedError
+
+    def refused(self) -> None:
+        """The server would not decode it, though the device can."""
+
+    def done(self) -> None:
+        """Its call has ended."""
+
+
+class PhotoFile(Picture):
+    def __init__(self, file: bytes, name: str) -> None:
+        super().__init__(lambda: read_photo(file, name=name), name)
+        self._file, self._peeked = file, peek(file, PHOTO_FORMATS)
+
+    def offer(self) -> Offer | None:
+        return self._peeked and Offer(size := self._peeked[0], len(self._file), size[0] * size[1])
+
+    def send(self, server: str, send: Send) -> wire.Reply:
+        assert self._peeked is not None
+        try:
+            bare = bare_photo(self._file)
+        except ValueError as error:
+            raise wire.BadSource(f"{self.name} cannot be sent as it is: {error}.") from error
+        return send(wire.Source([bare], self._peeked[1]), 0)
+
+    def refused(self) -> None:
+        self._peeked = None
+
+
+def picture_from(photo: Photo) -> Picture:
+    """It is read or copied now, since a camera may write its next picture to the same file or buffer."""
+    if isinstance(photo, bytes | bytearray):
+        return PhotoFile(bytes(photo), "The photo")
+    if isinstance(photo, str | os.PathLike):
+        with suppress(OSError, ValueError):  # `read_photo` says why
+            if Path(photo).stat().st_size <= _MAX_FILE_BYTES:
+                return PhotoFile(Path(photo).read_bytes(), os.fspath(photo))
+    image = read_photo(photo)
+    return Picture(lambda: image)

@@ -1,1 +1,0 @@
-"""Choosing each call's plan from what the device has seen. Nothing here does I/O."""

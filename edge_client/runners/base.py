@@ -1,0 +1,196 @@
+"""What every way of running a head provides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from dag.bundle.calls import Arguments, as_example_takes, unbind
+from dag.bundle.reader import Bundle
+from dag.devices import current_autocast, device_kind, settle
+from dag.engines.rows import Rows
+from dag.graph.cuts import Cut
+from dag.graph.nodes import OUTPUT, Value
+from dag.graph.structure import Structure, unflatten
+from dag.planning.plan import Pass, Plan
+from dag.values import is_tensor, like, to_array, to_tensor
+from edge_client.adapt.records import Change, Size
+from shared.errors import BadInput
+from shared.messages import Profile
+
+
+class Call(NamedTuple):
+    arguments: Arguments
+    leaves: list[Any]  # all arrays, or all tensors
+    size: Size
+    change: Change | None = None
+    deliver: Callable[[Any], Any] = lambda output: output  # as its caller expects it
+    is_redo: bool = False
+
+
+class Reply(NamedTuple):
+    """What the server made."""
+
+    values: list[Any]
+    structure: Structure
+
+
+class Head(NamedTuple):
+    """A call that has run up to its cut: what crosses, and the two ways to its result."""
+
+    engine: str
+    finish_locally: Callable[[], Any]
+    crossing: list[Any] | None = None  # arrays; None if the call has already ended on the device
+    assemble: Callable[[Reply], Any] = lambda reply: None
+    trace: list[Any] | None = None
+    returned: int | None = None  # how many values the server must send, if that is known
+
+
+class Runner(ABC):
+    engine: str
+    # With the user's own model, it must see each reply before that counts, and runs only inside the user's calls.
+    has_own_model = False
+    frugal = False  # whether loading one cut drops the others
+
+    def __init__(self, device: Any) -> None:
+        self.device, self.device_kind = str(device), device_kind(device)
+
+    @property
+    def stays_on_caller(self) -> bool:
+        """torch's MPS backend can kill the process when two threads use it, and one may be the application's."""
+        return self.device_kind == "mps"
+
+    @property
+    def may_run_aside(self) -> bool:
+        return not (self.has_own_model or self.stays_on_caller)
+
+    @property
+    def engines(self) -> Hashable:
+        """A value that changes whenever an engine is made or dropped."""
+        return None
+
+    @property
+    def cuts(self) -> list[str]:
+        return [OUTPUT]
+
+    def as_taken(self, arguments: Arguments) -> Arguments:
+        """Arrays that were read from a file, as the model takes them."""
+        return arguments
+
+    def bind(self, arguments: Arguments) -> Call:
+        """Raises BadInput for a call that would not get the model's own answer."""
+        return Call(arguments, [], Size())
+
+    @abstractmethod
+    def run(self, plan: Plan, call: Call, with_tail: bool) -> AbstractContextManager[Head]:
+        """`with_tail` says whether the head may be told to finish locally."""
+
+    def rows_of(self, call: Call, rows: Rows) -> Call:
+        """The call that redoes these rows."""
+        return call._replace(is_redo=True)
+
+    def make_room(self) -> None:  # noqa: B027 (most have none to drop)
+        """Under a memory limit, drop the engines, since another version's are about to be made."""
+
+    def settled(self, result: Any) -> Any:
+        """The result, once the GPU has made it."""
+        settle(self.device)
+        return result
+
+    def ended(self, engine: str, result: Any) -> Head:
+        self.settled(result)
+        return Head(engine, lambda: result)
+
+
+class BundleRunner(Runner):
+    """A runner for a model whose bundle is known."""
+
+    can_finish = True  # whether it can run a whole model, given the memory
+
+    def __init__(self, bundle: Bundle, device: Any) -> None:
+        super().__init__(device)
+        self.bundle = bundle
+        self.checked: dict[str, Cut] = {}  # the lower precisions that it may use, each as far as this cut
+        self._example_bytes = max(sum(bundle.info(value).size_bytes for value in bundle.inputs), 1)
+
+    @property
+    def cuts(self) -> list[str]:
+        return self.bundle.kind.cuts_for(self.engine) or self.bundle.cuts
+
+    def check(self, cut: Cut) -> None:
+        """Raise if this runner cannot stop at `cut`."""
+
+    def as_taken(self, arguments: Arguments) -> Arguments:
+        return as_example_takes(self.bundle.manifest, *arguments)
+
+    def bind(self, arguments: Arguments) -> Call:
+        leaves = self.bundle.kind.leaves_of(arguments)
+        # On this runner's device, and on that of the inputs, where the model itself would have run.
+        kinds = {self.device_kind}
+        if any(map(is_tensor, leaves)):
+            leaves = list(map(to_tensor, leaves))
+            kinds |= {"cpu"} if leaves[0].is_cpu else set()
+        for wanted in set(map(current_autocast, kinds)) - {None, self.bundle.manifest.signature.autocast}:
+            raise BadInput(
+                f"The call is under {wanted} autocast, but every layer from 'input' on was captured without it. "
+                "Call it outside autocast, or run prepare under the same autocast."
+            )
+        return Call(arguments, leaves, self._size_of(leaves))
+
+    def _size_of(self, leaves: Sequence[Any]) -> Size:
+        size_bytes = sum(x.numel() * x.element_size() if is_tensor(x) else x.nbytes for x in leaves)
+        return Size(max(size_bytes, 1) / self._example_bytes, tuple(tuple(leaf.shape) for leaf in leaves))
+
+    def _call_of(self, leaves: list[Any]) -> Call:
+        return Call(unbind(self.bundle.manifest.signature, leaves), leaves, self._size_of(leaves))
+
+    def example(self) -> Call:
+        return self._call_of(self.bundle.example_inputs())
+
+    def rows_of(self, call: Call, rows: Rows) -> Call:
+        return super().rows_of(call if rows.indices is None else self._call_of(rows.take(call.leaves)), rows)
+
+    def check_precisions(self, head: Cut) -> None:
+        """Try each lower precision on as much of `head` as was calibrated. Those that pass are `checked`."""
+
+    def is_loaded(self, one: Pass) -> bool:
+        return True
+
+    def files(self, cut: str, with_tail: bool) -> list[str]:
+        """Those of the bundle that `load` will need."""
+        return []
+
+    def load(self, plan: Plan, with_tail: bool) -> None:
+        """Do whatever is slow about a first run of each of its passes. Other plans' calls may go on meanwhile."""
+
+    @abstractmethod
+    def profile(self, edge: str, head: Cut, repeats: int | None = None) -> Profile:
+        """Measure at least the layers of `head`."""
+
+    def _head(
+        self, engine: str, cut: Cut, call: Call, values: Mapping[Value, Any], finish: Callable[[], Any]
+    ) -> Head:
+        """For a captured model, from its head's values."""
+
+        def assemble(reply: Reply) -> Any:
+            return self._result({**values, **dict(zip(cut.returned, reply.values, strict=True))}, call)
+
+        return Head(
+            engine,
+            lambda: self.settled(finish()),
+            [to_array(values[value]) for value in cut.crossing],
+            assemble,
+            returned=len(cut.returned),
+        )
+
+    def _result(self, values: Mapping[Value, Any], call: Call) -> Any:
+        return rebuilt(
+            self.bundle.manifest.signature.result, [values[v] for v in self.bundle.graph.outputs], call
+        )
+
+
+def rebuilt(structure: Any, leaves: Sequence[Any], call: Call) -> Any:
+    """The result, as arrays or on the device that the inputs came from."""
+    return unflatten(structure, like(leaves, call.leaves))
