@@ -241,11 +241,8 @@ class Controller:
         choice, estimates = replica.choices[self.use], replica.estimates
         if self.called_at <= probed_at or not replica.session.setup.watches_link:
             return math.inf, 0
-        is_idle = replica.is_spare or choice.plan.first.local
-        if not is_idle and self.use != "call":  # a ping would only time the stream's own frames
-            return math.inf, 0
-        if not (is_idle and choice.could_use_server):
-            return probed_at + CONTACT_S, 0
+        if not ((replica.is_spare or choice.plan.first.local) and choice.could_use_server):
+            return probed_at + (STEP_S if estimates.is_surprised else CONTACT_S), 0
         # A surprise may borrow a step's worth of the budget, so that the next probe soon confirms it or not.
         paid_at = self._paid_at - STEP_S * estimates.is_surprised
         due_at = probed_at + CONTACT_S if replica.is_spare else paid_at

@@ -64,7 +64,7 @@ class Estimates:
         self._queue_ms = Recent(0, life_s=_LIFE_S)
         self.decoding = Recent(1, life_s=_LIFE_S)  # the time that pictures take, over the first guess
         self._overlapped: deque[Trip] = deque(maxlen=_MANY)
-        self._has_overlapped = False
+        self._fresh = 0  # how many of those are new
         self.is_timed = False  # whether any upload has shown the bandwidth
         self.is_surprised = False  # by the last one
 
@@ -80,9 +80,12 @@ class Estimates:
 
     def update(self, now_s: float) -> None:
         """Takes in the requests that shared the link since the last time, and lets old samples expire."""
-        if self._has_overlapped and self._overlapped:
+        if fresh := list(self._overlapped)[-self._fresh :] if self._fresh else []:
+            if round_trips_ms := [_rest_ms(one) for one in fresh if self._shows_round_trip(one)]:
+                self.rtt_ms.clear()  # the others waited behind each other
+                self.rtt_ms.add(min(round_trips_ms))
             self._add_upload(*self._busy_time())
-        self._has_overlapped = False
+        self._fresh = 0
         for one in (self._late_byte_ms, self.device, self.server, self._queue_ms, self.decoding):
             one.expire(now_s)
 
@@ -100,7 +103,7 @@ class Estimates:
                 self.server.add(reply.compute_ms / (one.server_ms * factor), now_s)
         if trip and attempt.others:
             self._overlapped.append(trip)
-            self._has_overlapped = True
+            self._fresh += 1
         elif trip:
             self._add_trip(trip)
         is_timed = trip or isinstance(attempt.error, DeadlineExceeded)
@@ -123,14 +126,17 @@ class Estimates:
         """Learns from a request that had the link to itself."""
         if trip.sent_bytes >= TIMED_BYTES:
             self._overlapped.clear()
-        rest_ms = max(trip.network_ms - trip.receive_ms - trip.download_ms, 0)
-        if not trip.sent_bytes or rest_ms < self.rtt_ms.value:
-            self.rtt_ms.add(rest_ms)
+        if self._shows_round_trip(trip):
+            self.rtt_ms.add(_rest_ms(trip))
         self._add_upload(trip.sent_bytes, self._upload_ms(trip))
         if trip.received_bytes >= TIMED_BYTES:
             usual_ms = trip.received_bytes * self.byte_ms.value
             expected_ms = self._down_over_up.value * usual_ms
             self._down_over_up.add(_nearest(expected_ms, trip.download_ms) / usual_ms)
+
+    def _shows_round_trip(self, trip: Trip) -> bool:
+        """A proxy may hide a large body's upload from the server, so such a request can only lower the round trip."""
+        return trip.sent_bytes < TIMED_BYTES or _rest_ms(trip) < self.rtt_ms.value
 
     def _upload_ms(self, trip: Trip) -> float:
         """The server's view misses any buffering before it, so whatever the round trip leaves counts too."""
@@ -158,6 +164,10 @@ class Estimates:
             before = self.byte_ms.value
             self.byte_ms.add(sample := _nearest(before * size_bytes, taken_ms) / size_bytes)
             self.is_timed, self.is_surprised = True, not 1 / _SURPRISE < sample / before < _SURPRISE
+
+
+def _rest_ms(trip: Trip) -> float:
+    return max(trip.network_ms - trip.receive_ms - trip.download_ms, 0)
 
 
 def _nearest(expected_ms: float, taken_ms: float) -> float:

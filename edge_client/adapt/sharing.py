@@ -60,5 +60,5 @@ class SharingPlanner(Planner):
         shared_ms = max(1 / (1 / sent_ms + idle_share / local_ms), stay_ms / most_in_flight(now))
         # A video's packets are sent even for the frames that the device runs, and wait for those, so it must gain more.
         if now.source:
-            shared_ms = max(shared_ms, times.upload_ms) / MARGIN
+            shared_ms = max(shared_ms, times.upload_ms) / MARGIN**2
         return Pace(shared_ms, backlog) if shared_ms < MARGIN * sent_ms else Pace(sent_ms)

@@ -352,6 +352,15 @@ def test_a_video_that_comes_in_bursts_fills_the_link_and_never_loses_the_server(
     assert world.clock.now_s - started < 1.15 * least_s
 
 
+@pytest.mark.parametrize("frame_bytes", [300, 9_000])
+def test_a_round_trip_that_grows_under_a_stream_is_not_taken_for_a_slow_link(connect, frame_bytes):
+    world = connect(19, rtt_ms=20, local_ms=430, server_ms=90, frame_bytes=lambda index: frame_bytes)
+    world.scenario.rtt_ms = 100
+    assert not any(one.ran_locally for one in world.stream(250))
+    link = world.controller.routes["stream"][0].expected.link
+    assert link.rtt_ms == pytest.approx(100, abs=10) and link.bandwidth_mbps > 5
+
+
 @pytest.mark.parametrize("place", range(len(KINDS)), ids=KINDS)
 def test_the_controller_stays_near_the_best_fixed_plan_and_keeps_its_level(place):
     _, ratios, misses, calls = zip(*(regret(place + len(KINDS) * seed) for seed in range(6)), strict=True)
