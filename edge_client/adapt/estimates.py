@@ -142,8 +142,8 @@ class Estimates:
         """The server's view misses any buffering before it, so whatever the round trip leaves counts too."""
         return max(trip.receive_ms, trip.network_ms - trip.download_ms - self.rtt_ms.value)
 
-    def _busy_time(self) -> tuple[int, float]:
-        """The bytes of the overlapped requests, and for how long the link was carrying any of them.
+    def _busy_time(self) -> tuple[int, float, int]:
+        """The bytes of the overlapped requests, for how long the link was carrying any of them, and in how many spells.
 
         That gives the bandwidth however the link shared itself out.
         """
@@ -154,15 +154,17 @@ class Estimates:
         ):  # until the first had arrived, they shared the link with some that are forgotten
             until_ms, first_bytes = min((start_ms + taken_ms, size) for start_ms, taken_ms, size in spans)
             size_bytes -= first_bytes
+        spells = 0
         for start_ms, taken_ms, _ in spans:
+            spells += start_ms > until_ms
             busy_ms += max(start_ms + taken_ms - max(start_ms, until_ms), 0)
             until_ms = max(until_ms, start_ms + taken_ms)
-        return size_bytes, busy_ms
+        return size_bytes, busy_ms, max(spells, 1)
 
-    def _add_upload(self, size_bytes: int, taken_ms: float) -> None:
+    def _add_upload(self, size_bytes: int, taken_ms: float, timings: int = 1) -> None:
         if size_bytes >= TIMED_BYTES:
             before = self.byte_ms.value
-            self.byte_ms.add(sample := _nearest(before * size_bytes, taken_ms) / size_bytes)
+            self.byte_ms.add(sample := _nearest(before * size_bytes, taken_ms, timings) / size_bytes)
             self.is_timed, self.is_surprised = True, not 1 / _SURPRISE < sample / before < _SURPRISE
 
 
@@ -170,6 +172,6 @@ def _rest_ms(trip: Trip) -> float:
     return max(trip.network_ms - trip.receive_ms - trip.download_ms, 0)
 
 
-def _nearest(expected_ms: float, taken_ms: float) -> float:
-    """The time nearest to the expected one that a timing allows, so that jitter moves no estimate."""
-    return min(max(expected_ms, taken_ms - _JITTER_MS), taken_ms + _JITTER_MS)
+def _nearest(expected_ms: float, taken_ms: float, timings: int = 1) -> float:
+    """The time nearest to the expected one that a sum of timings allows, so that jitter moves no estimate."""
+    return min(max(expected_ms, taken_ms - timings * _JITTER_MS), taken_ms + timings * _JITTER_MS)

@@ -122,13 +122,17 @@ class Auditor:
             self._crowding = self._live_crowding()
         errors = losses = 1.0
         if not self._unproven:
-            # Larger errors must show both of late and over twice as long.
             found = list(self._errors)
-            means = (sum(part) / max(len(part), SETTLING_CALLS) for part in (found, found[-SETTLING_CALLS:]))
+            usual, lately = (
+                sum(part) / max(len(part), SETTLING_CALLS) for part in (found, found[-SETTLING_CALLS:])
+            )
+            errors = _beyond_chance(
+                lately if lately < usual / _CHANCE**2 else usual
+            )  # a clear fall is not waited out
             lost, expected = (
                 sum(one) + 2 * (1 - self._level) for one in zip((0, 0), *self._losses, strict=True)
             )
-            errors, losses = _beyond_chance(min(means)), _beyond_chance(lost / expected if expected else 1)
+            losses = _beyond_chance(lost / expected if expected else 1)
         self._drift = Drift(_stepped(errors), _stepped(max(errors * self._crowding, losses)))
         return self._drift
 
