@@ -239,7 +239,9 @@ class Controller:
         """When to probe a server that is up, and with how many bytes. A link that calls use gets only pings."""
         replica, probed_at = self.replicas[place], self._probed_at[place]
         choice, estimates = replica.choices[self.use], replica.estimates
-        if self.called_at <= probed_at or not replica.session.setup.watches_link:
+        if not replica.session.setup.watches_link or (
+            self.called_at <= probed_at and not estimates.is_surprised
+        ):
             return math.inf, 0
         if not ((replica.is_spare or choice.plan.first.local) and choice.could_use_server):
             return probed_at + (STEP_S if estimates.is_surprised else CONTACT_S), 0

@@ -120,7 +120,9 @@ def test_calls_that_are_slowed_by_background_work_move_no_plan(connect):
     assert cuts(world, 8)[-1] == "input"
 
 
-@pytest.mark.parametrize(("mbps", "making_s", "made_within_s"), [(50, 1, 3), (3, 5, 60), (3, 100, None)])
+@pytest.mark.parametrize(
+    ("mbps", "making_s", "made_within_s"), [(50, 1, (0, 3)), (3, 5, (3, 15)), (3, 100, None)]
+)
 def test_an_engine_is_made_once_its_gain_would_pay_for_it(connect, mbps, making_s, made_within_s):
     world = connect(0.3, level=0.99, making_s=making_s, local_ms=400)
     world.calls(5)
@@ -128,7 +130,7 @@ def test_an_engine_is_made_once_its_gain_would_pay_for_it(connect, mbps, making_
     results = world.calls(90)
     made_after_s = [at_s - started for at_s in jobs(world, "make")]
     assert not any(one.fallback for one in results)
-    assert made_within_s / 10 < made_after_s[0] < made_within_s if made_within_s else not made_after_s
+    assert made_within_s[0] < made_after_s[0] < made_within_s[1] if made_within_s else not made_after_s
 
 
 @pytest.mark.parametrize("is_closed", [False, True])
