@@ -111,6 +111,7 @@ class Auditor:
             if trial.checks and (usual := trial.usual_error):
                 if not self._unproven and max(errors, default=0) > _STRAY_ERROR * usual * self._drift.errors:
                     self._start_afresh()
+                    continue  # it was picked for its size, so it is no fair sample of the errors
                 self._errors.extend(error / usual for error in errors)
             elif agrees is not None:
                 self._losses.append((1 - agrees, max(1 - trial.agreement, (1 - trial.low) / 2)))
