@@ -22,7 +22,7 @@ from shared.wire import Display, Track
 MAX_PACKETS, MAX_PACKET_BYTES = 4000, 32 * 2**20
 _IDR = re.compile(rb"\0\0\x01[\x25\x45\x65]")
 _MOST_WANTED, _SPARE_FRAMES = 32, 4
-_FRAMES_INSIDE = 20  # the most that a decoder holds, as references or on their way out
+_FRAMES_INSIDE = 40  # a decoder holds up to 20, whose tables and holes in the heap take as much again
 # swscale's BILINEAR, ACCURATE_RND and BITEXACT. Without the last two, x86 and Arm give different pixels.
 _SAME_EVERYWHERE = 0x2 | 0x40000 | 0x80000
 _FULL_CHROMA = 0x2000  # slower, and right to the last level, which an HDR curve magnifies
