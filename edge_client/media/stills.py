@@ -100,7 +100,10 @@ class Stills:
         looked_s, is_still = time.perf_counter() - started, change.most <= _MOST_LEVELS
         self._credit_s -= looked_s
         is_proven = bool(
-            last and last.is_exact and time_s - last.time_s < _MOST_REUSED_S and self._is_proven(change)
+            last
+            and last.is_exact
+            and round(time_s - last.time_s, 6) < _MOST_REUSED_S
+            and self._is_proven(change)
         )
         if last and is_proven and policy.may_reuse and random.random() >= AUDITED_SHARE:
             slot.release()
