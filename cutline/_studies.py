@@ -13,8 +13,8 @@ from shared.errors import BadOption, require
 from shared.options import Goal, Precision
 
 if TYPE_CHECKING:
+    from cutline.calibration.calibrate import Calibrated
     from cutline.study.bench import Measurements
-    from cutline.study.calibrate import Calibrated
     from cutline.study.plan import Plans
 
 STUDY_OPTIONS = (
@@ -112,5 +112,5 @@ def calibrate(
     options = {
         key: value for key, value in locals().items() if key not in ("bundle", "samples", "on_progress")
     }
-    study = require("cutline.study.calibrate", "torch")
+    study = require("cutline.calibration.calibrate", "torch")
     return study.calibrate(Path(_named(bundle)), samples, options | {"device": str(device)}, on_progress)
