@@ -161,6 +161,7 @@ class PlanReport(Choice):
     objective: Objective
     link: Link
     slowdown: float
+    server_speedup: float = 1
     reason: str
     layer_states: dict[str, int] = Field(description="0 on the device, 1 there and shipped, 2 on the server.")
     crossing: list[Crossing] = Field(description="What the first pass sends.")

@@ -44,7 +44,7 @@ EdgeName = Annotated[
     Field(pattern=r"^\w[\w .@:+()'-]*$", max_length=64),
     _in_words("a name starts with a letter or a digit, and has at most 64 of those, spaces and .@:+()'-_"),
 ]
-Slowdown = Annotated[float, Field(ge=0.001, le=1e6, allow_inf_nan=False)]
+Factor = Annotated[float, Field(ge=0.001, le=1e6, allow_inf_nan=False)]
 Version = Annotated[
     str, Field(pattern=r"^[0-9a-f]{8,32}$"), _in_words("give the first 8 to 32 digits of a fingerprint")
 ]
@@ -114,9 +114,12 @@ class Goal(Options):
 
 
 class WhatIf(Options):
-    """Asking about another device."""
+    """Asking about other machines."""
 
-    slowdown: Slowdown = Field(default=1, description="A device this many times slower than its profile.")
+    slowdown: Factor = Field(default=1, description="A device this many times slower than the one measured.")
+    server_speedup: Factor = Field(
+        default=1, description="A server this many times faster than the one measured."
+    )
 
 
 class Placement(Options):

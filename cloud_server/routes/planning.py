@@ -54,9 +54,8 @@ def _answer(state: State, served: Served, question: Question, profile: Profile |
     costs = bundle_costs(bundle, profile, served.profile, served.calibration)
     cut = None if placement.cut == "auto" else bundle.cut(placement.cut)
     planner = Planner(costs, question, cut, codec_named(placement.codec))
-    return make_plan(
-        planner, Conditions(link, state.scheduler.queue_ms, question.slowdown), question.runners_up
-    )
+    now = Conditions(link, state.scheduler.queue_ms, question.slowdown, 1 / question.server_speedup)
+    return make_plan(planner, now, question.runners_up)
 
 
 @router.get("/partition/best")

@@ -17,7 +17,7 @@ _NAMES = {
     "SECONDS": "keep_old_s",
     "WATTS": "power_w",
     "SHARE": "min_agreement min_score",
-    "TIMES": "slowdown",
+    "TIMES": "slowdown server_speedup",
     "N": "num_classes depth repeats top batch batch_size steps max_samples max_batch max_queue replicas cpus gpus fps",
     "RATE": "learning_rate",
     "N,C,H,W": "input_shape",

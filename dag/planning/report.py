@@ -35,6 +35,7 @@ def make_plan(planner: Planner, now: Conditions, runners_up: int = 3) -> PlanRep
         objective=planner.goal.objective,
         link=now.link,
         slowdown=now.device_factor,
+        server_speedup=float(f"{1 / now.server_factor:.12g}"),
         reason=_reason(planner, best, list(ends.values()), now),
         layer_states=layer_states(graph, cut),
         crossing=_crossing(planner.costs, cut),
@@ -120,6 +121,8 @@ def _remarks(planner: Planner, best: Plan, now: Conditions) -> Iterator[str]:
         yield UNKNOWN_LEAKS if costs.leaks is None else "Cuts that do not hide the input are ruled out."
     if now.device_factor != 1:
         yield f"The device is taken to be {now.device_factor:g} times slower than its profile."
+    if now.server_factor != 1:
+        yield f"The server is taken to be {1 / now.server_factor:g} times faster than its profile."
     if costs.offered is not None and OUTPUT not in costs.offered:
         yield "The device was measured without the model's code; to offer it cuts, add --source to cutline profile."
     if planner.goal.min_agreement is None:

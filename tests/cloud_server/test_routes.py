@@ -28,6 +28,22 @@ def test_bad_rates(live, profile, rate):
     assert refusal(response) == (422, "bad_option")
 
 
+def test_a_faster_server_shortens_its_own_stage_alone(live, profile):
+    asked = "/partition/best?model=words&link=4g&cut=input&codec=raw&server_speedup="
+    own, faster = (live.http.post(f"{asked}{times}", json=profile).json() for times in (1, 49))
+    assert (own["server_speedup"], faster["server_speedup"]) == (1, 49)
+    assert "49 times faster" in faster["reason"] and "faster" not in own["reason"]
+    work_ms = [plan["predicted_ms"]["server"] - profile["call_ms"] for plan in (own, faster)]
+    assert work_ms[1] == pytest.approx(work_ms[0] / 49)
+    assert faster["predicted_ms"]["upload"] == own["predicted_ms"]["upload"]
+
+
+@pytest.mark.parametrize("times", ["0", "-1", "nan", "inf", "fast"])
+def test_bad_server_speedups(live, profile, times):
+    response = live.http.post(f"/partition/best?model=words&link=4g&server_speedup={times}", json=profile)
+    assert refusal(response) == (422, "bad_option") and "server_speedup" in response.json()["message"]
+
+
 def test_profiles_that_are_refused(live, profile, monkeypatch):
     http = live.http
     assert refusal(http.put("/models/tiny/profiles/pi", json=profile)) == (409, "weights_mismatch")
