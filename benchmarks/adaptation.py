@@ -25,7 +25,7 @@ from benchmarks.rig import (
     verdict,
 )
 from cutline.files.traces import read_trace
-from cutline.measure.links import Scenario
+from cutline.study.links import Scenario
 from shared.options import Link
 
 FAST, SLOW = (Scenario(f"{mbps} Mbit/s", Link(bandwidth_mbps=mbps, rtt_ms=10)) for mbps in (4, 0.4))

@@ -37,8 +37,8 @@ from benchmarks.rig import (
     slowed,
     verdict,
 )
-from cutline.measure.links import Scenario
 from cutline.models.sources import load_model
+from cutline.study.links import Scenario
 from dag.bundle.reader import Bundle
 from dag.tasks.agreement import agreement
 from edge_client.media.prediction import brief_output

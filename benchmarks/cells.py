@@ -14,8 +14,8 @@ import numpy as np
 
 import cutline
 from benchmarks.rig import slowed
-from cutline.measure.bench import Bench, Case
-from cutline.measure.links import Scenario, through
+from cutline.study.links import Scenario, through
+from cutline.study.rig import Bench, Case
 from dag.planning.planner import Planner
 from dag.tasks.scores import main_tensor
 from edge_client.api import open_device

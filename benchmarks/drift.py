@@ -31,7 +31,7 @@ from benchmarks.rig import (
     slowed,
     verdict,
 )
-from cutline.measure.links import Scenario
+from cutline.study.links import Scenario
 from dag.bundle.reader import Bundle
 from dag.engines.backend import open_backend
 from shared.options import LINKS

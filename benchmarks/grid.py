@@ -39,8 +39,8 @@ from benchmarks.rig import (
     slowed,
     verdict,
 )
-from cutline.measure.links import Scenario, through
 from cutline.models.sources import load_model
+from cutline.study.links import Scenario, through
 from dag.bundle.reader import Bundle
 from shared.options import Goal
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from benchmarks.agreement import LEVEL, held_out, label
 from benchmarks.rig import GRID_MODELS, become_device, bundle_for, one_core_server, print_table, verdict
-from cutline.measure.bench import Bench, Case
-from cutline.measure.links import Scenario
+from cutline.study.links import Scenario
+from cutline.study.rig import Bench, Case
 from dag.bundle.reader import Bundle
 from dag.graph.cuts import block_names
 from dag.graph.nodes import INPUT, OUTPUT

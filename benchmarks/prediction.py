@@ -20,7 +20,7 @@ from benchmarks.rig import (
     slowed,
     verdict,
 )
-from cutline.measure.bench import Bench, Case
+from cutline.study.rig import Bench, Case
 from dag.planning.planner import Planner
 from shared.options import Goal
 

@@ -20,8 +20,8 @@ import torch
 
 import cutline
 from benchmarks.rig import GRID_MODELS, bundle_for, photos, print_table, verdict
-from cutline.measure.proxy import Shaping, shaped_link
 from cutline.server_process import ServerProcess
+from cutline.study.proxy import Shaping, shaped_link
 from dag.bundle.reader import Bundle
 from shared.options import LINKS
 

@@ -20,7 +20,7 @@ from torch import nn
 import cutline
 from benchmarks.faults import FaultyLink
 from benchmarks.rig import GRID_MODELS, become_device, bundle_for, one_core_server, photos, verdict
-from cutline.measure.links import Scenario, through
+from cutline.study.links import Scenario, through
 from shared.options import LINKS
 
 ROUNDS, FRAMES, WARM_UP = 6, 30, 100

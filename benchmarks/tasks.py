@@ -23,8 +23,8 @@ from torchvision.ops import box_iou
 import cutline
 from benchmarks.rig import bundle_for, command, verdict
 from cutline.files.inputs import expand
-from cutline.measure.proxy import Shaping, shaped_link
 from cutline.server_process import ServerProcess
+from cutline.study.proxy import Shaping, shaped_link
 from dag.bundle.reader import Bundle
 from shared.media.photos import read_photo
 from shared.options import LINKS

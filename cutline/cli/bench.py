@@ -44,7 +44,7 @@ def bench(
         cutline bench timm:resnet18.a1_in1k --link 3g,4g,wifi --slowdown 5 --report resnet18.html
         cutline bench --server http://gpu-box:8000 --model resnet18 --link 4g
     """
-    from cutline.measure.plot import plot_format
+    from cutline.study.plot import plot_format
 
     if not (name := flags.studied_model(studied, model, server)):
         raise BadOption(

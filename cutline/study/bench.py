@@ -14,12 +14,12 @@ from typing import Any
 
 from cutline.files.inputs import read_samples
 from cutline.files.outputs import save
-from cutline.measure.bench import Bench, Case, label_of, time_of
-from cutline.measure.links import Scenario
-from cutline.measure.plot import draw, plot_format
+from cutline.study.links import Scenario
 from cutline.study.pair import ONE_MACHINE, paired
+from cutline.study.plot import draw, plot_format
 from cutline.study.report import machines, report_page
 from cutline.study.result import Progress, Row, Study, Table, figure
+from cutline.study.rig import Bench, Case, label_of, time_of
 from cutline.study.verdict import Verdict, verdict_for
 from dag.bundle.calls import Arguments
 from dag.graph.cuts import block_names

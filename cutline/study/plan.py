@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from cutline.measure.links import Scenario
+from cutline.study.links import Scenario
 from cutline.study.result import Row, Study, Table, figure
 from cutline.study.verdict import Ask, Verdict, verdict_for
 from dag.graph.cuts import block_names, resolve_cut

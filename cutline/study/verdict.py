@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from cutline.measure.links import Scenario
+from cutline.study.links import Scenario
 from cutline.study.result import figure
 from dag.graph.nodes import INPUT, OUTPUT
 from shared.messages import Choice, PassSummary, PlanReport

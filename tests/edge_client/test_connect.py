@@ -9,7 +9,7 @@ from torch import nn
 
 import cutline
 from benchmarks.faults import FaultyLink
-from cutline.measure.links import Scenario, through
+from cutline.study.links import Scenario, through
 from shared.options import Link
 from tests import zoo
 from tests.edge_client.links import held

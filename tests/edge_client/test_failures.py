@@ -92,7 +92,7 @@ def test_many_threads_wait_no_longer_for_a_silent_link_than_one(link):
 
 
 def test_many_threads_that_share_a_slow_link_are_all_answered_by_the_server(server):
-    from cutline.measure.links import Scenario, through
+    from cutline.study.links import Scenario, through
     from shared.options import Link
 
     with (

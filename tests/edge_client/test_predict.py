@@ -9,9 +9,9 @@ from PIL import Image, PngImagePlugin
 from torch import nn
 
 import cutline
-from cutline.measure.links import Scenario, through
 from cutline.models.example import PHOTO
 from cutline.server_process import ServerProcess
+from cutline.study.links import Scenario, through
 from shared.options import Link
 from tests import zoo
 from tests.clips import scene

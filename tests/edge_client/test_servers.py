@@ -10,9 +10,9 @@ import pytest
 
 import cutline
 from benchmarks.faults import FaultyLink
-from cutline.measure.links import Scenario, through
 from cutline.models.example import PHOTO
 from cutline.server_process import ServerProcess
+from cutline.study.links import Scenario, through
 from shared.options import LINKS
 from tests import zoo
 from tests.clips import pictures, write_clip

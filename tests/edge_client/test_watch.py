@@ -18,8 +18,8 @@ from PIL import Image
 from torch import nn
 
 import cutline
-from cutline.measure.links import Scenario, through
 from cutline.server_process import ServerProcess
+from cutline.study.links import Scenario, through
 from shared.options import LINKS, Link
 from tests import zoo
 from tests.clips import pictures, scene, write_clip

@@ -22,9 +22,9 @@ from torch.utils.data import DataLoader, TensorDataset
 import cutline
 from cutline.calibration.samples import samples_from
 from cutline.cli import app
-from cutline.measure.links import Scenario
 from cutline.models.example import PHOTO
 from cutline.server_process import ServerProcess
+from cutline.study.links import Scenario
 from cutline.study.verdict import verdict_for
 from dag.graph.nodes import INPUT, OUTPUT, Graph
 from dag.planning.costs import Costs, Machine, Payload

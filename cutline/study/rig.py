@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cutline.measure.links import Scenario, through
+from cutline.study.links import Scenario, through
 from dag.bundle.calls import Arguments
 from dag.graph.cuts import Cut, block_cuts
 from dag.planning.plan import Plan

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 from PIL import Image
 
-from cutline.measure.plot import plot_format
+from cutline.study.plot import plot_format
 from shared.errors import MissingExtra
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from cutline.files.traces import read_trace
-from cutline.measure.proxy import _Wire
+from cutline.study.proxy import _Wire
 from shared.errors import BadInput
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from cutline.measure.bench import Row, time_of
-from cutline.measure.links import Scenario
+from cutline.study.links import Scenario
+from cutline.study.rig import Row, time_of
 from dag.graph.cuts import block_names
 from dag.graph.nodes import INPUT, OUTPUT
 from dag.planning.planner import Planner

@@ -1,1 +1,0 @@
-"""Measuring a split over a shaped link."""
