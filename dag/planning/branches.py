@@ -67,8 +67,8 @@ class Branches:
                 )
         before = [0, *accumulate(device.values())]
         after = [0, *accumulate(reversed(server.values()))][::-1]
-        fixed = (now.link.rtt_ms + now.queue_ms + costs.server.call_ms) * power.wait
-        fixed += costs.device.call_ms * now.device_factor * power.compute
+        fixed = (now.link.rtt_ms + now.queue_ms + costs.server.call_ms * now.call_share) * power.wait
+        fixed += costs.device.call_ms * now.call_share * now.device_factor * power.compute
 
         def outside(region: Region) -> float:
             return fixed + before[region.start] + after[region.start + len(region.layers)]

@@ -80,6 +80,12 @@ class Conditions:
     size_factor: float = 1  # the inputs' size over the example's
     rows: int = 1  # in a call's batch
     source: SourceCost | None = None
+    is_measured: bool = False  # the round trip was timed with real requests, and is not just the wire's
+
+    @property
+    def call_share(self) -> float:
+        """The share of each end's fixed cost to add. Half of it is HTTP, which a measured round trip includes."""
+        return 0.5 if self.is_measured else 1
 
 
 def pass_times(one: Pass, now: Conditions, share: float = 1, trips: float = 1) -> Times:
@@ -94,14 +100,15 @@ def pass_times(one: Pass, now: Conditions, share: float = 1, trips: float = 1) -
         decode_ms, whole = 0, now.size_factor
         up = Transfer(source.size_bytes / whole, 0, source.server_ms / whole)
         down = Transfer(source.reply_bytes / whole) if source.reply_bytes < math.inf else down
+    calls = trips * now.call_share
     return Times(
         device_ms=one.device_ms * device + decode_ms,
         encode_ms=max(up.device_ms + down.device_ms, 0) * device
-        + one.device_call_ms * now.device_factor * trips,
+        + one.device_call_ms * now.device_factor * calls,
         upload_ms=now.link.upload_ms(max(up.size_bytes, 0) * size),
         round_trip_ms=now.link.rtt_ms * trips,
         queue_ms=now.queue_ms * trips,
-        server_ms=max(one.server_ms + up.server_ms + down.server_ms, 0) * server + one.server_call_ms * trips,
+        server_ms=max(one.server_ms + up.server_ms + down.server_ms, 0) * server + one.server_call_ms * calls,
         download_ms=now.link.download_ms(max(down.size_bytes, 0) * size),
     )
 

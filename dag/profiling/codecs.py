@@ -26,9 +26,9 @@ _SAMPLED_VALUES = 2**18
 _TIMED_COMPONENTS, _TIMED_BLOCK = 128, (1, 3, 16, 16)
 _WINDOW_S = 0.03  # long enough to average over a scheduler's or a throttle's pauses
 _CALL_RUNS, _CALL_IDLE_S = 5, 0.03
-_CALL_PARTS = (
-    2  # a real call's checks, routing and system calls were measured to take as long again as its messages
-)
+# A real call was measured to spend this many times its messages' time at each end: as long again on checks, routing and
+# system calls, and as long as both of those in the HTTP library.
+_CALL_PARTS = 4
 
 
 def measure(info: ValueInfo, value: Any) -> None:

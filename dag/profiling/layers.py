@@ -27,11 +27,10 @@ _WARM_UP = 2
 _MIN_RUNS, _MAX_RUNS, _BUDGET_S = 4, 20, 1.5
 
 
-def _whole_times(run: Callable[[], Any], device: Any, repeats: int | None) -> list[float]:
-    """`repeats` timings after a warm-up; by default, as many as fit a short budget."""
+def _repeats(run: Callable[[], Any], device: Any, wanted: int | None) -> int:
+    """Warms `run` up, and returns how often to time it: as `wanted`, or else as often as fits a short budget."""
     warm_ms = [time_ms(run, device) for _ in range(_WARM_UP)][-1]
-    count = repeats or int(np.clip(_BUDGET_S * 1000 / max(warm_ms, 1e-3), _MIN_RUNS, _MAX_RUNS))
-    return [time_ms(run, device) for _ in range(count)]
+    return wanted or int(np.clip(_BUDGET_S * 1000 / max(warm_ms, 1e-3), _MIN_RUNS, _MAX_RUNS))
 
 
 def layer_costs(
@@ -41,19 +40,26 @@ def layer_costs(
     precision: str = FLOAT32,
     repeats: int | None = None,
 ) -> list[LayerCost]:
-    """Of the layers on the device side of `head`. `part` is that head, if the caller has made it already."""
+    """Times the layers on the device side of `head`. `part` is that head, if the caller has made it already.
+
+    The whole is timed both before and after its layers, since a machine's speed drifts from second to second.
+    """
     bundle = backend.bundle
     if not (nodes := bundle.graph.between(bundle.inputs, head.head_values)):
         return []
     part = part or backend.part(bundle.inputs, head.head_values, precision)
     inputs = backend.example()
     shapes = [leaf.shape for leaf in inputs]
-    with as_captured(backend.device):
-        totals = _whole_times(partial(part, inputs, shapes), backend.device, repeats)
+    run, device = partial(part, inputs, shapes), backend.device
+    with as_captured(device):
+        count = _repeats(run, device, repeats)
+        totals = [time_ms(run, device) for _ in range(count // 2)]
     if (running := part.engine_for(shapes)).backend != backend.name:  # another has stepped in
         backend, precision = open_backend(bundle, running.backend), running.precision
     with as_captured(backend.device):  # on a full disk, a backend may know only the whole
-        runs = backend.time_layers(head.head_values, precision, len(totals)) or [dict.fromkeys(nodes, 1.0)]
+        runs = backend.time_layers(head.head_values, precision, count) or [dict.fromkeys(nodes, 1.0)]
+    with as_captured(device):
+        totals += [time_ms(run, device) for _ in range(count - len(totals))]
     return _costs(bundle, nodes, runs, totals, backend.load_ms)
 
 
@@ -72,9 +78,10 @@ def profile_model(
         hooked.forward(arguments, {call[0] for call, _ in ends} if watch else (), lap)
 
     inputs = list(map(to_tensor, bundle.example_inputs()))
-    totals = _whole_times(run, hooked.device, repeats)
+    totals: list[float] = []
     runs: Runs = []
-    for _ in totals if bundle.graph.layers else ():
+    for _ in range(_repeats(run, hooked.device, repeats)) if bundle.graph.layers else ():
+        totals.append(time_ms(run, hooked.device))
         watch = Stopwatch(hooked.device)
         run(watch)
         watch.lap(bundle.graph.layers[-1])

@@ -84,7 +84,9 @@ class Estimates:
         )
         link = Link(bandwidth_mbps=up, rtt_ms=self.rtt_ms.value, downlink_mbps=down)
         machines = self.device.value, self.server.value
-        return Conditions(link, self._queue_ms.value, *machines, size.factor, size.rows, size.source)
+        return Conditions(
+            link, self._queue_ms.value, *machines, size.factor, size.rows, size.source, is_measured=True
+        )
 
     def update(self, probes: deque[Trip]) -> None:
         """Takes in the probes, and the requests that shared the link since the last time. Old samples expire."""

@@ -1,6 +1,7 @@
 import itertools
 import math
 import random
+from dataclasses import replace
 
 import networkx as nx
 import pytest
@@ -11,7 +12,7 @@ from dag.planning.costs import Costs, Machine, Payload
 from dag.planning.energy import power_on
 from dag.planning.planner import Planner
 from dag.planning.report import make_plan
-from dag.planning.timing import Conditions
+from dag.planning.timing import Conditions, plan_times
 from shared.calibration import Calibration, Trial
 from shared.errors import BadOption, NoPlan, UnknownCut
 from shared.messages import CodecSpeed, Engine
@@ -234,3 +235,13 @@ def test_a_long_tangle_gets_the_plan_that_a_flow_over_all_of_it_gives():
         assert plan.predicted_ms.total == pytest.approx(best), seed
         not_prefixes += "+" in plan.cut
     assert not_prefixes > 10
+
+
+def test_http_is_charged_once_whether_a_round_trip_is_named_or_measured():
+    costs = chain()
+    costs = replace(costs, device=replace(costs.device, call_ms=8), server=replace(costs.server, call_ms=2))
+    remote = Planner(costs, Goal(), resolve_cut(costs.graph, "input")).best(Conditions(LINKS["wifi"]))
+    named = plan_times(remote, Conditions(Link(bandwidth_mbps=20, rtt_ms=10)))
+    measured = plan_times(remote, Conditions(Link(bandwidth_mbps=20, rtt_ms=15), is_measured=True))
+    assert (named.encode_ms, named.server_ms) == (8, 82)
+    assert measured.total_ms == pytest.approx(named.total_ms)
