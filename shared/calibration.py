@@ -25,7 +25,7 @@ PassKey = tuple[str, str, Precisions]  # a cut and a codec, and the precisions
 
 
 class Threshold(NamedTuple):
-    """What comes of redoing the rows whose best two scores are closer than `margin`. A miss is a wrong row that is kept."""
+    """The effect of redoing the rows whose best two scores are closer than `margin`. A miss is a kept, wrong row."""
 
     margin: float
     redo_share: float
@@ -66,12 +66,12 @@ class Trial(BaseModel):
 
     @property
     def usual_error(self) -> float:
-        """Format 1 does not store it. Half of the errors point the wrong way, and miss wherever the margin is smaller."""
+        """The mean error in the margin. Format 1 does not store it, so there it is estimated from the misses."""
         first, last = self.checks[0], self.checks[-1]
         return self.error or (2 * first.miss_rate * last.margin / last.redo_share if last.redo_share else 0)
 
     def drifted(self, drift: Drift) -> Trial:
-        """As it would do on inputs that differ from the samples in this way."""
+        """Returns the figures to expect on inputs that differ from the samples by `drift`."""
         worse, expected = drift.misses, max(1 - self.agreement, (1 - self.low) / 2)
         checks = [
             Threshold(
@@ -103,7 +103,7 @@ class Range(NamedTuple):
 
 
 class Answer(BaseModel):
-    """Some of what a head makes of the example at a lower precision, and how far that is from float32 (root mean square)."""
+    """A sample of a head's output for the example at a lower precision, and its distance from float32 (RMS)."""
 
     values: list[float]
     noise: float
@@ -166,12 +166,12 @@ class Calibration(BaseModel):
 
     @cached_property
     def digest(self) -> str:
-        """Equal for calibrations that give the same engines."""
+        """A hash that is equal for calibrations that give the same engines."""
         return hashlib.sha256(json.dumps(self.ranges, sort_keys=True).encode()).hexdigest()[:12]
 
     @model_validator(mode="after")
     def _without_unfitted_trials(self) -> Calibration:
-        """A trial of the fitted codec is of no use without its cut's fits."""
+        """Drops the fitted codec's trials at cuts that have no fits."""
         self.trials = [
             one for one in self.trials if one.cut in self.fits or not one.codec.startswith("fitted")
         ]
@@ -195,7 +195,7 @@ class Calibration(BaseModel):
 
 
 def sure_agreement(checks: Iterable[Threshold], rows: int) -> float:
-    """Of a plan whose passes have these checks: both the estimate and the count must vouch for it.
+    """Returns a lower bound of the agreement of passes with these checks, by both the estimate and the count.
 
     One input in n + 1 may be unlike all of n samples, so the count has one miss added.
     """

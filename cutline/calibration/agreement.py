@@ -38,12 +38,12 @@ class Estimate(NamedTuple):
 
 
 def most_certifiable(samples: int) -> float:
-    """One input in n + 1 may be unlike all of n samples, however small the errors on those."""
+    """Returns the highest agreement that n samples can show, since one input in n + 1 may be unlike them all."""
     return samples / (samples + 1)
 
 
 def metric_for(meaning: Meaning, output: Any, wanted: Metric | None = None) -> Metric:
-    """`wanted`, if the output allows it, or else the task's own."""
+    """Returns the measure of agreement: `wanted`, if the output allows it, or else the task's own."""
     shape = list(getattr(main_tensor(output, meaning), "shape", ()))
     suits = {
         "top1": len(shape) == 2 and shape[1] > 1,  # a close call can be told only in a plain table of classes
@@ -63,7 +63,7 @@ def metric_for(meaning: Meaning, output: Any, wanted: Metric | None = None) -> M
 
 
 class Tally(ABC):
-    """What one pass did, sample by sample."""
+    """Collects how well one pass agreed with the exact one, sample by sample."""
 
     @abstractmethod
     def add(self, reference: Any, output: Any) -> None: ...
@@ -80,7 +80,7 @@ class Tally(ABC):
 
 
 class MeanTally(Tally):
-    """For metrics that give every sample a score of its own."""
+    """A tally for the measures that give every sample a score of its own."""
 
     def __init__(self, metric: Metric, meaning: Meaning | None = None) -> None:
         self._metric, self._meaning = metric, meaning or Meaning()

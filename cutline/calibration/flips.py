@@ -30,13 +30,13 @@ _MISS_RATES = (0.1, 0.05, 0.03, 0.02, 0.015, 0.01, 0.008, 0.005, 0.003, 0.001)
 
 
 def margins_of(scores: torch.Tensor) -> np.ndarray:
-    """Per row, how far each rival is behind the best class."""
+    """Returns, for each row, how far each runner-up is behind the best class."""
     best = scores.double().topk(min(_RIVALS + 1, scores.shape[1])).values
     return (best[:, :1] - best[:, 1:]).nan_to_num(0).numpy()
 
 
 class FlipTally(Tally):
-    """Samples must arrive in order of rising margin. `margins` are those of every sample's every row."""
+    """Tallies a classifier's draft. Samples arrive by rising margin, and `margins` are those of every row."""
 
     def __init__(self, margins: np.ndarray, meaning: Meaning | None = None) -> None:
         self._meaning = meaning
@@ -64,9 +64,9 @@ class FlipTally(Tally):
         return self._hopeless
 
     def settled(self, next_margin: float) -> bool:
-        """A draft whose errors are far smaller than the margins needs few samples.
+        """Returns whether more samples would change nothing, since their margins are too wide for this draft's errors.
 
-        One whose errors are large is used only behind a check, which a sample with a wide margin cannot wrongly pass.
+        A draft with large errors is used only behind a check, which a sample with a wide margin cannot wrongly pass.
         """
         if len(self._errors) < _CLOSE_CALLS:
             return len(self._errors) >= _FIRST_LOOK and next_margin > _FAR * self._largest
@@ -76,7 +76,7 @@ class FlipTally(Tally):
         )
 
     def _miss_rates(self, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each threshold the expected rate, and its standard error. Half of the errors point the wrong way."""
+        """Returns each threshold's rate of misses and its standard error. Half of the errors point the wrong way."""
         count, errors = len(self._margins), np.abs(self._errors)
         chances = np.zeros((len(thresholds), len(errors)))
         for rival, ordered in enumerate(self._margins.T):  # summing over rivals errs on the safe side
@@ -90,7 +90,7 @@ class FlipTally(Tally):
         return np.minimum(rates, 1), np.sqrt(chances.var(1) / len(errors) + rates**2 / counted)
 
     def _redo_share(self, threshold: float) -> float:
-        """The chance that a measured error brings a measured margin within the threshold of zero."""
+        """Returns the chance that a measured error brings a measured margin within the threshold of zero."""
         errors, margins = np.array(self._errors)[:, 0], self._margins[:, 0]
         within = np.searchsorted(margins, errors + threshold) - np.searchsorted(margins, errors - threshold)
         # Never none, or redos would seem free.

@@ -35,7 +35,7 @@ class Branches:
     def better_cuts(
         self, codec: Codec, now: Conditions, power: Power, best: Callable[[], Plan | None]
     ) -> Iterator[Cut]:
-        """A region that cannot beat the `best` plan so far is not searched."""
+        """Yields the best cut of each branching region that could beat the `best` plan so far."""
         if not self._regions:
             return
         graph, costs = self._costs.graph, self._costs

@@ -35,7 +35,7 @@ class Payload:
 
 @dataclass(frozen=True)
 class Machine:
-    """What one end costs."""
+    """The times of the device or of the server, for each layer, codec and request."""
 
     # Each layer's milliseconds, by engine. A layer that is missing cannot run here.
     times: Mapping[Engine, Mapping[str, float]]
@@ -44,7 +44,7 @@ class Machine:
 
     @cached_property
     def engine(self) -> Engine:
-        """The one that it uses unless a plan names another."""
+        """The engine that this machine uses unless a plan names another."""
         return next(iter(self.times))
 
     @cached_property
@@ -52,7 +52,7 @@ class Machine:
         return self.times[self.engine]
 
     def decode_ms(self, pixels: float) -> float:
-        """A first guess at decoding and resizing a picture, from the JPEG codec, whose pixels are 12 bytes each."""
+        """Estimates the time to decode and resize a picture, from the JPEG codec's speed at 12 bytes a pixel."""
         return self.codecs.get("jpeg98", CodecSpeed()).decode_ms_per_mb * pixels * 12e-6
 
     def at(self, precision: str) -> Machine | None:
@@ -80,23 +80,23 @@ class Costs:
     private: Collection[Value] = ()  # the values that count as the input because they leak it
 
     def exposes(self, value: Value) -> bool:
-        """Whether `keep_input` forbids sending it."""
+        """Returns whether `keep_input` forbids sending this value."""
         return self.payloads[value].exposes_input or value in self.private
 
     def hiding(self, may_send: Collection[str]) -> Costs:
-        """Each value from which another input than these can be rebuilt then counts as the input."""
+        """Marks as private each value from which an input outside `may_send` can be rebuilt."""
         if self.leaks is not None:
             return replace(self, private={v for v, names in self.leaks.items() if set(names) - set(may_send)})
         is_all_free = may_send and set(may_send) >= set(self.input_names)
         return self if is_all_free else replace(self, private=set(self.payloads))
 
     def at(self, precisions: Precisions) -> Costs | None:
-        """These costs at other precisions, if both machines can run them."""
+        """Returns these costs at other precisions, or None if a machine cannot run them."""
         device, server = self.device.at(precisions.device), self.server.at(precisions.server)
         return replace(self, device=device, server=server) if device and server else None
 
     def letting_go(self, names: Collection[str]) -> Costs:
-        """These inputs may be sent, and so may what exposes no other input than them."""
+        """Allows the named inputs to be sent, and every value that exposes only them."""
         for name in (name for name in names if name not in self.input_names):
             raise BadOption(
                 f"may_send names {name[:80]!r}, which is not an input. {suggest(name, self.input_names)}"
@@ -121,7 +121,7 @@ def bundle_costs(
     server: Profile | None = None,
     calibration: Calibration | None = None,
 ) -> Costs:
-    """Without profiles every layer takes no time, which is enough to apply the limits."""
+    """Builds a bundle's costs. Without profiles every layer takes no time, which is enough to apply the limits."""
     # A server's own precision counts as calibrated only if it has given the calibration's answer in it.
     if calibration and server and server.precision in calibration.answers.keys() - server.backends.keys():
         trials = [trial for trial in calibration.trials if trial.precisions.server != server.precision]
@@ -151,7 +151,7 @@ def bundle_costs(
 
 
 def input_payloads(costs: Costs, bundle: Bundle, calls: Sequence[Sequence[Any]]) -> dict[Value, Payload]:
-    """How these calls' arrays compress, on average and scaled to the example's size."""
+    """Measures how these calls' inputs compress, on average and scaled to the example's size."""
     payloads = {}
     for value, leaves in zip(bundle.inputs, zip(*calls, strict=False), strict=False):
         infos = [ValueInfo(exposes_input=True) for _ in leaves]

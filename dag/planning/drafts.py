@@ -22,7 +22,7 @@ def calibrated_passes(
     codecs: Sequence[Codec],
     earliest: frozenset[str],
 ) -> Iterator[Pass]:
-    """The inexact passes that these two machines can run, at `cuts` or with None at any.
+    """Yields the inexact passes that these two machines can run, at `cuts` or with None at any cut.
 
     `codecs` are those that the planner tries everywhere. If they are `pinned`, it knows their float32 trials.
     """
@@ -49,7 +49,7 @@ def calibrated_passes(
 
 
 def worthwhile_redos(plans: Iterable[Plan], score: Callable[[Plan], float]) -> Iterator[Pass]:
-    """The cheapest pass, then each that is surer than all cheaper ones. A surer one lets the draft keep more rows."""
+    """Yields the cheapest redo, then each that misses less than all cheaper ones and so lets a draft keep more rows."""
     least = math.inf
     for one in (plan.first for plan in sorted(plans, key=score)):
         if one.trial is None:
@@ -61,7 +61,7 @@ def worthwhile_redos(plans: Iterable[Plan], score: Callable[[Plan], float]) -> I
 
 
 def with_redo(costs: Costs, draft: Pass, surer: Pass, level: float) -> Plan | None:
-    """With the smallest margin at which the two passes' misses together stay within `level`, if there is one."""
+    """Pairs a draft with a redo, at the smallest margin that keeps their misses within `level`, or returns None."""
     calibration = costs.calibration
     assert draft.trial and calibration and calibration.scores is not None
     theirs = surer.trial.checks[:1] if surer.trial else []

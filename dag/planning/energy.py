@@ -33,7 +33,7 @@ class Power(NamedTuple):
 
 
 def power_on(link: Link, compute_w: float) -> Power:
-    """A link is known only by its numbers, so its round trip decides which radio it is taken to be."""
+    """Returns the device's watts on a link. The round trip decides which kind of radio the link is taken to be."""
     radio = _WIFI if link.rtt_ms < 25 else _LTE if link.rtt_ms < 80 else _3G
     upload_w = radio.base_w + radio.up_w_per_mbps * link.bandwidth_mbps
     download_w = radio.base_w + radio.down_w_per_mbps * (link.downlink_mbps or link.bandwidth_mbps)

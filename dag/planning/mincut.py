@@ -64,7 +64,7 @@ def branching_regions(graph: Graph) -> list[Region]:
 def _slack(
     graph: Graph, open_layers: Sequence[str], surcharge: Mapping[str, float], budget: float
 ) -> tuple[float, dict[str, float]]:
-    """The most that can be left of `budget` for sending: at all, and with each layer on the device.
+    """Returns how much of `budget` can be left for sending: at most, and with each layer on the device.
 
     A layer's saving on the device is credited to a producer, which must be there too. What remains are
     costs, and a layer on the device pays at least those of any one path that leads to it.
@@ -93,7 +93,7 @@ def minimum_cut(
     sending: Callable[[Value], float],
     budget: float,
 ) -> Collection[str] | None:
-    """The region's layers to run on the device; None if no choice costs less than `budget`.
+    """Returns the region's layers to run on the device, or None if no choice costs less than `budget`.
 
     The source side is the device. A value with several consumers is paid for once, on the edge into a
     node of its own; infinite edges from each layer back to its producers forbid any flow from the server.
@@ -161,7 +161,7 @@ def minimum_cut(
 
 
 def _source_side(edges: Mapping[tuple[int, int], float]) -> Collection[int] | None:
-    """None if every cut is infinite."""
+    """Returns the vertices on the source's side of a minimum cut, or None if every cut is infinite."""
     import networkx as nx
 
     scale = _RESOLUTION / (sum(cost for cost in edges.values() if cost < math.inf) or 1)

@@ -21,7 +21,7 @@ _FREE = CodecSpeed()
 
 
 def _speed(machine: Machine, codec: Codec) -> CodecSpeed:
-    """A profile that was stored before there was a fitted codec has q6, which takes about as long."""
+    """Returns a codec's speed. A stored profile may lack the fitted codec, and q6 takes about as long."""
     guess = machine.codecs.get("q6", _FREE) if isinstance(codec, Fitted) else _FREE
     return machine.codecs.get(codec.timed_as, guess)
 
@@ -53,7 +53,7 @@ def _total(transfers: Iterable[Transfer]) -> Transfer:
 
 
 def head_memory(costs: Costs, layers: Iterable[str]) -> Iterator[float]:
-    """After the input and after each of `layers` in turn: the weights so far, plus the peak of live tensors."""
+    """Yields a head's bytes after the input and after each layer: its weights, plus the peak of live tensors."""
     graph = costs.graph
     made: dict[str, float] = {}
     for (node, _), payload in costs.payloads.items():
@@ -106,7 +106,7 @@ def with_codec(costs: Costs, one: Pass, cut: Cut, codec: Codec) -> Pass:
 
 
 def with_trial(costs: Costs, one: Pass, trial: Trial | None) -> Pass:
-    """The pass with the agreement that calibration measured, and for a lossy codec the sizes and the work."""
+    """Adds calibration's figures to a pass: its agreement, and for a lossy codec its bytes and coding time."""
     if trial and costs.calibration and not one.codec.exact:
         work = costs.calibration.work.get(one.cut, {}).get(one.codec.name, 1)
         up = Transfer(trial.sent_bytes, one.up.device_ms * work, one.up.server_ms * work, one.up.raw_bytes)
@@ -115,7 +115,7 @@ def with_trial(costs: Costs, one: Pass, trial: Trial | None) -> Pass:
 
 
 def prefix_passes(costs: Costs, codecs: Sequence[Codec], earliest: frozenset[str]) -> Iterator[Pass]:
-    """For each codec, one pass per prefix of the stored order that uses the server.
+    """Yields, for each codec, one pass per prefix of the stored order that uses the server.
 
     `pixels` is left out where it would do just what `zstd` does, and `source` is for the input alone.
     """

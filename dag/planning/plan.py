@@ -25,7 +25,7 @@ class Transfer(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """Where the model is cut, what crosses and who computes, and then its costs that do not depend on the link."""
+    """One run through the model: its cut, codec and engines, and its costs that do not depend on the link."""
 
     cut: str  # the cut's key
     codec: Codec
@@ -58,7 +58,7 @@ class Pass(NamedTuple):
 
 
 class Check(NamedTuple):
-    """A draft's row is redone when its best two scores are closer than `margin`."""
+    """The rule that redoes a draft's row when its best two scores are closer than `margin`."""
 
     scores: int  # which of the model's outputs holds them
     margin: float
@@ -87,14 +87,14 @@ class Plan(NamedTuple):
 
     @property
     def memory_bytes(self) -> float:
-        """Engines share no weights, so each head counts by itself."""
+        """The device's memory for this plan. Engines share no weights, so each head counts by itself."""
         if self.redo is None or (self.first.cut, self.first.device) == (self.redo.cut, self.redo.device):
             return self.first.memory_bytes
         return self.first.memory_bytes + self.redo.memory_bytes
 
     @property
     def agreement(self) -> float | None:
-        """As expected on new inputs. None for a lossy pass that was not calibrated."""
+        """The agreement to expect on new inputs, or None for a lossy pass that was not calibrated."""
         last = self.passes[-1]
         if last.trial is None and not last.codec.exact:
             return None
@@ -102,7 +102,7 @@ class Plan(NamedTuple):
 
     @property
     def sure_agreement(self) -> float:
-        """The lower bound that is compared with `min_agreement`."""
+        """The lower bound of the agreement, which is compared with `min_agreement`."""
         if self.check:
             return self.check.sure_agreement
         return self.first.trial.low if self.first.trial else float(self.first.codec.exact)
@@ -110,7 +110,7 @@ class Plan(NamedTuple):
     def request(
         self, bundle: Bundle, served: ModelInfo, is_drafting: bool = True, **fields: Any
     ) -> wire.Request:
-        """For the server's part of the first pass. The server rounds only for a request that names its calibration."""
+        """Builds the first pass's request. The server lowers its precision only if that names its calibration."""
         first = self.first
         is_drafting = is_drafting or first.trial is not None
         if self.check and self.redoes_on_server:

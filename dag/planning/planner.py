@@ -31,7 +31,7 @@ Test = Callable[[Plan], bool]
 
 
 class Planner:
-    """Holds what does not depend on the link, so that planning again for another link is quick.
+    """Chooses plans for one model and goal. It prices passes once, so that planning for another link is quick.
 
     `cut` and `codec` pin that half of the choice. A redo may still use a surer codec, or stay on the device.
     `keep_input` refuses a pinned cut only if it sends the input itself, and not for what can be rebuilt from it.
@@ -76,7 +76,7 @@ class Planner:
         )
 
     def recalibrate(self, calibration: Calibration) -> None:
-        """Take other figures of agreement for the same passes. A shallow copy that was made before keeps its own."""
+        """Replaces the figures of agreement for the same passes. An earlier shallow copy keeps its own."""
         for name in ("exact", "_redos", "alone", "alone_ms"):
             vars(self).pop(name, None)
         self.costs, self._trials = replace(self.costs, calibration=calibration), calibration.by_pass
@@ -100,7 +100,7 @@ class Planner:
 
     @cached_property
     def _redos(self) -> list[Plan]:
-        """A pinned codec does not bind them, and nor does a pinned cut if the device can hold the whole model."""
+        """The plans that may redo a draft. They may leave a pinned codec, and may run wholly on the device."""
         cut, is_lossy = self._pinned_cut, not self._codecs[0].exact
         plans = Planner(self.costs, self.goal, cut).allowed if is_lossy else self.allowed
         return plans + [self.local] * (cut is not None and not self.breaks(self.local))
@@ -118,7 +118,7 @@ class Planner:
         return Plan(with_trial(self.costs, one, self._trials.get((one.cut, one.codec.name, Precisions()))))
 
     def repriced(self, plan: Plan) -> Plan:
-        """Another planner's plan for the same machines, at this one's costs."""
+        """Returns another planner's plan for the same machines, at this planner's costs."""
 
         def fresh(one: Pass) -> Pass:
             return with_trial(
@@ -142,7 +142,7 @@ class Planner:
                 yield self._calibrated(one)
 
     def breaks(self, plan: Plan) -> str | None:
-        """The first limit that rules a plan out. Its redo was chosen among passes that keep them all."""
+        """Returns the first limit that rules a plan out, if any. Its redo was chosen to keep them all."""
         goal, first = self.goal, plan.first
         if goal.keep_input and first.exposes_input:
             return "keep_input"
@@ -155,12 +155,12 @@ class Planner:
         return "min_agreement" if plan.sure_agreement < (goal.min_agreement or 0) else None
 
     def score(self, plan: Plan, now: Conditions) -> float:
-        """What the planner minimises: the cost, with an eye to the slowest calls where a caller waits for each."""
+        """Returns what the planner minimises: the cost, with redos weighed extra where a caller waits for each call."""
         redone = redo_shares(plan, now)[1] if self.goal.objective == "latency" else 0
         return self.cost(plan, now, 1 + _TAIL / max(redone, _TAIL) if redone else 1)
 
     def cost(self, plan: Plan, now: Conditions, redo_weight: float = 1) -> float:
-        """Milliseconds per call or per frame, or millijoules."""
+        """Returns a plan's cost by the objective: milliseconds per call or per frame, or millijoules."""
         times = plan_times(plan, now, redo_weight)
         if self.goal.objective == "throughput":
             return times.slowest_ms + 1e-4 * times.total_ms  # among equals, the one with less delay
@@ -174,7 +174,7 @@ class Planner:
         )
 
     def best(self, now: Conditions) -> Plan:
-        """Raises NoPlan, naming the limit that binds, if nothing is allowed."""
+        """Returns the best plan. If none is allowed, it raises NoPlan and names the limit that binds."""
         score = partial(self.score, now=now)
         best = min(self.allowed, key=score, default=None)
         if self._pinned_cut is None and self.costs.offered is None and self._codecs[0].exact:
@@ -195,13 +195,13 @@ class Planner:
         return best
 
     def plans(self, now: Conditions, admits: Test = lambda plan: True) -> list[Plan]:
-        """Those at prefixes and calibrated cuts, as far as `admits` lets them and each of their passes through."""
+        """Lists the allowed plans at prefixes and calibrated cuts, whose passes all satisfy `admits`."""
         return [*filter(admits, self.allowed), *self._drafted(now, None, admits)]
 
     def _drafted(
         self, now: Conditions, rival: Plan | None, admits: Test = lambda plan: True
     ) -> Iterator[Plan]:
-        """Each draft that could beat `rival`, with its best redo."""
+        """Yields each draft that could beat `rival`, with its best redo."""
         score, goal = partial(self.score, now=now), self.goal
         bound = score(rival) if rival else math.inf
         drafts = [draft.first for draft in self.drafts if admits(draft) and score(draft) < bound]
@@ -221,7 +221,7 @@ class Planner:
                 yield found
 
     def ends(self) -> list[Plan]:
-        """All on the device and all on the server, to compare a plan with. They may break a limit."""
+        """Lists the plans that run all on the device or all on the server, whatever the limits."""
         ends = (
             one
             for one in self.candidates

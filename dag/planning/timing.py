@@ -30,17 +30,17 @@ class Times(NamedTuple):
 
     @property
     def busy_ms(self) -> float:
-        """The device's own work."""
+        """The time of the device's own work."""
         return self.device_ms + self.encode_ms
 
     @property
     def reply_ms(self) -> float:
-        """From the upload's end to the reply's."""
+        """The time from the upload's end to the reply's end."""
         return self.round_trip_ms + self.queue_ms + self.server_ms + self.download_ms
 
     @property
     def slowest_ms(self) -> float:
-        """Of the stages that overlap in a stream."""
+        """The time of the slowest of the stages that overlap in a stream."""
         return max(self.busy_ms, self.upload_ms, self.server_ms + self.queue_ms, self.download_ms)
 
     def energy_mj(self, power: Power) -> float:
@@ -53,7 +53,7 @@ class Times(NamedTuple):
         )
 
     def stages(self) -> dict[str, float]:
-        """As `Result.timings` and a plan's `predicted_ms` name them."""
+        """Returns the times by the names that `Result.timings` and a plan's `predicted_ms` use."""
         return dict(zip((*STAGES, "total"), (*self, self.total_ms), strict=True))
 
 
@@ -61,7 +61,7 @@ STAGES = [field.removesuffix("_ms") for field in Times._fields]
 
 
 class SourceCost(NamedTuple):
-    """Of an input that is still a photo's file or a video's packets. One end or the other must decode it."""
+    """The costs of an input that is still a photo's file or a video's packets, which one end must decode."""
 
     size_bytes: float
     device_ms: float
@@ -89,7 +89,7 @@ class Conditions:
 
 
 def pass_times(one: Pass, now: Conditions, share: float = 1, trips: float = 1) -> Times:
-    """For `share` of the call's rows."""
+    """Predicts one pass's stages, for `share` of the call's rows and `trips` requests."""
     size = now.size_factor * share
     device, server = now.device_factor * size, now.server_factor * size
     source, up, down = now.source, one.up, one.down
@@ -114,7 +114,7 @@ def pass_times(one: Pass, now: Conditions, share: float = 1, trips: float = 1) -
 
 
 def redo_shares(plan: Plan, now: Conditions) -> tuple[float, float]:
-    """The expected shares of rows and of calls that are redone."""
+    """Returns the expected shares of rows and of calls that are redone."""
     if plan.check is None:
         return 0, 0
     row = plan.check.redo_share
@@ -123,7 +123,7 @@ def redo_shares(plan: Plan, now: Conditions) -> tuple[float, float]:
 
 
 def plan_times(plan: Plan, now: Conditions, redo_weight: float = 1) -> Times:
-    """As expected over many calls, redos included."""
+    """Predicts the mean time of each stage over many calls, redos included."""
     first = pass_times(plan.first, now)
     if plan.redo is None:
         return first
@@ -136,7 +136,7 @@ def plan_times(plan: Plan, now: Conditions, redo_weight: float = 1) -> Times:
 
 
 def sent_bytes(plan: Plan, now: Conditions) -> float:
-    """As expected over many calls, redos included."""
+    """Predicts the mean upload over many calls, redos included."""
     rows, _ = redo_shares(plan, now)
     again = plan.redo.up.size_bytes if plan.redo and not plan.redoes_on_server else 0
     return (plan.first.up.size_bytes + again * rows) * now.size_factor

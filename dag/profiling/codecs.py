@@ -32,7 +32,7 @@ _CALL_PARTS = 4
 
 
 def measure(info: ValueInfo, value: Any) -> None:
-    """Record an array's size, raw and under each exact codec. A large one is judged from evenly spread values."""
+    """Records an array's size, raw and under each exact codec. A large array is judged from a sample."""
     if not isinstance(value, np.ndarray | Tagged):
         return
     info.size_bytes = value.nbytes
@@ -45,7 +45,7 @@ def measure(info: ValueInfo, value: Any) -> None:
 
 
 def codec_speeds() -> dict[str, CodecSpeed]:
-    """Timed on synthetic data: a feature map that is half zeros, and an image about as noisy as a photo."""
+    """Times each codec on a made-up feature map that is half zeros, or on an image about as noisy as a photo."""
     noise: Callable[..., Any] = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     features = noise((1, 128, 28, 28)).clip(0)
     grey = noise((1, 1, 224, 224)).cumsum(3) * 5 + 128
@@ -61,7 +61,7 @@ def codec_speeds() -> dict[str, CodecSpeed]:
 
 
 def fitted_work(encoder: Transform) -> float:
-    """How many times longer a byte takes than with the transform that is timed: to be read, multiplied and packed."""
+    """Estimates how many times longer this encoder takes for a byte than the one that a profile times."""
     components = len(encoder.matrix) / _TIMED_COMPONENTS
     return (3 + 2 * components + components * math.prod(_TIMED_BLOCK) / encoder.mean.size) / 6
 
@@ -74,7 +74,7 @@ def _speed(codec: codecs.Codec, array: np.ndarray, fit: Transform | None = None)
 
 
 def call_ms() -> float:
-    """What a call costs at either end besides its codecs and layers, by the same work on a message that is sent nowhere."""
+    """Estimates a request's fixed cost at this end, by packing and reading messages that are sent nowhere."""
     scores = np.zeros((1, 1000), np.float32)
     head = b"content-length: 4096\r\ncontent-type: application/msgpack\r\n\r\n"
 
@@ -90,7 +90,7 @@ def call_ms() -> float:
 
 
 def _cold_ms(run: Callable[[], Any], runs: int = 3, idle_s: float = 0.004) -> float:
-    """After a wait, as in a real call, where caches have gone cold. That can be several times a tight loop's time.
+    """Times `run` after a wait, as in a real call. With cold caches it can take several times as long as in a loop.
 
     A run is too short to show a throttle's pauses, so its processor time is scaled as a longer loop's was.
     """

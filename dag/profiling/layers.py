@@ -66,7 +66,7 @@ def layer_costs(
 def profile_model(
     bundle: Bundle, hooked: Hooked, edge: str, engine: str, repeats: int | None = None
 ) -> Profile:
-    """A live model, timed between its hooks. A layer that no hook sees is charged to the next that one does."""
+    """Times a live model between its hooks. A layer that no hook sees is charged to the next that one does."""
     ends = bundle.kind.layer_ends()
 
     def run(watch: Stopwatch | None = None) -> None:
@@ -93,9 +93,9 @@ def profile_model(
 def _costs(
     bundle: Bundle, nodes: Sequence[str], runs: Runs, totals: list[float], load_ms: Mapping[str, float]
 ) -> list[LayerCost]:
-    """Each layer's mean, scaled so that the layers add up to the whole's median.
+    """Returns each layer's mean time, scaled so that the layers add up to the whole's median.
 
-    The mean, because a throttled device pauses rarely within any one short layer, and a median would miss it.
+    It takes the mean because a throttled device pauses rarely within any one short layer, and a median would miss it.
     """
     if not nodes:
         return []
@@ -125,7 +125,7 @@ def assemble_profile(
     costs: Mapping[str, list[LayerCost]],
     own: str = FLOAT32,
 ) -> Profile:
-    """`costs` are by precision, and `own` is the one that the machine uses unless a plan names another."""
+    """Builds a profile from the `costs` at each precision. `own` is the one that the machine uses by default."""
     return Profile(
         edge=edge,
         fingerprint=bundle.fingerprint,

@@ -13,7 +13,7 @@ from shared.messages import Profile
 
 
 def _idle_s() -> float:
-    """Summed over the cores that this process may use."""
+    """Returns the idle time, summed over the cores that this process may use."""
     cores = psutil.cpu_times(percpu=True)
     if hasattr(os, "sched_getaffinity"):
         cores = [core for index, core in enumerate(cores) if index in os.sched_getaffinity(0)] or cores
@@ -21,7 +21,7 @@ def _idle_s() -> float:
 
 
 def watching_load(measure: Callable[[], Profile]) -> Profile:
-    """The profile, with the share of its threads' cores that others took meanwhile."""
+    """Measures a profile, and notes in it the share of its cores that other programs took meanwhile."""
     started, own_s, idle_s = time.perf_counter(), time.process_time(), _idle_s()
     profile = measure()
     free_cores = (_idle_s() - idle_s + time.process_time() - own_s) / (time.perf_counter() - started)

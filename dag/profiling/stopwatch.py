@@ -11,7 +11,7 @@ from dag.devices import device_kind, settle
 
 
 class Stopwatch:
-    """Laps by layer. GPU work is asynchronous: on CUDA they are events, read at the end, and on MPS each waits."""
+    """Times laps by layer. GPU work is asynchronous, so on CUDA a lap is an event, and on MPS it waits."""
 
     def __init__(self, device: Any) -> None:
         self._device = device
