@@ -55,7 +55,7 @@ def metric_for(meaning: Meaning, output: Any, wanted: Metric | None = None) -> M
         if not suits.get(wanted, True):
             raise BadOption(f"The metric {wanted} does not suit this model, whose task is {meaning}. Use l2.")
         return wanted
-    if not suits["boxes"] and "box" in str(flatten(output)[1]):
+    if not suits["boxes"] and "box" in str(flatten(output, arrays=True)[1]):
         return "none"
     if meaning.task == "classification":  # one that is only assumed may be an embedding
         return "l2" if meaning.assumed else "top1" if suits["top1"] else "labels"
