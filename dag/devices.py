@@ -57,9 +57,8 @@ def cpu_quotas(process: Path = Path("/proc/self")) -> Iterator[int]:
                 below = group.relative_to(root) if group.is_relative_to(root) else Path()
                 for folder in (below, *below.parents):
                     with suppress(OSError, ValueError):  # no quota is "max" in v2, and -1 in v1
-                        quota, period = map(
-                            int, " ".join((point / folder / f).read_text() for f in files).split()
-                        )
+                        words = " ".join((point / folder / file).read_text() for file in files).split()
+                        quota, period = map(int, words)
                         if quota > 0:
                             yield math.ceil(quota / period)
 
@@ -135,12 +134,10 @@ def settle(device: Any) -> None:
 
 def current_autocast(kind: str = "cpu") -> str | None:
     torch = sys.modules.get("torch")
-    try:
-        return (
-            dtype_name(torch.get_autocast_dtype(kind)) if torch and torch.is_autocast_enabled(kind) else None
-        )
-    except RuntimeError:  # this torch has no autocast for that kind of device
-        return None
+    with suppress(RuntimeError):  # this torch has no autocast for that kind of device
+        if torch and torch.is_autocast_enabled(kind):
+            return dtype_name(torch.get_autocast_dtype(kind))
+    return None
 
 
 def as_captured(device: str) -> AbstractContextManager[Any]:

@@ -17,7 +17,7 @@ from dag.bundle.calls import Arguments, check_shapes, has_shape
 from dag.bundle.manifest import ValueInfo
 from dag.bundle.reader import Bundle
 from dag.engines.backend import Backend, Part
-from dag.engines.choice import choose_backend
+from dag.engines.choice import server_backend
 from dag.engines.pickles import bundle_layer
 from dag.engines.trust import drafters
 from dag.engines.walker.walk import UNKNOWN_PRECISION
@@ -52,8 +52,7 @@ class CapturedModel(Served):
         known = [
             knows_precision(bundle_layer(bundle, file)) for file in bundle.layer_files(bundle.graph.args)
         ]
-        named = str(device) if device.type == "cuda" else settings.device
-        self._backend = choose_backend(bundle, settings.engine, named, bundle.cut(OUTPUT))
+        self._backend = server_backend(bundle, settings.engine, settings.device, device)
         self.place = self._backend.device
         self._drafters: dict[str, Backend] = {}  # by precision
         self.engine_name, self.precision = self._backend.name, settings.precision

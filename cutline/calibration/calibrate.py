@@ -19,7 +19,7 @@ from cutline.study.verdict import in_words
 from dag.bundle.manifest import CALIBRATION
 from dag.bundle.reader import Bundle
 from dag.engines.backend import Backend
-from dag.engines.choice import choose_backend, tensor_device
+from dag.engines.choice import server_backend, tensor_device
 from dag.graph.cuts import block_names
 from dag.planning.costs import bundle_costs
 from dag.planning.planner import Planner
@@ -79,8 +79,7 @@ def calibrate(folder: Path, samples: Any, options: Mapping[str, Any], on_progres
     names = bundle.cuts if named == ["all"] else named or promising_cuts(bundle)
     cuts = list({cut.key: cut for cut in map(bundle.cut, names) if not cut.local}.values())
     device = torch_device(tensor_device(placement.engine, placement.device))
-    named_device = str(device) if device.type == "cuda" else placement.device
-    backend = choose_backend(bundle, placement.engine, named_device, bundle.cut("output"))
+    backend = server_backend(bundle, placement.engine, placement.device, device)
     if precision != "float32" and not backend.device.startswith("cuda"):
         raise BadOption(f"The precision {precision} needs a CUDA device. Calibrate on the server's machine.")
     example_bytes = sum(bundle.info(value).size_bytes for value in bundle.inputs)

@@ -33,9 +33,7 @@ from dag.capture.onnx_operators import resize_guards, rounds_sizes
 from dag.capture.probes import Axis, Leaves
 from dag.capture.stock import restore_stock_layers
 from dag.capture.verify import Case, Verifier, mismatch
-from dag.devices import usable_threads
-from dag.engines.onnxruntime.graph import OnnxGraph
-from dag.engines.onnxruntime.session import OnnxPart
+from dag.engines.onnxruntime import OnnxBackend
 from dag.graph.fields import check_fields, only_fields
 from dag.graph.nodes import INPUT
 from dag.graph.sizes import holds
@@ -286,8 +284,7 @@ def _add_onnx(
             write_onnx(bundle, traced, lowered)
         later_guards = traced.symbols.guards() + nonempty
         sealed = seal(bundle.folder, lowered.graph, bundle.manifest, programs)
-        program = OnnxGraph(sealed).program(bundle.inputs, bundle.graph.outputs)
-        whole = OnnxPart(sealed, program, usable_threads())
+        whole = OnnxBackend(sealed).unchecked_part(bundle.inputs, bundle.graph.outputs, "float32")
     except (
         Exception
     ) as error:  # the exporter and the runtime fail in many ways, and the walker always remains

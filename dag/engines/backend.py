@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from importlib import import_module
@@ -43,14 +44,14 @@ class Backend(ABC):
     is_trusted: ClassVar[bool] = True  # otherwise its answers are compared with a trusted one's
     device_kinds: ClassVar[tuple[str, ...]] = ("cpu",)
     files: ClassVar[tuple[str, ...]] = ()  # of the bundle, that it reads besides the layers
-    compiles: ClassVar[bool] = (
-        True  # a part then fuses layers, has its own threads, and keeps its largest run's memory
-    )
+    # A compiled part fuses layers, has its own threads, and keeps the memory of its largest run.
+    compiles: ClassVar[bool] = True
 
     def __init__(self, bundle: Bundle, device: Any = "cpu", calibration: Calibration | None = None) -> None:
         self.bundle, self.device, self.calibration = bundle, str(device), calibration
         self.threads = usable_threads()
-        self.load_ms: dict[str, float] = {}
+        self.making_ms = 0.0  # the longest that making one of its parts has taken
+        self.load_ms: dict[str, float] = {}  # of each layer, if it loads them one by one
         self.peers: list[Backend] = []  # the others that may make its drafts
 
     def __str__(self) -> str:
@@ -59,20 +60,15 @@ class Backend(ABC):
     def with_calibration(self, calibration: Calibration | None) -> Backend:
         """A copy, which shares whatever this one has loaded."""
         other = copy.copy(self)
-        other.calibration, other.peers = (
-            calibration,
-            [peer.with_calibration(calibration) for peer in self.peers],
-        )
+        other.calibration = calibration
+        other.peers = [peer.with_calibration(calibration) for peer in self.peers]
         return other
 
     def obstacle(self) -> str | None:
         """Why it cannot run this bundle on this device."""
-        kinds = self.device_kinds
-        return (
-            None
-            if device_kind(self.device) in kinds
-            else f"it is used on the {' or '.join(map(str.upper, kinds))} only"
-        )
+        if device_kind(self.device) in self.device_kinds:
+            return None
+        return f"it is used on the {' or '.join(map(str.upper, self.device_kinds))} only"
 
     def check_installed(self, why: str) -> None:  # noqa: B027 (the base install may be enough)
         """Raise MissingExtra, which says `why` this backend is needed, if its library is missing."""
@@ -82,9 +78,15 @@ class Backend(ABC):
     def precisions(self) -> Sequence[str]:
         """Those that it can compute in here, from float32 down."""
 
-    @abstractmethod
     def part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str = FLOAT32) -> Part:
-        """Computes `wanted` from `given`. It is safe to call from several threads."""
+        """Makes the part that computes `wanted` from `given`. Several threads may call that part at once."""
+        started = time.perf_counter()
+        part = self._make_part(given, wanted, precision)
+        self.making_ms = max(self.making_ms, (time.perf_counter() - started) * 1000)
+        return part
+
+    @abstractmethod
+    def _make_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part: ...
 
     def unchecked_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
         """The same with no other engine to compare with, or to step in."""
@@ -114,9 +116,8 @@ class Backend(ABC):
 
 def backend_named(name: str) -> type[Backend]:
     if name not in BACKENDS:
-        raise BadOption(
-            f"The engine {name[:40]!r} cannot run a bundle's layers. Use auto, {', '.join(BACKENDS)}."
-        )
+        known = ", ".join(BACKENDS)
+        raise BadOption(f"The engine {name[:40]!r} cannot run a bundle's layers. Use auto, {known}.")
     return import_module(BACKENDS[name]).BACKEND
 
 
@@ -129,8 +130,9 @@ def open_backend(
         device = pick_device("auto") if any("cuda" in kind.device_kinds for kind in kinds) else "cpu"
     backends = [kind(bundle, device, calibration) for kind in kinds]
     if not (usable := [one for one in backends if not one.obstacle()]):
+        first = backends[0]
         raise BadOption(
-            f"{bundle.name} cannot run on {backends[0].title}: {backends[0].obstacle()}. Use the engine auto."
+            f"{bundle.name} cannot run on {first.title}: {first.obstacle()}. Use the engine auto."
         )
     usable[0].peers = usable[1:]
     return usable[0]

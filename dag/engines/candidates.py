@@ -13,6 +13,7 @@ from dag.engines.compared import is_close, relative_error
 from dag.engines.providers import ProviderBackend
 from dag.engines.providers.catalogue import SETTINGS, Provider, Settings, find_providers
 from dag.graph.cuts import Cut
+from dag.profiling.kept import kept
 from dag.profiling.stopwatch import time_ms
 from shared.calibration import FLOAT32, Calibration
 from shared.errors import CutlineError, one_line
@@ -48,9 +49,8 @@ def find_candidates(bundle: Bundle, again: bool = False) -> list[Candidate]:
         found.append(Candidate("walker", "cuda:0", cuda_obstacle()))
     for name, provider in providers.items():
         is_slow = SETTINGS.get(name, Settings()).compiles_slowly
-        found.append(
-            Candidate(name, GPU, provider.obstacle or (ONLY_BY_NAME if is_slow else None), provider=provider)
-        )
+        obstacle = provider.obstacle or (ONLY_BY_NAME if is_slow else None)
+        found.append(Candidate(name, GPU, obstacle, provider=provider))
     return found
 
 
@@ -60,17 +60,28 @@ def layer_files(bundle: Bundle, head: Cut) -> list[str]:
 
 def try_out(bundle: Bundle, head: Cut, candidates: Sequence[Candidate]) -> list[Candidate]:
     """Times those that have no obstacle, one at a time. The first is the trusted one, which the others must match."""
-    bundle.fetch([*layer_files(bundle, head), *candidates[0].backend(bundle).files])
-    wanted, trusted_ms = _run(candidates[0].backend(bundle), head, is_trusted=True)
-    tried = [candidates[0]._replace(time_ms=trusted_ms, error=0.0)]
-    for one in candidates[1:]:
-        tried.append(one if one.obstacle else _tried(one, one.backend(bundle), head, wanted))
-    return tried
+    trusted, *others = candidates
+    bundle.fetch([*layer_files(bundle, head), *trusted.backend(bundle).files])
+    wanted, trusted_ms = _run(trusted.backend(bundle), head)
+    tried = (one if one.obstacle else _tried(one, one.backend(bundle), head, wanted) for one in others)
+    return [trusted._replace(time_ms=trusted_ms, error=0.0), *tried]
+
+
+def timed_candidates(bundle: Bundle, head: Cut, again: bool = False) -> list[Candidate]:
+    """Returns the candidates with their times, as they were kept unless `again`. A CPU with no rival is not timed."""
+
+    def find() -> list[Candidate]:
+        found = find_candidates(bundle, again)
+        return try_out(bundle, head, found) if any(not one.obstacle for one in found[1:]) else found
+
+    name = f"{bundle.architecture} {head.key} {bundle.manifest.no_onnx}"
+    stored = (Candidate(*fields) for fields in kept(name, find, again))
+    return [one._replace(provider=one.provider and Provider(*one.provider)) for one in stored]
 
 
 def _tried(candidate: Candidate, backend: Backend, head: Cut, wanted: list[Any]) -> Candidate:
     try:
-        made, taken_ms = _run(backend, head, backend.is_trusted)
+        made, taken_ms = _run(backend, head)
     except (CutlineError, RuntimeError) as error:
         return candidate._replace(obstacle=one_line(error.__cause__ or error).rstrip("."))
     is_right = backend.is_trusted or all(map(is_close, made, wanted, wanted))
@@ -81,10 +92,10 @@ def _tried(candidate: Candidate, backend: Backend, head: Cut, wanted: list[Any])
     )
 
 
-def _run(backend: Backend, head: Cut, is_trusted: bool) -> tuple[list[Any], float]:
+def _run(backend: Backend, head: Cut) -> tuple[list[Any], float]:
     """The answer and the best time, from arrays to arrays, so that a GPU pays for its copies."""
     bundle, inputs = backend.bundle, backend.bundle.example_inputs()
-    make = backend.part if is_trusted else backend.unchecked_part  # no other engine may step in for it
+    make = backend.part if backend.is_trusted else backend.unchecked_part  # no other may step in for it
     run = partial(make(bundle.inputs, head.head_values, FLOAT32), inputs, [leaf.shape for leaf in inputs])
     with as_captured(backend.device):
         made, times = run(), list[float]()

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from dag.engines.backend import Part
-from dag.engines.trust import NOISE_TOLERANCE
 from dag.graph.sizes import Shapes
 from dag.values import to_numpy
 from shared.calibration import FLOAT32
@@ -22,6 +21,8 @@ from shared.messages import Engine
 _KEPT_SIZES = 1024  # the oldest is forgotten, and compared again if it returns
 _TOLERANCE = 2e-4  # of a tensor's largest value
 _MASKED = 1e30  # masks fill with huge numbers, which must not set the scale
+# How many times a precision's own noise an engine may err by. Processors and engines each round in their own way.
+NOISE_TOLERANCE = 2
 _FAILURES = LayerFailed, OutOfMemory
 
 Size = tuple[tuple[int, ...], ...]
@@ -60,9 +61,9 @@ def is_close(made: np.ndarray, wanted: np.ndarray, exact: np.ndarray) -> bool:
         return np.array_equal(made, wanted)
     sizes = np.abs(wanted)
     slack = _TOLERANCE * sizes.max(initial=0, where=sizes < _MASKED)
-    return np.allclose(made, wanted, _TOLERANCE, slack) or bool(
-        np.linalg.norm(made - exact) < NOISE_TOLERANCE * np.linalg.norm(wanted - exact)
-    )
+    if np.allclose(made, wanted, _TOLERANCE, slack):
+        return True
+    return bool(np.linalg.norm(made - exact) < NOISE_TOLERANCE * np.linalg.norm(wanted - exact))
 
 
 class ComparedPart:
@@ -131,10 +132,6 @@ class ComparedPart:
         self._agrees = dict([*self._agrees.items(), (size, agrees)][-_KEPT_SIZES:])
         if agrees is False and not self._has_differed:
             self._has_differed = True
-            logging.getLogger("cutline").warning(
-                "The engine %s runs the shapes %s in place of %s, because %s.",
-                self.engine_for(size),
-                list(size),
-                self._part.engine_for(size),
-                why.rstrip("."),
-            )
+            line = "The engine %s runs the shapes %s in place of %s, because %s."
+            trusted, own = self.engine_for(size), self._part.engine_for(size)
+            logging.getLogger("cutline").warning(line, trusted, list(size), own, why.rstrip("."))

@@ -62,9 +62,8 @@ class Hooked:
         def take(call: ModuleCall, when: When, seen: Any) -> None:
             if picks := sites.pop((call, when), None):
                 tensors: list[torch.Tensor] = list(tensors_in(seen))
-                values.update(
-                    (value, tensors[index].clone() if sites else tensors[index]) for index, value in picks
-                )
+                for index, value in picks:
+                    values[value] = tensors[index].clone() if sites else tensors[index]
                 if not sites:
                     pause(values)
 

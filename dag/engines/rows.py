@@ -41,9 +41,8 @@ def redo_close_rows(
         return drafted, Checked(margins.tolist(), [])
     rows = Rows.of(bundle, values, shapes, close)
     merged = rows.put(drafted, redo(rows))
-    return merged, Checked(
-        margins.tolist(), margin_errors(merged[scores][close], drafted[scores][close]).tolist()
-    )
+    errors = margin_errors(merged[scores][close], drafted[scores][close])
+    return merged, Checked(margins.tolist(), errors.tolist())
 
 
 class Rows(NamedTuple):

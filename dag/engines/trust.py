@@ -13,6 +13,7 @@ import numpy as np
 
 from dag.bundle.reader import Bundle
 from dag.engines.backend import Backend, Part
+from dag.engines.compared import NOISE_TOLERANCE
 from dag.graph.cuts import Cut
 from dag.profiling.kept import machine_state
 from dag.profiling.stopwatch import time_ms
@@ -22,8 +23,6 @@ from shared.errors import LayerFailed, MissingExtra
 _VALUES = 128
 _RUNS, GAIN = 3, 0.85  # a later backend must take less than this share of the time
 _MASKED = 1e4  # an attention mask's values would drown all others
-# Times a precision's own noise. Processors and engines round differently, and each then has noise of its own.
-NOISE_TOLERANCE = 2
 
 
 def _sampled(bundle: Bundle, head: Part) -> np.ndarray:
@@ -61,7 +60,10 @@ class Drafter(NamedTuple):
 def drafters(
     backend: Backend, head: Cut, before: Callable[[Cut], None] = lambda cut: None
 ) -> Iterator[Drafter]:
-    """For each calibrated precision, on as much of `head` as has a stored answer. `before` is told what will be loaded."""
+    """Yields the drafter of each calibrated precision that `backend` or one of its peers gets right.
+
+    Each is checked on as much of `head` as has a stored answer. `before` is called with a cut before its head is made.
+    """
     bundle, calibration = backend.bundle, backend.calibration
     if calibration is None:
         return
@@ -69,15 +71,12 @@ def drafters(
     for precision, answers in calibration.answers.items():
         if not (cuts := [cut for cut in map(bundle.cut, answers) if cut.device <= head.device]):
             continue
-        made: dict[str, Part] = {}
-        choose = partial(
-            _fastest, list(backends.values()), precision, cuts[-1], answers[cuts[-1].key], made, before
-        )
+        cut, stored, made = cuts[-1], answers[cuts[-1].key], dict[str, Part]()
+        choose = partial(_fastest, list(backends.values()), precision, cut, stored, made, before)
         # Making every engine takes seconds, so a device keeps its choice while nothing that it depends on changes.
-        key = precision, answers[cuts[-1].key], calibration.digest, list(backends), machine_state()
-        name = bundle.derived(repr(key), choose).decode()
-        if name:
-            yield Drafter(backends[name], precision, cuts[-1], made.get(name))
+        key = precision, stored, calibration.digest, list(backends), machine_state()
+        if name := bundle.derived(repr(key), choose).decode():
+            yield Drafter(backends[name], precision, cut, made.get(name))
 
 
 def _fastest(
@@ -96,17 +95,13 @@ def _fastest(
             continue
         inputs = backend.example()
         run = partial(head, inputs, [leaf.shape for leaf in inputs])
-        if (
-            ms := min(time_ms(run, backend.device) for _ in range(_RUNS)) if able[1:] else 0
-        ) < GAIN * best_ms:
+        ms = min(time_ms(run, backend.device) for _ in range(_RUNS)) if len(able) > 1 else 0
+        if ms < GAIN * best_ms:
             made.clear()
             made[str(backend)], best_ms = head, ms
     if able and not made:
-        logging.getLogger("cutline").warning(
-            "In %s, this machine does not give the calibrated answer of %s, so it stays in float32.",
-            precision,
-            able[0].bundle.name,
-        )
+        line = "In %s, this machine does not give the calibrated answer of %s, so it stays in float32."
+        logging.getLogger("cutline").warning(line, precision, able[0].bundle.name)
     return next(iter(made), "").encode()
 
 
@@ -116,10 +111,11 @@ def _checked_head(backend: Backend, precision: str, cut: Cut, stored: Answer) ->
         head = backend.part(bundle.inputs, cut.head_values, precision)
         own, wanted = _sampled(bundle, head), np.array(stored.values)
         slack = NOISE_TOLERANCE * stored.noise + 1e-3 * np.abs(wanted).mean()
-        is_own = head.engine_for([leaf.shape for leaf in bundle.example_inputs()]) == (
-            backend.name,
-            precision,
-        )
-        if is_own and own.shape == wanted.shape and _distance(own, wanted) <= slack:
+        engine = head.engine_for([leaf.shape for leaf in bundle.example_inputs()])
+        if (
+            engine == (backend.name, precision)
+            and own.shape == wanted.shape
+            and _distance(own, wanted) <= slack
+        ):
             return head
     return None

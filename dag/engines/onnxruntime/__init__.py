@@ -6,13 +6,13 @@ Its modules are imported when they are first used, since importing ONNX Runtime 
 from __future__ import annotations
 
 import logging
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import msgpack
 import numpy as np
 
 from dag.bundle.manifest import ONNX
@@ -76,7 +76,7 @@ class OnnxBackend(Backend):
     def _ranges(self, precision: str) -> Ranges | None:
         return self.calibration.ranges if self.calibration and precision in (INT8, INT7) else None
 
-    def part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str = FLOAT32) -> Part:
+    def _make_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
         try:
             return _WithinGuards(self, given, wanted, self._trusted_session(given, wanted, precision))
         except CutlineError:
@@ -93,9 +93,7 @@ class OnnxBackend(Backend):
         try:
             session = self.unchecked_part(given, wanted, precision)
         except EngineFailed as error:
-            log.warning(
-                "The CPU runs part of %s in place of %s, because %s.", self.bundle.name, self.name, error
-            )
+            log.warning("The CPU runs part of %s in place of %s: %s.", self.bundle.name, self.name, error)
             return trusted.unchecked_part(given, wanted, FLOAT32)
         example = [leaf.shape for leaf in self.bundle.example_inputs()]
         compared = ComparedPart(
@@ -110,30 +108,22 @@ class OnnxBackend(Backend):
         return compared
 
     def unchecked_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
-        """A session loads as a whole, so its load time is shared out by weight."""
-        from dag.engines.onnxruntime.session import Program
+        from dag.engines.onnxruntime.session import OnnxPart, Program
 
-        bundle, ranges, started = self.bundle, self._ranges(precision), time.perf_counter()
+        ranges, checks_bounds = self._ranges(precision), not self.refuses_stray_indices
         digest = self.calibration.digest if self.calibration and ranges is not None else None
-        bounds = not self.refuses_stray_indices
-        name = repr((_slicing_code(), tuple(given), tuple(wanted), precision, digest, bounds))
-        program = Program.unpacked(
-            bundle.derived(
-                name, lambda: self.graph.program(given, wanted, ranges, precision, bounds).packed()
-            )
+        packed = self.bundle.derived(
+            repr((_slicing_code(), tuple(given), tuple(wanted), precision, digest, checks_bounds)),
+            lambda: msgpack.packb(self.graph.program(given, wanted, precision, ranges, checks_bounds)),
         )
-        part = self._loaded(program, bundle.by_row([*given, *wanted]))
-        sizes = {
-            node: bundle.manifest.nodes[node].weight_bytes for node in bundle.graph.between(given, wanted)
-        }
-        ms_per_byte = (time.perf_counter() - started) * 1000 / (sum(sizes.values()) or 1)
-        self.load_ms.update({node: size * ms_per_byte for node, size in sizes.items()})
-        return part
+        program = Program(*msgpack.unpackb(packed))
+        del packed  # in int8 it holds the weights
+        return OnnxPart(program, self._session(program) if program.outputs else None, self.name)
 
-    def _loaded(self, program: Program, by_row: bool) -> Part:
-        from dag.engines.onnxruntime.session import OnnxPart
+    def _session(self, program: Program) -> Any:
+        from dag.engines.onnxruntime.session import cpu_session
 
-        return OnnxPart(self.bundle, program, self.threads, by_row=by_row)
+        return cpu_session(self.bundle, program, self.threads)
 
     def serving_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
         """ONNX Runtime's first run allocates, so it makes one on zeros."""
@@ -148,9 +138,8 @@ class OnnxBackend(Backend):
     def time_layers(self, wanted: Sequence[Value], precision: str, runs: int) -> Runs:
         from dag.engines.onnxruntime.graph import kernel_times
 
-        return kernel_times(self.graph, wanted, self.threads, runs + 1, self._ranges(precision), precision)[
-            1:
-        ]
+        program = self.graph.program(self.bundle.inputs, wanted, precision, self._ranges(precision))
+        return kernel_times(self.graph, program, self.threads, runs + 1)[1:]  # the first run is slow
 
     def calibrate(self, samples: Sequence[Sequence[Any]]) -> Sequence[str]:
         from dag.engines.onnxruntime.ranges import int8_ranges

@@ -6,18 +6,17 @@ refuses them. A value is checked only where it may be one of these, and is about
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
 from dag.engines.onnxruntime.session import UNUSUAL
-from dag.engines.onnxruntime.uses import inputs_of
+from dag.engines.onnxruntime.uses import Reader, attributes_of, constant_of, inputs_of
 
-_MAY_LEAVE_FINITE = (
-    "Acos Acosh Asin Atanh Cosh Div Exp Log Mod Pow Reciprocal ReduceLogSum ReduceProd Sinh Sqrt"
-)
+# These can make a NaN or an infinity of finite values.
+_UNBOUNDED = "Acos Acosh Asin Atanh Cosh Div Exp Log Mod Pow Reciprocal ReduceLogSum ReduceProd Sinh Sqrt"
 _FAITHFUL = """Abs Add Ceil Concat Div Expand Flatten Floor Gather GatherElements GatherND Identity Log Mul Neg Pad Pow
 Reciprocal ReduceSum Reshape Round SequenceAt Slice Softmax Split SplitToSequence Sqrt Squeeze Sub Tile Transpose Trilu
 Unsqueeze Where"""
@@ -39,29 +38,21 @@ def _constants(graph: onnx.GraphProto) -> dict[str, np.ndarray]:
     found = {weight.name: onnx.numpy_helper.to_array(weight) for weight in inline}
     for node in graph.node:
         if node.op_type == "Constant":
-            value = helper.get_attribute_value(node.attribute[0])
-            found[node.output[0]] = (
-                onnx.numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.array(value)
-            )
+            found[node.output[0]] = constant_of(node)
         elif _is(node, "Cast CastLike Identity") and node.input[0] in found:
             found[node.output[0]] = found[node.input[0]]
     return found
 
 
 def _leaves_finite(node: onnx.NodeProto, varying: Collection[str], constants: dict[str, np.ndarray]) -> bool:
-    if not _is(node, _MAY_LEAVE_FINITE) or not any(name in varying for name in node.input):
+    if not _is(node, _UNBOUNDED) or not any(name in varying for name in node.input):
         return False
     if node.op_type == "Pow" and node.input[1] in constants:
         return not np.isin(constants[node.input[1]], (1, 2, 3, 4)).all()
     return not _is(node, "Div Mod") or node.input[1] in varying
 
 
-def add_checks(
-    graph: onnx.GraphProto,
-    sizes: Collection[str],
-    read: Callable[[TensorProto], np.ndarray],
-    bounds: bool = False,
-) -> bool:
+def add_checks(graph: onnx.GraphProto, sizes: Collection[str], read: Reader, bounds: bool = False) -> bool:
     """Returns whether any was needed. `sizes` are the inputs that hold no data, and `read` gives a weight's values.
 
     A weight that is not finite is watched as an input is. `bounds` is for providers that take an index which is too large.
@@ -82,9 +73,7 @@ def add_checks(
             checks["negative", node.input[1]] = None
             indexing += [node] * bounds
         doubted = [name for name in operands if name in suspect]
-        keeps = _is(node, _FAITHFUL) or (
-            node.op_type == "Cast" and helper.get_node_attr_value(node, "to") in _FLOATS
-        )
+        keeps = _is(node, _FAITHFUL) or (node.op_type == "Cast" and attributes_of(node)["to"] in _FLOATS)
         if not keeps and not _is(node, _COMPARING):
             kind = "nan" if _is(node, _ORDERING) else "infinite"
             checks |= {(kind, name): None for name in doubted if name in varying}
@@ -106,7 +95,7 @@ def _append(graph: onnx.GraphProto, checks: list[tuple[str, str]], indexing: lis
         return name
 
     for node in indexing:
-        (data, indices, *_), given = node.input, {one.name: one.i for one in node.attribute}
+        (data, indices, *_), given = node.input, attributes_of(node)
         if node.op_type.endswith("ND"):  # each of the last axis' numbers indexes one axis
             sizes = add("Shape", data, start=given.get("batch_dims", 0))
             limit = add("Slice", sizes, add("Constant", value_ints=[0]), add("Shape", indices, start=-1))
@@ -118,9 +107,8 @@ def _append(graph: onnx.GraphProto, checks: list[tuple[str, str]], indexing: lis
     for kind, name in checks:
         values = add("Cast", name, to=TensorProto.FLOAT)
         if kind in _FLOORS:
-            failed = add(
-                "Less", add("ReduceMin", values, keepdims=0), add("Constant", value_float=_FLOORS[kind])
-            )
+            lowest = add("ReduceMin", values, keepdims=0)
+            failed = add("Less", lowest, add("Constant", value_float=_FLOORS[kind]))
         elif kind == "nan":
             failed = add("IsNaN", add("ReduceSum", add("Abs", values), keepdims=0))
         else:

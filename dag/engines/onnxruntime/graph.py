@@ -9,7 +9,7 @@ import json
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,29 +19,22 @@ import onnx
 
 from dag.bundle.manifest import ONNX
 from dag.bundle.reader import Bundle
+from dag.engines.onnxruntime import session
 from dag.engines.onnxruntime.checks import add_checks
 from dag.engines.onnxruntime.half import to_half
 from dag.engines.onnxruntime.int8 import Ranges, mixes_rows, to_int8, uses_int8
-from dag.engines.onnxruntime.session import (
-    PROBE_SIZE,
-    OnnxPart,
-    Place,
-    Program,
-    int8_saturates,
-    weight_reader,
-)
+from dag.engines.onnxruntime.session import OnnxPart, Place, Program, cpu_session, weight_reader
 from dag.engines.onnxruntime.unread_tokens import drop_unread_tokens
-from dag.engines.onnxruntime.uses import inputs_of
+from dag.engines.onnxruntime.uses import HEAVY, Reader, needed_for
 from dag.graph.nodes import Value
-from shared.calibration import FLOAT16, FLOAT32, INT7, INT8
+from shared.calibration import FLOAT16, FLOAT32, INT8
 from shared.errors import Unusual
 
 _TAG = re.compile(r"L(\d+)_\d+")  # every ONNX value carries the position of its layer
-_HEAVY = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def _int8_probe() -> bytes:
-    helper, kinds, size = onnx.helper, onnx.TensorProto, PROBE_SIZE
+    helper, kinds, size = onnx.helper, onnx.TensorProto, session.PROBE_SIZE
     graph = helper.make_graph(
         [helper.make_node("MatMulInteger", ["a", "b"], ["c"])],
         "probe",
@@ -54,7 +47,7 @@ def _int8_probe() -> bytes:
 
 
 def saturates() -> bool:
-    return int8_saturates(_int8_probe())
+    return session.int8_saturates(_int8_probe())
 
 
 def _place(weight: onnx.TensorProto) -> Place:
@@ -76,7 +69,7 @@ class OnnxGraph:
         # Per weight: its offset in each layer that holds it.
         self._homes: dict[str, dict[str, int]] = index["homes"]
         self._nodes = list(self.model.graph.node)
-        self._producer = {name: i for i, node in enumerate(self._nodes) for name in node.output if name}
+        self._producer = {name: node for node in self._nodes for name in node.output if name}
         self._weights = {weight.name: weight for weight in self.model.graph.initializer}
         self._sequences = {
             name
@@ -91,37 +84,25 @@ class OnnxGraph:
     def slice(self, given: Sequence[Value], wanted: Sequence[Value]) -> onnx.ModelProto:
         inputs = {self.name(value): value for value in given}
         outputs = {self.name(value): value for value in wanted if self.name(value) not in inputs}
-        used, picked = set(outputs), set()
-        pending = list(outputs)
-        while pending:
-            name = pending.pop()
-            if name not in inputs and name in self._producer and self._producer[name] not in picked:
-                picked.add(self._producer[name])
-                fresh = set(inputs_of(self._nodes[self._producer[name]])) - used
-                used |= fresh
-                pending += fresh
+        nodes, used = needed_for(outputs, self._nodes, inputs)
         part = onnx.ModelProto(ir_version=self.model.ir_version, opset_import=self.model.opset_import)
         part.graph.name = "part"
-        part.graph.node.extend(self._nodes[index] for index in sorted(picked))
+        part.graph.node.extend(nodes)
         part.graph.input.extend(self._declare(name, value) for name, value in inputs.items() if name in used)
         part.graph.output.extend(self._declare(name, value) for name, value in outputs.items())
         for name in sorted(used & self.sizes.keys()):
-            part.graph.input.append(
-                onnx.helper.make_tensor_value_info(name, onnx.TensorProto.INT64, [len(self.sizes[name])])
-            )
-        layers = set(self.bundle.graph.between(given, wanted))
-        part.graph.initializer.extend(
-            self._weight(name, layers) for name in sorted(used & self._weights.keys())
-        )
+            rank = len(self.sizes[name])
+            part.graph.input.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.INT64, [rank]))
+        layers, weights = set(self.bundle.graph.between(given, wanted)), sorted(used & self._weights.keys())
+        part.graph.initializer.extend(self._weight(name, layers) for name in weights)
         drop_unread_tokens(part.graph, self._sequences)
         return part
 
     def _declare(self, name: str, value: Value) -> onnx.ValueInfoProto:
         info = self.bundle.info(value)
         dims = [size if isinstance(size, int) else json.dumps(size) for size in info.shape]
-        return onnx.helper.make_tensor_value_info(
-            name, onnx.helper.np_dtype_to_tensor_dtype(np.dtype(info.dtype)), dims
-        )
+        kind = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(info.dtype))
+        return onnx.helper.make_tensor_value_info(name, kind, dims)
 
     def _weight(self, name: str, layers: Collection[str]) -> onnx.TensorProto:
         """A tied weight is read from a layer on this side of the cut."""
@@ -137,89 +118,77 @@ class OnnxGraph:
             entry.value = {"location": file, "offset": str(homes[layer])}.get(entry.key, entry.value)
         return placed
 
-    def reader(self) -> Callable[[onnx.TensorProto], np.ndarray]:
+    def reader(self) -> Reader:
         """Gives the values of a slice's weights."""
         read = weight_reader(self.bundle)
-        return lambda weight: (
-            read(_place(weight)) if weight.external_data else onnx.numpy_helper.to_array(weight)
-        )
+        return lambda one: read(_place(one)) if one.external_data else onnx.numpy_helper.to_array(one)
 
     def program(
         self,
         given: Sequence[Value],
         wanted: Sequence[Value],
-        int8: Ranges | None = None,
-        precision: str = INT8,
-        bounds: bool = False,
+        precision: str,
+        ranges: Ranges | None,
+        checks_bounds: bool = False,
     ) -> Program:
-        """With `bounds`, it also watches for indices that are too large."""
+        """Makes the slice from `given` to `wanted` at a precision, with its checks. Only int8 and int7 have `ranges`."""
         part, read = self.slice(given, wanted), self.reader()
-        if int8 is not None:
-            to_int8(part, int8, read, 63 if precision == INT7 else 127)
+        if ranges is not None:
+            to_int8(part, ranges, read, precision)
         if part.graph.output:
-            add_checks(part.graph, self.sizes, read, bounds)
+            add_checks(part.graph, self.sizes, read, checks_bounds)
         is_rounded = to_half(part.graph) if precision == FLOAT16 else uses_int8(part)
-        return self.program_of(part, given, wanted)._replace(precision=precision if is_rounded else FLOAT32)
+        return self.program_of(part, given, wanted, precision if is_rounded else FLOAT32)
 
-    def program_of(self, part: onnx.ModelProto, given: Sequence[Value], wanted: Sequence[Value]) -> Program:
+    def program_of(
+        self, part: onnx.ModelProto, given: Sequence[Value], wanted: Sequence[Value], precision: str = FLOAT32
+    ) -> Program:
+        """Packs a slice that has been rewritten as it needs to be."""
         nodes = self.bundle.graph.between(given, wanted) or ["input"]
         return Program(
             model=part.SerializeToString(),
-            weights={
-                weight.name: _place(weight) for weight in part.graph.initializer if weight.external_data
-            },
+            weights={one.name: _place(one) for one in part.graph.initializer if one.external_data},
             given=list(map(self.name, given)),
             wanted=list(map(self.name, wanted)),
             feeds={value.name: self.sizes.get(value.name) for value in part.graph.input},
             outputs=[value.name for value in part.graph.output],
             span=f"{nodes[0]!r} to {nodes[-1]!r}",
-            int8_probe=_int8_probe() if uses_int8(part) else None,
-            mixes_rows=mixes_rows(part),
+            by_row=mixes_rows(part) and self.bundle.by_row([*given, *wanted]),
+            precision=precision,
+            int8_probe=_int8_probe() if precision == INT8 else None,
         )
 
-    def layer_of(self, kernel: str, op_type: str) -> int | None:
-        """The position of the layer that a kernel is charged to: a fused one goes to its convolution or product."""
-        tag = _TAG.search(kernel)
-        if tag is None:
+    def layer_of(self, kernel: str, is_heavy: bool) -> int | None:
+        """Returns the position of a kernel's layer. A heavy kernel that was fused counts for its convolution or product."""
+        if not (tag := _TAG.search(kernel)):
             return None
         name = tag[0]
-        for _ in range(4 if op_type.removeprefix("Fused") in _HEAVY else 0):
-            node = self._nodes[self._producer[name]] if name in self._producer else None
+        for _ in range(4 if is_heavy else 0):
+            node = self._producer.get(name)
             if node is None or not node.input:
                 break
-            if node.op_type in _HEAVY:
+            if node.op_type in HEAVY:
                 return int(name[1:].partition("_")[0])
             name = node.input[0]
         return int(tag[1])
 
 
-def kernel_times(
-    graph: OnnxGraph,
-    wanted: Sequence[Value],
-    threads: int,
-    runs: int,
-    int8: Ranges | None = None,
-    precision: str = INT8,
-) -> list[dict[str, float]]:
-    """Milliseconds per layer for each of `runs` runs of the example, from the kernels that really run after fusion.
+def kernel_times(graph: OnnxGraph, program: Program, threads: int, runs: int) -> list[dict[str, float]]:
+    """Runs the example `runs` times, and returns each run's milliseconds per layer, from the kernels after fusion.
 
     ONNX Runtime reports them only through a file, so on a full disk there are none.
     """
+    if not program.outputs:
+        return [{}] * runs
     inputs = graph.bundle.example_inputs()
     try:
         with tempfile.TemporaryDirectory() as folder:
-            part = OnnxPart(
-                graph.bundle,
-                graph.program(graph.bundle.inputs, wanted, int8, precision),
-                threads,
-                Path(folder, "trace"),
-            )
-            if not part.session:
-                return [{}] * runs
+            traced = cpu_session(graph.bundle, program, threads, Path(folder, "trace"))
+            part = OnnxPart(program._replace(by_row=False), traced)  # each run must be one event
             for _ in range(runs):
                 with suppress(Unusual):
                     part(inputs, [leaf.shape for leaf in inputs])
-            events = json.loads(Path(part.session.end_profiling()).read_bytes())
+            events = json.loads(Path(traced.end_profiling()).read_bytes())
     except (OSError, ValueError):
         return []
     nodes = list(graph.bundle.graph.args)
@@ -230,7 +199,8 @@ def kernel_times(
             times.append(defaultdict(float))
             position = 1
         elif event["name"].endswith("_kernel_time"):
+            is_heavy = event["args"]["op_name"].removeprefix("Fused") in HEAVY
             # A kernel that the optimiser added, such as a change of layout, goes to the layer before it.
-            position = graph.layer_of(event["name"], event["args"]["op_name"]) or position
+            position = graph.layer_of(event["name"], is_heavy) or position
             times[-1][nodes[position]] += event["dur"] / 1000
     return times[:-1]

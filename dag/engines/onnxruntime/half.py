@@ -7,9 +7,8 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
-from dag.engines.onnxruntime.uses import Users, inputs_of
+from dag.engines.onnxruntime.uses import HEAVY, Users, attributes_of, inputs_of
 
-_HEAVY = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 # These stay in float16 if their data is, which saves converting it twice.
 _LIGHT = ("Add", "Clip", "Concat", "HardSwish", "LeakyRelu", "MaxPool", "Mul", "Relu", "Sigmoid", "Transpose")
 
@@ -39,14 +38,12 @@ def to_half(graph: onnx.GraphProto) -> bool:
     def fold(conv: onnx.NodeProto, norm: onnx.NodeProto) -> None:
         """In float32, since a variance may be too small or too large for float16."""
         (_, weight, *bias), (_, scale, shift, mean, variance) = conv.input, norm.input
-        epsilon = next((one.f for one in norm.attribute if one.name == "epsilon"), 1e-5)
+        epsilon = attributes_of(norm).get("epsilon", 1e-5)
         gain = add("Div", scale, add("Sqrt", add("Add", variance, add("Constant", value_float=epsilon))))
         shape = add("Constant", value_ints=[-1] + [1] * (len(weights[weight].dims) - 1))
         centred = add("Sub", bias[0], mean) if any(bias) else add("Neg", mean)
-        conv.input[1:] = (
-            add("Mul", weight, add("Reshape", gain, shape)),
-            add("Add", add("Mul", centred, gain), shift),
-        )
+        scaled = add("Mul", weight, add("Reshape", gain, shape))
+        conv.input[1:] = scaled, add("Add", add("Mul", centred, gain), shift)
         conv.output[0] = norm.output[0]
         folded.add(norm.output[0])
 
@@ -54,7 +51,7 @@ def to_half(graph: onnx.GraphProto) -> bool:
         if node.output[0] in folded:
             continue
         data = set(filter(None, node.input)) - weights.keys()
-        if node.op_type in _HEAVY or (node.op_type in _LIGHT and data and data <= halves.keys()):
+        if node.op_type in HEAVY or (node.op_type in _LIGHT and data and data <= halves.keys()):
             norm = users.sole(node.output[0], "BatchNormalization")
             if norm and node.op_type == "Conv" and node.input[1] in weights:
                 fold(node, norm)

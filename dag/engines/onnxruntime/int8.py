@@ -7,7 +7,7 @@ transformer's vary too much to be fixed.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from dag.engines.onnxruntime.rounding import channel_scales, rounded, rounded_filters, step_and_zero
-from dag.engines.onnxruntime.uses import Users, inputs_of
-from shared.calibration import Range
+from dag.engines.onnxruntime.uses import Reader, Users, attributes_of, inputs_of, needed_for
+from shared.calibration import INT7, Range
 
 Ranges = Mapping[str, Range]
 
@@ -25,19 +25,14 @@ _CHANNELS = 4  # the quick kernel takes a multiple of this, so a photo gets an e
 _BETWEEN_CONVOLUTIONS = ("BatchNormalization", "Relu", "Clip", "Add", "MaxPool")
 
 
-def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-
-
 def _has_float_weight(node: onnx.NodeProto, weights: Mapping[str, onnx.TensorProto]) -> bool:
     return node.input[1] in weights and weights[node.input[1]].data_type == onnx.TensorProto.FLOAT
 
 
 def _averages_past_edge(node: onnx.NodeProto) -> bool:
     """Between two conversions, ONNX Runtime would fuse such a pool into a kernel that miscounts its last window."""
-    return node.op_type == "AveragePool" and all(
-        map(_attributes(node).get, ("ceil_mode", "count_include_pad"))
-    )
+    settings = attributes_of(node) if node.op_type == "AveragePool" else {}
+    return bool(settings.get("ceil_mode") and settings.get("count_include_pad"))
 
 
 def ranged_values(graph: onnx.GraphProto) -> list[str]:
@@ -45,7 +40,7 @@ def ranged_values(graph: onnx.GraphProto) -> list[str]:
     weights, names = {weight.name: weight for weight in graph.initializer}, dict[str, None]()
     for node in graph.node:
         if node.op_type == "Conv" and _has_float_weight(node, weights):
-            strides, kernel = _attributes(node).get("strides", [1]), list(weights[node.input[1]].dims[2:])
+            strides, kernel = attributes_of(node).get("strides", [1]), list(weights[node.input[1]].dims[2:])
             if strides != kernel or max(strides) == 1:
                 names |= dict.fromkeys([node.input[0], node.output[0]])
         elif node.op_type in _BETWEEN_CONVOLUTIONS and node.input[0] in names:
@@ -53,14 +48,12 @@ def ranged_values(graph: onnx.GraphProto) -> list[str]:
     return list(names)
 
 
-def to_int8(
-    part: onnx.ModelProto, ranges: Ranges, read: Callable[[onnx.TensorProto], np.ndarray], top: int = 127
-) -> None:
-    """Its inputs and outputs stay float32. `read` gives a weight's values, and `top` is their highest level."""
+def to_int8(part: onnx.ModelProto, ranges: Ranges, read: Reader, precision: str) -> None:
+    """Rewrites a slice in place to the precision int8 or int7. Its inputs and outputs stay float32."""
     graph = part.graph
-    rewrite = _Rewrite(graph, ranges, read, top)
-    nodes = rewrite.run()
-    used = {name for node in nodes for name in inputs_of(node)} | {value.name for value in graph.output}
+    rewrite = _Rewrite(graph, ranges, read, top=63 if precision == INT7 else 127)
+    # This drops the nodes that transposed a float32 weight.
+    nodes, used = needed_for((value.name for value in graph.output), rewrite.run())
     kept = [weight for weight in graph.initializer if weight.name in used]
     graph.ClearField("node")
     graph.ClearField("initializer")
@@ -84,14 +77,12 @@ def mixes_rows(part: onnx.ModelProto) -> bool:
 class _Rewrite:
     """A value may exist as floats, as levels or both, and is converted where a node first needs the other form."""
 
-    def __init__(
-        self, graph: onnx.GraphProto, ranges: Ranges, read: Callable[[onnx.TensorProto], np.ndarray], top: int
-    ) -> None:
+    def __init__(self, graph: onnx.GraphProto, ranges: Ranges, read: Reader, top: int) -> None:
+        """`top` is the highest level of a weight."""
         self._graph, self._read, self._top = graph, read, top
         unranged = {node.output[0] for node in graph.node if _averages_past_edge(node)}
         self._ranges = {name: one for name, one in ranges.items() if name not in unranged}
         self._weights = {weight.name: weight for weight in graph.initializer}
-        self._outputs = [value.name for value in graph.output]
         self._makers = {node.output[0]: node for node in graph.node}
         self._users = Users(graph)
         self.constants: dict[str, np.ndarray] = {}
@@ -114,21 +105,12 @@ class _Rewrite:
                 for name in inputs_of(node):
                     self._as_floats(name)
                 self._nodes.append(node)
-        for name in self._outputs:
-            self._as_floats(name)
-        needed, kept = set(self._outputs), []
-        for node in reversed(self._nodes):  # without those that transposed a float32 weight
-            if needed.intersection(node.output):
-                needed.update(inputs_of(node))
-                kept.append(node)
-        return kept[::-1]
+        for value in self._graph.output:
+            self._as_floats(value.name)
+        return self._nodes
 
-    def _add(
-        self, op_type: str, inputs: Sequence[str], output: str, name: str = "", **attributes: Any
-    ) -> None:
-        self._nodes.append(
-            helper.make_node(op_type, inputs, [output], name or f"{output}_made", **attributes)
-        )
+    def _add(self, op_type: str, inputs: Sequence[str], output: str, name: str = "", **settings: Any) -> None:
+        self._nodes.append(helper.make_node(op_type, inputs, [output], name or f"{output}_made", **settings))
 
     def _constant(self, name: str, values: np.ndarray) -> str:
         self.constants[name] = values
@@ -136,11 +118,8 @@ class _Rewrite:
 
     def _new_levels(self, name: str) -> list[str]:
         step, zero = step_and_zero(self._ranges[name])
-        self._levels[name] = [
-            f"{name}_levels",
-            self._constant(f"{name}_step", step),
-            self._constant(f"{name}_zero", zero),
-        ]
+        scale = self._constant(f"{name}_step", step), self._constant(f"{name}_zero", zero)
+        self._levels[name] = [f"{name}_levels", *scale]
         return self._levels[name]
 
     def _as_levels(self, name: str) -> list[str]:
@@ -158,10 +137,8 @@ class _Rewrite:
             even = f"{name}_even" if self._ranges[name].scales else name
             self._add("DequantizeLinear", self._levels[name], even)
             if even != name:
-                scales = self._constant(
-                    f"{name}_scales", channel_scales(self._ranges[name]).reshape(-1, 1, 1)
-                )
-                self._add("Mul", [even, scales], name)
+                scales = channel_scales(self._ranges[name]).reshape(-1, 1, 1)
+                self._add("Mul", [even, self._constant(f"{name}_scales", scales)], name)
         return name
 
     def _result(self, name: str) -> str:
@@ -182,15 +159,9 @@ class _Rewrite:
             return False
         weight, bias, name = self._with_normalisation(node.output[0], operands)
         inputs, made = self._as_levels(source), self._result(name)
-        groups = _attributes(node).get("group", 1)
+        groups, source_step = attributes_of(node).get("group", 1), self.constants[inputs[1]]
         levels, step, sums = rounded_filters(
-            weight,
-            bias,
-            groups,
-            self._ranges[source],
-            self.constants[inputs[1]],
-            self._ranges[made],
-            self._top,
+            weight, bias, groups, self._ranges[source], source_step, self._ranges[made], self._top
         )
         if groups == 1 and (missing := -levels.shape[1] % _CHANNELS):
             pads = np.zeros((2, levels.ndim), np.int64)
@@ -202,7 +173,7 @@ class _Rewrite:
         names = [self._constant(f"{name}_{key}", values) for key, values in parts.items()]
         result, *scale = self._levels[made]
         operands = [*inputs, *names, *scale, self._constant(f"{name}_bias", sums)]
-        self._add("QLinearConv", operands, result, node.name, **_attributes(node))
+        self._add("QLinearConv", operands, result, node.name, **attributes_of(node))
         return True
 
     def _with_normalisation(self, name: str, operands: Sequence[str]) -> tuple[np.ndarray, np.ndarray, str]:
@@ -213,13 +184,10 @@ class _Rewrite:
         if not (norm and self._weights.keys() >= set(norm.input[1:]) and norm.output[0] in self._ranges):
             return weight, bias, name
         gain, shift, mean, variance = (self._read(self._weights[operand]) for operand in norm.input[1:])
-        gain = gain / np.sqrt(variance + _attributes(norm).get("epsilon", 1e-5))
+        gain = gain / np.sqrt(variance + attributes_of(norm).get("epsilon", 1e-5))
         self._absorbed.add(norm.output[0])
-        return (
-            weight * gain.reshape(-1, *[1] * (weight.ndim - 1)),
-            (bias - mean) * gain + shift,
-            norm.output[0],
-        )
+        scaled = weight * gain.reshape(-1, *[1] * (weight.ndim - 1))
+        return scaled, (bias - mean) * gain + shift, norm.output[0]
 
     def _sum(self, node: onnx.NodeProto) -> bool:
         if not (self._ranges.keys() >= {*node.input, *node.output} and self._only_levels & set(node.input)):
@@ -235,14 +203,12 @@ class _Rewrite:
         (levels, *scale), name = self._levels[node.input[0]], node.output[0]
         self._levels[name] = [f"{name}_levels", *scale]
         self._only_levels.add(name)
-        self._add("MaxPool", [levels], f"{name}_levels", node.name, **_attributes(node))
+        self._add("MaxPool", [levels], f"{name}_levels", node.name, **attributes_of(node))
         return True
 
     def _product(self, node: onnx.NodeProto) -> bool:
         maker = self._makers.get(node.input[1])
-        turned = (
-            maker is not None and maker.op_type == "Transpose" and _attributes(maker).get("perm") == [1, 0]
-        )
+        turned = maker and maker.op_type == "Transpose" and attributes_of(maker).get("perm") == [1, 0]
         weight = self._weights.get(maker.input[0] if maker and turned else node.input[1])
         if weight is None or weight.data_type != onnx.TensorProto.FLOAT or len(weight.dims) != 2:
             return False
@@ -256,7 +222,7 @@ class _Rewrite:
 
     def _linear(self, node: onnx.NodeProto) -> bool:
         """The layer that gives the scores is left alone, since nothing averages its errors out."""
-        settings = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0} | _attributes(node)
+        settings = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0} | attributes_of(node)
         weight, bias = self._weights.get(node.input[1]), node.input[2:]
         plain = (settings["alpha"], settings["beta"], settings["transA"]) == (1, 1, 0)
         if not (plain and weight and _has_float_weight(node, self._weights) and self._users[node.output[0]]):
@@ -276,12 +242,10 @@ class _Rewrite:
             return
         # A product that narrows follows an activation, where a few tokens are far larger than the others. So each token
         # gets a range of its own, which halves ViT's error. After a normalisation that gains less than it costs.
-        size, largest, peak, even, product = (
-            f"{name}_{part}" for part in ("size", "largest", "peak", "even", "product")
-        )
+        size, most, peak, even, product = (f"{name}_{one}" for one in ("abs", "max", "peak", "even", "dot"))
         self._add("Abs", [source], size)
-        self._add("ReduceMax", [size, self._constant("last_axis", np.array([-1], np.int64))], largest)
-        self._add("Add", [largest, self._constant("least_peak", np.array(1e-20, np.float32))], peak)
+        self._add("ReduceMax", [size, self._constant("last_axis", np.array([-1], np.int64))], most)
+        self._add("Add", [most, self._constant("least_peak", np.array(1e-20, np.float32))], peak)
         self._add("Div", [source, peak], even)
         self._add("DynamicQuantizeMatMul", [even, *weight], product, node.name, domain=_CONTRIB)
         self._add("Mul", [product, peak], f"{name}_sums" if bias else name)

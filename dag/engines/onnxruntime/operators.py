@@ -84,11 +84,8 @@ def operator_key(operator: Any, first: torch.Tensor) -> tuple[str, str]:
 
 
 def objection(key: tuple[str, str]) -> str | None:
-    return (
-        None
-        if key in TRUSTED
-        else "its operator {} is not known to equal torch's on every {} value".format(*key)
-    )
+    why = "its operator {} is not known to equal torch's on every {} value".format(*key)
+    return None if key in TRUSTED else why
 
 
 class _Vetting(private.TorchDispatchMode):
@@ -102,15 +99,14 @@ class _Vetting(private.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         given, made = list(tensors_in((args, kwargs))), list(tensors_in(result))
-        if made and any(tensor in self._varying for tensor in given):
+        if not self.found and made and any(tensor in self._varying for tensor in given):
             self._varying.update(dict.fromkeys(made, True))
             name, kind = operator_key(func, given[0])
             doubles = "nearest" in name and args[1] is None and set(args[2]) <= _EXACT_FACTORS
             if any(one in str(func) for one in _RESPELT) and not doubles:
-                self.found = (
-                    self.found or f"its operator {name} was exported inexactly; run cutline prepare again"
-                )
-            self.found = self.found or objection((name if name.endswith("__") else name.rstrip("_"), kind))
+                self.found = f"its operator {name} was exported inexactly; run cutline prepare again"
+            else:
+                self.found = objection((name if name.endswith("__") else name.rstrip("_"), kind))
         return result
 
 

@@ -12,11 +12,11 @@ import onnx
 
 from dag.engines.onnxruntime.graph import OnnxGraph
 from dag.engines.onnxruntime.int8 import ranged_values, to_int8, uses_int8
-from dag.engines.onnxruntime.session import OnnxPart
+from dag.engines.onnxruntime.session import OnnxPart, cpu_session
 from dag.engines.onnxruntime.uses import Users
 from dag.engines.trust import short
 from dag.graph.sizes import holds
-from shared.calibration import Range
+from shared.calibration import INT8, Range
 
 _SAMPLES = 32  # more only widen the ranges for the rarest values, which coarsens all others
 _FEWEST_SAMPLES, _PASS_BYTES = 8, 800_000_000
@@ -36,45 +36,35 @@ class _Channels(NamedTuple):
 
 def int8_ranges(graph: OnnxGraph, samples: Sequence[Sequence[Any]], threads: int) -> dict[str, Range] | None:
     """None if ONNX Runtime cannot run the samples, or nothing in the model can use int8."""
-    bundle = graph.bundle
-    guards = bundle.manifest.onnx_guards
-    usable = [
-        leaves for leaves in samples if all(holds(guard, [x.shape for x in leaves]) for guard in guards)
-    ]
+    bundle, guards = graph.bundle, graph.bundle.manifest.onnx_guards
+    usable = [one for one in samples if all(holds(guard, [x.shape for x in one]) for guard in guards)]
     if not usable:
         return None
     whole = graph.slice(bundle.inputs, bundle.graph.outputs)
-    ranged, seen = list(ranged_values(whole.graph)), defaultdict[str, list[np.ndarray]](list)
+    ranged, seen = ranged_values(whole.graph), defaultdict[str, list[np.ndarray]](list)
     # A large picture's values would take gigabytes at once, so it takes several passes, over fewer samples.
-    passes = (
-        1
-        + sum(one.size_bytes for node in bundle.manifest.nodes.values() for one in node.outputs)
-        // _PASS_BYTES
-    )
+    value_bytes = sum(one.size_bytes for node in bundle.manifest.nodes.values() for one in node.outputs)
+    passes = 1 + value_bytes // _PASS_BYTES
     picked = usable[:: -(-len(usable) // max(_SAMPLES // passes, _FEWEST_SAMPLES))]
     for names in filter(None, (ranged[start::passes] for start in range(passes))):
         watched = graph.slice(bundle.inputs, bundle.graph.outputs)
         known = {value.name for value in watched.graph.output}
         watched.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in known)
         program = graph.program_of(watched, bundle.inputs, bundle.graph.outputs)._replace(wanted=names)
-        part = OnnxPart(bundle, program, threads)
+        part = OnnxPart(program, cpu_session(bundle, program, threads))
         for leaves in picked:
             made = part([leaf.numpy(force=True) for leaf in leaves], [leaf.shape for leaf in leaves])
             for name, values in zip(names, made, strict=True):
                 if values.size and np.isfinite(figures := _figures(values)).all():
                     seen[name].append(figures)
-    ranges = _ranges(whole.graph, {name: _channels(figures) for name, figures in seen.items()})
-    to_int8(whole, ranges, graph.reader())
+    ranges = _ranges(whole.graph, {name: _Channels(*np.stack(one, axis=1)) for name, one in seen.items()})
+    to_int8(whole, ranges, graph.reader(), INT8)
     return ranges if uses_int8(whole) else None
 
 
 def _figures(values: np.ndarray) -> np.ndarray:
     rows = values.reshape(*values.shape[:2], -1) if values.ndim == 4 else values.reshape(1, 1, -1)
     return np.array([rows.min((0, 2)), rows.max((0, 2)), rows.mean((0, 2))], np.float32)
-
-
-def _channels(figures: Sequence[np.ndarray]) -> _Channels:
-    return _Channels(*np.stack(figures, axis=1))
 
 
 def _ranges(graph: onnx.GraphProto, seen: dict[str, _Channels]) -> dict[str, Range]:

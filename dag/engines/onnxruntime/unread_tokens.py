@@ -13,14 +13,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from dag.engines.onnxruntime.uses import inputs_of
+from dag.engines.onnxruntime.uses import attributes_of, constant_of, inputs_of
 
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Pow", "Erf", "Tanh", "Sigmoid", "Relu", "Identity", "Cast")
 _ENDS = {0: 1, -1: np.iinfo(np.int64).max}  # only the first and last token survive broadcasting unmoved
-
-
-def _axis(node: onnx.NodeProto, default: int) -> int:
-    return next((attribute.i for attribute in node.attribute if attribute.name == "axis"), default)
 
 
 class _Facts:
@@ -40,8 +36,7 @@ class _Facts:
     def _note_constant(self, node: onnx.NodeProto) -> None:
         name = node.output[0]
         if node.op_type == "Constant":
-            value = helper.get_attribute_value(node.attribute[0])
-            array = np.asarray(numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value)
+            array = constant_of(node)
             self._weight_ranks[name] = array.ndim
             if array.size == 1 and array.dtype.kind == "i":
                 self.integers[name] = array.item()
@@ -61,7 +56,7 @@ class _Facts:
         if others != node.input[1:]:
             return False
         if node.op_type == "LayerNormalization":
-            return _axis(node, -1) in (-1, 2) and all(rank <= 1 for rank in ranks)
+            return attributes_of(node).get("axis", -1) in (-1, 2) and all(rank <= 1 for rank in ranks)
         if node.op_type == "Slice":
             return len(node.input) > 3 and self.integers.get(node.input[3]) == 0
         return node.op_type == "MatMul" and ranks == [2]
@@ -69,7 +64,7 @@ class _Facts:
 
 def drop_unread_tokens(graph: onnx.GraphProto, sequences: Collection[str]) -> None:
     """`sequences` names values that are known to have three axes."""
-    picks = [node for node in graph.node if node.op_type == "Gather" and _axis(node, 0) == 1]
+    picks = [node for node in graph.node if node.op_type == "Gather" and attributes_of(node).get("axis") == 1]
     if not picks:
         return
     facts = _Facts(graph, sequences)
@@ -102,8 +97,7 @@ def _narrow(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto], facts: _Fac
             if operand in facts.sequences and operand not in made:
                 node.input[index] = name = f"{node.name}_token{index}"
                 bounds = {f"{name}_start": token, f"{name}_end": _ENDS[token], f"{name}_axis": 1}
-                graph.initializer.extend(
-                    numpy_helper.from_array(np.array([value], np.int64), key) for key, value in bounds.items()
-                )
+                for key, value in bounds.items():
+                    graph.initializer.append(numpy_helper.from_array(np.array([value], np.int64), key))
                 place = next(at for at, other in enumerate(graph.node) if other.name == node.name)
                 graph.node.insert(place, helper.make_node("Slice", [operand, *bounds], [name], name))

@@ -15,7 +15,7 @@ from shared.calibration import BFLOAT16, FLOAT32, INT7, INT8
 from shared.errors import BadOption, require
 
 if TYPE_CHECKING:
-    from dag.engines.openvino.session import OpenVinoPart
+    from dag.engines.onnxruntime.session import OnnxPart
 
 _MAX_WEIGHT_BYTES = 2_000_000_000  # it is handed one protobuf message
 
@@ -36,11 +36,8 @@ class OpenVinoBackend(OnnxBackend):
     @property
     def precisions(self) -> Sequence[str]:
         has_bfloat16 = require("dag.engines.openvino.session", "openvino").has_bfloat16()
-        return (
-            FLOAT32,
-            *[BFLOAT16] * has_bfloat16,
-            *[INT8, INT7] * bool(self.calibration and self.calibration.ranges),
-        )
+        has_ranges = bool(self.calibration and self.calibration.ranges)
+        return FLOAT32, *[BFLOAT16] * has_bfloat16, *[INT8, INT7] * has_ranges
 
     @property
     def draft_precisions(self) -> Sequence[str]:
@@ -49,7 +46,7 @@ class OpenVinoBackend(OnnxBackend):
         return [one for one in offered if one != INT8 or INT7 not in offered]
 
     @cached_property
-    def _parts(self) -> WeakValueDictionary[Any, OpenVinoPart]:
+    def _parts(self) -> WeakValueDictionary[Any, OnnxPart]:
         """Those in use. They time their own layers, and a second copy would take seconds to compile."""
         return WeakValueDictionary()
 
@@ -59,25 +56,25 @@ class OpenVinoBackend(OnnxBackend):
 
         return objection(self.bundle, self.graph)
 
-    def part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str = FLOAT32) -> Part:
-        if precision == FLOAT32 and self._why_inexact:
-            raise BadOption(
-                f"{self.bundle.name} cannot run on OpenVINO: {self._why_inexact}. Use the engine auto."
-            )
-        return super().part(given, wanted, precision)
+    def _make_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
+        if precision == FLOAT32 and (why := self._why_inexact):
+            raise BadOption(f"{self.bundle.name} cannot run on OpenVINO: {why}. Use the engine auto.")
+        return super()._make_part(given, wanted, precision)
 
-    def unchecked_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> OpenVinoPart:
-        from dag.engines.openvino.session import OpenVinoPart
+    def unchecked_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> OnnxPart:
+        from dag.engines.openvino.session import compile_part
 
         ranges = self._ranges(precision)
         key = tuple(given), tuple(wanted), precision, ranges and self.calibration and self.calibration.digest
         if (part := self._parts.get(key)) is None:
-            part = self._parts[key] = OpenVinoPart(self.graph, given, wanted, precision, ranges, self.threads)
+            part = self._parts[key] = compile_part(self.graph, given, wanted, precision, ranges, self.threads)
         return part
 
     def time_layers(self, wanted: Sequence[Value], precision: str, runs: int) -> Runs:
+        from dag.engines.openvino.session import layer_times
+
         part, inputs = self.unchecked_part(self.bundle.inputs, wanted, precision), self.example()
-        return [part.layer_times(inputs) for _ in range(runs)]
+        return [layer_times(self.graph, part, inputs) for _ in range(runs)]
 
     def calibrate(self, samples: Sequence[Sequence[Any]]) -> Sequence[str]:
         """Its int8 is ONNX Runtime's, so that calibration holds for both."""

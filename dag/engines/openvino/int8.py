@@ -18,9 +18,8 @@ def spell_out_int8(graph: onnx.GraphProto) -> None:
         nodes.append(helper.make_node("DequantizeLinear", given[3:6], operands[1:], axis=0))
         if not is_sum:
             step, weight_steps, sums = (numpy_helper.to_array(weights[given[at]]) for at in (1, 4, 8))
-            graph.initializer.append(
-                numpy_helper.from_array((sums * weight_steps * step).astype("float32"), f"{name}_shift")
-            )
+            shift = (sums * weight_steps * step).astype("float32")
+            graph.initializer.append(numpy_helper.from_array(shift, f"{name}_shift"))
             operands.append(f"{name}_shift")
         nodes.append(helper.make_node("Add" if is_sum else "Conv", operands, [f"{name}_floats"], node.name))
         nodes[-1].attribute.extend(node.attribute)

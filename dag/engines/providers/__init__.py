@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from dag.bundle.reader import Bundle
 from dag.devices import GPU
-from dag.engines.backend import Part, Runs
+from dag.engines.backend import Runs
 from dag.engines.onnxruntime import OnnxBackend
 from dag.engines.providers.catalogue import SETTINGS, Provider, Settings
 from dag.engines.providers.process import Session, Worker
@@ -34,22 +34,13 @@ class ProviderBackend(OnnxBackend):
         """`name` is the provider's short one, and may end in a device's number, as `cuda:1` does."""
         super().__init__(bundle, GPU, calibration)
         self.name, _, index = name.partition(":")
-        self.title = f"the provider {self.name}"
-        self.provider, self.settings, self._index = (
-            provider,
-            SETTINGS.get(self.name, Settings()),
-            int(index or 0),
-        )
+        self.title, self._index = f"the provider {self.name}", int(index or 0)
+        self.provider, self.settings = provider, SETTINGS.get(self.name, Settings())
         self._worker: Worker | None = None
 
     @property
     def precisions(self) -> Sequence[str]:
         return FLOAT32, FLOAT16
-
-    def _loaded(self, program: Program, by_row: bool) -> Part:
-        from dag.engines.onnxruntime.session import OnnxPart
-
-        return OnnxPart(self.bundle, program, self.threads, backend=self.name, load=self._session)
 
     def _session(self, program: Program) -> Session:
         from dag.engines.onnxruntime.session import weight_reader
@@ -61,10 +52,8 @@ class ProviderBackend(OnnxBackend):
         if not (worker and worker.is_alive):
             worker = _workers[key] = Worker(provider.plugin, self.settings.patience_s)
         self._worker = worker
-        weights = dict(
-            zip(program.weights, map(weight_reader(self.bundle), program.weights.values()), strict=True)
-        )
-        options = dict(self.settings.options)
+        read, options = weight_reader(self.bundle), dict(self.settings.options)
+        weights = {name: read(place) for name, place in program.weights.items()}
         return Session(worker, program.model, weights, self.threads, provider.full_name, self._index, options)
 
     def time_layers(self, wanted: Sequence[Value], precision: str, runs: int) -> Runs:

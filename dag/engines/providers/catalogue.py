@@ -52,11 +52,8 @@ def plugins() -> dict[str, str]:
 
 
 def built_in(full_names: list[str]) -> dict[str, Provider]:
-    return {
-        one.removesuffix("ExecutionProvider").lower(): Provider(one)
-        for one in full_names
-        if one not in _PLAIN
-    }
+    others = (one for one in full_names if one not in _PLAIN)
+    return {one.removesuffix("ExecutionProvider").lower(): Provider(one) for one in others}
 
 
 def find_providers(again: bool = False) -> dict[str, Provider]:
@@ -76,8 +73,7 @@ def _ask_workers() -> dict[str, Provider]:
     for name, plugin in plugins().items():
         try:
             offered = Worker(plugin).providers
+            found[name] = Provider(offered[0], plugin) if offered else Provider("", plugin, NO_DEVICE)
         except EngineFailed as error:
             found[name] = Provider("", plugin, str(error))
-        else:
-            found[name] = Provider(offered[0], plugin) if offered else Provider("", plugin, NO_DEVICE)
     return found

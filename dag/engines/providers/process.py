@@ -29,9 +29,8 @@ class Crashed(EngineFailed):
 
 def _gist(text: str) -> str:
     """ONNX Runtime puts the cause last, after the C++ function that met it."""
-    lines = re.findall(r"(?m)^\S.*", re.sub(r"\x1b\[[\d;]*m", "", text)) or [
-        ""
-    ]  # a stack's lines are indented
+    uncoloured = re.sub(r"\x1b\[[\d;]*m", "", text)
+    lines = re.findall(r"(?m)^\S.*", uncoloured) or [""]  # a stack's lines are indented
     return re.split(r" : |(?<=\.) (?=[A-Z])", lines[-1].strip())[-1][-200:].rstrip(".")
 
 

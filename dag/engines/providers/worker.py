@@ -41,10 +41,8 @@ def _load(
     if devices:
         options.add_provider_for_devices(devices[index : index + 1], given)
     elif provider in ("CUDAExecutionProvider", "TensorrtExecutionProvider"):
-        with suppress(
-            AttributeError
-        ):  # since ONNX Runtime 1.21, it finds the NVIDIA libraries that pip installed
-            ort.preload_dlls()
+        with suppress(AttributeError):  # ONNX Runtime has this since 1.21
+            ort.preload_dlls()  # finds the NVIDIA libraries that pip installed
     built_in = None if devices else [(provider, given | ({"device_id": index} if index else {}))]
     session = ort.InferenceSession(model, options, providers=built_in, enable_fallback=0)
     used = session.get_providers()

@@ -42,7 +42,7 @@ class WalkerBackend(Backend):
         """TF32 is not among them, since torch sets it for the whole process."""
         return self.precisions[2:]
 
-    def part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str = FLOAT32) -> Part:
+    def _make_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
         if device_kind(self.device) != "cuda" or not (layers := self._layers_between(given, wanted)):
             return self.walker(given, wanted, precision)
         from dag.engines.walker.cuda import GpuPart
@@ -74,13 +74,11 @@ class WalkerBackend(Backend):
         return layer
 
     def calibrate(self, samples: Sequence[Sequence[Any]]) -> Sequence[str]:
-        if FLOAT16 not in self.precisions:
-            return ()
+        """Offers float16 on CUDA. `prepare` marks every layer's precision or none, so the first layer tells."""
         from dag.layers import knows_precision
 
-        return (
-            (FLOAT16,) if all(knows_precision(self._layer(node)) for node in self.bundle.graph.layers) else ()
-        )
+        first = map(self._layer, self.bundle.graph.layers[:1])
+        return [FLOAT16] * (FLOAT16 in self.precisions and all(map(knows_precision, first)))
 
     def example(self) -> list[Any]:
         return list(map(to_tensor, super().example()))

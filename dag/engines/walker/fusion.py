@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,11 @@ class _Same(nn.Identity):
     float32_inputs = None
 
 
+def _rounded(layer: Any, dtype: torch.dtype) -> nn.Module:
+    """Copies a layer into a lower precision. Autocast would round its weights again in every call."""
+    return copy.deepcopy(layer).to(dtype, memory_format=torch.channels_last)
+
+
 def fused(
     graph: Graph,
     wanted: Sequence[Value],
@@ -54,33 +59,26 @@ def fused(
         is_kept = precision != "float32" and getattr(layer, "float32_inputs", ()) is not None
         return type(layer) is kind and not is_kept
 
-    def only_feeds(value: Value, kind: type) -> bool:
-        return uses[value] == 1 and is_free(value[0], kind)
+    def made(key: Any, make: Callable[..., nn.Module], *operands: Any) -> nn.Module:
+        return shared.get(key) or shared.setdefault(key, make(*operands))
 
-    for node, layer in layers.items():
-        if (
-            is_free(node, nn.BatchNorm2d)
-            and layer.track_running_stats
-            and only_feeds(args[node][0], nn.Conv2d)
-        ):
-            conv = args[node][0][0]
-            layers[node], args[node] = (
-                shared.setdefault((conv, node), fuse_conv_bn_eval(layers[conv], layer)),
-                args[conv],
-            )
+    for node, norm in list(layers.items()):
+        if is_free(node, nn.BatchNorm2d) and norm.track_running_stats:
+            conv, _ = source = args[node][0]
+            if uses[source] == 1 and is_free(conv, nn.Conv2d):
+                layers[node] = made((conv, node), fuse_conv_bn_eval, layers.pop(conv), norm)
+                args[node] = args[conv]
     for node, layer in layers.items():
         is_product = is_free(node, nn.Conv2d) or is_free(node, nn.Linear)
         if precision in ("float16", "bfloat16") and is_product and layer.weight.dtype == torch.float32:
-            # Autocast would round the weights again in every call.
-            rounded = copy.deepcopy(layer).to(DTYPES[precision], memory_format=torch.channels_last)
-            layers[node] = shared.setdefault((node, DTYPES[precision]), rounded)
+            layers[node] = made((node, precision), _rounded, layer, DTYPES[precision])
     siblings: dict[Any, list[str]] = {}
     for node in (node for node in layers if is_free(node, nn.Linear)):
         siblings.setdefault((args[node], layers[node].bias is None), []).append(node)
     for first, *others in siblings.values():
         if others:
-            joined = _Linears([layers[node] for node in (first, *others)])
-            layers[first] = shared.setdefault((first, *others, joined.weight.dtype), joined)
+            linears = [layers[node] for node in (first, *others)]
+            layers[first] = made((first, *others, linears[0].weight.dtype), _Linears, linears)
         for index, node in enumerate(others, 1):
             layers[node], args[node] = _Same(), ((first, index),)
     return Graph(args), layers

@@ -15,9 +15,8 @@ from dag.pytorch import private
 
 Forward = Callable[[Sequence[Any]], list[Any]]
 
-_MOST_MEMORY = (
-    0.5  # of the GPU's. A graph keeps the memory of its run, so none is made while torch holds more.
-)
+# A graph keeps the memory of its run, so none is made while torch holds more than this share of the GPU's.
+_MOST_MEMORY = 0.5
 
 
 @dataclass(eq=False)

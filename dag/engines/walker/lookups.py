@@ -72,9 +72,8 @@ class CheckedLookups(TorchDispatchMode):
                 args[0] = self._noted(args[0], args[0].clamp(min=0))
             case "masked_scatter":
                 mask = torch.broadcast_tensors(*args[:2])[1]
-                args[1] = self._noted(
-                    mask, mask & (mask.flatten().cumsum(0) <= args[2].numel()).view(mask.shape)
-                )
+                has_value = (mask.flatten().cumsum(0) <= args[2].numel()).view(mask.shape)
+                args[1] = self._noted(mask, mask & has_value)
             case "assert_async":
                 args[0] = self._noted(args[0].bool(), torch.ones_like(args[0], dtype=torch.bool))
 

@@ -15,6 +15,7 @@ from dag.graph.nodes import Graph, Value
 from dag.graph.sizes import Shapes
 from dag.layers import OpLayer, knows_precision
 from dag.pytorch.devices import at_precision, plain_arithmetic, precision
+from dag.pytorch.tensors import moved
 from dag.values import is_array, to_array, to_tensor
 from shared.calibration import FLOAT32
 from shared.errors import BadOption, LayerFailed, one_line, shortage
@@ -83,31 +84,24 @@ class Walker:
         if not rounding or (wide := layer.float32_inputs) is None:
             try:
                 return call_layer(layer, args, shapes)
-            except (
-                RuntimeError
-            ) as error:  # some operators take no mix of dtypes, or only the strides of the trace
+            except RuntimeError as error:  # some operators take no mix of dtypes, or only the trace's strides
                 dense = [arg.contiguous() if is_dense(arg) else arg for arg in args]
                 if shortage(error) or (not rounding and all(map(operator.is_, args, dense))):
                     raise
             args = dense
             wide = [i for i, arg in enumerate(args) if rounding and getattr(arg, "dtype", None) in _HALVES]
         with plain_arithmetic(device_kind(self._device)):
-            return call_layer(
-                layer, [arg.float() if i in wide else arg for i, arg in enumerate(args)], shapes
-            )
+            widened = [arg.float() if i in wide else arg for i, arg in enumerate(args)]
+            return call_layer(layer, widened, shapes)
 
     def _walk(self, inputs: Sequence[Any], shapes: Shapes, observe: Observer | None) -> list[Any]:
-        values = {
-            value: leaf.to(self._device) if isinstance(leaf, torch.Tensor) else leaf
-            for value, leaf in zip(self._given, inputs, strict=True)
-        }
+        values = dict(zip(self._given, moved(inputs, self._device), strict=True))
         for node, layer, args, spent in self._steps:
             try:
                 results = self._call(layer, [values[value] for value in args], shapes)
             except (RuntimeError, ValueError, IndexError, TypeError, ArithmeticError, MemoryError) as error:
-                raise shortage(error) or LayerFailed(
-                    f"The layer {node!r} failed: {one_line(error)}"
-                ) from error
+                message = f"The layer {node!r} failed: {one_line(error)}"
+                raise shortage(error) or LayerFailed(message) from error
             for value in spent:
                 del values[value]
             values.update(((node, i), result) for i, result in enumerate(results) if (node, i) in self._live)

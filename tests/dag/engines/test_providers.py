@@ -11,9 +11,8 @@ from torch import nn
 import cutline
 from dag.devices import pick_device
 from dag.engines import candidates
-from dag.engines.choice import choose_backend
+from dag.engines.choice import choose_backend, survey
 from dag.engines.providers.catalogue import SETTINGS
-from dag.engines.survey import survey
 from dag.engines.trust import answer_of, drafters
 from dag.profiling.kept import forget
 from dag.profiling.layers import layer_costs

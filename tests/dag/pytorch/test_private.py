@@ -40,14 +40,13 @@ import sys, pathlib, numpy
 sys.modules["torch"] = None
 import dag.planning.report, dag.tables.costs, edge_client.call, edge_client.adapt.controller
 from dag.bundle.reader import Bundle
-from dag.engines.onnxruntime.graph import OnnxGraph
-from dag.engines.onnxruntime.session import OnnxPart
+from dag.engines.onnxruntime import OnnxBackend
 from shared import codecs
 bundle = Bundle(pathlib.Path(sys.argv[1]))
-graph, cut, (x,) = OnnxGraph(bundle), bundle.cut("block"), bundle.example_inputs()
-head = OnnxPart(bundle, graph.program(bundle.inputs, cut.crossing), 1)
+backend, cut, (x,) = OnnxBackend(bundle), bundle.cut("block"), bundle.example_inputs()
+head = backend.part(bundle.inputs, cut.crossing)
 sent = [codecs.encode(v, codecs.ZSTD) for v in head([x], [x.shape])]
-answer = OnnxPart(bundle, graph.program(cut.crossing, cut.returned), 1)(codecs.decode(sent), [x.shape])
+answer = backend.part(cut.crossing, cut.returned)(codecs.decode(sent), [x.shape])
 numpy.testing.assert_allclose(answer, bundle.example_outputs(), atol=1e-5)
 """
     subprocess.run([sys.executable, "-c", code, tiny.folder], check=True)
