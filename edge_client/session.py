@@ -41,8 +41,8 @@ class Session:
         self.probes: deque[Trip] = deque()  # that the controller has not had yet
         self.bundle: CachedBundle | None = device.bundle if device else None
         self.limit = RequestLimit()
-        layers = device.bundle.served.profile.layers if device else []
-        self.load_s = sum(layer.load_ms for layer in layers) / 1000  # for the server to make a whole engine
+        # How long the server takes to make an engine for the whole model.
+        self.load_s = device.bundle.served.profile.making_ms / 1000 if device else 0.0
 
     def suits(self, plan: Plan, size: Size) -> bool:
         """Whether the server would accept a plan's requests at this size, and the device has the memory for it."""

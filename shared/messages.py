@@ -33,7 +33,7 @@ class LayerCost(BaseModel):
     )
     output_bytes: int = Field(default=0, ge=0)
     weight_bytes: int = Field(default=0, ge=0)
-    load_ms: NonNegative = 0
+    load_ms: NonNegative | None = Field(default=None, description="Null if its engine loads as a whole.")
 
 
 class CodecSpeed(BaseModel):
@@ -57,6 +57,7 @@ class Profile(BaseModel):
     call_ms: NonNegative = Field(
         default=0, description="What each request costs besides its codecs and layers."
     )
+    making_ms: NonNegative = Field(default=0, description="The longest that making an engine took.")
     precision: str = Field(
         default="float32", max_length=16, description="The one that `layers` were timed at."
     )

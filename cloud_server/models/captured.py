@@ -79,7 +79,8 @@ class CapturedModel(Served):
                 precision: layer_costs(self._backend, everything, tail if is_whole else None, precision)
                 for precision, tail in tails.items()
             }
-            return assemble_profile(bundle, "server", self.engine_name, self.place, costs, self.precision)
+            made = assemble_profile(bundle, "server", self.engine_name, self.place, costs, self.precision)
+            return made.model_copy(update={"making_ms": self._backend.making_ms})
 
         self.profile = watching_load(profile)
 

@@ -1,3 +1,5 @@
+"""The command `cutline profile`."""
+
 from __future__ import annotations
 
 import platform
@@ -15,6 +17,32 @@ if TYPE_CHECKING:
     from rich.table import Table
 
     from dag.engines.candidates import Candidate
+    from shared.messages import Profile
+
+
+def _layer_table(measured: Profile) -> Table:
+    """Has the column `load ms` only if the engine loads its layers one by one, so that each load was timed."""
+    headers = ["layer", "time ms", "median ms", "spread ms", "output kB", "weights kB"]
+    rows = []
+    for layer in measured.layers:
+        times = (f"{ms:.3f}" for ms in (layer.time_ms, layer.median_ms, layer.spread_ms))
+        sizes = (f"{size / 1e3:,.1f}" for size in (layer.output_bytes, layer.weight_bytes))
+        rows.append(
+            [layer.name, *times, *sizes, *([] if layer.load_ms is None else [f"{layer.load_ms:.1f}"])]
+        )
+    has_loads = any(layer.load_ms is not None for layer in measured.layers)
+    return show.table(headers + ["load ms"] * has_loads, rows)
+
+
+def _summary(measured: Profile) -> str:
+    threads = f"{measured.threads} thread{'s' * (measured.threads > 1)}"
+    sentences = [f"{measured.total_ms:.1f} ms in all: {measured.engine} on {measured.device}, {threads}."]
+    sentences += [f"In {name}, {sum(times.values()):.1f} ms." for name, times in measured.precisions.items()]
+    if measured.making_ms:
+        sentences.append(f"Loading an engine took up to {measured.making_ms:,.0f} ms.")
+    if not all(layer.time_ms for layer in measured.layers):
+        sentences.append("A layer at 0 is fused into a neighbour.")
+    return " ".join(sentences)
 
 
 def _engine_table(engines: list[Candidate], folders: list[str]) -> Table:
@@ -69,10 +97,11 @@ def profile(
     from dag.tables.profiles import profile_csv
     from edge_client.api import open_device, open_folder
 
-    own = load_source(source, options)
+    loaded = load_source(source, options)
+    own = loaded.model if loaded else None
     forget()  # the user may have mended a driver
     if folder:
-        device = open_folder(folder, own.model if own else None, settings)
+        device = open_folder(folder, own, settings)
         if not device.runner.can_finish:
             if device.bundle.kind.has_layers:
                 device.runner.check(device.bundle.cut("output"))
@@ -81,13 +110,13 @@ def profile(
         device.check_precisions()
         measured = device.measure(repeats)
     else:
-        with open_device(server or "", model or "", own.model if own else None, settings) as device:
+        with open_device(server or "", model or "", own, settings) as device:
             engines = device.survey_engines()
             device.check_precisions()
             measured = device.measure(repeats)
             device.bundle.remote.register(measured)
         show.err.print(f"Registered as the edge {measured.edge}.")
-        if not (own or device.bundle.kind.has_layers):
+        if not (loaded or device.bundle.kind.has_layers):
             show.err.print(
                 f"{model} is split by replay, so without its code this device can only send its input. "
                 "To measure the other cuts, add --source."
@@ -99,31 +128,7 @@ def profile(
             {key: value for key, value in one._asdict().items() if key != "provider"} for one in engines
         ]
         return show.print_json(measured.model_dump() | {"engines": listed})
-    headers = ("layer", "time ms", "median ms", "spread ms", "output kB", "weights kB", "load ms")
-    rows = (
-        (
-            c.name,
-            f"{c.time_ms:.3f}",
-            f"{c.median_ms:.3f}",
-            f"{c.spread_ms:.3f}",
-            f"{c.output_bytes / 1e3:,.1f}",
-            f"{c.weight_bytes / 1e3:,.1f}",
-            f"{c.load_ms:.1f}",
-        )
-        for c in measured.layers
-    )
-    show.out.print(show.table(headers, rows))
+    show.out.print(_layer_table(measured))
     if engines:
         show.out.print(_engine_table(engines, libraries()), soft_wrap=False)
-    fused = (
-        " A layer at 0 is fused into a neighbour."
-        if any(not layer.time_ms for layer in measured.layers)
-        else ""
-    )
-    others = "".join(
-        f" In {name}, {sum(times.values()):.1f} ms." for name, times in measured.precisions.items()
-    )
-    return show.out.print(
-        f"{measured.total_ms:.1f} ms in all: {measured.engine} on {measured.device}, "
-        f"{measured.threads} thread{'s' * (measured.threads > 1)}.{others}{fused}"
-    )
+    return show.out.print(_summary(measured))

@@ -21,7 +21,7 @@ _TIMES = ("time_ms", "median_ms", "spread_ms", "load_ms")
 def profile_csv(profile: Profile, bundle: Bundle) -> str:
     """A row for `input` and one per layer. The codecs' speeds and a request's own cost stand on the row of `input`."""
     graph, offered = bundle.graph, bundle_costs(bundle, profile).offered
-    measured = {layer.name: layer.model_dump(include=set(_TIMES)) for layer in profile.layers}
+    measured = {one.name: one.model_dump(include=set(_TIMES), exclude_none=True) for one in profile.layers}
     measured[INPUT] = dict.fromkeys(_TIMES, 0)
     cut_after = dict(zip([INPUT, *graph.layers], cut_names(graph), strict=False))
     allowed = set(offered or ())

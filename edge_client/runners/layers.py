@@ -194,6 +194,5 @@ class LayerRunner(BundleRunner):
             )
             del loaded, whole, part
         backends = {precision: backend.name for precision, backend in self._drafters.items()}
-        return assemble_profile(self.bundle, edge, self.engine, self.device, costs).model_copy(
-            update={"backends": backends}
-        )
+        made = assemble_profile(self.bundle, edge, self.engine, self.device, costs)
+        return made.model_copy(update={"backends": backends, "making_ms": self.backend.making_ms})
