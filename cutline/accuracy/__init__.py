@@ -1,1 +1,1 @@
-"""Error on labelled data, for a split model and for a pruned one."""
+"""Measures the error and the agreement of a split model, and prunes a model."""

@@ -1,4 +1,4 @@
-"""Which of a model's outputs a dataset means by a class's name or number."""
+"""Maps the class names and numbers in a dataset to a model's output indices."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from dag.bundle.manifest import Meaning
 from shared.errors import BadInput, suggest
 
 _NUMBER = re.compile(r"([+-]?\d{1,9})(?:[.,]0{1,2})?")  # 1.000 could be a thousand
@@ -30,8 +31,14 @@ class Classes:
     def are_labels(self, names: Collection[str]) -> bool:
         return all(_key(name) in self._named for name in names)
 
+    def are_unrelated(self, names: Collection[str]) -> bool:
+        """Returns whether folders of these names cannot be the classes, by label, by index or by their count."""
+        indices = (int(number[1]) for number in map(_NUMBER.fullmatch, names) if number)
+        is_known = any(_key(name) in self._named for name in names) or any(i < self.count for i in indices)
+        return not is_known and len(names) != self.count
+
     def index(self, name: str, place: str, by_label: bool) -> int:
-        """`by_label` settles a name such as "10", which may be both a label and another class's index."""
+        """Returns a class's output index. With `by_label`, a name such as "10" is a label and not an index."""
         if not by_label and (number := _NUMBER.fullmatch(name)):
             if not 0 <= int(number[1]) < self.count:
                 raise BadInput(
@@ -51,7 +58,7 @@ class Classes:
         return found[0]
 
     def of_folders(self, names: Sequence[str], path: Path) -> list[int]:
-        """By label or by number; failing that in ImageFolder's sorted order, if every class has a folder."""
+        """Returns each folder's class, by label or by number, or else in sorted order if every class has a folder."""
         by_label, order = self.are_labels(names), sorted(names)
         in_order = (
             len(names) == self.count
@@ -66,3 +73,13 @@ class Classes:
             *(path, order[0], order[-1], self.count - 1),
         )
         return [order.index(name) for name in names]
+
+
+def classes_of(meaning: Meaning) -> Classes | None:
+    """Returns a classifier's classes, or None for another model. One logit has two, for no and for yes."""
+    if meaning.task not in ("classification", "multi-label") or not meaning.classes:
+        return None
+    labels = meaning.labels
+    return Classes(
+        max(meaning.classes, 2), [f"not {labels[0]}", *labels] if labels and len(labels) == 1 else labels
+    )

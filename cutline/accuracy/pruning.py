@@ -11,8 +11,9 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
+from cutline.accuracy.classes import classes_of
 from cutline.accuracy.datasets import Sample, read_dataset, read_training_split
-from cutline.accuracy.scoring import classes_of, errors, verdict_on
+from cutline.accuracy.scoring import errors, label_rank
 from cutline.models.example import PHOTO
 from cutline.models.request import Source
 from dag.pytorch import private
@@ -44,11 +45,14 @@ class Pruning:
         if data:
             if source.preprocess is None:
                 raise BadOption("The model has no preprocessing for --data. Give --size, --mean and --std.")
-            photo = self._batch([Sample(PHOTO, 0)])
+            photo = self._batch([Sample(PHOTO)])
             self._meaning = meaning_of(
                 self._model, lambda: self._forward(photo), photo.shape, source.task, source.labels
             )
-            classes = classes_of(self._meaning)
+            if (classes := classes_of(self._meaning)) is None:
+                raise BadOption(
+                    f"Error needs a classifier, and this model's task is {self._meaning}. Leave out --data."
+                )
             if steps and self._meaning.scoring != "softmax":
                 raise BadOption(
                     f"--steps trains a softmax classifier, and this model's task is {self._meaning}."
@@ -71,15 +75,15 @@ class Pruning:
 
     @torch.no_grad()
     def _row(self, stage: str) -> dict[str, Any]:
-        answers = []
+        ranks = []
         for sample in self.held_out:
-            answers.append(verdict_on(self._forward(self._batch([sample])), self._meaning, sample))
+            ranks.append(label_rank(self._forward(self._batch([sample])), self._meaning, sample))
             self._tick()
         return {
             "stage": stage,
             "conv_weights": sum(module.weight.numel() for module in self._convolutions),
             "nonzero": sum(int(module.weight.count_nonzero()) for module in self._convolutions),
-            **(errors(answers, self.held_out) if answers else {}),
+            **errors(ranks),
         }
 
     def _batch(self, samples: Sequence[Sample]) -> torch.Tensor:

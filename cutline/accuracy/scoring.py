@@ -1,44 +1,50 @@
-"""Top-1 and top-5 error, counted the same way for a split model and for a pruned one."""
+"""Scores a model's outputs: error against labels, and agreement with the unsplit model."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from itertools import chain
+from statistics import fmean
+from typing import Any
 
-from cutline.accuracy.classes import Classes
 from cutline.accuracy.datasets import Sample
+from cutline.calibration.boxes import sure_score
 from dag.bundle.manifest import Meaning
-from dag.tasks.scores import chosen, class_scores, ranked
-from shared.errors import BadInput, BadOption
+from dag.tasks.agreement import agreement, count_sure_boxes
+from dag.tasks.answers import postprocess
+from dag.tasks.detections import detections_in
+from dag.tasks.scores import MIN_SCORE, class_scores, ranked
+from shared.errors import BadInput
 
 
-class Verdict(NamedTuple):
-    best_five: list[int]
-    chosen: list[int]  # the top class, or a multi-label model's set
-
-
-def classes_of(meaning: Meaning) -> Classes:
-    """One logit has two, for no and for yes."""
-    if meaning.task not in ("classification", "multi-label") or not meaning.classes:
-        raise BadOption(f"Error needs a classifier, and this model's task is {meaning.task or 'unknown'}.")
-    labels = meaning.labels
-    return Classes(
-        max(meaning.classes, 2), [f"not {labels[0]}", *labels] if labels and len(labels) == 1 else labels
-    )
-
-
-def verdict_on(output: Any, meaning: Meaning, sample: Sample) -> Verdict:
+def label_rank(output: Any, meaning: Meaning, sample: Sample) -> int:
+    """Returns how many classes the output puts before the sample's label."""
     scores = class_scores(output, meaning, both_sides=True)
-    if len(scores) != 1:
+    if len(scores) != 1 or sample.label is None:
         raise BadInput(f"{sample.source} holds a batch of {len(scores)}, but has one label. Split it up.")
-    return Verdict(ranked(scores[0], 5), chosen(scores, meaning)[0].nonzero()[0].tolist())
+    return ranked(scores[0]).index(sample.label)
 
 
-def errors(answers: Sequence[Verdict], samples: Sequence[Sample]) -> dict[str, float]:
-    """Shares from 0 to 1."""
-    pairs = list(zip(answers, samples, strict=True))
-    return {
-        f"top{k}_error": sum(sample.label not in answer.best_five[:k] for answer, sample in pairs)
-        / len(pairs)
-        for k in (1, 5)
-    }
+def errors(ranks: Sequence[int]) -> dict[str, float]:
+    """Returns the top-1 and top-5 error as shares from 0 to 1, or nothing if there were no labels."""
+    return {f"top{k}_error": fmean(rank >= k for rank in ranks) for k in (1, 5) if ranks}
+
+
+def compared_part(output: Any, meaning: Meaning, metric: str) -> Any:
+    """Returns the part of an output that the metric reads, since a detector's or a segmenter's can take tens of MB."""
+    if metric == "boxes":
+        return [found._replace(masks=None) for found in detections_in(output, meaning)]
+    masks = postprocess(output, meaning, MIN_SCORE) if metric == "pixels" else None
+    return masks if masks and masks.arrays else output
+
+
+def total_agreement(
+    exact: Sequence[Any], other: Sequence[Any], meaning: Meaning, metric: str
+) -> float | None:
+    """Returns the agreement over all samples, from their compared parts. It is None if no answer has a sure box."""
+    if metric != "boxes":
+        return fmean(agreement(metric, meaning, *pair) for pair in zip(exact, other, strict=True))
+    sure = sure_score(chain(*exact))
+    counts = [count_sure_boxes(*pair, sure) for pair in zip(chain(*exact), chain(*other), strict=True)]
+    agreeing, boxes = map(sum, zip(*counts, strict=True))
+    return agreeing / boxes if boxes else None

@@ -10,18 +10,16 @@ import numpy as np
 from cutline.calibration.agreement import USELESS_BELOW, Estimate, Tally, bootstrapped, most_certifiable
 from dag.bundle.manifest import Meaning
 from dag.tasks.agreement import count_sure_boxes
-from dag.tasks.detections import detections_in
+from dag.tasks.detections import Detections, detections_in
 from shared.calibration import SURE_SCORE
 
 _LEAST_SURE = 0.6
 _HOPELESS_BELOW, _FEW_BOXES, _MANY_BOXES = 0.6, 20, 100
 
 
-def sure_score(outputs: Iterable[Any], meaning: Meaning) -> float:
-    """Some detectors seldom score 0.9, and would have no sure box."""
-    scores = [
-        score for output in outputs for found in detections_in(output, meaning) for score in found.scores
-    ]
+def sure_score(pictures: Iterable[Detections]) -> float:
+    """Returns the score from which a box counts as sure. It follows the median, as some detectors seldom score 0.9."""
+    scores = [score for found in pictures for score in found.scores]
     return round(float(np.clip(np.median(scores), _LEAST_SURE, SURE_SCORE)), 2) if scores else SURE_SCORE
 
 

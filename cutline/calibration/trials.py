@@ -26,6 +26,7 @@ from dag.graph.nodes import INPUT, OUTPUT
 from dag.graph.structure import flatten, unflatten
 from dag.pytorch.tensors import decode_tensors, to_array
 from dag.tasks.agreement import input_traits, score_traits
+from dag.tasks.detections import detections_in
 from dag.tasks.scores import main_tensor
 from shared import codecs
 from shared.calibration import CLOSE_SHARE, FLOAT16, FLOAT32, INT7, INT8, Calibration, Precisions, Trial
@@ -150,7 +151,9 @@ class Calibrator:
         if self.metric == "boxes":
             self._named = [*named, CODECS["jpeg75"]]  # sure boxes survive it, and no fitted rate beats it
             self._found.sure_score = sure_score(
-                self._in_order(answer, samples[:: len(samples) // _SCORED_SAMPLES + 1]), meaning
+                found
+                for output in self._in_order(answer, samples[:: len(samples) // _SCORED_SAMPLES + 1])
+                for found in detections_in(output, meaning)
             )
 
     def run(self, cuts: Sequence[Cut]) -> Calibration:

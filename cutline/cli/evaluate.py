@@ -1,3 +1,5 @@
+"""The command `cutline evaluate`."""
+
 from __future__ import annotations
 
 from pathlib import Path
@@ -9,6 +11,14 @@ from cutline.cli import flags, show
 from cutline.models.options import Loading
 from shared.errors import BadInput, BadOption
 from shared.options import Connection, Goal, Placement, build, names_in
+
+_MEASURES = {
+    "top1": "the share of samples with the same top class",
+    "labels": "the share of samples with the same set of labels",
+    "pixels": "the share of pixels with the same class",
+    "boxes": "the share of sure boxes that both answers have, or a dash if there are none",
+    "l2": "1 minus the relative L2 error of the output that agrees least",
+}
 
 
 @flags.with_options(
@@ -23,7 +33,7 @@ def evaluate(
         list[Path],
         typer.Argument(
             metavar="[DIR] DATA",
-            help="A bundle, unless --server is given; then class folders, a labels CSV, or CIFAR-10.",
+            help="A bundle, unless --server is given; then a folder of inputs, class folders, a labels CSV, or CIFAR-10.",
         ),
     ],
     options: dict[str, Any],
@@ -37,10 +47,10 @@ def evaluate(
     source: flags.SourceSpec = None,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Measure error and agreement on labelled data: the unsplit model beside each cut and codec.
+    """Measure each cut's and codec's agreement with the unsplit model, and a classifier's error if there are labels.
 
     Example:
-        cutline evaluate bundles/resnet18 photos/labels.csv --cuts input --codec jpeg90
+        cutline evaluate bundles/resnet18 photos/ --cuts input --codec jpeg90
     """
     *folders, data = paths
     if len(folders) != (0 if server else 1) or bool(server) != bool(model):
@@ -62,38 +72,28 @@ def evaluate(
     name = model or str(Bundle(folders[0]).folder)
     with paired(name, server, options | {"source": source}) as device:
         evaluation = Evaluation(device, data)
-        routes = evaluation.routes(
-            evaluation.cuts if names_in(cuts) == ["all"] else names_in(cuts), codecs, level
-        )
+        routes = evaluation.routes(names_in(cuts), codecs, level)
         count = len(evaluation.samples)
         with show.progress() as bar:
             task = bar.add_task("Evaluating", total=len(routes) * count)
             rows = list(evaluation.rows(routes, lambda: bar.advance(task)))
     if as_json:
-        return show.print_json({"samples": count, "rows": rows})
-    lines = (
-        [
-            row["cut"],
-            row["codec"]
-            + "".join(f", int8 {end}" for end, name in row["engines"].items() if name == "onnx-int8"),
-        ]
-        + [f"{row[key]:.2%}" for key in ("top1_error", "top5_error", "agreement")]
-        + [f"{row['bytes_sent'] / 1e3:.1f}", f"{row['mean_ms' if level else 'p50_ms']:.1f}"]
-        + [f"{row['redo_share']:.0%}"] * bool(level)
-        for row in rows
-    )
-    headers = (
-        "cut",
-        "codec",
-        "top-1 error",
-        "top-5 error",
-        "agreement",
-        "kB",
-        "ms",
-        *["redone"] * bool(level),
-    )
-    show.out.print(show.table(headers, lines, left=2))
+        return show.print_json({"samples": count, "metric": evaluation.metric, "rows": rows})
+    show.print_rows([_cells(row, bool(level)) for row in rows], left=2)
     return show.out.print(
-        f"{count:,} samples. The first row is the unsplit model. "
+        f"{count:,} samples. The first row is the unsplit model. Agreement is {_MEASURES[evaluation.metric]}. "
         f"Bytes and times are {'means' if level else 'medians'} per sample."
     )
+
+
+def _cells(row: dict[str, Any], has_drafts: bool) -> dict[str, str]:
+    precisions = {end: (engine or "").partition("-")[2] for end, engine in row["engines"].items()}
+    return {
+        "cut": row["cut"],
+        "codec": row["codec"] + "".join(f", {lower} {end}" for end, lower in precisions.items() if lower),
+        **{f"top-{k} error": f"{row[f'top{k}_error']:.2%}" for k in (1, 5) if "top1_error" in row},
+        "agreement": "-" if row["agreement"] is None else f"{row['agreement']:.2%}",
+        "kB": f"{row['bytes_sent'] / 1e3:.1f}",
+        "ms": f"{row['mean_ms' if has_drafts else 'p50_ms']:.1f}",
+        **({"redone": f"{row['redo_share']:.0%}"} if has_drafts else {}),
+    }

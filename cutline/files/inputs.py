@@ -43,8 +43,8 @@ def _inputs_under(folder: Path, videos: bool) -> list[Path]:
     for path in sorted(folder.rglob("*")):
         is_searched = path.is_dir() and not path.is_symlink() and os.access(path, os.R_OK)
         if not is_searched and not any(part.startswith(".") for part in path.relative_to(folder).parts):
-            is_input = videos if is_video(str(path)) else _is_photo_or_arrays(path)
-            (found if is_input else skipped).append(path)
+            is_read = videos if is_video(str(path)) else is_input(path)
+            (found if is_read else skipped).append(path)
     kinds = f"photos, {'videos, ' * videos}.npy or .npz files"
     if not found:
         raise BadInput(f"The folder {folder} holds no {kinds}. Check the path.")
@@ -55,7 +55,8 @@ def _inputs_under(folder: Path, videos: bool) -> list[Path]:
     return found
 
 
-def _is_photo_or_arrays(path: Path) -> bool:
+def is_input(path: Path) -> bool:
+    """Returns whether the file is a photo or holds arrays, by its suffix or else by its first bytes."""
     if path.suffix.lower() in _PHOTOS | _ARRAYS:
         return not path.is_dir()
     return path.is_file() and f".{format_of(path)[0]}".lower() in _PHOTOS

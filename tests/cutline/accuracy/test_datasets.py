@@ -5,7 +5,7 @@ import pytest
 import torchvision
 
 from cutline.accuracy.classes import Classes
-from cutline.accuracy.datasets import read_dataset, read_training_split
+from cutline.accuracy.datasets import read_any_dataset, read_dataset, read_training_split
 from shared.errors import BadInput
 from shared.media.preprocess import Preprocess
 
@@ -55,6 +55,32 @@ def test_folders_map_by_label_then_number_then_sorted_order(tmp_path, classes, e
 def test_folders_that_could_be_misread_are_refused(tmp_path, classes, names, message):
     with pytest.raises(BadInput, match=message):
         read_dataset(folders(tmp_path, names), classes)
+
+
+@pytest.mark.parametrize(
+    ("classes", "names", "labels"),
+    [
+        (ANIMALS, ["monday", "tuesday"], [None, None]),
+        (ANIMALS, ["2023", "2024"], [None, None]),
+        (None, ["0", "1"], [None, None]),
+        (ANIMALS, ["0", "1"], [0, 1]),
+    ],
+)
+def test_folders_that_are_no_classes_give_samples_without_labels(tmp_path, warnings, classes, names, labels):
+    assert [sample.label for sample in read_any_dataset(folders(tmp_path, names), classes)] == labels
+    assert bool(warnings) == (classes is not None and None in labels)
+
+
+def test_a_misspelt_class_is_not_taken_for_a_lack_of_labels(tmp_path):
+    with pytest.raises(BadInput, match="'shark' is not a class"):
+        read_any_dataset(folders(tmp_path, ["tench", "shark"]), ANIMALS)
+
+
+def test_without_classes_a_table_only_lists_the_files(tmp_path):
+    table(tmp_path, "file,mask\nb.png,masks/b.png")
+    for path, names in ((tmp_path / "labels.csv", "b"), (tmp_path, "ab"), (tmp_path / "a.png", "a")):
+        found = [(sample.source.stem, sample.label) for sample in read_any_dataset(path, None)]
+        assert found == [(name, None) for name in names]
 
 
 @pytest.mark.parametrize(
