@@ -7,7 +7,7 @@ import hmac
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from fastapi import Depends, Request
@@ -73,11 +73,12 @@ class Access:
     """It belongs to the event loop. Once there has been a device's token, every request needs a token."""
 
     def __init__(
-        self, operator_token: str | None, read: Callable[[], Tokens | None], routes: Sequence[Any]
+        self, operator_token: str | None, read: Callable[[], Awaitable[Tokens | None]], routes: Sequence[Any]
     ) -> None:
         """`routes` are in the order in which they are matched."""
         self._operator, self._read, self._routes = (operator_token or "").strip().encode(), read, routes
         self._devices: dict[str, DeviceToken] = {}
+        self._revoked: dict[str, str] = {}  # the devices' names, by their tokens' hashes
         self._is_locked, self._fault = bool(self._operator), ""
         self._read_at, self._reading = -math.inf, asyncio.Lock()
 
@@ -90,9 +91,13 @@ class Access:
             await self.refresh(_FRESH_FOR_UNKNOWN_S if is_unknown else _FRESH_S)
             if self._fault:  # the device may well be in the right, so it is told to fall back
                 raise Unavailable("The server cannot read its tokens.json. Its log has the cause.")
+            if name := self._revoked.get(key):
+                raise Unauthorized(
+                    f"This token of {name!r} was revoked. On the server, cutline token add makes a new one."
+                )
             if not (device := self._devices.get(key)) and self._is_locked:
                 raise Unauthorized(
-                    "The server needs a token, and this one is missing, wrong or revoked. Set CUTLINE_TOKEN."
+                    "The server needs a token, and this one is missing or wrong. Set CUTLINE_TOKEN."
                 )
         address = address_of(scope, headers)
         # Clients that share the operator's token are told apart by their own word. No device's name has a slash.
@@ -107,7 +112,7 @@ class Access:
             if (started := time.monotonic()) - self._read_at < older_than_s:
                 return
             try:
-                tokens, self._fault = await asyncio.to_thread(self._read), ""
+                tokens, self._fault = await self._read(), ""
             except Exception as error:
                 if str(error) != self._fault:
                     log.error("No device is admitted. %s", error)
@@ -117,10 +122,9 @@ class Access:
                     "There are devices' tokens and no CUTLINE_TOKEN, so only those devices are admitted."
                 )
             self._is_locked |= tokens is not None
-            self._devices, self._read_at = (
-                {one.sha256: one for one in tokens.devices} if tokens else {},
-                started,
-            )
+            tokens, self._read_at = tokens or Tokens(devices=[]), started
+            self._devices = {one.sha256: one for one in tokens.devices}
+            self._revoked = {one.sha256: one.name for one in tokens.revoked}
 
     def check(self, caller: Caller, method: str, path: str) -> None:
         if caller.device is None:

@@ -45,6 +45,7 @@ def create_app(
         responses=errors,
         docs_url=None,  # FastAPI's own pages need the internet, and cannot ask for the token
         redoc_url=None,
+        redirect_slashes=False,  # the guard does that
     )
     app.state.cutline = state
     for router in ROUTERS:

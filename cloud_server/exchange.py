@@ -12,6 +12,7 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
 from cloud_server.access import CALLER
+from cloud_server.fleet import Fleet
 from cloud_server.jobs import Job
 from cloud_server.models.served import Served
 from cloud_server.state import State
@@ -28,6 +29,7 @@ from shared.calibration import FLOAT32
 from shared.codecs.records import declared_bytes
 from shared.errors import BadInput, MissingExtra, WeightsMismatch
 from shared.media.photos import size_of
+from shared.messages import DeviceReport
 
 Value = TypeVar("Value")
 
@@ -146,6 +148,9 @@ class Exchange:
             reply = await self.run(message)
         except WeightsMismatch:  # a rollout let this version go meanwhile
             return await self.run_whole(version, read, write)
+        if device := self._http.scope[CALLER].device:  # it sends no reports, and must not be taken for silent
+            names = {"name": device.name, "model": self._name, "version": served.bundle.fingerprint}
+            await self._state.cluster.ask(Fleet.add, DeviceReport(**names, calls=1, next_report_s=None))
         return await self._convert(lambda: write(served, *served.whole_result(inputs, reply)))
 
     async def run_source(self, request: wire.Request, source: wire.Source) -> wire.Reply:

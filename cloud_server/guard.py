@@ -8,17 +8,20 @@ import math
 import re
 import secrets
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
+from urllib.parse import quote
 
 import anyio
 import xxhash
 import zstandard
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cloud_server.access import CALLER, Access, address_of
+from cloud_server.fleet import Fleet
 from cloud_server.routes.page import STATIC, locked_page
 from cloud_server.state import State
 from shared import wire
@@ -47,6 +50,13 @@ def _check_version(headers: dict[bytes, bytes], path: str) -> None:
         raise wire.WireMismatch.between(wire.UNNAMED_VERSION, wire.WIRE_VERSION)
 
 
+def _without_slash(path: str, query: bytes) -> Response:
+    """Redirects a path that ends in a slash. The address is relative, since a proxy may have changed the rest."""
+    bare = path.rstrip("/")
+    address = "../" * (len(path) - len(bare)) + quote(bare.rpartition("/")[2])
+    return RedirectResponse(f"{address}?{query.decode('latin-1')}" if query else address)
+
+
 def error_response(
     state: State, scope: Scope, code: str, status: int, message: str, headers: Any = None
 ) -> Response:
@@ -68,7 +78,9 @@ def cutline_error_response(state: State, scope: Scope, error: CutlineError) -> R
     if isinstance(error, Unavailable):
         headers["Retry-After"] = str(math.ceil(error.retry_after_s or 1))
     if error.status == 401:
-        headers["WWW-Authenticate"] = "Bearer"
+        headers["WWW-Authenticate"] = (
+            "Bearer" if (state.settings.token or "").strip() else 'Bearer realm="devices"'
+        )
     return error_response(state, scope, error.code, error.status, str(error), headers)
 
 
@@ -85,7 +97,7 @@ class Guard:
 
     def __init__(self, app: ASGIApp, state: State, routes: Sequence[Any]) -> None:
         self._app, self._state = app, state
-        self._access = Access(state.settings.token, state.cluster.read_tokens, routes)
+        self._access = Access(state.settings.token, partial(state.cluster.ask, Fleet.tokens), routes)
         self._ids = (
             f"{prefix}-{number}" for prefix in [secrets.token_hex(3)] for number in itertools.count(1)
         )
@@ -148,6 +160,8 @@ class Guard:
             await send(message)
 
         try:
+            if path.endswith("/") and path.strip("/"):
+                return await _without_slash(path, scope["query_string"])(scope, receive, send_with_headers)
             if not _is_open(path):
                 try:
                     scope[CALLER] = caller = await self._access.identify(scope, headers)

@@ -135,6 +135,12 @@ class State:
             served.profile.total_ms,
             bundle.fingerprint,
         )
+        if (old := self.versions.current.get(bundle.name)) and old.calibration and not served.calibration:
+            log.warning(
+                "%s: the new version is not calibrated, so devices that follow it make no drafts. "
+                "Run cutline calibrate on it.",
+                bundle.name,
+            )
         if served.precision != "float32":
             log.info(
                 "%s: %s agrees with float32 to %.5f on the example",

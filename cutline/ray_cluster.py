@@ -5,27 +5,23 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
-from collections.abc import Mapping
-from itertools import islice
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import ray
 from prometheus_client import Metric
 from ray import serve
 
-from cloud_server.cluster import Cluster, Operation
+from cloud_server.cluster import Cluster, Operation, Value
 from cloud_server.fleet import Fleet
 from cloud_server.models.folders import Folders, KeptBundle
-from shared.errors import CutlineError, Unavailable, UnknownModel, error_class, one_line, suggest
-from shared.messages import DeviceReport, DeviceStatus
-from shared.tokens import Tokens, read_tokens
-
-if TYPE_CHECKING:
-    from cloud_server.state import State
+from cloud_server.state import State
+from shared.errors import CutlineError, Unavailable, UnknownModel, one_line, suggest
 
 APPLICATION, DEPLOYMENT = "cutline", "Cutline"
-_TOKENS_S = 10
+_HUB_S = 10
 
 
 class Rollout(NamedTuple):
@@ -35,35 +31,38 @@ class Rollout(NamedTuple):
     copies: dict[str, Path]
 
 
-class Failure(NamedTuple):
-    """An error as a value, since Ray would put a traceback into a raised one's message."""
+def _plain(error: Exception) -> CutlineError:
+    """Returns the error that another process raised, without the traceback that Ray puts in its message."""
+    cause = getattr(error, "cause", error)
+    return (
+        cause if isinstance(cause, CutlineError) else Unavailable(f"A Ray process failed: {one_line(cause)}")
+    )
 
-    code: str
-    message: str
 
-
-def unless_failed(result: Any) -> Any:
-    if isinstance(result, Failure):
-        raise error_class(result.code)(result.message)
-    return result
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ray.exceptions.RayTaskError, asyncio.TimeoutError) as error:
+        raise _plain(error) from None
 
 
 async def on_every_replica(method: str, *args: Any) -> list[Any]:
-    """One that has died is left out. Its successor asks the hub what to serve."""
+    """Calls a method of `Replica` on each that is alive. The successor of a dead one asks the hub what to serve."""
     replicas = serve.get_deployment_handle(DEPLOYMENT, APPLICATION)
     results = await replicas.broadcast(method, *args).results_async(return_exceptions=True)
     for error in results:
         if isinstance(error, Exception) and not isinstance(error, ray.exceptions.RayActorError):
-            raise Unavailable(f"A replica failed: {one_line(getattr(error, 'cause', error))}")
-    return [unless_failed(result) for result in results if not isinstance(result, Exception)]
+            raise _plain(error)
+    return [result for result in results if not isinstance(result, Exception)]
 
 
 class Hub:
     """It runs on the machine that started the server, where the bundles and the tokens are."""
 
     def __init__(self, folders: list[Path], home: Path, tokens_path: Path) -> None:
-        os.environ["CUTLINE_HOME"], self._tokens_path = str(home), tokens_path
-        self._folders, self._fleet, self._reloading = Folders(folders), Fleet(), asyncio.Lock()
+        os.environ["CUTLINE_HOME"] = str(home)
+        self._folders, self._fleet, self._reloading = Folders(folders), Fleet(tokens_path), asyncio.Lock()
         self._kept: dict[str, KeptBundle] = {}
         self._number = 0
 
@@ -83,46 +82,32 @@ class Hub:
             raise failures[0]
         return kept
 
-    async def start(self) -> Failure | None:
-        try:
-            self._kept = await self._copies(None)
-        except CutlineError as error:
-            return Failure(error.code, str(error))
-        return None
+    async def start(self) -> None:
+        self._kept = await self._copies(None)
 
     async def rollout(self) -> Rollout:
         return Rollout(self._number, {name: bundle.copy for name, bundle in self._kept.items()})
 
-    async def reload(self, name: str) -> bool | Failure:
+    async def reload(self, name: str) -> bool:
         """Every replica can answer for the new version before any makes it the current one."""
         async with self._reloading:
             try:
                 kept = await self._copies(name)
                 if name not in kept and name not in self._kept:
                     raise UnknownModel(f"The server has no model {name[:200]!r}. {suggest(name, kept)}")
-                await on_every_replica("stage", {one: bundle.copy for one, bundle in kept.items()})
-                self._kept, outcome = kept, name in kept
-            except CutlineError as error:
-                outcome = Failure(error.code, str(error))  # type: ignore[assignment]
-            self._number += 1
-            await on_every_replica("switch", await self.rollout())
-            return outcome
+                await on_every_replica("run", "stage", {one: bundle.copy for one, bundle in kept.items()})
+                self._kept = kept
+                return name in kept
+            finally:  # after a failure, this lets go of what was staged
+                self._number += 1
+                await on_every_replica("switch", await self.rollout())
 
     async def follow_calibrations(self) -> None:
         for bundle in list(self._kept.values()):
             bundle.follow_calibration()
 
-    async def tokens(self) -> Tokens | Failure | None:
-        try:
-            return read_tokens(self._tokens_path)
-        except CutlineError as error:
-            return Failure(error.code, str(error))
-
-    async def add_report(self, report: DeviceReport) -> None:
-        self._fleet.add(report)
-
-    async def devices(self, current: Mapping[str, str], model: str | None, limit: int) -> list[DeviceStatus]:
-        return list(islice(self._fleet.statuses(current, model), limit))
+    async def ask(self, method: Callable[..., Value], *args: Any) -> Value:
+        return await asyncio.to_thread(method, self._fleet, *args)
 
     async def close(self) -> None:
         """Deletes the copies."""
@@ -130,18 +115,14 @@ class Hub:
 
 
 class RayCluster(Cluster):
+    """A replica's way to the hub and to the other replicas."""
+
     def __init__(self, hub: Any, state: State) -> None:
-        super().__init__(state)
         self._hub = hub
 
-    def read_tokens(self) -> Tokens | None:
-        return unless_failed(ray.get(self._hub.tokens.remote(), timeout=_TOKENS_S))
-
-    async def add_report(self, report: DeviceReport) -> None:
-        await self._hub.add_report.remote(report)
-
-    async def devices(self, current: Mapping[str, str], model: str | None, limit: int) -> list[DeviceStatus]:
-        return await self._hub.devices.remote(current, model, limit)
+    async def ask(self, method: Callable[..., Value], *args: Any) -> Value:
+        with plain_errors():
+            return await asyncio.wait_for(self._hub.ask.remote(method, *args), _HUB_S)
 
     async def metrics(self) -> list[Metric]:
         """Each sample names its replica, since a counter starts again when its replica does."""
@@ -160,7 +141,8 @@ class RayCluster(Cluster):
         await on_every_replica("run", operation, *args)
 
     async def reload(self, name: str) -> bool:
-        return unless_failed(await self._hub.reload.remote(name))
+        with plain_errors():
+            return await self._hub.reload.remote(name)
 
 
 class Replica:
@@ -170,21 +152,13 @@ class Replica:
     state: State
     number: int  # of the rollout that it serves
 
-    async def run(self, operation: str, *args: Any) -> Failure | None:
-        try:
-            await asyncio.to_thread(getattr(self.state, operation), *args)
-        except CutlineError as error:
-            return Failure(error.code, str(error))
-        return None
+    async def run(self, operation: str, *args: Any) -> None:
+        await asyncio.to_thread(getattr(self.state, operation), *args)
 
-    async def stage(self, copies: Mapping[str, Path]) -> Failure | None:
-        return await self.run("stage", copies)
-
-    async def switch(self, rollout: Rollout) -> Failure | None:
-        if rollout.number <= self.number:
-            return None
-        self.number = rollout.number
-        return await self.run("switch", rollout.copies)
+    async def switch(self, rollout: Rollout) -> None:
+        if rollout.number > self.number:
+            self.number = rollout.number
+            await self.run("switch", rollout.copies)
 
     async def metrics(self) -> tuple[str, list[Metric]]:
         return serve.get_replica_context().replica_id.unique_id, list(self.state.metrics.registry.collect())

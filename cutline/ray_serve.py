@@ -128,7 +128,7 @@ def run(
         if gpus is None:
             gpus = gpu_share(settings.device, replicas, int(ray.cluster_resources().get("GPU", 0)))
         serve = require("ray.serve", "ray")
-        from cutline.ray_cluster import APPLICATION, Hub, unless_failed
+        from cutline.ray_cluster import APPLICATION, Hub, plain_errors
 
         here = require("ray.util.scheduling_strategies", "ray").NodeAffinitySchedulingStrategy(
             ray.get_runtime_context().get_node_id(), soft=False
@@ -136,7 +136,8 @@ def run(
         folders = [folder.absolute() for folder in bundles]
         stored = home().absolute(), tokens_path().absolute()
         hub = ray.remote(Hub).options(num_cpus=0, scheduling_strategy=here).remote(folders, *stored)
-        unless_failed(ray.get(hub.start.remote()))
+        with plain_errors():
+            ray.get(hub.start.remote())
         serve.start(http_options={"host": host, "port": port, "keep_alive_timeout_s": 600})
         try:
             serve.run(application(hub, settings, replicas, cpus, gpus), name=APPLICATION)

@@ -6,11 +6,10 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from edge_client.adapt.controller import ACTIVE_S, CONTACT_S, Controller
+from edge_client.adapt.controller import CONTACT_S, Controller
 from edge_client.adapt.replica import Replica
 from edge_client.connect import replica_without_bundle
 from edge_client.device import Device
@@ -18,13 +17,14 @@ from edge_client.jobs import THREAD_NAME, Jobs
 from edge_client.session import Session
 from edge_client.versions import Versions
 from shared.errors import CutlineError, NoStorage, Unavailable
-from shared.messages import DeviceReport
+from shared.messages import ACTIVE_S, MAX_NAME_CHARACTERS, MAX_SOURCES, DeviceReport
 
 log = logging.getLogger("cutline")
 
 REPORT_EVERY_S = CONTACT_S
-_LAST_REPORT_S = 0.5
-_NAME_CHARACTERS = 200  # a cut across branches names every one
+IDLE_REPORT_EVERY_S = 30.0
+# A goodbye that is lost makes the device look dead, so a server that is up gets time for a new connection.
+_GOODBYE_S, _GOODBYE_IN_OUTAGE_S = 2.0, 0.5
 
 
 class Client:
@@ -32,8 +32,8 @@ class Client:
 
     def __init__(self, replicas: Sequence[Replica], versions: Sequence[Versions] = ()) -> None:
         self.controller, self.versions = Controller(replicas, Jobs()), versions
-        self._swapping, self._report_at = threading.Lock(), -math.inf
-        self._reporting = {one: threading.Lock() for one in versions}
+        self._swapping, self._reported_at = threading.Lock(), -math.inf
+        self.sources_down: Callable[[], Iterable[str]] = tuple  # names the cameras that are lost
         self._thread = threading.Thread(target=self._work, name=THREAD_NAME, daemon=True)
         self._thread.start()
 
@@ -46,19 +46,24 @@ class Client:
     def _keep_in_touch(self) -> float:
         """Starts the reports and the fetches that are due, and returns the seconds until the next one is."""
         controller, now_s = self.controller, time.perf_counter()
-        if not self.versions or now_s - controller.called_at > ACTIVE_S:
+        if not self.versions:
             return math.inf
-        if is_due := now_s >= self._report_at:
-            self._report_at = now_s + REPORT_EVERY_S
-        due_at = self._report_at
+        is_active = now_s - controller.called_at <= ACTIVE_S
+        every_s = REPORT_EVERY_S if is_active else IDLE_REPORT_EVERY_S
+        if is_due := now_s >= self._reported_at + every_s:
+            self._reported_at = now_s
+        due_at = self._reported_at + every_s
         for versions in self.versions:
             if is_due:
+                # It promises the longer pause in good time, in case no call comes before the next report.
+                is_ending = now_s + 2 * every_s - controller.called_at > ACTIVE_S
+                describe = partial(self._describe, versions, IDLE_REPORT_EVERY_S if is_ending else every_s)
                 controller.jobs.start(
-                    f"report {versions.remote.key}", partial(self._report, versions, REPORT_EVERY_S)
+                    f"report {versions.remote.key}", partial(versions.report, describe, CONTACT_S)
                 )
-            if versions.fetch_at <= now_s:
+            if is_active and versions.fetch_at <= now_s:
                 controller.jobs.start(f"fetch {versions.remote.key}", partial(self._fetch, versions))
-            else:
+            elif is_active:
                 due_at = min(due_at, versions.fetch_at)
         return due_at - now_s
 
@@ -92,45 +97,35 @@ class Client:
                     versions.fetch_new()
                 self._swap(versions)
 
-    def _report(self, versions: Versions, seconds: float) -> None:
-        """Waits for a report that is under way and then sends one, since two at once would count the same calls."""
-        if (turn := self._reporting[versions]).acquire(timeout=seconds):
-            try:
-                self._send_report(versions, seconds)
-            finally:
-                turn.release()
-
-    def _send_report(self, versions: Versions, seconds: float) -> None:
-        """Tells a server what this device does. Its reply is how a device that runs alone hears of a new version."""
+    def _describe(self, versions: Versions, next_report_s: float | None) -> DeviceReport | None:
+        """Makes the report for one server, or None if that was never reached. With no next report, it is a goodbye."""
         replica = versions.replica
         session, last = replica.session, None if replica.is_spare else replica.last_pass
         if session.device is None:
-            return
-        counts, plan = self.controller.counts[session.remote.url].copy(), last and last.summary()
-        if plan:
-            plan.cut = session.cut_name(plan.cut)[:_NAME_CHARACTERS]
-        report = DeviceReport(
+            return None
+        if plan := last and last.summary():
+            plan.cut = session.cut_name(plan.cut)[:MAX_NAME_CHARACTERS]
+        return DeviceReport(
             name=session.device.edge,
             model=session.remote.name,
             version=session.device.bundle.fingerprint,
             plan=plan,
             audited=self.controller.audited(replica),
             link=replica.now.link if replica.estimates.is_timed else None,
-            **counts - versions.reported,
+            sources_down=[name[:MAX_NAME_CHARACTERS] for name in self.sources_down()][:MAX_SOURCES],
+            next_report_s=next_report_s,
+            is_last=next_report_s is None,
+            **self.controller.counts[session.remote.url].copy() - versions.reported,
         )
-        with suppress(CutlineError):  # calls do not depend on it
-            served = session.remote.report(report, session.health.unless_silent(seconds))
-            versions.reported = counts
-            if replica is versions.replica and not self.controller.jobs.stopped.is_set():
-                versions.hear(served, report.version)
 
     def close(self) -> None:
+        """Says goodbye to the servers, and ends the background work."""
         controller = self.controller
         controller.jobs.stopped.set()
         controller.catch_up()
         for one in self.versions:
-            if one.reported != controller.counts[one.remote.url] and not one.replica.session.health.outage:
-                self._report(one, _LAST_REPORT_S)
+            seconds = _GOODBYE_IN_OUTAGE_S if one.replica.session.health.outage else _GOODBYE_S
+            one.report(partial(self._describe, one, None), seconds)
         for replica in controller.replicas:
             replica.session.remote.close()
         controller.jobs.stop()

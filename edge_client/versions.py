@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import math
+import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -19,8 +20,16 @@ from edge_client.network.remote import NO_DEADLINE, Remote
 from edge_client.network.transport import Deadline, within
 from edge_client.session import PROBE_S
 from shared.codecs import Fitted, codec_named
-from shared.errors import CutlineError, NoStorage, NotFound, Unauthorized, Unavailable, WeightsMismatch
-from shared.messages import ModelVersions
+from shared.errors import (
+    CutlineError,
+    Forbidden,
+    NoStorage,
+    NotFound,
+    Unauthorized,
+    Unavailable,
+    WeightsMismatch,
+)
+from shared.messages import DeviceReport, ModelVersions
 from shared.options import ClientOptions
 
 if TYPE_CHECKING:
@@ -62,7 +71,9 @@ class Versions:
         self.found: CachedBundle | None = None
         self.takes_photos = False  # then no version that lacks preprocessing is followed
         self.reported = Counter[str]()  # the calls that the server has heard of
+        self._reporting, self._has_left = threading.Lock(), False
         self._declined: tuple[str, str | None] | None = None
+        self._why_declined = ""
         self._told, self._retries = False, Backoff()
         # Without a bundle, the whole model's need for memory is unknown, so a limit rules that out.
         may_run_whole = options.connection.fallback and options.goal.max_memory_mb is None
@@ -112,8 +123,32 @@ class Versions:
                     return Device(older, self.model, self.options, peers)
             raise
 
-    def hear(self, served: ModelVersions, version: str) -> None:
-        """Takes the server's reply to a report that this device runs `version`."""
+    def report(self, describe: Callable[[], DeviceReport | None], seconds: float) -> None:
+        """Sends the server a report. Its reply tells a device that runs alone of a new version or a revoked token.
+
+        Reports take turns, since two at once would count the same calls, and none follows the goodbye.
+        """
+        deadline = within(seconds)
+        if not self._reporting.acquire(timeout=seconds):
+            return
+        replica = self.replica
+        try:
+            if not self._has_left and (report := describe()):
+                self._has_left = report.is_last
+                served = self.remote.report(report, deadline)
+                self.reported.update(report.model_dump(include={"calls", "fallbacks", "redos"}))
+                if replica is self.replica and not report.is_last:
+                    self._hear(served, report.version)
+        except CutlineError as error:  # calls do not depend on any other failure
+            if isinstance(error, Unauthorized) and not isinstance(error, Forbidden):
+                if not ((outage := replica.session.health.outage) and outage.kind is Unauthorized):
+                    log.warning("%s refuses this device. %s", self.remote.url, error)
+                replica.session.health.lose(error)
+        finally:
+            self._reporting.release()
+
+    def _hear(self, served: ModelVersions, version: str) -> None:
+        """Acts on the server's reply to a report that this device runs `version`."""
         name = self.remote.name
         self.remote.follows = self._follows and self._revision(served) != self._declined
         if self._follows and self._is_new(served):
@@ -157,7 +192,7 @@ class Versions:
                 return self.fetch_new(session.health.unless_silent())
             self.remote.probe(0, within(PROBE_S))
             if not self._is_new((cache := find_bundle(self.remote)).served):
-                raise Unavailable("Its version was declined.", PROBE_S)
+                raise Unavailable(self._why_declined, PROBE_S)
             if self.model is not None and not self.options.placement.runs_own_model:
                 cache.fetch(cache.layer_files(cache.graph.args))
             self.found = cache
@@ -204,7 +239,7 @@ class Versions:
             )
         except CutlineError as error:
             if peers and not isinstance(error, _PASSING):
-                self._declined = self._revision(cache.served)
+                self._declined, self._why_declined = self._revision(cache.served), str(error)
                 log.warning("%s is not used. %s", self.remote.url, error)
             self.replica.session.health.lose(error, is_refusal=not isinstance(error, Unavailable | NoStorage))
 

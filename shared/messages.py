@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import Annotated, Literal, NamedTuple
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, computed_field, model_validator
 
 from shared.calibration import FLOAT32, Calibration
 from shared.options import EdgeName, Link, NonNegative, Objective
 
 MAX_LAYERS = 50_000
+ACTIVE_S = 60.0  # a device with no call for this long is idle
+MAX_SOURCES, MAX_NAME_CHARACTERS = 64, 200  # in a report
+_BY_CHANCE = 0.005  # audits that are less likely than this at a device's level show that it is below it
 _BUSY_SHARE = 0.25
 _MAX_PLAN_CHARACTERS = 2000
 
@@ -201,6 +205,7 @@ class ModelInfo(ModelSummary):
 
 
 Share = Annotated[float, Field(ge=0, le=1)]
+Status = Literal["active", "idle", "stopped", "silent", "revoked"]
 
 
 class Audited(BaseModel):
@@ -211,20 +216,52 @@ class Audited(BaseModel):
     low: Share = Field(description="The 95% interval's lower end.")
     high: Share
     drafting: bool = Field(description="False while the device answers exactly.")
+    level: Share = Field(default=0, description="The device's min_agreement.")
+    why_no_drafts: Literal["uncalibrated", "unlike_inputs"] | None = None
+
+    @property
+    def is_below(self) -> bool:
+        """Whether so many audits disagreed that chance does not explain it, by Chernoff's bound."""
+        if self.agreement is None or self.agreement >= self.level:
+            return False
+        pairs = (self.agreement, self.level), (1 - self.agreement, max(1 - self.level, 1e-9))
+        divergence = sum(found * math.log(found / wanted) for found, wanted in pairs if found)
+        return math.exp(-self.audits * divergence) < _BY_CHANCE
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def summary(self) -> str:
+        """The figures in words. It takes 100 audits to see one miss at a level of 99%."""
+        level = f"the level of {100 * self.level:g}%"
+        if self.agreement is None or (round(self.audits * (1 - self.level), 6) < 1 and not self.is_below):
+            return f"Too few audits ({self.audits:,}) to tell whether it keeps {level}"
+        figures = (
+            f"{self.agreement:.1%} in {self.audits:,} audits (95% interval {self.low:.1%} to {self.high:.1%})"
+        )
+        return f"{figures}, {'below' if self.is_below else 'for'} {level}"
 
 
 class _DeviceState(BaseModel):
     name: EdgeName
-    model: str = Field(max_length=255)
-    version: str = Field(max_length=64)
     plan: PassSummary | None = Field(default=None, description="The first pass of the plan that it follows.")
     link: Link | None = Field(default=None, description="Null for a device that has not measured it.")
-    audited: Audited | None = Field(default=None, description="Null for a device that has made no draft.")
+    audited: Audited | None = Field(
+        default=None, description="Null until it makes a draft or finds that it cannot."
+    )
+    sources_down: list[Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)]] = Field(
+        default=[], max_length=MAX_SOURCES, description="The cameras that it is trying to open again."
+    )
 
 
 class DeviceReport(_DeviceState):
-    """Its counts are those since its last report."""
+    """What a device tells its server now and then. The counts are those since its last report."""
 
+    model: str = Field(max_length=255)
+    version: str = Field(max_length=64)
+    next_report_s: Annotated[float, Field(gt=0, le=86_400)] | None = Field(
+        default=ACTIVE_S, description="When the next report is due. Null if none is."
+    )
+    is_last: bool = Field(default=False, description="The client is closing.")
     calls: int = Field(default=0, ge=0, le=10**12)
     fallbacks: int = Field(default=0, ge=0)
     redos: int = Field(default=0, ge=0)
@@ -239,11 +276,21 @@ class DeviceReport(_DeviceState):
 
 
 class DeviceStatus(_DeviceState):
-    current: bool = Field(description="Whether it runs the model's current version.")
-    seen_s_ago: float
-    calls: int
-    fallback_share: float = Field(description="Of about its last thousand calls, as is redo_share.")
-    redo_share: float
+    """One row of /devices. A device that has never reported has little but its name and status."""
+
+    status: Status
+    problems: list[str] = Field(
+        default=[], description="What is wrong with a device that is running, in words."
+    )
+    model: str | None = Field(default=None, description="Null for a device that has only a token.")
+    version: str | None = None
+    current: bool | None = Field(default=None, description="Whether it runs the model's current version.")
+    seen_s_ago: float | None = None
+    calls: int = 0
+    fallback_share: float = Field(
+        default=0, description="Of about its last thousand calls, as is redo_share."
+    )
+    redo_share: float = 0
 
 
 class DeviceMemory(BaseModel):

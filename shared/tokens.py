@@ -10,7 +10,7 @@ import secrets
 import shlex
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from functools import cache
@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from filelock import FileLock
-from pydantic import BaseModel, StringConstraints, ValidationError
+from pydantic import AwareDatetime, BaseModel, StringConstraints, ValidationError
 
 from shared.errors import BadInput, BadOption, NotFound, one_line, suggest
 from shared.machine import home, state_home, write_atomically
@@ -28,9 +28,18 @@ from shared.wire import DEVICE_TOKEN
 _warn_once = cache(logging.getLogger("cutline").warning)  # a server looks for its tokens every second
 
 
-class DeviceToken(BaseModel, extra="forbid"):
+class _Holder(BaseModel, extra="forbid"):
     name: EdgeName
     sha256: Annotated[str, StringConstraints(pattern="^[0-9a-fA-F]{64}$", to_lower=True)]
+
+
+class RevokedToken(_Holder):
+    """A token that opens nothing. It is kept so that the server can name the device that still sends it."""
+
+    at: AwareDatetime
+
+
+class DeviceToken(_Holder):
     models: list[str] | None  # None for all. It has no default, so that a lost line opens nothing.
     added: str = ""
 
@@ -38,6 +47,7 @@ class DeviceToken(BaseModel, extra="forbid"):
 class Tokens(BaseModel, extra="forbid"):
     format_version: Literal[1] = 1
     devices: list[DeviceToken]
+    revoked: list[RevokedToken] = []
 
 
 def digest(token: bytes) -> str:
@@ -89,7 +99,7 @@ def read_tokens(path: Path) -> Tokens | None:
     """None if no token was ever added. A file that is not wholly understood is refused."""
     try:
         tokens = Tokens.model_validate(json.loads(path.read_bytes(), object_pairs_hook=_json_object))
-        _refuse_repeats("sha256", (one.sha256 for one in tokens.devices))
+        _refuse_repeats("sha256", (one.sha256 for one in (*tokens.devices, *tokens.revoked)))
         return tokens
     except ValidationError as error:  # a misspelt key is both a missing one and an unknown one
         fault = "; ".join(f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:4])
@@ -103,43 +113,45 @@ def read_tokens(path: Path) -> Tokens | None:
 
 
 @contextmanager
-def _changing() -> Iterator[list[DeviceToken]]:
+def _changing() -> Iterator[Tokens]:
+    """Yields the stored tokens under a lock, and writes them back."""
     path = tokens_path()
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         tokens = read_tokens(path) or Tokens(devices=[])
-        yield tokens.devices
+        yield tokens
         write_atomically(path, tokens.model_dump_json(indent=2).encode())
 
 
-def add_token(name: str, models: Sequence[str] | None = None) -> str:
-    token, added = (
-        DEVICE_TOKEN + secrets.token_urlsafe(32),
-        datetime.now().astimezone().isoformat(timespec="seconds"),
-    )
+def _now() -> datetime:
+    return datetime.now().astimezone().replace(microsecond=0)
+
+
+def add_token(name: str, models: list[str] | None = None) -> str:
+    """Stores a new token for a device, and returns it."""
+    token, added = DEVICE_TOKEN + secrets.token_urlsafe(32), _now().isoformat()
     try:
-        new = DeviceToken(
-            name=name,
-            sha256=digest(token.encode()),
-            models=None if models is None else list(models),
-            added=added,
-        )
+        new = DeviceToken(name=name, sha256=digest(token.encode()), models=models, added=added)
     except ValidationError as error:
         raise BadOption(f"Bad {one_line(error)}.") from None
-    with _changing() as devices:
+    with _changing() as tokens:
         # Profiles are files, and some disks do not tell the cases apart.
-        for taken in (one.name for one in devices if one.name.casefold() == name.casefold()):
+        for taken in (one.name for one in tokens.devices if one.name.casefold() == name.casefold()):
             raise BadOption(
                 f"{taken!r} has a token already. To replace it, first run: cutline token revoke {shlex.quote(taken)}"
             )
-        devices.append(new)
+        tokens.devices.append(new)
     return token
 
 
 def revoke_token(name: str) -> None:
-    with _changing() as devices:
-        if name not in (names := [one.name for one in devices]):
+    with _changing() as tokens:
+        if name not in (names := [one.name for one in tokens.devices]):
             raise NotFound(
                 f"No device named {name[:64]!r} has a token in {tokens_path()}. {suggest(name, names)}"
             )
-        devices[:] = [one for one in devices if one.name != name]
+        at, kept = _now(), [one for one in tokens.devices if one.name != name]
+        tokens.revoked += (
+            RevokedToken(name=name, sha256=one.sha256, at=at) for one in tokens.devices if one not in kept
+        )
+        tokens.devices = kept

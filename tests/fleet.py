@@ -1,5 +1,6 @@
 """A server process on a folder of bundles, and what an operator does to it."""
 
+import os
 import shutil
 from contextlib import contextmanager
 
@@ -31,10 +32,12 @@ class Operator:
 
 
 @contextmanager
-def operating(folder, bundle, *flags):
-    shutil.copytree(bundle.folder, folder / "tiny")
+def operating(folder, bundle, *flags, token=None):
+    shutil.copytree(bundle.folder, folder / "tiny", dirs_exist_ok=True)
+    env = token and os.environ | {"CUTLINE_TOKEN": token}
+    headers = token and {"authorization": f"Bearer {token}"}
     with (
-        ServerProcess(folder, "--device", "cpu", *flags) as server,
-        httpx.Client(base_url=server.url, timeout=60, trust_env=False) as http,
+        ServerProcess(folder, "--device", "cpu", *flags, env=env) as server,
+        httpx.Client(base_url=server.url, headers=headers, timeout=60, trust_env=False) as http,
     ):
         yield Operator(folder, server, http)

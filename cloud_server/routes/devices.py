@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Query
 
 from cloud_server.access import Who, for_devices
-from cloud_server.fleet import MAX_DEVICES
+from cloud_server.fleet import Fleet, Model
 from cloud_server.routes.models import describe_versions
 from cloud_server.state import Server
 from shared.errors import WeightsMismatch
@@ -19,11 +20,15 @@ router = APIRouter(tags=["devices"])
 
 @router.get("/devices")
 async def list_devices(
-    state: Server, model: str | None = None, limit: Annotated[int, Query(ge=1, le=MAX_DEVICES)] = 1000
+    state: Server, model: str | None = None, limit: Annotated[int | None, Query(ge=1)] = None
 ) -> list[DeviceStatus]:
-    """The devices that have reported since the server started, the last heard first."""
-    current = {name: served.bundle.fingerprint for name, served in state.versions.current.items()}
-    return await state.cluster.devices(current, model, limit)
+    """Lists every device that has a token, a profile or a report, with those in trouble first."""
+    models = {
+        name: Model(served.bundle.fingerprint, await asyncio.to_thread(state.profiles(served).edges))
+        for name, served in state.versions.current.items()
+    }
+    devices = await state.cluster.ask(Fleet.statuses, models)
+    return [one for one in devices if model in (None, one.model)][:limit]
 
 
 @router.post("/devices")
@@ -32,7 +37,7 @@ async def report(report: DeviceReport, state: Server, who: Who) -> ModelVersions
     """A device says what it does, and learns which versions are served. Calls that it ran alone keep its version."""
     who.check(report.model, report.name)
     served = state.versions.of(report.model)[0]
-    await state.cluster.add_report(report)
+    await state.cluster.ask(Fleet.add, report)
     if report.calls:
         with suppress(WeightsMismatch):
             state.versions.use(report.model, report.version)

@@ -9,9 +9,9 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from cloud_server.access import Who
-from cloud_server.fleet import MAX_DEVICES
 from cloud_server.jobs import DeviceBroken
 from cloud_server.metrics import as_text
+from cloud_server.routes.devices import list_devices
 from cloud_server.routes.models import summarise
 from cloud_server.state import Server
 from shared.messages import DeviceMemory, Health, ModelSummary
@@ -35,7 +35,7 @@ async def health(state: Server) -> Health:
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def metrics(state: Server) -> Response:
-    devices = await state.cluster.devices({}, None, MAX_DEVICES)
+    devices = await list_devices(state)
     return Response(as_text(await state.cluster.metrics(), devices), media_type=CONTENT_TYPE_LATEST)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import shlex
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from fastapi import APIRouter, Query
 from pydantic import Field
 
 from cloud_server.access import Who, for_devices
+from cloud_server.fleet import Fleet
 from cloud_server.models.served import Served
 from cloud_server.state import Server, State
 from dag.planning.costs import bundle_costs, check_profile
@@ -111,10 +113,12 @@ def put_profile(name: str, edge: str, profile: Profile, state: Server) -> None:
 
 
 @router.delete("/models/{name}/profiles/{edge}", status_code=204, response_model=None)
-def delete_profile(name: str, edge: str, state: Server, who: Who) -> None:
-    """Forget all of this device's profiles of the model."""
+async def delete_profile(name: str, edge: str, state: Server, who: Who) -> None:
+    """Deletes a device's profiles of the model, and its row in /devices."""
     with _storing():
-        deleted = [state.profiles(served).delete(edge) for served in state.versions.of(name)]
-    if not any(deleted):
+        deleted = [
+            await asyncio.to_thread(state.profiles(one).delete, edge) for one in state.versions.of(name)
+        ]
+    if not any([await state.cluster.ask(Fleet.forget, edge, name), *deleted]):
         raise NotFound(f"The device {edge[:64]!r} has no profile of {name}.")
     logging.getLogger("cutline").info("%s deleted the profile of %r for %r.", who, edge, name)

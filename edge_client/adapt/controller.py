@@ -23,12 +23,11 @@ from edge_client.jobs import Jobs
 from edge_client.session import ENGINE_S, Session
 from shared.errors import CutlineError
 from shared.logs import BoundedLog
-from shared.messages import Audited
+from shared.messages import ACTIVE_S, Audited
 
 log = logging.getLogger("cutline")
 
 STEP_S = 1.0  # between steps, while calls are made
-ACTIVE_S = 60.0  # with no call for this long, nothing is sent
 CONTACT_S = 5.0  # between reports, and between the pings of a server whose link needs no other probe
 _TIME_SHARE = 0.005  # of the device's time, for searches. Measuring inputs gets as much.
 _PROBE_BYTES_PER_S, _MOST_PROBE_BYTES = 8_000, 64_000

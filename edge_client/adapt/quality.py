@@ -7,6 +7,7 @@ import math
 import statistics
 from bisect import bisect_left
 from collections import deque
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -195,15 +196,12 @@ class Auditor:
             log.warning("Drafts have resumed.")
 
     def report(self, is_drafting: bool) -> Audited | None:
-        """The agreement of the last audits, with Wilson's interval. None if there has been no draft."""
+        """The agreement of the last audits, with Wilson's interval. None if drafts are possible and none was made."""
+        why: Any = "uncalibrated" if not self.calibration else "unlike_inputs" if self._stopped else None
+        audited = partial(Audited, drafting=is_drafting, level=self._level, why_no_drafts=why)
         if not (count := len(self._audits)):
-            return (
-                Audited(audits=0, agreement=None, low=0, high=1, drafting=is_drafting)
-                if self._drafts
-                else None
-            )
+            return audited(audits=0, agreement=None, low=0, high=1) if self._drafts or why else None
         mean, extra = sum(self._audits) / count, 1.96**2 / count
         middle = (mean + extra / 2) / (1 + extra)
         reach = math.sqrt(extra * mean * (1 - mean) + extra**2 / 4) / (1 + extra)
-        low, high = max(middle - reach, 0), min(middle + reach, 1)
-        return Audited(audits=count, agreement=mean, low=low, high=high, drafting=is_drafting)
+        return audited(audits=count, agreement=mean, low=max(middle - reach, 0), high=min(middle + reach, 1))

@@ -2,7 +2,9 @@
 
 import re
 import shlex
+import ssl
 
+import httpx
 import numpy as np
 import pytest
 import typer.main
@@ -32,6 +34,22 @@ def test_a_device_fetches_and_watches_a_video_through_nginx(tiny, tmp_path, fres
                 )
         with cutline.connect(url, "tiny", cut="block", codec="raw", fallback=False, **options) as split:
             assert split.run(zoo.image(batch=100)).bytes_sent > 2**20  # nginx's own limit
+
+
+def test_a_trailing_slash_keeps_the_scheme_the_port_and_the_prefix_behind_nginx(server, tmp_path):
+    with (
+        behind_nginx(server.port, tmp_path) as (url, certificate),
+        httpx.Client(verify=ssl.create_default_context(cafile=certificate), trust_env=False) as http,
+    ):
+        for typed, meant in {
+            "": "/",
+            "/docs/": "/docs",
+            "/devices/?model=tiny": "/devices?model=tiny",
+            "/models/tiny/": "/models/tiny",
+        }.items():
+            reply = http.get(url + typed, follow_redirects=True)
+            assert (reply.status_code, reply.url) == (200, url + meant)
+        assert http.post(f"{url}/probe/", content=b"abc", follow_redirects=True).json()["size_bytes"] == 3
 
 
 @pytest.mark.parametrize("unit", ["server", "device"])

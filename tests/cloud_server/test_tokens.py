@@ -85,8 +85,7 @@ def test_a_device_takes_its_tokens_name_and_sees_no_other(fleet, tiny, fresh_hom
     fleet.ask(OPERATOR, "PUT", "/models/tiny/profiles/attic", json=profile).raise_for_status()
     with cutline.connect(fleet.server.url, "tiny", token=fleet.gate) as split:
         split(zoo.image())
-    newest = fleet.ask(OPERATOR, "GET", "/devices").json()[0]
-    assert (newest["name"], newest["calls"]) == ("gate", 1)
+    assert {row["name"]: row["calls"] for row in fleet.ask(OPERATOR, "GET", "/devices").json()}["gate"] == 1
     assert set(fleet.ask(OPERATOR, "GET", "/models/tiny").json()["edges"]) == {"gate", "attic"}
     assert fleet.ask(fleet.gate, "GET", "/models").json()[0]["edges"] == ["gate"]
     assert fleet.ask(fleet.shed, "GET", "/models").json() == []

@@ -4,10 +4,8 @@ import shutil
 
 import pytest
 
-from cloud_server.fleet import Fleet
 from cutline.server_process import ServerProcess
 from shared.calibration import Calibration
-from shared.messages import DeviceReport
 from tests import zoo
 from tests.cloud_server.live import answer, assert_answers, fields, infer, refusal
 from tests.fleet import operating
@@ -120,11 +118,3 @@ def test_reports_are_checked(http, tiny):
         {"model": "no"},
     ):
         assert http.post("/devices", json=report | change).status_code in (404, 422)
-
-
-def test_the_list_forgets_the_longest_silent_and_shares_follow_recent_calls(monkeypatch):
-    monkeypatch.setattr("cloud_server.fleet.MAX_DEVICES", 2)
-    fleet = Fleet()
-    for name, calls, fallbacks in [("a", 10**6, 0), ("b", 1, 0), ("a", 1000, 1000), ("c", 0, 0)]:
-        fleet.add(DeviceReport(name=name, model="m", version="v", calls=calls, fallbacks=fallbacks))
-    assert [(row.name, row.fallback_share) for row in fleet.statuses({}, None)] == [("c", 0), ("a", 0.5)]

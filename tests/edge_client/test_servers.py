@@ -164,6 +164,10 @@ def test_a_server_whose_classes_differ_is_not_used(server, tiny, tmp_path, said)
     ):
         link.mode = "cut_request"
         assert {split.run(zoo.image()).version for _ in range(5)} == {tiny.fingerprint}
+        declined = split._client.versions[1]
+        zoo.eventually(lambda: split(zoo.image()) is not None and len(said("is not used")) == 2)
+        declined.fetch()
+        assert "cannot stand in" in declined.replica.session.health.outage.why
     assert "cannot stand in" in said("is not used")[0]
 
 
