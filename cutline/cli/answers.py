@@ -104,10 +104,5 @@ def _shapes(prediction: Prediction, saved: Path | None) -> str:
 
 
 def print_audits(audited: Audited | None) -> None:
-    if audited and audited.agreement is not None:
-        interval = f"95% interval {audited.low:.1%} to {audited.high:.1%}"
-        show.err.print(
-            f"Audited agreement: {audited.agreement:.1%} in {audited.audits:,} audits of drafts ({interval})."
-        )
-    elif audited:
-        show.err.print("Audited agreement: unknown, since too few drafts were made for one to be audited.")
+    if audited and (audited.audits or not audited.why_no_drafts):
+        show.err.print(f"Audited agreement: {audited.summary}.")

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import itertools
+import signal
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -71,6 +72,7 @@ def infer(
     from dag.tasks.answers import Wanted
     from edge_client.api import open_split
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped service says goodbye
     names = [
         str(one)
         for given in files
