@@ -9,6 +9,7 @@ import signal
 import socket
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 import httpx
@@ -24,6 +25,8 @@ import cutline
 from benchmarks.fuzz import Gated
 from cutline.server_process import ServerProcess
 from shared.calibration import Calibration, Precisions, Threshold, Trial
+from shared.machine import using_home
+from shared.tokens import add_token
 from tests import zoo
 from tests.proxies import behind_nginx
 
@@ -74,6 +77,7 @@ def calibrate(folder, fingerprint, samples=500):
             trial("q4", 9, 0.987, 0.992, checks=checks),
             trial("q8", 900, 0.995, 0.999),
             trial("q6", 90, 0.95, 0.96, precisions=Precisions("int8")),
+            trial("raw", 10**6, 0.96, 0.97, precisions=Precisions(server="int8")),
         ],
     )
     (folder / "next.json").write_text(calibration.model_dump_json())
@@ -217,6 +221,50 @@ def test_a_wrong_token_is_named_and_shows_nothing_and_signing_out_forgets_the_ri
     expect(tab.locator("#refused")).to_be_hidden()
 
 
+def test_a_devices_token_is_named_and_the_form_stays(tab, served, env):
+    with using_home(Path(env["CUTLINE_HOME"])):
+        token = add_token("porch")
+    zoo.eventually(
+        lambda: httpx.get(f"{served.url}/models", headers={"Authorization": f"Bearer {token}"}).is_success
+    )
+    for path, shown in (("/", "#controls"), ("/docs", ".opblock")):
+        tab.goto(served.url + path)
+        sign_in(tab, token)
+        expect(tab.locator("#refused")).to_contain_text("a device's")
+        sign_in(tab)
+        expect(tab.locator(shown).first).to_be_visible()
+        tab.evaluate("sessionStorage.clear()")
+
+
+def test_signing_in_while_the_server_is_down_is_tried_again(tab, bundles, env):
+    arguments = bundles / "classifier", "--engine", "walker"
+    with ServerProcess(*arguments, env=env) as first:
+        tab.goto(first.url)
+        expect(tab.locator("#login")).to_be_visible()
+    sign_in(tab)
+    expect(tab.locator("#error")).to_contain_text("does not answer")
+    with ServerProcess(*arguments, port=first.port, env=env):
+        poll(tab)
+        expect(tab.locator("#controls")).to_be_visible()
+
+
+def test_a_server_with_no_operators_token_asks_for_none(tab, bundles, fresh_home):
+    add_token("porch")
+    with ServerProcess(bundles / "classifier", "--engine", "walker") as server:
+        tab.goto(server.url)
+        expect(tab.locator("#refused")).to_contain_text("it has no operator's token")
+        expect(tab.locator("#token")).to_be_hidden()
+
+
+def test_a_faster_server_takes_the_work(visit):
+    page = visit(model="classifier", bandwidth_mbps=1000, rtt_ms=1, server_speedup=0.001)
+    expect(page.locator("#headline")).to_contain_text("Run everything on the device")
+    page.fill("#server_speedup-slider", "1")
+    expect(page.locator("#headline")).to_contain_text("Send the input")
+    expect(page.locator("#reason")).to_contain_text("10 times faster")
+    assert address(page)["server_speedup"] == "10"
+
+
 def test_the_plan_follows_the_link_the_slower_device_and_a_limit(visit):
     page = visit(model="classifier")
     page.click("#links >> text=lan")
@@ -343,6 +391,49 @@ def test_a_click_on_a_column_inspects_its_cut(visit):
     page = visit(model="classifier")
     page.click("#times [data-cut='block.conv1']")
     expect(page.locator("#nodes .upload")).to_contain_text(["stem.1", "block.conv1"])
+
+
+def test_a_drafts_column_keeps_its_plan_when_it_is_inspected(tab, visit, api):
+    """The pinned answer is made to differ, as it does whenever the best redo is at another cut."""
+
+    def pin(route):
+        plan = route.fetch().json()
+        route.fulfill(
+            json=plan | {"redo": None, "codec": "zstd"} if "cut=stem.1" in route.request.url else plan
+        )
+
+    tab.route("**/partition/best?*", pin)
+    page = visit(model="classifier", min_agreement=0.99, bandwidth_mbps=0.1, rtt_ms=1)
+    column = page.locator("#times [data-cut='stem.1'] title")
+    before = column.text_content()
+    page.click("#times [data-cut='stem.1']")
+    expect(settled(page).locator("#cut")).to_have_value("stem.1")
+    assert "redone" in before and column.text_content() == before and before in page.inner_text("#inspected")
+
+
+def test_a_lossless_pass_has_the_size_that_would_be_sent(visit, api):
+    asked = {"model": "classifier", "cut": "stem.1", "bandwidth_mbps": 0.001, "rtt_ms": 0}
+    size_kb = api.get("/partition/best", params=asked).json()["bytes_sent"] / 1000
+    row = visit(model="classifier").locator("#trials > div", has_text="lossless")
+    assert float(re.search(r"([\d.]+) kB", row.inner_text())[1]) == pytest.approx(size_kb, 0.01)
+
+
+def test_long_times_fit_beside_the_chart(visit):
+    page = visit(model="classifier", slowdown=10_000, bandwidth_mbps=0.0001)
+    (chart,), labels = boxes(page, "#times"), boxes(page, "#times > text")
+    assert any(re.fullmatch(r"[\d,]{7,} ms", label["text"]) for label in labels)
+    assert all(label["left"] >= chart["left"] for label in labels)
+
+
+def test_the_ranking_is_in_the_order_of_its_figures_and_explains_a_choice_that_is_not_first(tab, visit, api):
+    plan = api.get("/partition/best", params={"model": "classifier", "link": "4g", "runners_up": 99}).json()
+    plan["runners_up"][-2]["predicted_ms"]["total"] = 0.5
+    tab.route("**/partition/best?*", lambda route: route.fulfill(json=plan))
+    page = visit(model="classifier")
+    figures = [float(text.removesuffix(" ms")) for text in page.locator("#ranking .figure").all_inner_texts()]
+    assert figures == sorted(figures) and figures[0] == 0.5
+    expect(page.locator("#ranking > div").nth(1)).to_have_class("chosen")
+    expect(page.locator("#ranking-note")).to_contain_text("chosen over a lower mean")
 
 
 def test_the_device_stays_chosen_under_another_model(visit, served):
@@ -477,6 +568,47 @@ def test_300_layers_fit_a_phone_in_order_and_names_stay_text(tab, visit, api):
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
 
+def row_of(page, name):
+    return page.locator("#devices tbody tr").filter(has=page.get_by_text(name, exact=True))
+
+
+def test_devices_in_trouble_come_first_and_are_named_at_the_top_among_many(visit, api, tiny):
+    def report(name, **fields):
+        fields |= {"name": name, "model": "lonely", "version": tiny.fingerprint}
+        api.post("/devices", json=fields).raise_for_status()
+
+    audited = {"audits": 9, "agreement": 8 / 9, "low": 0.565, "high": 0.98, "drafting": True, "level": 0.99}
+    stopped = audited | {
+        "audits": 200,
+        "agreement": 0.98,
+        "drafting": False,
+        "why_no_drafts": "unlike_inputs",
+    }
+    reports = {
+        "dead": {"next_report_s": 0.001},
+        "shop": {"sources_down": [MARKUP]},
+        "few": {"audited": audited},
+        "drifted": {"audited": stopped},
+    } | {f"cam{index}": {"calls": 1} for index in range(110)}
+    try:
+        for name, fields in reports.items():
+            report(name, **fields)
+        page = visit()
+        expect(page.locator("#devices tbody th", has_text=re.compile(r"^cam\d"))).to_have_count(110)
+        expect(page.locator("#devices tbody th").first).to_have_text("dead")
+        expect(page.locator("#trouble")).to_contain_text("dead is silent")
+        expect(row_of(page, "shop")).to_contain_text(f"Its source {MARKUP} is down")
+        expect(row_of(page, "few")).to_contain_text(
+            "Too few audits (9) to tell whether it keeps the level of 99%"
+        )
+        for words in ("drafts have stopped", "98.0% in 200 audits", "no drafts at present"):
+            expect(row_of(page, "drifted")).to_contain_text(words)
+        assert page.locator("img").count() == 0 and "exact" not in page.inner_text("#devices")
+    finally:
+        for name in reports:
+            api.delete(f"/models/lonely/profiles/{name}")
+
+
 def test_the_table_follows_the_devices_reports_and_marks_an_old_version(visit, api, tiny):
     page = visit()
     plan = {"cut": MARKUP, "codec": "q4", "device_precision": "int8", "server_precision": "float32"}
@@ -487,20 +619,12 @@ def test_the_table_follows_the_devices_reports_and_marks_an_old_version(visit, a
     ):
         api.post("/devices", json=report | {"model": "classifier"}).raise_for_status()
     poll(page)
-    oldest, newest = (
-        page.locator("#devices tbody tr").nth(index).locator("th, td") for index in (0, 1)
-    )  # by name
+    oldest, newest = (row_of(page, name).locator("th, td") for name in ("attic", "gate (north)"))
     recently = re.compile(r"\d+ seconds? ago")
-    cells = [
-        f"{MARKUP}, q4, int8 device",
-        "4.2 Mbit/s, 61 ms",
-        "200",
-        "2.5%",
-        "10%",
-        "\N{EN DASH}",
-        "",
-    ]
-    expect(newest).to_have_text(["gate (north)", tiny.fingerprint[:8], recently, "classifier", *cells])
+    cells = [f"{MARKUP}, q4, int8 device", "4.2 Mbit/s, 61 ms", "200", "2.5%", "10%", "\N{EN DASH}", "Forget"]
+    expect(newest).to_have_text(
+        ["gate (north)", "active", recently, "classifier", tiny.fingerprint[:8], *cells]
+    )
     expect(oldest.locator("mark")).to_have_text("old")
     assert page.locator("img").count() == 0
 
@@ -596,12 +720,10 @@ def test_the_controls_show_what_the_address_says(visit):
     expect(page.locator("#refusal")).to_contain_text("'latency', 'throughput' or 'energy'")
 
 
-def test_a_phone_shows_each_devices_version(visit, api, tiny):
+def test_a_phone_shows_each_devices_status_and_version(visit, api, tiny):
     api.post(
         "/devices", json={"name": "a camera at the north gate", "model": "wide", "version": tiny.fingerprint}
     )
     page = visit()
     page.set_viewport_size(PHONE)
-    assert all(
-        box["right"] < PHONE["width"] for box in boxes(page, "#devices code, #devices td:nth-child(2) mark")
-    )
+    assert all(box["right"] < PHONE["width"] for box in boxes(page, "#devices :is(code, mark, .status, td)"))

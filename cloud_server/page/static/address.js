@@ -2,7 +2,7 @@
 
 const DEFAULTS = {
   model: "", edge: "", objective: "latency", min_agreement: "", keep_input: "false",
-  bandwidth_mbps: "5.85", rtt_ms: "50", slowdown: "1", cut: "", power_w: "",
+  bandwidth_mbps: "5.85", rtt_ms: "50", slowdown: "1", server_speedup: "1", cut: "", power_w: "",
 };
 
 export function readView() {

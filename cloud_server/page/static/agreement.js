@@ -19,7 +19,7 @@ function row({ name, size, sure, expected, inspected }, level) {
   const reach = at(sure, "reach");
   reach.style.width = `${Math.max(position(expected) - position(sure), 0)}%`;
   const verdict = sure >= (level ?? 1) ? "meets" : "misses";
-  const figures = `${bytes(size)}; sure of ${agreement(sure)}, expects ${percent(expected, 2)}`;
+  const figures = `${size}; sure of ${agreement(sure)}, expects ${percent(expected, 2)}`;
   return element(
     "div", { class: `${verdict}${inspected ? " inspected" : ""}` },
     element("span", {}, wrapping(name), element("small", {}, figures)),
@@ -35,14 +35,16 @@ function axis(level) {
 }
 
 // Those at the inspected cut come first, and then the surest.
-function trialsOf(calibration, inspectedCut) {
+function trialsOf(calibration, inspectedCut, lossless) {
+  // A calibration has only the raw size for a lossless pass.
+  const packed = (cut, raw) => (lossless.has(cut) ? bytes(lossless.get(cut)) : `at most ${bytes(raw)}`);
   const elsewhere = (trial) => trial.cut !== inspectedCut;
   return calibration.trials
     .filter((trial) => trial.low >= LOWEST)
     .sort((a, b) => elsewhere(a) - elsewhere(b) || b.low - a.low || a.sent_bytes - b.sent_bytes)
     .map(({ cut, codec, precisions: [device_precision, server_precision], sent_bytes, low, agreement }) => ({
       name: passName({ cut, codec: codec === "raw" ? "lossless" : codec, device_precision, server_precision }),
-      size: sent_bytes, sure: low, expected: agreement,
+      size: codec === "raw" ? packed(cut, sent_bytes) : bytes(sent_bytes), sure: low, expected: agreement,
     }));
 }
 
@@ -57,17 +59,17 @@ function caption({ samples }, level, count) {
   ].join(" ");
 }
 
-export function drawAgreement({ view, model: { calibration }, shown }) {
+export function drawAgreement({ view, model: { calibration }, shown, lossless }) {
   $("trials").hidden = !calibration;
   if (!calibration) {
     const command = "cutline calibrate DIR SAMPLES";
     say("calibration", `Only exact plans are known. To add int8 and lossy codecs, run this on the server: ${command}`);
     return;
   }
-  const level = +view.min_agreement || null, trials = trialsOf(calibration, shown.cut);
+  const level = +view.min_agreement || null, trials = trialsOf(calibration, shown.cut, lossless);
   const inspected = {
     name: `This plan: ${passName(shown)}${shown.redo ? ", with its redos" : ""}`,
-    size: shown.bytes_sent, sure: shown.sure_agreement, expected: shown.agreement ?? 0, inspected: true,
+    size: bytes(shown.bytes_sent), sure: shown.sure_agreement, expected: shown.agreement ?? 0, inspected: true,
   };
   say("calibration", caption(calibration, level, trials.length));
   show($("trials"), [axis(level), ...[inspected, ...trials.slice(0, MAX_ROWS)].map((one) => row(one, level))]);

@@ -35,16 +35,25 @@ async function best(question) {
   }
 }
 
+// The smallest lossless message at each cut, which is what the planner picks for a very slow link.
+const losslessOf = remembered(async (model, edge) => {
+  const { plan } = await best({ model, edge, bandwidth_mbps: 0.001, rtt_ms: 0, runners_up: EVERY_CUT });
+  return new Map((plan ? [plan, ...plan.runners_up] : []).map((choice) => [choice.cut, choice.bytes_sent]));
+});
+
 // `plan` is the best of all, and `shown` the inspected one. A refusal may stand in place of either.
 const answerOf = remembered(async (view, summary) => {
   const model = await modelOf({ ...summary, edges: null });
   const { plan, refusal } = await best({ ...view, cut: "", runners_up: EVERY_CUT });
   if (!plan) return { refusal };
   const pinned = view.cut ? await best({ ...view, runners_up: 0 }) : {};
-  const shown = pinned.plan ?? plan;
+  // Pinning a cut also limits a draft's redo, so a cut that has a column keeps that column's plan.
+  const column = [plan, ...plan.runners_up].find((choice) => choice.cut === pinned.plan?.cut && !choice.breaks);
+  const shown = { ...(pinned.plan ?? plan), ...column };
+  const lossless = model.calibration && await losslessOf(view.model, view.edge, model.manifest_sha256);
   const layers = model.nodes.filter((node) => Object.hasOwn(shown.layer_states, node.name));
   if (layers.length !== Object.keys(shown.layer_states).length) throw new Failure("The model has just changed.");
-  return { view, model, layers, plan, shown, cutRefusal: pinned.refusal };
+  return { view, model, layers, plan, shown, lossless, cutRefusal: pinned.refusal };
 }, PLAN_LIFE_MS);
 
 export async function answer(view, models) {

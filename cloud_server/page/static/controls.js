@@ -10,6 +10,7 @@ const NUMBERS = {
   bandwidth_mbps: LOGARITHMIC,
   rtt_ms: { toSlider: Number, fromSlider: Number },
   slowdown: LOGARITHMIC,
+  server_speedup: LOGARITHMIC,
 };
 
 // A choice that the server lacks stays on offer, since another one in its place would pass unnoticed.

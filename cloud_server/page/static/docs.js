@@ -25,10 +25,9 @@ async function open() {
     $("gate").hidden = true;
     (window.Redoc ? redoc : swagger)(spec);
   } catch (error) {
-    const locked = error.status === 401;
-    showSignIn(locked);
-    say("error", locked ? "" : `${error.message} The page keeps trying.`);
-    if (!locked) setTimeout(open, RETRY_MS);
+    showSignIn(error.locked && error);
+    say("error", error.locked ? "" : `${error.message} The page keeps trying.`);
+    if (!error.locked) setTimeout(open, RETRY_MS);
   }
 }
 

@@ -3,7 +3,7 @@
 import { readView, writeView } from "./address.js";
 import { answer, forgetAnswers } from "./answers.js";
 import { drawControls, watchControls } from "./controls.js";
-import { deleteProfile, drawDevices, loadDevices } from "./devices.js";
+import { drawDevices, forgetDevice, loadDevices, showEveryDevice } from "./devices.js";
 import { $, onClick, say } from "./dom.js";
 import { drawResult } from "./result.js";
 import { json, setToken, token } from "./server.js";
@@ -15,6 +15,7 @@ const USUAL_POWER_W = "5";
 
 let view = readView(), models = [];
 let drawn = { answer: {}, view: null };
+let refused = false; // the last attempt failed for its token
 let asking = false, askAgain = false, nextPoll = null;
 
 // `trouble` stays until the server answers again.
@@ -25,10 +26,12 @@ function showState(trouble) {
   $("answers").ariaBusy = waiting || !$("error").hidden;
 }
 
-function showLocked(locked) {
-  showSignIn(locked);
-  $("controls").hidden = $("answers").hidden = locked;
-  $("logout").hidden = locked || !token;
+// `failure` is that of a request whose token was refused, or null once the server has taken it.
+function showLocked(failure) {
+  showSignIn(failure);
+  $("controls").hidden = $("answers").hidden = Boolean(failure);
+  $("logout").hidden = Boolean(failure) || !token;
+  if (failure) $("trouble").hidden = true;
 }
 
 // The first model and the newest device go into the address, so that a later arrival does not take their place.
@@ -45,10 +48,10 @@ async function load() {
   let devices;
   [models, devices] = await Promise.all([json("models"), loadDevices()]);
   completeView();
-  showLocked(false);
+  showLocked(null);
   showState();
   drawControls(view, models);
-  drawDevices(devices, models);
+  drawDevices(devices);
   const asked = view, given = await answer(asked, models);
   if (given !== drawn.answer) drawResult(given, asked);
   drawn = { answer: given, view: asked };
@@ -56,13 +59,15 @@ async function load() {
 
 async function attempt() {
   const late = setTimeout(() => showState("The server does not answer."), LATE_MS);
+  refused = false;
   try {
     await load();
     showState("");
   } catch (error) {
     forgetAnswers();
-    if (error.status === 401) showLocked(true);
-    showState(error.status === 401 ? "" : error.message);
+    refused = Boolean(error.locked);
+    if (refused) showLocked(error);
+    showState(refused ? "" : error.message);
   } finally {
     clearTimeout(late);
   }
@@ -82,9 +87,9 @@ async function refresh() {
   nextPoll = setTimeout(poll, POLL_MS);
 }
 
-// A locked page would only fill the server's log.
+// Sending a refused token again would only fill the server's log.
 function poll() {
-  if (!document.hidden && $("login").hidden) refresh();
+  if (!document.hidden && !refused) refresh();
 }
 
 function preview(changes) {
@@ -100,7 +105,7 @@ function choose(changes, amends = false) {
 }
 
 async function forget({ model, edge }) {
-  if (!(await deleteProfile(model, edge))) return;
+  if (!(await forgetDevice(model, edge))) return;
   choose(model === view.model && edge === view.edge ? { edge: "" } : {});
 }
 
@@ -108,6 +113,10 @@ watchControls(choose, preview);
 onSignIn(refresh);
 onClick("devices", "button", forget);
 $("forget").addEventListener("click", () => forget(view));
+$("show-all").addEventListener("click", () => {
+  showEveryDevice();
+  refresh();
+});
 $("logout").addEventListener("click", () => {
   setToken("");
   location.reload();

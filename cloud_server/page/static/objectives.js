@@ -29,6 +29,7 @@ export const OBJECTIVES = {
     title: "Predicted frames per second at every cut",
     legend: Object.keys(PIPELINE).map((stage) => [stage, `limited by the ${stage}`]),
     figure: (choice) => choice.frames_per_s,
+    moreIsBetter: true,
     parts: (choice) => [[slowestStage(choice), choice.frames_per_s]],
     text: (rate) => `${rounded(rate)} frames/s`,
     tick: (rate) => `${rounded(rate)}/s`,

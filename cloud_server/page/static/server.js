@@ -26,9 +26,15 @@ export const credentials = () => (token ? { Authorization: `Bearer ${token}` } :
 
 // `status` is 0 when no answer came.
 export class Failure extends Error {
-  constructor(message, status = 0) {
+  constructor(message, status = 0, challenge = null) {
     super(message);
     this.status = status;
+    this.onlyDevices = challenge === 'Bearer realm="devices"'; // the server has no operator's token
+  }
+
+  // The token is missing, wrong or a device's.
+  get locked() {
+    return [401, 403].includes(this.status);
   }
 
   // The server understood the question, and would give the same answer again.
@@ -59,8 +65,8 @@ export async function request(path, method = "GET") {
   } finally {
     clearTimeout(timer);
   }
-  if (!response.ok) throw new Failure(messageOf(body, response.status), response.status);
-  return body;
+  if (response.ok) return body;
+  throw new Failure(messageOf(body, response.status), response.status, response.headers.get("www-authenticate"));
 }
 
 export const json = async (path, query) =>

@@ -3,7 +3,7 @@
 import { $, shape, show } from "./dom.js";
 import { details } from "./words.js";
 
-const LEFT = 62, TOP = 32, FLOOR = 230, SPINE = 276, HEIGHT = 300;
+const TOP = 32, FLOOR = 230, SPINE = 276, HEIGHT = 300;
 const APART = 36; // the room of a cut across branches, which has no place among the layers
 const CHARACTER = 7.5;
 
@@ -24,11 +24,15 @@ function scaleLimit(figures, best) {
   return Math.min(sorted.at(-1), Math.max(4 * best, 1.5 * sorted[sorted.length >> 1])) || 1;
 }
 
-function grid(limit, y, width, objective) {
+function ticksUpTo(limit) {
   const step = tickStep(limit);
-  return Array.from({ length: Math.floor(limit / step) + 1 }, (_, index) => index * step).flatMap((tick) => [
-    shape("path", { d: `M${LEFT} ${y(tick)}H${width}` }),
-    shape("text", { x: LEFT - 6, y: y(tick) + 4, "text-anchor": "end" }, objective.tick(tick)),
+  return Array.from({ length: Math.floor(limit / step) + 1 }, (_, index) => index * step);
+}
+
+function grid(ticks, y, left, width, objective) {
+  return ticks.flatMap((tick) => [
+    shape("path", { d: `M${left} ${y(tick)}H${width}` }),
+    shape("text", { x: left - 6, y: y(tick) + 4, "text-anchor": "end" }, objective.tick(tick)),
   ]);
 }
 
@@ -49,8 +53,8 @@ function column(choice, { x, room }, y, limit, objective) {
   );
 }
 
-function outline(layers, states, pitch) {
-  const places = new Map(layers.map(({ name }, index) => [name, LEFT + (index + 0.5) * pitch]));
+function outline(layers, states, left, pitch) {
+  const places = new Map(layers.map(({ name }, index) => [name, left + (index + 0.5) * pitch]));
   const side = (name) => (states[name] < 2 ? "device" : "server");
   const arcs = layers.flatMap(({ name, users }) => users.filter((user) => places.has(user)).map((user) => {
     const from = places.get(name), to = places.get(user);
@@ -63,8 +67,8 @@ function outline(layers, states, pitch) {
   const crosses = (arc) => arc.classList.contains("upload");
   return [
     ...arcs.sort((a, b) => crosses(a) - crosses(b)), ...dots,
-    shape("text", { x: LEFT, y: HEIGHT - 3 }, "input"),
-    shape("text", { x: LEFT + layers.length * pitch, y: HEIGHT - 3, "text-anchor": "end" }, "output"),
+    shape("text", { x: left, y: HEIGHT - 3 }, "input"),
+    shape("text", { x: left + layers.length * pitch, y: HEIGHT - 3, "text-anchor": "end" }, "output"),
   ];
 }
 
@@ -84,18 +88,19 @@ export function drawTimes({ model, layers, plan, shown }, objective) {
   const prefixes = new Map(model.cuts.map((cut, index) => [cut, index]));
   const apart = choices.map((choice) => choice.cut).filter((cut) => !prefixes.has(cut));
   const width = Math.max($("times").clientWidth, 200), right = width - APART * apart.length;
-  const pitch = (right - LEFT) / layers.length;
+  const limit = scaleLimit(choices.map(objective.figure), objective.figure(plan)), ticks = ticksUpTo(limit);
+  const left = 10 + CHARACTER * Math.max(...ticks.map((tick) => objective.tick(tick).length));
+  const pitch = (right - left) / layers.length;
   const place = (cut) => (prefixes.has(cut)
-    ? { x: LEFT + (prefixes.get(cut) + 0.5) * pitch, room: pitch, isPrefix: true }
+    ? { x: left + (prefixes.get(cut) + 0.5) * pitch, room: pitch, isPrefix: true }
     : { x: right + (apart.indexOf(cut) + 0.75) * APART, room: APART / 2 });
-  const limit = scaleLimit(choices.map(objective.figure), objective.figure(plan));
   const y = (value) => FLOOR - (Math.min(value, limit) / limit) * (FLOOR - TOP);
   $("times-title").textContent = objective.title;
   $("times").setAttribute("height", HEIGHT);
   show($("times"), [
-    ...grid(limit, y, width, objective),
+    ...grid(ticks, y, left, width, objective),
     ...choices.map((choice) => column(choice, place(choice.cut), y, limit, objective)),
-    ...outline(layers, shown.layer_states, pitch),
+    ...outline(layers, shown.layer_states, left, pitch),
     ...marker(shown.cut, place(shown.cut), y(objective.figure(shown)), width),
   ]);
 }
