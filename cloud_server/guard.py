@@ -42,12 +42,9 @@ def _is_open(path: str) -> bool:
     return path in _OPEN_PATHS or path.startswith(f"{STATIC}/")
 
 
-def _check_version(headers: dict[bytes, bytes], path: str) -> None:
-    """Only a device sends a checksum, except with a call: that may be anyone's, or has the version in its body."""
+def _check_version(headers: dict[bytes, bytes]) -> None:
     if _VERSION in headers and headers[_VERSION] != _WIRE:
         raise wire.WireMismatch.between(headers[_VERSION].decode("latin-1"), wire.WIRE_VERSION)
-    if _VERSION not in headers and _CHECKSUM in headers and not path.endswith(("/infer", "/predict")):
-        raise wire.WireMismatch.between(wire.UNNAMED_VERSION, wire.WIRE_VERSION)
 
 
 def _without_slash(path: str, query: bytes) -> Response:
@@ -170,7 +167,7 @@ class Guard:
                         return await page(scope, receive, send_with_headers)
                     raise
                 self._access.check(caller, scope["method"], path)
-            _check_version(headers, path)
+            _check_version(headers)
             check_size(int(headers.get(b"content-length", 0)))
             return await self._app(scope, receive_within_limits, send_with_headers)
         except ClientDisconnect:

@@ -12,10 +12,9 @@ from shared.errors import BadInput, BadMessage, TooLarge, Unavailable, one_line
 from shared.options import NonNegative
 
 WIRE_VERSION = 2
-UNNAMED_VERSION = 1  # that of an end which sends no version header
 MEDIA_TYPE = "application/msgpack"
+DEVICE_TOKEN = "cutline_"  # how a device's token begins
 # The headers that each end sends with every message.
-DEVICE_TOKEN = "cutline_"  # how one begins
 VERSION, CHECKSUM, SENDER = "cutline-wire", "cutline-xxh3", "cutline-from"
 MAX_TENSORS = 4096
 MAX_NESTING = 64
@@ -93,9 +92,8 @@ class Frame(NamedTuple):
     key: Number
     last: Number
     number: Number
-    patience_ms: Annotated[
-        int, Field(ge=0, le=MAX_PATIENCE_MS)
-    ]  # to wait for those that other requests bring
+    # How long the server waits for packets that other requests bring.
+    patience_ms: Annotated[int, Field(ge=0, le=MAX_PATIENCE_MS)]
     checksum: Number | None = None  # of the frame as the device decoded it, if it did
 
 
@@ -105,9 +103,8 @@ class Source(NamedTuple):
     data: list[bytes]
     orientation: Annotated[int, Field(ge=1, le=8)]  # as in EXIF
     frame: Frame | None = None
-    min_score: Annotated[float, Field(ge=0, le=1)] | None = (
-        None  # asks for boxes or masks in place of the outputs
-    )
+    # Asks for the boxes or masks from this score up, in place of the outputs.
+    min_score: Annotated[float, Field(ge=0, le=1)] | None = None
 
 
 class Request(BaseModel):
@@ -121,15 +118,12 @@ class Request(BaseModel):
     precision: str | None = Field(default=None, max_length=16)  # by default the server's own
     # The digest of those that int8 was calibrated with.
     ranges: str | None = Field(default=None, max_length=64)
-    check: tuple[Annotated[int, Field(ge=0)], NonNegative] | None = (
-        None  # the scores' place in the reply, and a margin
-    )
+    # The scores' place in the reply, and the margin below which the server redoes a row.
+    check: tuple[Annotated[int, Field(ge=0)], NonNegative] | None = None
     redo_precision: str | None = Field(default=None, max_length=16)
     trace: list[Any] | None = None  # replay: the call's structure, then each module call so far
     source: Source | None = None
-    aside: bool | None = (
-        None  # no caller waits for it: it must hold up no call, and a busy server declines it
-    )
+    aside: bool | None = None  # no caller waits for it, so it holds up no call and a busy server declines it
 
 
 class Reply(BaseModel):

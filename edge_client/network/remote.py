@@ -91,9 +91,8 @@ class Remote:
             **address.authorization(connection.token),
         }
         if wire.DEVICE_TOKEN not in self._headers.get("authorization", ""):  # a device's token says who it is
-            self._headers[wire.SENDER] = wire.checksum(
-                (connection.edge or _PROCESS + str(os.getpid())).encode()
-            )[:6]
+            sender = connection.edge or _PROCESS + str(os.getpid())
+            self._headers[wire.SENDER] = wire.checksum(sender.encode())[:6]
         peer = Address.of(tunnel) if tunnel else None
         self._transport = Transport(self._infer, self._ca_file, (peer.host, peer.port) if peer else None)
         self.closed, self.version = threading.Event(), connection.version
@@ -140,32 +139,26 @@ class Remote:
         silence_s: float = _SILENCE_S,
     ) -> Iterator[httpx.Response]:
         """A successful response whose body is still to be read."""
-        sent = {**self._headers, **(headers or {}), wire.CHECKSUM: wire.checksum(body)}
-        sent["content-length"] = str(len(body))
+        framing = {wire.CHECKSUM: wire.checksum(body), "content-length": str(len(body))}
+        sent = httpx.Headers({**self._headers, **(headers or {}), **framing}, "utf-8")
         limits = {"deadline": lambda: 0 if self.closed.is_set() else deadline(), "silence_s": silence_s}
         try:
             request = httpx.Request(
-                method,
-                url,
-                headers=httpx.Headers(sent, "utf-8"),
-                stream=httpx.ByteStream(body),
-                extensions=limits,
+                method, url, headers=sent, stream=httpx.ByteStream(body), extensions=limits
             )
             transport, history = self._transport, list[httpx.Response]()
-            while True:
+            while len(history) <= _MAX_REDIRECTS:
                 with closing(transport.handle_request(request)) as response:
                     if response.is_success:
                         response.history = history
                         yield response
                         return
                     if not response.has_redirect_location:
-                        raise (
-                            self._refusal(response) if transport is self._transport else self._moved(request)
-                        )
+                        is_own = transport is self._transport
+                        raise self._refusal(response) if is_own else self._moved(request)
                 history.append(response)
-                if len(history) > _MAX_REDIRECTS:
-                    raise self._foreign(f"it redirects over {_MAX_REDIRECTS} times")
                 transport = self._redirect(request, response.headers["location"], transport)
+            raise self._foreign(f"it redirects over {_MAX_REDIRECTS} times")
         except ssl.SSLCertVerificationError as error:
             raise Unauthorized(
                 f"The certificate of {self.url} is not trusted ({one_line(error)}). Pass its CA as ca_file."
@@ -204,15 +197,12 @@ class Remote:
         try:
             body = self._read(response) if wire.VERSION in response.headers else self._body(response)
             reply = ErrorReply.model_validate_json(body)
-            if reply.request_id:  # it is the server's own, and not a gateway's
-                self._check_version(response)
             kind, message = error_class(reply.code), reply.message
         except ValidationError:  # a proxy in between, or not a Cutline server at all
             # Only a challenge to the very credentials that were sent is final. A captive portal's 403 will pass.
             scheme = self._headers.get("authorization", "").partition(" ")[0].lower()
-            refused = (
-                status == 401 and scheme and scheme in response.headers.get("www-authenticate", "").lower()
-            )
+            challenge = response.headers.get("www-authenticate", "").lower()
+            refused = status == 401 and scheme and scheme in challenge
             kind = Unauthorized if refused else {413: TooLarge, 429: Overloaded}.get(status, Unavailable)
             message = f"{self.url} answered {status} {response.reason_phrase[:80]}, and not as a Cutline server does."
         if status >= 500 or status in (408, 429):
@@ -226,11 +216,10 @@ class Remote:
         return Unavailable(f"{self.url} did not answer as a Cutline server does ({why.rstrip('.')}).")
 
     def _check_version(self, response: httpx.Response) -> None:
-        spoken = response.headers.get(wire.VERSION)
-        if spoken is None and "x-request-id" not in response.headers:  # such as a captive portal's page
+        if (spoken := response.headers.get(wire.VERSION)) is None:  # such as a captive portal's page
             raise self._foreign(f"the reply has no {wire.VERSION} header")
         if spoken != _WIRE:
-            raise wire.WireMismatch.between(_WIRE, spoken or wire.UNNAMED_VERSION)
+            raise wire.WireMismatch.between(_WIRE, spoken)
 
     def _read(self, response: httpx.Response, max_bytes: int = _MAX_JSON_BYTES) -> bytearray:
         """The whole body, once its wire version and its checksum are right."""

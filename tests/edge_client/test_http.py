@@ -311,11 +311,10 @@ def test_each_end_requires_the_others_checksum(server):
     assert refusal(reply) == (400, "damaged")
 
 
-@pytest.mark.parametrize(("header", "spoken"), [(None, 1), ("3", 3)])
-def test_a_server_of_another_wire_version_is_named_on_every_route(server, tiny, header, spoken):
+def test_a_server_of_another_wire_version_is_named_on_every_route(server, tiny):
     with gateway(server.port) as front, remote_at(front.url) as remote:
         profile = remote.info().profile
-        front.behave = rewriting({wire.VERSION: header})
+        front.behave = rewriting({wire.VERSION: "3"})
         for ask in (
             remote.info,
             lambda: remote.plan({"link": "3g"}),
@@ -325,14 +324,16 @@ def test_a_server_of_another_wire_version_is_named_on_every_route(server, tiny, 
             lambda: remote.probe(10, NO_DEADLINE),
             lambda: remote.infer(msgpack.packb(fields(tiny)), NO_DEADLINE),
         ):
-            with pytest.raises(Unavailable, match=f"device speaks wire version 2, .* version {spoken}"):
+            with pytest.raises(Unavailable, match=r"device speaks wire version 2, .* version 3"):
                 ask()
+        front.behave = rewriting({wire.VERSION: None})
+        with pytest.raises(Unavailable, match="has no cutline-wire header"):
+            remote.info()
 
 
 def test_a_device_of_another_wire_version_is_told_both(server, tiny):
     for reply, spoken in (
         (httpx.get(f"{server.url}/models/tiny", headers={wire.VERSION: "3"}), 3),
-        (httpx.get(f"{server.url}/models/tiny", headers={wire.CHECKSUM: wire.checksum(b"")}), 1),
         (httpx.post(f"{server.url}/models/tiny/infer", content=msgpack.packb(fields(tiny, cutline=1))), 1),
     ):
         assert refusal(reply) == (503, "wire_mismatch")
