@@ -167,9 +167,8 @@ def shortage(error: BaseException, writing: Path | None = None) -> NoStorage | O
         if isinstance(cause, OSError) and cause.errno in _NO_STORAGE:
             place = writing or cause.filename or "a file"
             return NoStorage(f"Cannot write {place}: {_NO_STORAGE[cause.errno]}, or choose another place.")
-        if isinstance(cause, MemoryError) or (
-            not isinstance(cause, CutlineError) and _NO_MEMORY.search(str(cause))
-        ):
+        says_so = not isinstance(cause, CutlineError) and _NO_MEMORY.search(str(cause))
+        if isinstance(cause, MemoryError) or says_so:
             return OutOfMemory(
                 f"This machine ran out of memory ({one_line(cause)}). Free some, or use a smaller input or model."
             )

@@ -22,9 +22,8 @@ class BoundedLog:
             self._count, self._since = 0, now
         self._count += 1
         if self._count <= self._most:
-            logging.getLogger("cutline").warning(
-                message + " More may follow unlogged." * (self._count == self._most), *args
-            )
+            ending = " More may follow unlogged." if self._count == self._most else ""
+            logging.getLogger("cutline").warning(message + ending, *args)
 
 
 def log_to_stderr() -> None:

@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
+from xxhash import xxh3_64_hexdigest
+
 _PAUSES_S = (0.01, 0.05, 0.2)
 _OTHER_HOME: ContextVar[Path | None] = ContextVar("home", default=None)
 
@@ -51,6 +53,20 @@ def if_possible(what: str) -> Iterator[None]:
         yield
     except OSError as error:
         logging.getLogger("cutline").warning("Cannot keep %s under %s: %s.", what, home(), error.strerror)
+
+
+def write_checked(path: Path, data: bytes) -> None:
+    """Writes a file that only saves time later, with its checksum on the first line."""
+    write_atomically(path, f"{xxh3_64_hexdigest(data)}\n".encode() + data)
+
+
+def read_checked(path: Path) -> bytes | None:
+    """Returns what `write_checked` wrote, or None if the file is missing or damaged."""
+    with suppress(OSError), path.open("rb") as file:
+        stored, data = file.readline(), file.read()
+        if stored.strip() == xxh3_64_hexdigest(data).encode():
+            return data
+    return None
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -161,9 +161,7 @@ class Placement(Options):
     @model_validator(mode="after")
     def _source_is_the_input(self) -> Placement:
         if self.codec == "source" and self.cut not in ("auto", "input", "output"):
-            raise ValueError(
-                "the codec source sends the photo or the video itself, so it needs the cut input"
-            )
+            raise ValueError("the codec source sends the photo or video itself, so it needs the cut input")
         return self
 
 
@@ -223,9 +221,7 @@ Group = TypeVar("Group", bound=BaseModel)
 
 def build(group: type[Group], **values: Any) -> Group:
     """One group, from whichever of `values` belong to it. None stands for the default."""
-    given = {
-        name: value for name, value in values.items() if name in group.model_fields and value is not None
-    }
+    given = {name: values[name] for name in group.model_fields if values.get(name) is not None}
     try:
         return group(**given)
     except ValidationError as error:

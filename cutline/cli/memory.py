@@ -55,19 +55,15 @@ def memory(
         needs = bundle_memory(Bundle(Path(model)), workload)
     else:
         # Sizes do not depend on the weights' values, so none are downloaded.
-        source = load_model(
-            model, **dict(loading.model_copy(update={} if loading.weights else {"random_weights": True}))
-        )
+        loading = loading if loading.weights else loading.model_copy(update={"random_weights": True})
+        source = load_model(model, **dict(loading))
         # The example gives only the rank and dtype where the flags give the sizes.
         tiny = [1] * len(shape) if shape else (1, 3, 1, 1) if sides and not source.input_shape else None
         args, kwargs = example_for(source, None if shape else source.preprocess, None, tiny)
         needs = model_memory(source.model, args or tuple(kwargs.values())[:1], workload)
+    jobs = {"inference": needs.peak_bytes, "training": needs.training_bytes}
     fits = {
-        place: {
-            "free_bytes": room,
-            "inference": needs.peak_bytes <= room,
-            "training": needs.training_bytes <= room,
-        }
+        place: {"free_bytes": room} | {job: size_bytes <= room for job, size_bytes in jobs.items()}
         for place, room in free.items()
     }
     if as_json:

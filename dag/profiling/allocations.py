@@ -33,9 +33,8 @@ def _tensors(values: Any) -> list[torch.Tensor]:
 def _hollow(layer: nn.Module) -> nn.Module:
     for module in layer.modules():
         for store in (private.own_parameters(module), private.own_buffers(module)):
-            store.update(
-                {name: torch.empty(w.shape, dtype=w.dtype) for name, w in store.items() if w is not None}
-            )
+            empty = {name: torch.empty(w.shape, dtype=w.dtype) for name, w in store.items() if w is not None}
+            store.update(empty)
     return layer
 
 
@@ -92,9 +91,7 @@ class Allocations(TorchDispatchMode):
         inputs = list(self._inputs.values())
         self._track(inputs)
         end_step(INPUT, inputs)
-        walker = Walker(
-            self._graph, list(self._inputs), self._graph.outputs, self._layers, torch.device("cpu")
-        )
+        walker = Walker(self._graph, list(self._inputs), self._graph.outputs, self._layers, "cpu")
         with self._fake, self:
             walker(inputs, self._shapes, end_step)
         self.peaks.pop()

@@ -13,14 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from dag.devices import usable_threads
-from shared.machine import home, write_atomically
+from shared.machine import home, read_checked, write_checked
 from shared.wire import checksum
 
-_LIBRARIES = (
-    "onnxruntime",
-    "openvino",
-    "torch",
-)
+_LIBRARIES = ("onnxruntime", "openvino", "torch")
 _VARIABLES = ("CUDA_", "LD_LIBRARY_PATH", "ORT_", "VK_")
 
 
@@ -54,11 +50,8 @@ def forget() -> None:
 def kept(name: str, find: Callable[[], Any], again: bool = False) -> Any:
     """What `find` gave, as JSON holds it. It is called if nothing is kept under `name`."""
     path = _folder() / f"{checksum(f'{name} {machine_state()}'.encode())}.json"
-    with suppress(OSError):
-        digest, _, data = path.read_bytes().partition(b"\n")
-        if not again and digest.decode("latin-1") == checksum(data):
-            return json.loads(data)
-    data = json.dumps(find()).encode()
-    with suppress(OSError):
-        write_atomically(path, f"{checksum(data)}\n".encode() + data)
+    if again or (data := read_checked(path)) is None:
+        data = json.dumps(find()).encode()
+        with suppress(OSError):
+            write_checked(path, data)
     return json.loads(data)

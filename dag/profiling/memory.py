@@ -46,9 +46,7 @@ class Workload:
         new = list(self.shape or old)
         if self.size:
             if len(self.size) > 2 or len(new) < 3:
-                raise BadOption(
-                    f"--size takes H or H,W of an image. For an input of {new}, use --input-shape."
-                )
+                raise BadOption(f"--size takes an image's H or H,W. For the input {new}, use --input-shape.")
             new[-2:] = self.size[0], self.size[-1]
         if self.batch and new:
             new[0] = self.batch
@@ -56,9 +54,7 @@ class Workload:
             raise BadOption(f"An input of shape {new} fits no machine. Give a smaller batch or size.")
         shapes = [new]
         for leaf in example[1:]:
-            shared = next(
-                (n for n in range(min(len(old), leaf.ndim), 0, -1) if list(leaf.shape[:n]) == old[:n]), 0
-            )
+            shared = max(n for n in range(min(len(old), leaf.ndim) + 1) if list(leaf.shape[:n]) == old[:n])
             shapes.append([*new[:shared], *leaf.shape[shared:]])
         return [x.new_zeros(()).expand(shape) for x, shape in zip(example, shapes, strict=True)]
 
@@ -122,9 +118,7 @@ def model_memory(model: nn.Module, example: Sequence[torch.Tensor], workload: Wo
 
 
 def _unknowable(why: str) -> CaptureError:
-    return CaptureError(
-        f"{why}, so its memory does not follow from shapes. Measure it on real inputs instead."
-    )
+    return CaptureError(f"{why}, so its memory does not follow from shapes. Measure it on real inputs.")
 
 
 def _estimate(

@@ -106,9 +106,8 @@ class CachedBundle(Bundle):
         if not info.pieces or self._store.find(info.sha256):
             return [_Span(info.sha256, info.size_bytes, file)]
         starts = accumulate((piece.size_bytes for piece in info.pieces), initial=0)
-        return [
-            _Span(one.sha256, one.size_bytes, file, at) for one, at in zip(info.pieces, starts, strict=False)
-        ]
+        placed = zip(info.pieces, starts, strict=False)
+        return [_Span(piece.sha256, piece.size_bytes, file, start) for piece, start in placed]
 
     def read(self, file: str) -> bytes:
         """What was damaged on the disk is fetched again."""
@@ -128,9 +127,7 @@ class CachedBundle(Bundle):
         )
 
     def derived(self, name: str, make: Callable[[], bytes]) -> bytes:
-        if (data := self._store.derived(self._key, name)) is None:
-            self._store.keep_derived(self._key, name, data := make())
-        return data
+        return self._store.derived(self._key, name, make)
 
     def _missing(self, files: Iterable[str]) -> list[_Span]:
         spans = {span.digest: span for file in files for span in self._spans(file)}

@@ -22,7 +22,7 @@ from pydantic import BaseModel
 
 from dag.bundle.manifest import MANIFEST
 from shared.errors import BadOption
-from shared.machine import home, write_atomically
+from shared.machine import home, read_checked, write_atomically, write_checked
 from shared.wire import checksum
 
 _DEFAULT_LIMIT_MB = "2000"
@@ -71,9 +71,8 @@ class Store:
 
     def __init__(self) -> None:
         self.home, self.limit_bytes = home(), _limit_bytes()
-        self.files, self._versions, self._holds = (
-            self.home / "cache" / n for n in ("files", "versions", "holds")
-        )
+        cache = self.home / "cache"
+        self.files, self._versions, self._holds = cache / "files", cache / "versions", cache / "holds"
 
     def find(self, digest: str) -> Path | None:
         if (path := self.files / digest).exists():
@@ -89,9 +88,7 @@ class Store:
                 data, folder = path.read_bytes(), path.parent
                 key, manifest = sha256(data).hexdigest(), json.loads(data)
                 held = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*")}
-                files = {
-                    info["sha256"]: held[name] for name, info in manifest["files"].items() if name in held
-                }
+                files = {one["sha256"]: held[name] for name, one in manifest["files"].items() if name in held}
                 folders[key] = _OldFolder(folder, manifest["fingerprint"], files | {key: path})
         return folders
 
@@ -122,23 +119,18 @@ class Store:
         with suppress(OSError):
             os.utime(path) if path.exists() and path.read_bytes() == data else write_atomically(path, data)
 
-    def _derived_path(self, key: str, name: str) -> Path:
-        return self._versions / f"{key}.{checksum(name.encode())}.derived"
-
-    def derived(self, key: str, name: str) -> bytes | None:
-        with suppress(OSError), self._derived_path(key, name).open("rb") as file:
-            stored, data = file.readline(), file.read()
-            if stored.strip() == checksum(data).encode():
-                return data
-        return None
-
-    def keep_derived(self, key: str, name: str, data: bytes) -> None:
-        with suppress(OSError):
-            newest = sorted(self._versions.glob(f"{key}.*.derived"), key=lambda path: -path.stat().st_mtime)
-            for path in newest[_MAX_DERIVED - 1 :]:
-                path.unlink()
-            self.make_room(len(data))
-            write_atomically(self._derived_path(key, name), f"{checksum(data)}\n".encode() + data)
+    def derived(self, key: str, name: str, make: Callable[[], bytes]) -> bytes:
+        """Returns what is kept for a version under `name`. If there is nothing, it calls `make` and keeps that."""
+        path = self._versions / f"{key}.{checksum(name.encode())}.derived"
+        if (data := read_checked(path)) is None:
+            data = make()
+            with suppress(OSError):
+                newest = sorted(self._versions.glob(f"{key}.*.derived"), key=lambda one: -one.stat().st_mtime)
+                for old in newest[_MAX_DERIVED - 1 :]:
+                    old.unlink()
+                self.make_room(len(data))
+                write_checked(path, data)
+        return data
 
     def _held(self) -> set[str]:
         held = set()
@@ -158,11 +150,8 @@ class Store:
                 info = json.loads(note.read_bytes())
                 names[info["manifest_sha256"]] = info["name"]
         for key, old in self._old_folders.items():
-            yield (
-                key,
-                Record(name=names.get(key, "unknown"), fingerprint=old.fingerprint, digests=[*old.files]),
-                old.path,
-            )
+            record = Record(name=names.get(key, "unknown"), fingerprint=old.fingerprint, digests=[*old.files])
+            yield key, record, old.path
 
     def versions(self) -> list[Version]:
         """The least recently used first."""
@@ -196,9 +185,7 @@ class Store:
         """These versions, unless they are in use, and every file that no other version needs."""
         versions = self.versions()
         gone = {version.key for version in versions if version.key in keys and not version.in_use}
-        needed = self._held().union(
-            *(version.record.digests for version in versions if version.key not in gone)
-        )
+        needed = self._held().union(*(one.record.digests for one in versions if one.key not in gone))
         for key in gone:
             if old := self._old_folders.pop(key, None):
                 self.files.mkdir(parents=True, exist_ok=True)

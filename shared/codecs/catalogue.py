@@ -23,6 +23,7 @@ Shape = tuple[int, ...]
 class Codec(ABC):
     exact = True
     for_images = False
+    _fallback, _for_large_replies = "zstd", "zstd"  # names in CODECS
 
     def __init__(self, name: str, timed_as: str | None = None) -> None:
         self.name = name
@@ -34,7 +35,7 @@ class Codec(ABC):
     @property
     def fallback(self) -> Codec:
         """The codec for an array that this one declines."""
-        return ZSTD
+        return CODECS[self._fallback]
 
     @abstractmethod
     def pack(self, array: np.ndarray, dtype: str) -> Parts | None:
@@ -50,13 +51,12 @@ class Codec(ABC):
 
     def for_reply(self, size_bytes: float) -> Codec:
         """The codec for one tensor of the reply. Small answers, such as class scores, always return exactly."""
-        return RAW if size_bytes < _LARGE_REPLY_BYTES else self._for_large_reply()
-
-    def _for_large_reply(self) -> Codec:
-        return ZSTD if self.exact else CODECS["q8"]
+        return RAW if size_bytes < _LARGE_REPLY_BYTES else CODECS[self._for_large_replies]
 
 
 class Raw(Codec):
+    _for_large_replies = "raw"
+
     def pack(self, array: np.ndarray, dtype: str) -> Parts:
         return [_bytes_of(array).data]
 
@@ -65,9 +65,6 @@ class Raw(Codec):
         if len(data) != (size_bytes := math.prod(shape) * STORAGE[dtype].itemsize):
             raise ValueError(f"it holds {len(data)} bytes where its shape needs {size_bytes}")
         return _from_bytes(np.frombuffer(data, np.uint8).copy(), dtype, shape)
-
-    def _for_large_reply(self) -> Codec:
-        return self
 
 
 class Zstd(Codec):
@@ -85,12 +82,9 @@ class FloatCodec(Codec):
     @abstractmethod
     def _unpack_floats(self, parts: Parts, shape: Shape) -> np.ndarray: ...
 
-    def check(self, dtype: str, shape: Shape) -> None:
+    def unpack(self, parts: Parts, dtype: str, shape: Shape) -> np.ndarray:
         if dtype not in FLOATS or not shape or not math.prod(shape):
             raise ValueError(f"only floating-point tensors can use the codec {self.name!r}")
-
-    def unpack(self, parts: Parts, dtype: str, shape: Shape) -> np.ndarray:
-        self.check(dtype, shape)
         return from_float32(self._unpack_floats(parts, shape), dtype)
 
 
@@ -111,9 +105,7 @@ class Source(Pixels):
     A call that has only a tensor gets `pixels`.
     """
 
-    @property
-    def fallback(self) -> Codec:
-        return PIXELS
+    _fallback = "pixels"
 
     def pack(self, array: np.ndarray, dtype: str) -> None:
         return None
@@ -124,14 +116,11 @@ class Source(Pixels):
 
 class Jpeg(FloatCodec):
     exact, for_images = False, True
+    _fallback, _for_large_replies = "pixels", "q8"
 
     def __init__(self, quality: int) -> None:
         super().__init__(f"jpeg{quality}", timed_as="jpeg98")
         self._quality = quality
-
-    @property
-    def fallback(self) -> Codec:
-        return PIXELS
 
     def pack(self, array: np.ndarray, dtype: str) -> Parts | None:
         found = images.find_pixels(array) if dtype == "float32" else None
@@ -147,7 +136,7 @@ class Jpeg(FloatCodec):
 class Rounding(FloatCodec):
     """One that keeps `bits` of each value."""
 
-    exact, largest = False, 1e30
+    exact, largest, _for_large_replies = False, 1e30, "q8"
     bits: int
 
     @abstractmethod
@@ -169,16 +158,13 @@ class Rounding(FloatCodec):
 
 
 class Float16(Rounding):
-    bits, largest = 16, 65504.0
+    bits, largest, _for_large_replies = 16, 65504.0, "float16"
 
     def _pack_floats(self, values: np.ndarray) -> Parts:
         return ZSTD.pack(values.astype(np.float16), "float16")
 
     def _unpack_floats(self, parts: Parts, shape: Shape) -> np.ndarray:
         return ZSTD.unpack(parts, "float16", shape).astype(np.float32)
-
-    def _for_large_reply(self) -> Codec:
-        return self
 
 
 class Quantised(Rounding):
@@ -190,27 +176,21 @@ class Quantised(Rounding):
         return quantise.quantise(values, self.bits)
 
     def _unpack_floats(self, parts: Parts, shape: Shape) -> np.ndarray:
-        low, levels, step = quantise.read_levels(parts, shape, self.bits)
-        values = levels * step
-        values += low
-        return values.reshape(shape)
+        return quantise.dequantise(parts, shape, self.bits)
 
 
 class Fitted(Rounding):
     """One rate of the codec that a calibration fits to each value. It works once it has that value's transform."""
 
-    bits = 1
+    bits, _fallback = 1, "pixels"
 
     def __init__(self, name: str, rate: int, transform: Transform | None = None) -> None:
         super().__init__(name, timed_as="fitted")
         self.rate, self._transform = rate, transform
+        self._for_large_replies = "float16" if rate == 1 else "q8"  # q8 would lose more than the finest rate
 
     def using(self, transform: Transform | None) -> Fitted:
         return Fitted(self.name, self.rate, transform)
-
-    @property
-    def fallback(self) -> Codec:
-        return PIXELS
 
     def _pack_floats(self, values: np.ndarray) -> Parts | None:
         return self._transform.at_rate(self.rate).encode(values, self.rate) if self._transform else None
@@ -219,10 +199,6 @@ class Fitted(Rounding):
         if not isinstance(self._transform, Transform):
             raise ValueError(f"the codec {self.name!r} has no fit for it")
         return self._transform.decode(parts, shape)
-
-    def _for_large_reply(self) -> Codec:
-        """Eight bits would lose more than the finest rate does."""
-        return CODECS["float16" if self.rate == 1 else "q8"]
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:

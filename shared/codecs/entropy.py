@@ -30,10 +30,9 @@ def squeeze(array: np.ndarray) -> bytes:
 def squeeze_blocks(blocks: Sequence[np.ndarray]) -> bytes:
     """One frame of all these bytes, in which each block is coded by its own statistics."""
     stream = _contexts.compressor.compressobj(sum(map(len, blocks)))
-    coded = [
-        stream.compress(one.data) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for one in blocks[:-1]
-    ]
-    return b"".join([*coded, stream.compress(blocks[-1].data), stream.flush()])
+    *firsts, last = blocks
+    coded = [stream.compress(one.data) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for one in firsts]
+    return b"".join([*coded, stream.compress(last.data), stream.flush()])
 
 
 def expand_up_to(frame: bytes, most_bytes: int) -> np.ndarray:

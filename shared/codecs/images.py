@@ -76,11 +76,6 @@ def _scale_of(seen: np.ndarray) -> _Scale | None:
     return _Scale(seen, grid, table)
 
 
-def _levels_afresh(values: np.ndarray) -> tuple[np.ndarray, _Scale] | None:
-    scale = _scale_of(_distinct(values))
-    return scale and (_to_levels(values, *scale.grid), scale)
-
-
 def _levels_as_before(values: np.ndarray, channel: tuple[int, int]) -> tuple[np.ndarray, _Scale] | None:
     """Checking the last images' scale, bit for bit, is several times quicker than finding one."""
     if last := _last_scales.get(channel):
@@ -88,15 +83,17 @@ def _levels_as_before(values: np.ndarray, channel: tuple[int, int]) -> tuple[np.
             levels = _to_levels(values, *last.grid)
         if (last.table.view("<i4").take(levels, mode="wrap") == values.view("<i4")).all():
             return levels, last
-    return _levels_to_remember(values, channel)
+    return _levels_afresh(values, channel)
 
 
-def _levels_to_remember(values: np.ndarray, channel: tuple[int, int]) -> tuple[np.ndarray, _Scale] | None:
-    if found := _levels_afresh(values):
-        last = _last_scales.get(channel)
-        wider = last and _scale_of(_distinct(np.append(last.seen, found[1].seen)))
-        _last_scales[channel] = wider or found[1]
-    return found
+def _levels_afresh(values: np.ndarray, channel: tuple[int, int]) -> tuple[np.ndarray, _Scale] | None:
+    """Finds a channel's scale from all of its values, with the darkest as level 0, and remembers it for later images."""
+    if not (scale := _scale_of(_distinct(values))):
+        return None
+    last = _last_scales.get(channel)
+    wider = last and _scale_of(_distinct(np.append(last.seen, scale.seen)))
+    _last_scales[channel] = wider or scale
+    return _to_levels(values, *scale.grid), scale
 
 
 def _levels_from_darkest(values: np.ndarray, channel: tuple[int, int]) -> tuple[np.ndarray, _Scale] | None:
@@ -109,7 +106,7 @@ def _levels_from_darkest(values: np.ndarray, channel: tuple[int, int]) -> tuple[
         if (last.table[levels] == sample).all() and (used[:-2] & used[1:-1] & used[2:]).any():
             grid = np.array([low, last.grid[1]])
             return _to_levels(values, *grid), last._replace(grid=grid)
-    return _levels_to_remember(values, channel)
+    return _levels_afresh(values, channel)
 
 
 def find_pixels(array: np.ndarray, any_numbering: bool = False) -> Pixels | None:
@@ -122,17 +119,14 @@ def find_pixels(array: np.ndarray, any_numbering: bool = False) -> Pixels | None
         return None
     images = array.reshape(_as_images(array.shape))
     channels = images.shape[1]
-    pixels = Pixels(
-        np.empty(images.shape, np.uint8), np.empty((channels, 2), "<f4"), np.empty((channels, 256), "<f4")
-    )
+    levels = np.empty(images.shape, np.uint8)
+    grid, table = np.empty((channels, 2), "<f4"), np.empty((channels, 256), "<f4")
+    find_levels = _levels_as_before if any_numbering else _levels_from_darkest
     for channel in range(channels):
-        found = (_levels_as_before if any_numbering else _levels_from_darkest)(
-            images[:, channel], (channel, channels)
-        )
-        if found is None:
+        if not (found := find_levels(images[:, channel], (channel, channels))):
             return None
-        pixels.levels[:, channel], (_, pixels.grid[channel], pixels.table[channel]) = found
-    return pixels
+        levels[:, channel], (_, grid[channel], table[channel]) = found
+    return Pixels(levels, grid, table)
 
 
 def _look_up(table: np.ndarray, levels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -147,9 +141,8 @@ def pack_pixels(pixels: Pixels) -> list[bytes]:
     levels, width = pixels.levels, pixels.levels.shape[3]
     frames = []
     for channel in range(levels.shape[1]):
-        plane = (
-            levels[:, channel] - levels[:, 1] if levels.shape[1] == 3 and channel != 1 else levels[:, channel]
-        )
+        is_red_or_blue = levels.shape[1] == 3 and channel != 1
+        plane = levels[:, channel] - levels[:, 1] if is_red_or_blue else levels[:, channel]
         rows = plane.copy()
         np.subtract(plane[:, 1:], plane[:, :-1], out=rows[:, 1:])
         flat, residuals = rows.reshape(-1), np.empty(rows.size, np.uint8)
@@ -164,9 +157,8 @@ def unpack_pixels(parts: list[bytes], shape: tuple[int, ...]) -> np.ndarray:
     count, channels, height, width = _as_images(shape)
     grid, rounding, *frames = parts
     even = _even_table(np.frombuffer(grid, "<f4").reshape(channels, 2))
-    table = (even.view("<i4") + expand(rounding, channels * 1024).view("<i4").reshape(channels, 256)).view(
-        "<f4"
-    )
+    corrections = expand(rounding, channels * 1024).view("<i4").reshape(channels, 256)
+    table = (even.view("<i4") + corrections).view("<f4")
     levels = np.empty((count, channels, height, width), np.uint8)
     for channel, frame in zip(range(channels), frames, strict=True):
         residuals = expand(frame, count * height * width).reshape(count, height, width)

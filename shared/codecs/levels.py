@@ -14,9 +14,8 @@ LARGEST = 2**15 - 1
 _ONE = 24  # the grade of a mean size of 1. Each grade is half an octave.
 _GRADES = 64
 _MOST_BYTES = 4  # of unary, for each level on average
-_LOW_BITS = (
-    ((np.arange(2 * _GRADES) - 2 * _ONE - 1) // 2).clip(0, 14).astype(np.uint8)
-)  # by a sum of two grades
+# How many of a level's low bits are sent as they are, by the sum of its row's grade and its column's.
+_LOW_BITS = ((np.arange(2 * _GRADES) - 2 * _ONE - 1) // 2).clip(0, 14).astype(np.uint8)
 _BLOCK_STARTS = 2 * _ONE + np.array([-7, -4, -2, 0, 3])  # each block gets a Huffman table of its own
 
 
@@ -70,10 +69,8 @@ def unpack_levels(parts: list[bytes], most_rows: int, width: int) -> np.ndarray:
     order, starts = _sorting(grades[:height], grades[height:])
     sizes = (np.diff(np.flatnonzero(unary), prepend=-1) - 1).astype(np.float32)
     planes = _plane_starts(starts)
-    *lows, signs = np.split(
-        np.unpackbits(np.frombuffer(plain, np.uint8)),
-        np.cumsum([count - start for start in planes], dtype=int),
-    )
+    plane_ends = np.cumsum([count - start for start in planes], dtype=int)
+    *lows, signs = np.split(np.unpackbits(np.frombuffer(plain, np.uint8)), plane_ends)
     for start, low in zip(reversed(planes), reversed(lows), strict=True):
         sizes[start:] = 2 * sizes[start:] + low
     signed = np.flatnonzero(sizes != 0)

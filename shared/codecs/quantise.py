@@ -33,8 +33,7 @@ def quantise(array: np.ndarray, bits: int) -> list[bytes]:
     return [squeeze(low), squeeze(step), squeeze(levels)]
 
 
-def read_levels(parts: list[bytes], shape: tuple[int, ...], bits: int) -> tuple[np.ndarray, ...]:
-    """Each group's low, its levels and its step, a row per group."""
+def dequantise(parts: list[bytes], shape: tuple[int, ...], bits: int) -> np.ndarray:
     count, size = math.prod(shape), _group_size(shape)
     low_frame, step_frame, level_frame = parts
     low, step = (expand(frame, count // size * 4).view("<f4")[:, None] for frame in (low_frame, step_frame))
@@ -43,4 +42,6 @@ def read_levels(parts: list[bytes], shape: tuple[int, ...], bits: int) -> tuple[
         levels = (pairs >> 4 | (pairs & 15) << 8).view(np.uint8)[:count]
     else:
         levels = expand(level_frame, count)
-    return low, levels.reshape(-1, size), step
+    values = levels.reshape(-1, size) * step
+    values += low
+    return values.reshape(shape)

@@ -40,13 +40,8 @@ def encode(value: Any, codec: Codec) -> Record:
         codec = RAW
     while (data := codec.pack(array, value.dtype)) is None:
         codec = codec.fallback
-    return {
-        "dtype": value.dtype,
-        "shape": list(array.shape),
-        **value.layout,
-        "codec": codec.name,
-        "data": data,
-    }
+    header = {"dtype": value.dtype, "shape": list(array.shape), **value.layout}
+    return header | {"codec": codec.name, "data": data}
 
 
 def encode_reply(value: Any, codec: Codec) -> Record:
@@ -81,15 +76,11 @@ def decode_one(record: Record) -> Any:
         return record["value"]
     if record["codec"] not in CODECS:
         raise ValueError(f"unknown codec {record['codec']!r:.40}")
-    dtype, layout = record["dtype"], layout_of(record)
+    dtype, layout = record["dtype"], {key: record[key] for key in _LAYOUT_KEYS if key in record}
     if isinstance(codec := CODECS[record["codec"]], Fitted):
         codec = codec.using(record.get(DECODER))
     array = codec.unpack(record["data"], dtype, tuple(record["shape"]))
     return array if dtype in NATIVE and not layout else Tagged(array, dtype, layout)
-
-
-def layout_of(record: Record) -> dict[str, Any]:
-    return {key: record[key] for key in _LAYOUT_KEYS if key in record}
 
 
 def declared_bytes(record: Any) -> int:
@@ -98,21 +89,10 @@ def declared_bytes(record: Any) -> int:
         if not isinstance(record["value"], int | float):
             raise BadMessage("A record's value must be a number.")
         return 0
-    if (
-        not isinstance(record, dict)
-        or not isinstance(record.get("dtype"), str)
-        or record["dtype"] not in STORAGE
-    ):
+    if not (isinstance(record, dict) and isinstance(dtype := record.get("dtype"), str) and dtype in STORAGE):
         raise BadMessage("A tensor record names no known dtype.")
-    if not is_shape(record.get("shape")):
+    is_list = isinstance(shape := record.get("shape", ()), list) and len(shape) <= MAX_RANK
+    if not (is_list and all(type(size) is int and 0 <= size < 2**31 for size in shape)):
         raise BadMessage(f"A tensor's shape must be at most {MAX_RANK} sizes, none of them negative.")
-    index_bytes = 8 * len(record["shape"]) if "sparse" in record else 0
-    return math.prod(record["shape"]) * (STORAGE[record["dtype"]].itemsize + index_bytes)
-
-
-def is_shape(shape: Any) -> bool:
-    return (
-        isinstance(shape, list)
-        and len(shape) <= MAX_RANK
-        and all(type(n) is int and 0 <= n < 2**31 for n in shape)
-    )
+    index_bytes = 8 * len(shape) if "sparse" in record else 0
+    return math.prod(shape) * (STORAGE[dtype].itemsize + index_bytes)

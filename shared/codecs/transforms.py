@@ -17,9 +17,8 @@ PROBES = 4  # an encoder's last rows, which are random sums of the components th
 WEAK = 0.25  # of a step. A component with less spread is nearly always rounded to zero.
 _SPARE = 0.7  # of that. A component with more is measured, since a busy input may need it.
 _STEPS_PER_OCTAVE = 4
-_MASKING = (
-    0.3  # a block's step grows as this power of its contrast, since an error matters less in a busy one
-)
+# A block's step grows as this power of its contrast, since an error matters less in a busy one.
+_MASKING = 0.3
 _FAINT = 0.5  # of the samples' contrast. Below it, all steps shrink with the input.
 _STRANGE = 8  # times the samples' spread, in the components that are left out
 _MOST_PADDING = 4  # times the tensor's own size
@@ -31,9 +30,8 @@ def to_blocks(array: np.ndarray, block: Shape) -> np.ndarray:
     """A column for each block. An axis that ends within a block is filled up with its last values."""
     padding = [(0, -size % side) for size, side in zip(array.shape, block, strict=True)]
     array = np.pad(array, padding, "edge") if any(more for _, more in padding) else array
-    split = array.reshape(
-        [n for size, side in zip(array.shape, block, strict=True) for n in (size // side, side)]
-    )
+    counts = block_counts(array.shape, block)
+    split = array.reshape([n for count, side in zip(counts, block, strict=True) for n in (count, side)])
     return split.transpose(*range(1, split.ndim, 2), *range(0, split.ndim, 2)).reshape(math.prod(block), -1)
 
 
@@ -44,9 +42,8 @@ def block_counts(shape: Shape, block: Shape) -> list[int]:
 
 def _from_blocks(columns: np.ndarray, shape: Shape, block: Shape) -> np.ndarray:
     counts, rank = block_counts(shape, block), len(shape)
-    split = columns.reshape(*block, *counts).transpose(
-        [n for axis in range(rank) for n in (rank + axis, axis)]
-    )
+    axes = [n for axis in range(rank) for n in (rank + axis, axis)]
+    split = columns.reshape(*block, *counts).transpose(axes)
     whole = split.reshape([count * side for count, side in zip(counts, block, strict=True)])
     return np.ascontiguousarray(whole[tuple(map(slice, shape))])
 
@@ -65,10 +62,8 @@ class Transform:
 
     def to_bytes(self) -> bytes:
         """Each row is stored in float16, over its largest entry."""
-        file, scales = (
-            io.BytesIO(),
-            np.abs(self.matrix).max(1, keepdims=True).astype("<f4") + np.float32(1e-30),
-        )
+        file = io.BytesIO()
+        scales = np.abs(self.matrix).max(1, keepdims=True).astype("<f4") + np.float32(1e-30)
         np.savez(
             file,
             key=np.frombuffer(self.key, np.uint8),
@@ -99,13 +94,11 @@ class Transform:
         """This encoder with only the rows that the rate may need. The others join the probes."""
         if rate not in self._rates:
             kept = max(int((self.spreads[:-PROBES] > _SPARE * WEAK * self.growth ** (rate - 1)).sum()), 1)
-            signs = np.random.default_rng(0).choice(
-                np.array([-1, 1], np.float32), (PROBES, len(self.matrix) - PROBES - kept)
-            )
-            probes = self.matrix[-PROBES:] + np.einsum("ij,jk", signs, self.matrix[kept:-PROBES])
-            spreads = np.append(
-                self.spreads[:kept], [np.linalg.norm(self.spreads[kept : 1 - PROBES])] * PROBES
-            )
+            dropped = self.matrix[kept:-PROBES]
+            signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (PROBES, len(dropped)))
+            probes = self.matrix[-PROBES:] + np.einsum("ij,jk", signs, dropped)
+            probe_spread = np.linalg.norm(self.spreads[kept : 1 - PROBES])
+            spreads = np.append(self.spreads[:kept], [probe_spread] * PROBES)
             self._rates[rate] = replace(self, spreads=spreads, matrix=np.vstack([self.matrix[:kept], probes]))
         return self._rates[rate]
 
@@ -141,11 +134,8 @@ class Transform:
         weights /= 0.6 * weights @ spreads  # a component's mean size is about that share of its spread
         contrasts = np.einsum("i,ij", weights, np.abs(components - components.mean(1, keepdims=True)))
         overall = contrasts.mean()
-        return (
-            step
-            * min(overall / _FAINT, max(overall, 1) ** _MASKING)
-            * (contrasts / overall + 0.05) ** _MASKING
-        )
+        usual_step = step * min(overall / _FAINT, max(overall, 1) ** _MASKING)
+        return usual_step * (contrasts / overall + 0.05) ** _MASKING
 
     def decode(self, parts: list[bytes], shape: Shape) -> np.ndarray:
         key, exponent_frame, *level_parts = parts
