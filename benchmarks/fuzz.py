@@ -33,7 +33,7 @@ from dag.bundle.reader import Bundle
 from dag.engines.backend import open_backend
 from dag.pytorch.paused import ForwardPass
 from dag.pytorch.tensors import DTYPES, to_array, to_tensors
-from dag.replay.trace import Recorder
+from dag.replay.trace import record_trace
 from shared import codecs, wire
 from shared.codecs import CODECS
 
@@ -129,11 +129,8 @@ def replay_seeds(bundle: Bundle, model: nn.Module) -> list[Seed]:
     assert replay is not None
     seeds = []
     for name in bundle.cuts[:-1]:
-        with ForwardPass(
-            partial(
-                Recorder(model, replay.units, bundle.manifest.signature, replay.cuts[name]).run, (args, {})
-            )
-        ) as forward:
+        run = partial(record_trace, model, replay.units, bundle.manifest.signature, replay.cuts[name])
+        with ForwardPass(partial(run, (args, {}))) as forward:
             trace, tensors = forward.value
         for codec in ("raw", "zstd", "pixels", "float16", "q4", "jpeg90"):
             fields = _fields(bundle, name, codec, tensors, trace=trace)

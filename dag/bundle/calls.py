@@ -11,7 +11,6 @@ from PIL import Image
 
 from dag.bundle.keywords import as_prepared
 from dag.bundle.manifest import Manifest, Signature, ValueInfo
-from dag.graph.nodes import INPUT
 from dag.graph.sizes import Shapes, describe, evaluate, holds
 from dag.graph.structure import Structure, flatten, unflatten
 from shared.arrays import FLOATS, Tagged, dtype_name, from_float32
@@ -33,46 +32,27 @@ def _ordered_like(value: Any, node: Structure) -> Any:
     """`value` with its plain dicts in the example's order, and its lists and tuples of the example's kind."""
     if not isinstance(node, dict) or "type" in node:
         return value
-    if (
-        isinstance(value, Mapping)
-        and node.get("kind") == "dict"
-        and set(value) == set(map(str, node["keys"]))
-    ):
-        return {
-            key: _ordered_like(value[key], item)
-            for key, item in zip(node["keys"], node["items"], strict=True)
-        }
-    if (
-        type(value) in (list, tuple)
-        and node.get("kind") in ("list", "tuple")
-        and len(value) == len(node["items"])
-    ):
-        items = list(map(_ordered_like, value, node["items"]))
-        return items if node["kind"] == "list" else tuple(items)
+    kind, items = node.get("kind"), node.get("items", ())
+    if kind == "dict" and isinstance(value, Mapping) and set(value) == set(map(str, node["keys"])):
+        return {key: _ordered_like(value[key], item) for key, item in zip(node["keys"], items, strict=True)}
+    if kind in ("list", "tuple") and type(value) in (list, tuple) and len(value) == len(items):
+        return (list if kind == "list" else tuple)(map(_ordered_like, value, items))
     return value
 
 
 def bind(manifest: Manifest, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """The tensors of a call that the captured graph answers exactly as the model would."""
     signature = manifest.signature
-    named, expected = (
-        as_prepared(manifest, by_parameter(signature, args, kwargs)),
-        signature.arguments["keys"],
-    )
+    named = as_prepared(manifest, by_parameter(signature, args, kwargs))
     leaves, structure = flatten(_ordered_like(named, signature.arguments), arrays=True)
-    for name, given, wanted in zip(expected, structure["items"], signature.arguments["items"], strict=True):
+    for name, given, wanted in zip(named, structure["items"], signature.arguments["items"], strict=True):
         if given != wanted:
-            was = (
-                "a tensor"
-                if isinstance(wanted, dict) and "leaf" in wanted
-                else "its value and nesting in the example"
-            )
+            is_leaf = isinstance(wanted, dict) and "leaf" in wanted
+            was = "a tensor" if is_leaf else "its value and nesting in the example"
             raise BadInput(f"The argument {name!r} must be {was}. To change that, prepare the model again.")
-    for name, leaf, info in zip(signature.names, leaves, manifest.nodes[INPUT].outputs, strict=True):
-        if dtype_name(leaf.dtype) != info.dtype:
-            raise BadInput(
-                f"The input {name!r} has dtype {dtype_name(leaf.dtype)}; the model takes {info.dtype}."
-            )
+    for name, leaf, info in zip(signature.names, leaves, manifest.inputs, strict=True):
+        if (dtype := dtype_name(leaf.dtype)) != info.dtype:
+            raise BadInput(f"The input {name!r} has dtype {dtype}; the model takes {info.dtype}. Convert it.")
     check_shapes(manifest, [leaf.shape for leaf in leaves])
     return leaves
 
@@ -85,7 +65,7 @@ def unbind(signature: Signature, leaves: Sequence[Any]) -> Arguments:
 
 def as_example_takes(manifest: Manifest, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
     """A file's arrays, nested and typed as the example's were. A file can say neither "a list" nor "bfloat16"."""
-    signature, infos = manifest.signature, manifest.nodes[INPUT].outputs
+    signature, infos = manifest.signature, manifest.inputs
     given = dict(zip(signature.names, args, strict=False)) | dict(kwargs)
     if len(args) + len(kwargs) != len(given):
         return tuple(args), dict(kwargs)
@@ -119,7 +99,7 @@ def _cast(leaf: np.ndarray, dtype: str) -> Any:
 
 
 def check_shapes(manifest: Manifest, shapes: Shapes) -> None:
-    names, infos = manifest.signature.names, manifest.nodes[INPUT].outputs
+    names, infos = manifest.signature.names, manifest.inputs
     if len(shapes) != len(infos):
         raise BadInput(f"The model takes {len(infos)} input tensors, not {len(shapes)}.")
     ranks_match = all(len(shape) == len(info.shape) for shape, info in zip(shapes, infos, strict=True))
@@ -140,7 +120,7 @@ def check_shapes(manifest: Manifest, shapes: Shapes) -> None:
 
 def _check_length(manifest: Manifest, shapes: Shapes) -> None:
     """Says so if the first input is a row of tokens, and only its length is at fault."""
-    if manifest.nodes[INPUT].outputs[0].dtype not in ("int64", "int32") or len(shapes[0]) != 2:
+    if manifest.inputs[0].dtype not in ("int64", "int32") or len(shapes[0]) != 2:
         return
 
     def is_too_long(length: int) -> bool:
@@ -156,17 +136,16 @@ def _check_length(manifest: Manifest, shapes: Shapes) -> None:
 
 
 def has_shape(info: ValueInfo, shape: Sequence[int], shapes: Shapes) -> bool:
+    """Whether `shape` is the one that `info` predicts for a call whose inputs have `shapes`."""
+    sizes = zip(info.shape, shape, strict=True)
     try:
-        return len(shape) == len(info.shape) and all(
-            size is None or evaluate(size, shapes) == actual
-            for size, actual in zip(info.shape, shape, strict=True)
-        )
-    except (ArithmeticError, ValueError):
+        return all(size is None or evaluate(size, shapes) == actual for size, actual in sizes)
+    except (ArithmeticError, ValueError):  # which zip raises for another rank
         return False
 
 
 def describe_input(manifest: Manifest, index: int) -> str:
-    info = manifest.nodes[INPUT].outputs[index]
+    info = manifest.inputs[index]
     sizes = [
         "any" if size in (None, ["dim", index, axis]) else describe(size, manifest.signature.names)
         for axis, size in enumerate(info.shape)

@@ -46,11 +46,10 @@ def grid_meaning(
     if not (is_named or (is_like_yolo and (is_list or _are_pixels(cells)))):
         return None
     try:
-        meaning = (
-            _list_meaning(cells, labels, head_classes)
-            if is_list
-            else _cells_meaning(cells, cells_last, size, labels, head_classes)
-        )
+        if is_list:
+            meaning = _list_meaning(cells, labels, head_classes)
+        else:
+            meaning = _cells_meaning(cells, cells_last, size, labels, head_classes)
     except _UnknownHead as error:
         cause = f"Cutline cannot read boxes from this head: {name} of shape {values.shape} {error}."
         if is_named:
@@ -136,9 +135,8 @@ def _cells_meaning(
     if stated and stated < classes:
         raise _UnknownHead(f"{_EXTRAS}, since its head has only {stated} classes")
     grid = Grid(objectness=objectness, cells_last=cells_last)
-    return Meaning(
-        task="detection", scoring="sigmoid", scored=_are_shares(scores), classes=classes, grid=grid
-    )
+    scored = _are_shares(scores)
+    return Meaning(task="detection", scoring="sigmoid", scored=scored, classes=classes, grid=grid)
 
 
 def _has_objectness(scores: np.ndarray, labels: list[str] | None, stated: int | None) -> bool:
@@ -155,12 +153,9 @@ def _has_objectness(scores: np.ndarray, labels: list[str] | None, stated: int | 
 
 def as_trained(preprocess: Preprocess | None, grid: Grid) -> Preprocess | None:
     """YOLO's photo keeps its shape in a grey frame, and RT-DETR's is stretched. One that says how to resize is kept."""
-    if (
-        preprocess is None
-        or preprocess.resize
-        or preprocess.aspect
-        or "interpolation" in preprocess.model_fields_set
-    ):
+    if not preprocess or preprocess.resize or preprocess.aspect:
+        return preprocess
+    if "interpolation" in preprocess.model_fields_set:
         return preprocess
     letterbox = {} if grid.relative else {"resize": preprocess.size, "fit": "inside", "fill": _GREY}
     return preprocess.model_copy(update={"resampler": "torch_float", "antialias": False, **letterbox})

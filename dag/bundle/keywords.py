@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from dag.bundle.manifest import Manifest, Signature
-from dag.graph.nodes import INPUT
 from dag.graph.structure import flatten, unflatten
 from dag.values import is_tensor, like
 from shared.errors import BadInput
@@ -31,7 +30,7 @@ def _in_place_of(manifest: Manifest, name: str, prepared: Any, named: Mapping[st
     if prepared in signature.defaults.get(name, ()):
         return unflatten(prepared, [])
     neutral, first = signature.neutrals.get(name), named.get(signature.names[0])
-    inputs = manifest.nodes[INPUT].outputs
+    inputs = manifest.inputs
     if neutral and name in signature.names and getattr(first, "ndim", None) == len(inputs[0].shape):
         shape, dtype = [first.shape[axis] for axis in neutral.axes], inputs[signature.names.index(name)].dtype  # type: ignore[union-attr]
         return like([np.full(shape, neutral.value or 0, dtype)], [first])[0]
@@ -56,7 +55,6 @@ def as_prepared(manifest: Manifest, named: dict[str, Any]) -> dict[str, Any]:
         given = named.get(name)
         has_stand_in = name in signature.neutrals or prepared in signature.defaults.get(name, ())
         is_default = not hasattr(given, "shape") and has_stand_in and _changes_nothing(signature, name, given)
-        result[name] = (
-            _in_place_of(manifest, name, prepared, named) if name not in named or is_default else given
-        )
+        is_given = name in named and not is_default
+        result[name] = given if is_given else _in_place_of(manifest, name, prepared, named)
     return result

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from dag.graph.nodes import INPUT
 from shared.media.preprocess import Preprocess
 
 FORMAT_VERSION = 2
@@ -102,9 +103,7 @@ class Meaning(BaseModel):
     labels: list[str] | None = None  # by index. One logit may have two, for no and for yes
     assumed: bool = False  # neither the user, the publisher nor the model said what the task is
     grid: Grid | None = None
-    pooling: list[
-        Literal["cls", "mean", "max", "lasttoken"]
-    ] = []  # of an embedding's tokens, joined in this order
+    pooling: list[Literal["cls", "mean", "max", "lasttoken"]] = []  # of the tokens, joined in this order
     normalised: bool = False  # an embedding is then scaled to a length of 1
     dimensions: int | None = None  # and then only this many of its values are kept
     max_tokens: int | None = None  # the publisher embeds no more of a text
@@ -143,9 +142,7 @@ class Manifest(BaseModel):
     format_version: Literal[2] = 2
     fingerprint: str = ""
     weights_digest: str
-    other_state: dict[
-        str, tuple[float, float]
-    ] = {}  # tensors that the digest leaves out; see dag/pytorch/state.py
+    other_state: dict[str, tuple[float, float]] = {}  # sketches of the tensors that the digest leaves out
     hooks: dict[str, list[str]] | None = None  # digests of those that `prepare` saw; None if not recorded
     signature: Signature
     nodes: dict[str, NodeInfo]
@@ -158,6 +155,10 @@ class Manifest(BaseModel):
     meaning: Meaning = Meaning()
     notes: list[str] = []
     outline: Outline = Outline()
+
+    @property
+    def inputs(self) -> list[ValueInfo]:
+        return self.nodes[INPUT].outputs
 
     @property
     def is_measured(self) -> bool:

@@ -35,7 +35,6 @@ class StoredBundle(Protocol):
     name: str
     manifest: Manifest
     graph: Graph
-    kind: Any
 
     def has(self, file: str) -> bool: ...
     def read(self, file: str) -> bytes: ...
@@ -55,13 +54,24 @@ def upgraded(fields: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def complete(bundle: StoredBundle) -> None:
-    """A manifest with no `outline` is older than the list of trusted operators, so its graph is held to that now."""
-    manifest = bundle.manifest
-    manifest.meaning = _stored_meaning(bundle)
-    is_unchecked = "outline" not in manifest.model_fields_set and not manifest.no_onnx
-    if is_unchecked and has_torch() and all(map(bundle.has, bundle.layer_files(bundle.graph.args))):
-        manifest.no_onnx = require("dag.engines.onnxruntime.operators", "torch").vet(bundle)
+def migrate(bundle: StoredBundle, is_format_1: bool) -> bool:
+    """Brings an open bundle's manifest up to date in memory, and returns whether it needed that."""
+    manifest, grid = bundle.manifest, bundle.manifest.meaning.grid
+    if is_format_1:
+        manifest.meaning = _stored_meaning(bundle)
+        # A manifest with no outline is older than the list of trusted operators.
+        is_unchecked = "outline" not in manifest.model_fields_set and not manifest.no_onnx
+        if is_unchecked and has_torch() and all(map(bundle.has, bundle.layer_files(bundle.graph.args))):
+            manifest.no_onnx = require("dag.engines.onnxruntime.operators", "torch").vet(bundle)
+    elif grid and "end_to_end" not in grid.model_fields_set:  # every YOLO head was then taken for a grid
+        try:
+            manifest.meaning = _head_meaning(bundle)
+        except BadOption as error:
+            logging.getLogger("cutline").warning("%s gives no boxes. %s", bundle.name, error)
+            manifest.meaning = Meaning(labels=manifest.labels)
+    else:
+        return False
+    return True
 
 
 def _stored_meaning(bundle: StoredBundle) -> Meaning:
@@ -76,20 +86,6 @@ def _stored_meaning(bundle: StoredBundle) -> Meaning:
     except BadOption as error:
         logging.getLogger("cutline").warning("%s goes without its labels. %s", bundle.name, error)
         return decide(seen, None, [])
-
-
-def has_unchecked_head(meaning: Meaning) -> bool:
-    """Whether it was stored when every YOLO head was taken for a grid."""
-    return meaning.grid is not None and "end_to_end" not in meaning.grid.model_fields_set
-
-
-def check_head(bundle: StoredBundle) -> None:
-    """Reads such a head again. One that cannot be read is left as tensors, with a warning."""
-    try:
-        bundle.manifest.meaning = _head_meaning(bundle)
-    except BadOption as error:
-        logging.getLogger("cutline").warning("%s gives no boxes. %s", bundle.name, error)
-        bundle.manifest.meaning = Meaning(labels=bundle.manifest.labels)
 
 
 def _head_meaning(bundle: StoredBundle) -> Meaning:
@@ -115,12 +111,12 @@ def _head_meaning(bundle: StoredBundle) -> Meaning:
 def _outputs(bundle: StoredBundle, shapes: list[Any]) -> dict[str, np.ndarray]:
     """A result that was too large to keep is zeros here. Of a replayed model's, not even the shape is known."""
     names, stored = leaf_names(bundle.manifest.signature.result), bundle.example_outputs()
-    if bundle.kind.has_layers:
+    if not bundle.manifest.replay:
         infos = {name: bundle.info(bundle.graph.outputs[index]) for index, name in names.items()}
         names = dict(enumerate(name for name, info in infos.items() if info.dtype))
     if stored is not None:
         return {name: _plain(stored[index]) for index, name in names.items() if is_array(stored[index])}
-    if not bundle.kind.has_layers:
+    if bundle.manifest.replay:
         classes = len(bundle.manifest.labels or ()) or 2
         shape = (1, classes, 2, 2) if len(shapes[0]) == 4 else (1, 2, 2)
         return {name: np.zeros(shape) for name in names.values()}

@@ -14,9 +14,9 @@ from typing import Any
 import msgpack
 from pydantic import ValidationError
 
-from dag.bundle.kinds import kind_of
+from dag.bundle.kinds import Kind
 from dag.bundle.manifest import CALIBRATION, DAG, EXAMPLE, FITS, FORMAT_VERSION, MANIFEST, Manifest, ValueInfo
-from dag.bundle.migration import check_head, complete, has_unchecked_head, upgraded
+from dag.bundle.migration import migrate, upgraded
 from dag.graph.cuts import Cut, cut_names, resolve_cut
 from dag.graph.dagfile import parse_dag
 from dag.graph.nodes import INPUT, Graph, Value
@@ -73,12 +73,9 @@ class Bundle:
         self.manifest_bytes = self._read_manifest()
         self.manifest, is_old = _parse_manifest(self.manifest_bytes, self.folder)
         self.graph = self.read_graph()
-        self.kind = kind_of(self.manifest, self.graph)
+        self.kind = Kind(self.manifest, self.graph)
         self._named_cut = lru_cache(256)(partial(resolve_cut, self.graph))
-        if is_old:
-            complete(self)
-        elif is_old := has_unchecked_head(self.manifest.meaning):
-            check_head(self)
+        is_old = migrate(self, is_old)
         # In today's format, since a device may lack the files that a migration reads.
         self.served_manifest = self.manifest.model_dump_json().encode() if is_old else self.manifest_bytes
 
@@ -121,7 +118,7 @@ class Bundle:
 
     @cached_property
     def inputs(self) -> tuple[Value, ...]:
-        return tuple((INPUT, index) for index in range(len(self.manifest.nodes[INPUT].outputs)))
+        return tuple((INPUT, index) for index in range(len(self.manifest.inputs)))
 
     @cached_property
     def takes_photos(self) -> bool:

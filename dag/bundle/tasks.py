@@ -26,6 +26,7 @@ _SPELLINGS: dict[str, Task] = {task.replace("-", ""): task for task in TASKS} | 
 _SCORES = ("logits", "out")
 _VECTORS = ("sentence_embedding", "image_embeds", "text_embeds", "embedding", "embeddings")
 _QUERIES, _LISTS = {"logits", "pred_boxes"}, {"0.boxes", "0.scores", "0.labels"}
+_NO_OBJECT = re.compile(r"(?i)_*(no.?object|background)_*")
 _NEEDS = {
     "detection": "logits and pred_boxes, a list of boxes, scores and labels, or YOLO's grid or rows of boxes",
     "segmentation": "scores of shape (batch, classes, height, width)",
@@ -65,10 +66,8 @@ def decide(seen: Evidence, task: Task | None, labels: list[str] | None) -> Meani
         found := grid_meaning(seen.outputs, seen.input_shape, labels, task is not None, seen.head_classes)
     ):
         return found
-    vectors = (
-        *_VECTORS,
-        *["pooler_output"] * (len(seen.input_shape) == 4),
-    )  # a text model's pooler is for fine-tuning
+    is_picture = len(seen.input_shape) == 4  # a text model's pooler is only for fine-tuning
+    vectors = (*_VECTORS, "pooler_output") if is_picture else _VECTORS
     preferred = vectors if task == "embedding" else (*_SCORES, *vectors)
     fitting = (
         name for name in (*preferred, *names) if name in names and (not task or _fits(task, seen, name))
@@ -145,11 +144,8 @@ def _likely_task(seen: Evidence, output: str, has_labels: bool) -> tuple[Task | 
         if values.ndim != 4:
             return None, False
         # A picture that is made of a picture has the input's channels, or three.
-        is_map = list(values.shape[2:]) == list(seen.input_shape[2:]) and width not in (
-            1,
-            3,
-            seen.input_shape[1],
-        )
+        is_picture = width in (1, 3, *seen.input_shape[1:2])
+        is_map = list(values.shape[2:]) == list(seen.input_shape[2:]) and not is_picture
         is_named = width > 1 and (output in _SCORES or (values.min() >= 0 and _are_ones(values.sum(1))))
         is_named |= has_labels or operator == LOG_SOFTMAX or (output == "logits" and bool(seen.config))
         return ("segmentation", not is_named) if is_named or is_map else (None, False)
@@ -171,21 +167,14 @@ def _likely_task(seen: Evidence, output: str, has_labels: bool) -> tuple[Task | 
 def _detector(seen: Evidence, labels: list[str] | None) -> Meaning:
     """DETR has one more score than classes, for no object. Its successors score each class by itself."""
     if "logits" not in seen.outputs:
-        if seen.listed_classes:
-            _check_count(labels, seen.listed_classes)
+        if classes := seen.listed_classes:
+            _check_count(labels, classes)
         elif labels and (highest := int(seen.outputs["0.labels"].max(initial=0))) >= len(labels):
             _check_count(labels, highest + 1)
-        return Meaning(
-            task="detection", output="0.scores", classes=seen.listed_classes, labels=labels or None
-        )
+        return Meaning(task="detection", output="0.scores", classes=classes, labels=labels or None)
     width, stated = seen.outputs["logits"].shape[-1], len(seen.config.get("id2label") or ())
     ending = seen.endings.get("logits", Ending()).operator
-    if (
-        not stated
-        and labels
-        and len(labels) == width
-        and re.fullmatch(r"(?i)_*(no.?object|background)_*", labels[-1])
-    ):
+    if not stated and labels and len(labels) == width and _NO_OBJECT.fullmatch(labels[-1]):
         labels = labels[:-1]
     is_alone = ending == SIGMOID or (ending != SOFTMAX and (stated or len(labels or ())) == width)
     classes = width if is_alone else width - 1

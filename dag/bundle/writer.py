@@ -85,17 +85,13 @@ def seal(folder: Path, graph: Graph, manifest: Manifest, programs: Mapping[str, 
         before = {node: index for index, node in enumerate(graph.predecessors(name))}
         node.args = [(before[producer], index) for producer, index in graph.args[name]]
     manifest.aliases = graph.aliases
-    paths = {
-        path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()
-    }
     new_layers = {node.file for node in manifest.nodes.values()} - manifest.files.keys()
-    manifest.files = {
-        file: (file != DAG and manifest.files.get(file))
-        or FileInfo(sha256=file_sha256(path), size_bytes=path.stat().st_size)
-        for file, path in paths.items()
-        if file != MANIFEST
-    }
-    for file, pieces in shared_pieces({file: paths[file] for file in new_layers if file}).items():
+    known, manifest.files = manifest.files, {}
+    for path in sorted(folder.rglob("*")):
+        if path.is_file() and (file := path.relative_to(folder).as_posix()) != MANIFEST:
+            info = known.get(file) or FileInfo(sha256=file_sha256(path), size_bytes=path.stat().st_size)
+            manifest.files[file] = info
+    for file, pieces in shared_pieces({file: folder / file for file in new_layers if file}).items():
         manifest.files[file].pieces = pieces
     identity = [manifest.weights_digest, graph.args, programs, manifest.signature.identity()]
     identity += [f"{name} {norm:.6g} {product:.6g}" for name, (norm, product) in manifest.other_state.items()]

@@ -19,13 +19,13 @@ from dag.bundle.grids import as_trained
 from dag.bundle.labels import Labels
 from dag.bundle.manifest import ONNX, Manifest
 from dag.bundle.reader import Bundle
-from dag.bundle.writer import layer_file, seal, staged
+from dag.bundle.writer import layer_file, seal, staged, write_example
 from dag.capture import probes
 from dag.capture.export import Intricate, Stateful, Traced, ValueBranch, trace
 from dag.capture.float32 import mark_float32
 from dag.capture.grouping import Grouping
 from dag.capture.history import check_history, forget_sizes
-from dag.capture.keywords import find_harmless_keywords, length_guards
+from dag.capture.keywords import find_harmless_keywords, limit_text_length
 from dag.capture.lowering import Lowered, lower
 from dag.capture.made_up import made_up
 from dag.capture.onnx_export import write_onnx
@@ -35,8 +35,8 @@ from dag.capture.stock import restore_stock_layers
 from dag.capture.verify import Case, Verifier, mismatch
 from dag.engines.onnxruntime import OnnxBackend
 from dag.graph.fields import check_fields, only_fields
-from dag.graph.nodes import INPUT
 from dag.graph.sizes import holds
+from dag.graph.structure import flatten
 from dag.privacy.leaks import record_leaks
 from dag.privacy.runs import captured_run
 from dag.pytorch import private
@@ -46,7 +46,7 @@ from dag.pytorch.meaning import meaning_of
 from dag.pytorch.modules import device_of, evaluating, weights_digest, weights_of
 from dag.pytorch.outline import outline_of
 from dag.pytorch.state import TensorsRead, other_state, preserved
-from dag.pytorch.tensors import to_tensors
+from dag.pytorch.tensors import dense_copy, to_array, to_tensors
 from dag.replay.build import write_replay_bundle
 from shared.errors import BadInput, BadOption, CaptureError, CutlineError, LayerFailed, Unusual, one_line
 from shared.media.preprocess import Preprocess
@@ -100,22 +100,14 @@ def build_bundle(
         torch.random.fork_rng(devices=[]),
         ExitStack() as borrowed,
     ):
-        example = [leaf.detach().cpu().clone(memory_format=torch.contiguous_format) for leaf in leaves]
-        for blank in (True, False):
-            if any(
-                map(nn.parameter.is_lazy, weights_of(model).values())
-            ):  # it has none before its first call
+        example = [dense_copy(leaf.cpu()) for leaf in leaves]
+        for blank in (True, False):  # a lazy module has no weights before its first call
+            if any(map(nn.parameter.is_lazy, weights_of(model).values())):
                 probes.try_model(model, signature, [leaf * 0 if blank else leaf for leaf in example])
         borrowed.enter_context(preserved(model))
         borrowed.enter_context(evaluating(model))
-        base = Manifest(
-            weights_digest="",
-            signature=signature,
-            nodes={},
-            preprocess=recipe.preprocess,
-            notes=list(recipe.notes),
-            outline=outline_of(model),
-        )
+        base = Manifest(weights_digest="", signature=signature, nodes={}, preprocess=recipe.preprocess)
+        base.notes, base.outline = list(recipe.notes), outline_of(model)
         case, stored = _run_example(model, base, example, recipe)
         try:
             with preserved(model, parameters=False):  # replay pickles the model, with whatever it remembers
@@ -124,8 +116,8 @@ def build_bundle(
             raise
         except CaptureError as error:
             recipe.on_step("Verifying cuts for replay")
-            _empty(folder)
-            write_replay_bundle(folder, model, base, case, stored, str(error), recipe.depth, recipe.code)
+            _start_afresh(folder, stored)
+            write_replay_bundle(folder, model, base, case, str(error), recipe.depth, recipe.code)
     return Prepared(out)
 
 
@@ -141,11 +133,11 @@ def _run_example(model: nn.Module, manifest: Manifest, example: Leaves, recipe: 
 
     try:
         with preserved(model, parameters=False):
-            whole = probes.whole_result(model, manifest.signature, example)
+            whole = probes.whole_result(model, signature, example)
             if outputs is not None:
                 check_fields(whole, outputs)
-                manifest.signature.outputs = list(outputs)
-            first = probes.kept_result(whole, manifest.signature)
+                signature.outputs = list(outputs)
+            first = probes.kept_result(whole, signature)
     except CutlineError:
         raise
     except Exception as error:
@@ -167,24 +159,22 @@ def _run_example(model: nn.Module, manifest: Manifest, example: Leaves, recipe: 
         stored = Case(leaves, probes.call_model(model, signature, leaves))
     manifest.weights_digest = weights_digest(model)
     manifest.hooks = hook_digests(model)
-    manifest.other_state = {
-        name: now for name, now in other_state(model, read).items() if before.get(name) == now
-    }
+    after = other_state(model, read)
+    manifest.other_state = {name: sketch for name, sketch in after.items() if before.get(name) == sketch}
     return Case(example, first), stored
 
 
 def _attempts(model: nn.Module, manifest: Manifest, example: Leaves) -> Iterator[tuple[Leaves, list[Axis]]]:
     """Inputs to trace, and their free axes: from the most general capture to the example's sizes alone."""
     wide = probes.widened(model, manifest.signature, example)
-    batch = probes.resized(
-        example, [[*w.shape[:1], *e.shape[1:]] for w, e in zip(wide, example, strict=True)]
-    )
+    batched = [[*w.shape[:1], *e.shape[1:]] for w, e in zip(wide, example, strict=True)]
     tried = []
-    for leaves, only in ((wide, None), (example, None), (batch, [0]), (example, [])):
-        attempt = (probes.shapes_of(leaves), probes.axes_of(leaves, only))
-        if attempt not in tried:
-            tried.append(attempt)
-            yield leaves, attempt[1]
+    for leaves, axes in ((wide, None), (example, None), (probes.resized(example, batched), 1), (example, 0)):
+        shapes = probes.shapes_of(leaves)
+        free = [(i, axis) for i, shape in enumerate(shapes) for axis, n in enumerate(shape[:axes]) if n > 1]
+        if (shapes, free) not in tried:
+            tried.append((shapes, free))
+            yield leaves, free
 
 
 def _write_captured(
@@ -194,14 +184,12 @@ def _write_captured(
     for leaves, free in _attempts(model, base, case.leaves):
         if intricate and any(axis > 1 for _, axis in free):
             continue
-        _empty(folder)
+        _start_afresh(folder, stored)
         try:
             recipe.on_step("Tracing")
-            stored.store(folder)
             forget_sizes(model, base.signature, case.leaves)
-            return _write_attempt(
-                folder, model, base, case, trace(model, base.signature, leaves, free), leaves, recipe
-            )
+            traced = trace(model, base.signature, leaves, free)
+            return _write_attempt(folder, model, base, case, traced, leaves, recipe)
         except (Stateful, ValueBranch):
             raise
         except (CaptureError, LayerFailed) as error:
@@ -219,8 +207,7 @@ def _write_attempt(
         children = private.own_modules(model.get_submodule(path))
         return bool(path) and children.keys() <= {"parametrizations"}
 
-    grouping = Grouping(traced, is_closed)
-    lowered = lower(grouping)
+    lowered = lower(Grouping(traced, is_closed))
     manifest = base.model_copy(update={"nodes": lowered.nodes}, deep=True)
     manifest.signature.guards, manifest.signature.result = traced.symbols.guards(), traced.result
     programs = {name: layer.program for name, layer in lowered.layers.items()}
@@ -228,14 +215,12 @@ def _write_attempt(
     recipe.on_step("Writing layers")
     (folder / "layers").mkdir()
     taken: set[str] = set()
-    layers = restore_stock_layers(model, lowered, leaves, probes.shapes_of(leaves))
-    mark_float32(layers, model, base.signature, grouping, lowered, leaves)
+    layers = restore_stock_layers(model, lowered, leaves)
+    mark_float32(layers, model, base.signature, lowered, leaves)
     for name, layer in layers.items():
         node = manifest.nodes[name]
-        node.file, node.weight_bytes = (
-            layer_file(name, taken),
-            sum(w.nbytes for w in weights_of(layer).values()),
-        )
+        node.file = layer_file(name, taken)
+        node.weight_bytes = sum(weight.nbytes for weight in weights_of(layer).values())
         torch.save(layer, folder / node.file)
     lowered.layers.clear()
     layers.clear()
@@ -244,7 +229,9 @@ def _write_attempt(
     recipe.on_step("Checking against the model")
     verifier = Verifier(bundle, model)
     verifier.check(case.leaves, traced.branches, lowered.keeps_batch)
-    _complete(bundle.manifest, model, case)
+    find_harmless_keywords(model, bundle.manifest.signature, case.leaves, case.expected)
+    limit_text_length(model, bundle.manifest.signature, case.leaves)
+    _stretch_photos_if_needed(bundle.manifest, probes.shapes_of(case.leaves))
 
     recipe.on_step("Measuring what each cut hides")
     record_leaks(bundle.manifest, bundle.graph, captured_run(bundle), case.leaves)
@@ -256,16 +243,10 @@ def _write_attempt(
     seal(folder, lowered.graph, bundle.manifest, programs)
 
 
-def _complete(manifest: Manifest, model: nn.Module, case: Case) -> None:
-    """With what a trace does not show: the keywords and the lengths that a call may have, and the photos' shapes."""
-    signature, shapes = manifest.signature, probes.shapes_of(case.leaves)
-    find_harmless_keywords(model, signature, case.leaves, case.expected)
-    for guard in length_guards(model, signature, case.leaves):
-        longer = [[shape[0], guard[-1] + 1] if shape == shapes[0] else shape for shape in shapes]
-        if all(holds(known, longer) for known in signature.guards):
-            signature.guards.append(guard)
+def _stretch_photos_if_needed(manifest: Manifest, shapes: list[list[int]]) -> None:
+    """Makes photos take the example's size, where the captured graph cannot take them in their own shapes."""
     if (preprocess := manifest.preprocess) and preprocess.aspect:
-        rank = len(manifest.nodes[INPUT].outputs[0].shape)
+        rank = len(shapes[0])
         for height, width in starmap(preprocess.resized, _PHOTO_SHAPES):
             taken = probes.shapes_with(manifest, shapes, {(0, rank - 2): height, (0, rank - 1): width})
             if not taken or taken[0][-2:] != [height, width]:
@@ -285,9 +266,7 @@ def _add_onnx(
         later_guards = traced.symbols.guards() + nonempty
         sealed = seal(bundle.folder, lowered.graph, bundle.manifest, programs)
         whole = OnnxBackend(sealed).unchecked_part(bundle.inputs, bundle.graph.outputs, "float32")
-    except (
-        Exception
-    ) as error:  # the exporter and the runtime fail in many ways, and the walker always remains
+    except Exception as error:  # the exporter and the runtime fail in many ways, and the walker remains
         return one_line(error).rstrip(".")
     # The export may assume more of the sizes than the trace did, such as the window of an adaptive pool.
     manifest, example = bundle.manifest, probes.shapes_of(cases[0].leaves)
@@ -306,6 +285,8 @@ def _add_onnx(
     return problem
 
 
-def _empty(folder: Path) -> None:
+def _start_afresh(folder: Path, stored: Case) -> None:
+    """Leaves nothing in the folder but the stored example."""
     shutil.rmtree(folder)
     folder.mkdir()
+    write_example(folder, map(to_array, stored.leaves), list(map(to_array, flatten(stored.expected)[0])))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import logging
 import re
+import traceback
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
@@ -18,8 +19,8 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import config as fx_config
 
-from dag.bundle.calls import unbind
 from dag.bundle.manifest import ModuleCall, Signature, When
+from dag.capture import probes
 from dag.capture.functional import functionalised
 from dag.capture.recurrent import WholeRecurrence
 from dag.capture.symbols import Symbols, questions_asked
@@ -76,14 +77,10 @@ class _Flat(nn.Module):
             if watched_guards and when == "out":
                 _check_tractable(leaves[0])
 
-        args, kwargs = unbind(signature, [leaf.clone() for leaf in leaves])
+        args, kwargs = probes.arguments(signature, leaves)
         casting = autocast(signature.autocast) if signature.autocast else nullcontext()
-        with (
-            watching(submodules(model).items(), mark),
-            WholeRecurrence(),
-            casting,
-            questions_asked() as asked,
-        ):
+        hooks = watching(submodules(model).items(), mark)
+        with hooks, WholeRecurrence(), casting, questions_asked() as asked:
             result = model(*args, **kwargs)
         outputs, found["result"] = flatten(only_fields(result, signature.outputs))
         found["marks"], found["asked"] = list(marks), asked
@@ -135,16 +132,13 @@ def trace(
     except Exception as error:  # the model's own code runs here, and may raise anything
         raise _explain(error) from error
 
-    outputs = []
-    for spec, node in zip(
-        program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True
-    ):
+    for spec in program.graph_signature.output_specs:
         if spec.kind != OutputKind.USER_OUTPUT:
             raise Stateful(
                 f"The model writes to {str(spec.target).removeprefix(ROOT + '.')!r} during a call, even in eval mode, "
                 "and a server keeps no state between calls. Pass that state in and out as a tensor."
             )
-        outputs.append(node)
+    outputs = list(program.graph.output_node().args[0])
     stored = {**program.state_dict, **program.constants}
     placeholders = program.graph.find_nodes(op="placeholder")
     weights = {
@@ -154,16 +148,8 @@ def trace(
     }
     count = len(outputs) - len(found["marks"])
     marks = dict(zip(outputs[count:], found["marks"], strict=True))
-    return Traced(
-        program,
-        symbols,
-        _user_inputs(program),
-        weights,
-        outputs[:count],
-        found["result"],
-        marks,
-        symbols.conditions(found["asked"]),
-    )
+    inputs, branches = _user_inputs(program), symbols.conditions(found["asked"])
+    return Traced(program, symbols, inputs, weights, outputs[:count], found["result"], marks, branches)
 
 
 class Stateful(CaptureError):
@@ -185,16 +171,11 @@ def _user_inputs(program: ExportedProgram) -> list[fx.Node]:
 
 def _explain(error: Exception) -> CaptureError:
     """Name the innermost module that was running, and the cause."""
-    where, frames = "the model", error.__traceback__
-    while frames:
-        owner = frames.tb_frame.f_locals.get("self")
-        if (
-            frames.tb_frame.f_code.co_name == "forward"
-            and isinstance(owner, nn.Module)
-            and not isinstance(owner, _Flat)
-        ):
-            where = f"{type(owner).__name__}.forward (line {frames.tb_lineno})"
-        frames = frames.tb_next
+    where = "the model"
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        owner = frame.f_locals.get("self")
+        if frame.f_code.co_name == "forward" and isinstance(owner, nn.Module) and type(owner) is not _Flat:
+            where = f"{type(owner).__name__}.forward (line {line})"
     if re.search("DataDependent|data-dependent", f"{type(error).__name__} {error}"):
         return ValueBranch(f"{where} branches on a tensor's value")
     return CaptureError(f"torch.export failed in {where}: {one_line(error)}")

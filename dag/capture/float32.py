@@ -7,7 +7,7 @@ So the model runs once more, and is told that autocast is on.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,10 +16,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dag.bundle.calls import unbind
 from dag.bundle.manifest import ModuleCall, Signature, When
-from dag.capture.grouping import Grouping
+from dag.capture import probes
 from dag.capture.lowering import Lowered
+from dag.devices import current_autocast
 from dag.pytorch.calls import autocast
 from dag.pytorch.modules import submodules, watching
 from dag.pytorch.private import tree_leaves
@@ -43,26 +43,16 @@ class _Watch(TorchFunctionMode):
         else:
             del self._paths[self._paths.index(call[0]) :]
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        lowered = all(
-            torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k).itemsize == 2 for k in _KINDS
-        )
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        halved = all(current_autocast(kind) in ("float16", "bfloat16") for kind in _KINDS)
         with autocast(self._captured_at):
             result = func(*args, **(kwargs or {}))
-        if not any(
-            isinstance(leaf, torch.Tensor) and leaf.is_floating_point() for leaf in tree_leaves(result)
-        ):
+        if not any(isinstance(one, torch.Tensor) and one.is_floating_point() for one in tree_leaves(result)):
             return result
         operands = tree_leaves((args, kwargs))
-        casts = (
-            func is torch.Tensor.float
-            or (
-                func in (torch.Tensor.to, torch.Tensor.type) and any(one is torch.float32 for one in operands)
-            )
-        ) and args[0].is_floating_point()
-        if casts or not lowered or any(map(self._needs_float32, operands)):
+        is_to = func in (torch.Tensor.to, torch.Tensor.type) and any(one is torch.float32 for one in operands)
+        casts = (func is torch.Tensor.float or is_to) and args[0].is_floating_point()
+        if casts or not halved or any(map(self._needs_float32, operands)):
             self.own.add(self._paths[-1])
             self.around.update(self._paths)
         if casts:  # a tensor of its own, so that other readers of the original do not count
@@ -77,16 +67,11 @@ class _Watch(TorchFunctionMode):
 
 
 def mark_float32(
-    layers: Mapping[str, Any],
-    model: nn.Module,
-    signature: Signature,
-    grouping: Grouping,
-    lowered: Lowered,
-    leaves: Sequence[Any],
+    layers: Mapping[str, Any], model: nn.Module, signature: Signature, lowered: Lowered, leaves: Sequence[Any]
 ) -> None:
     """Sets each layer's `float32_inputs`, which the walker reads."""
     watch, failed = _Watch(signature.autocast), False
-    args, kwargs = unbind(signature, [leaf.clone() for leaf in leaves])
+    args, kwargs = probes.arguments(signature, leaves)
     with ExitStack() as stack:
         for kind in _KINDS:
             stack.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
@@ -96,9 +81,8 @@ def mark_float32(
                 model(*args, **kwargs)
         except Exception:  # the model's own code may do anything under autocast, so none of it is rounded
             failed = True
-    for group in grouping.groups:
+    for group in lowered.groups:
         kept = failed or group.call[0] in (watch.around if group.closed else watch.own)
         dtypes = [lowered.nodes[node].outputs[index].dtype for node, index in lowered.graph.args[group.name]]
-        layers[group.name].float32_inputs = (
-            [i for i, dtype in enumerate(dtypes) if dtype == "float32"] if kept else None
-        )
+        wide = [index for index, dtype in enumerate(dtypes) if dtype == "float32"]
+        layers[group.name].float32_inputs = wide if kept else None

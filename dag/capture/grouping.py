@@ -94,11 +94,8 @@ class Grouping:
                 else:
                     del self._calls[self._calls.index((path, count)) :]
                     ends[f"{path}@{count}" if count else path] = last_varying
-            if (
-                node not in live
-                or node in self.varying
-                or (node.op == "placeholder" and node not in returned)
-            ):
+            is_weight = node.op == "placeholder" and node not in returned
+            if node not in live or node in self.varying or is_weight:
                 continue
             if node.op == "get_attr":
                 raise CaptureError("it uses torch.cond, a loop or another operator that holds a sub-graph")
@@ -114,10 +111,8 @@ class Grouping:
             if group.varying and group is self.groups[-1]:
                 last_varying = group.name
         # A container that is never called, such as a ModuleList, ends with its last child.
-        containers = {
-            name.rsplit(".", up)[0]: end for name, end in ends.items() for up in range(1, name.count(".") + 1)
-        }
-        self.aliases = {name: end for name, end in (containers | ends).items() if name not in self._taken}
+        blocks = {name.rsplit(".", up + 1)[0]: ends[name] for name in ends for up in range(name.count("."))}
+        self.aliases = {name: end for name, end in (blocks | ends).items() if name not in self._taken}
 
     def _group_for(self, node: fx.Node) -> Group:
         operands = list(self.operands(node))

@@ -30,25 +30,20 @@ def check_history(model: nn.Module, signature: Signature, example: Leaves, answe
     with preserved(model, parameters=False):
         before = _values(model)
         probes.try_model(model, signature, louder)
-        written = {
-            place: new for place, new in _values(model).items() if before.get(place, new)[1] is not new[1]
-        }
+        written = [place for place, new in _values(model).items() if before.get(place, new)[1] is not new[1]]
         for leaves, expected in ((example, (answer,)), (other, alone), (example, (answer,))):
             between = _values(model)
             got = probes.try_model(model, signature, leaves)
             if problem := expected and difference(expected, got, _STRICT if written else 1):
-                names = ", ".join(repr(f"{name}.{key}".lstrip(".")) for name, key in list(written)[:3])
+                names = ", ".join(repr(f"{name}.{key}".lstrip(".")) for name, key in written[:3])
                 raise Stateful(
                     f"The model gives two answers to one input even in eval mode ({problem}), so no split can match it. "
                     + (f"It keeps {names} between calls. " if names else "")
                     + "Pass its randomness or state in as a tensor."
                 )
             for place, (items, value) in _values(model).items():
-                if (
-                    type(value) is int
-                    and between.get(place, (None, None))[1] == value - 1
-                    and place in written
-                ):
+                has_counted = type(value) is int and between.get(place, (None, None))[1] == value - 1
+                if has_counted and place in written:
                     items[place[1]] = value + _MUCH_LATER
 
 

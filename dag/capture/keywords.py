@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import nn
 from dag.bundle.manifest import Neutral, Signature
 from dag.capture import probes
 from dag.capture.probes import Leaves
-from dag.graph.sizes import Expression
+from dag.graph.sizes import holds
 from dag.graph.structure import flatten, unflatten
 from dag.pytorch.calls import sign
 from dag.pytorch.compare import difference
@@ -36,9 +36,8 @@ class _Model:
         by_name = [name for name in named if name not in self._signature.arguments["keys"][:count]]
         if len(named) - len(by_name) < count:  # one that the example passed by position is left out
             count, by_name = 0, list(named)
-        changed, leaves = sign(
-            self._model, list(named.values())[:count], {name: named[name] for name in by_name}
-        )
+        args, kwargs = list(named.values())[:count], {name: named[name] for name in by_name}
+        changed, leaves = sign(self._model, args, kwargs)
         changed.autocast, changed.outputs = self._signature.autocast, self._signature.outputs
         return probes.try_model(self._model, changed, leaves)
 
@@ -97,14 +96,12 @@ def _find_neutral(
     if trial.gives(expected, call | {name: usual}):
         half = usual.clone()
         half[..., shape[-1] // 2 :] = 1 - _TENSORS[name]
-        ignored = trial.gives(expected, call | {name: half}) and trial.gives(
-            expected, call | {name: half.flip(-1)}
-        )
+        ignored = all(trial.gives(expected, call | {name: mask}) for mask in (half, half.flip(-1)))
         signature.neutrals[name] = Neutral(value=None if ignored else _TENSORS[name], axes=axes)
         signature.defaults.setdefault(name, [None])
 
 
-def length_guards(model: nn.Module, signature: Signature, example: Leaves) -> Iterator[Expression]:
+def limit_text_length(model: nn.Module, signature: Signature, example: Leaves) -> None:
     """A table of positions limits a text's length, which a trace does not show where the table is indexed."""
     most, first = getattr(getattr(model, "config", None), "max_position_embeddings", None), example[0]
     if not isinstance(most, int) or most > _MAX_TRIED_TOKENS or first.is_floating_point() or first.ndim != 2:
@@ -114,5 +111,8 @@ def length_guards(model: nn.Module, signature: Signature, example: Leaves) -> It
         shapes = [[1, length] if leaf.shape == first.shape else leaf.shape for leaf in example]
         return probes.try_model(model, signature, probes.resized(example, shapes)) is not None
 
-    if not takes(most + 1):  # RoBERTa's first two positions are reserved
-        yield from [["<=", ["dim", 0, 1], length] for length in filter(takes, (most, most - 2))][:1]
+    # RoBERTa's first two positions are reserved.
+    if not takes(most + 1) and (longest := next(filter(takes, (most, most - 2)), None)):
+        longer = [[len(leaf), longest + 1] if leaf.shape == first.shape else leaf.shape for leaf in example]
+        if all(holds(guard, longer) for guard in signature.guards):
+            signature.guards.append(["<=", ["dim", 0, 1], longest])

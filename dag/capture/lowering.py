@@ -11,12 +11,13 @@ from torch import fx
 
 from dag.bundle.manifest import NodeInfo, ValueInfo
 from dag.capture.grouping import Group, Grouping, op_name
-from dag.capture.privacy import exposing_nodes
 from dag.capture.recurrent import ATEN_NAMES
 from dag.graph.nodes import INPUT, OUTPUT, Graph, Value
 from dag.graph.sizes import dims_in
 from dag.layers import OpLayer, find_operator
+from dag.privacy.linear import MIXING
 from dag.pytorch import private
+from dag.pytorch.tensors import dense_copy
 from shared.arrays import dtype_name
 from shared.errors import CaptureError
 
@@ -26,6 +27,7 @@ _RENAMED = {
     "aten._unsafe_view.default": "aten.reshape.default",
     **ATEN_NAMES,
 }
+_COMBINING = ("add", "sub", "mul", "div")
 _READS_STORAGE = ("as_strided", "as_strided_copy", "as_strided_scatter")
 _NEEDS_CONTIGUOUS = ("aten.view.dtype", "aten.view_as_complex.default")
 
@@ -35,7 +37,7 @@ class Lowered:
     graph: Graph
     nodes: dict[str, NodeInfo]
     layers: dict[str, OpLayer]
-    whole_modules: dict[str, str]  # the layers that are one call of a module, and its path
+    groups: list[Group]
     traced_nodes: dict[str, list[fx.Node]]  # per layer, the traced node behind each output
     keeps_batch: bool  # no operation reduces over the first axis of the first input
 
@@ -43,14 +45,11 @@ class Lowered:
 def lower(grouping: Grouping) -> Lowered:
     traced = grouping.traced
     outputs = [grouping.source(node) for node in traced.outputs]
-    escaping = set(outputs)
-    for node, group in grouping.group_of.items():
-        escaping.update(
-            operand for operand in grouping.operands(node) if grouping.group_of.get(operand) is not group
-        )
-    results = {INPUT: traced.inputs} | {
-        g.name: [node for node in g.nodes if node in escaping] for g in grouping.groups
-    }
+    escaping, group_of = set(outputs), grouping.group_of
+    for node, group in group_of.items():
+        escaping.update(one for one in grouping.operands(node) if group_of.get(one) is not group)
+    results = {INPUT: traced.inputs}
+    results |= {group.name: [node for node in group.nodes if node in escaping] for group in grouping.groups}
     value_of = {node: (name, index) for name, nodes in results.items() for index, node in enumerate(nodes)}
 
     args: dict[str, list[Value]] = {INPUT: []}
@@ -61,15 +60,11 @@ def lower(grouping: Grouping) -> Lowered:
         layers[group.name] = program.layer(results[group.name])
     args[OUTPUT] = [value_of[node] for node in outputs]
 
-    exposing = exposing_nodes(grouping)
-    nodes = {
-        name: NodeInfo(
-            outputs=[_describe(grouping, node, node in exposing) for node in results.get(name, ())]
-        )
-        for name in args
-    }
-    whole = {group.name: group.call[0] for group in grouping.groups if group.closed}
-    return Lowered(Graph(args, grouping.aliases), nodes, layers, whole, results, _keeps_batch(grouping))
+    exposing = _exposing_nodes(grouping)
+    infos = {node: _describe(grouping, node, node in exposing) for node in value_of}
+    nodes = {name: NodeInfo(outputs=[infos[node] for node in results.get(name, ())]) for name in args}
+    graph = Graph(args, grouping.aliases)
+    return Lowered(graph, nodes, layers, grouping.groups, results, _keeps_batch(grouping))
 
 
 def _describe(grouping: Grouping, node: fx.Node, exposes_input: bool) -> ValueInfo:
@@ -77,9 +72,29 @@ def _describe(grouping: Grouping, node: fx.Node, exposes_input: bool) -> ValueIn
     if not isinstance(fake, torch.Tensor):
         return ValueInfo()
     shape = [grouping.traced.symbols.of(size) for size in fake.shape]
-    return ValueInfo(
-        dtype=dtype_name(fake.dtype), shape=shape, site=grouping.sites.get(node), exposes_input=exposes_input
-    )
+    site = grouping.sites.get(node)
+    return ValueInfo(dtype=dtype_name(fake.dtype), shape=shape, site=site, exposes_input=exposes_input)
+
+
+def _exposing_nodes(grouping: Grouping) -> set[fx.Node]:
+    """Returns the nodes whose values are still the input in another form, which `keep_input` never sends."""
+    exposing = set(grouping.traced.inputs)
+    for node in grouping.group_of:
+        operands, name = list(grouping.operands(node)), op_name(node)
+        others = [operand for operand in operands if operand not in exposing]
+        if len(others) == len(operands):
+            continue
+        mixed = others and MIXING.fullmatch(name)
+        # Subtracting a mean leaves the picture; adding a feature map of its size does not.
+        is_map = any(one in grouping.varying and _shape(one) == _shape(node) for one in others)
+        if not mixed and not (name in _COMBINING and is_map):
+            exposing.add(node)
+    return exposing
+
+
+def _shape(node: fx.Node) -> str:
+    """As text, because comparing symbolic sizes would add guards."""
+    return str(getattr(node.meta["val"], "shape", None))
 
 
 def _keeps_batch(grouping: Grouping) -> bool:
@@ -118,10 +133,7 @@ class _Program:
             if node.op == "call_function":
                 self._slot[node] = self._call(node)
         program = json.dumps({"steps": self._steps, "results": [self._slot[node] for node in results]})
-        stored = self._grouping.traced.weights
-        return OpLayer(
-            program, [stored[n].detach().clone(memory_format=torch.contiguous_format) for n in self._weights]
-        )
+        return OpLayer(program, [dense_copy(self._grouping.traced.weights[node]) for node in self._weights])
 
     def _step(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> int:
         self._steps.append([name, args, kwargs])
@@ -144,11 +156,8 @@ class _Program:
             if not base.is_contiguous() or base.storage_offset() != 0:
                 raise CaptureError(f"the layer {self._group.name!r} reads a tensor's storage with as_strided")
         if op_name(node) in _READS_STORAGE or name in _NEEDS_CONTIGUOUS:
-            args[0] = {
-                "slot": self._step(
-                    "aten.clone.default", args[:1], {"memory_format": {"torch": "contiguous_format"}}
-                )
-            }
+            dense = {"memory_format": self._argument(torch.contiguous_format)}
+            args[0] = {"slot": self._step("aten.clone.default", args[:1], dense)}
         return self._step(name, args, {key: self._argument(value) for key, value in node.kwargs.items()})
 
     def _argument(self, value: Any) -> Any:

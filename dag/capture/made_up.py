@@ -6,7 +6,7 @@ It keeps the real one's shapes and dtypes, each tensor's sign and power of two, 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ from dag.capture import probes
 from dag.capture.probes import Leaves
 from dag.graph.structure import flatten
 from dag.profiling.codecs import measure
-from dag.pytorch.modules import submodules, watching
 from dag.pytorch.state import preserved
 from dag.pytorch.tensors import to_array
 from shared.errors import BadInput
@@ -31,9 +30,7 @@ _REFUSED, _DIFFERS, _ALIKE = range(3)
 def made_up(model: nn.Module, manifest: Manifest, real: Leaves) -> list[torch.Tensor]:
     """Inputs that the model takes. Where any do, they take the real ones' path through it, and give numbers."""
     config, generator = manifest.outline.config or {}, torch.Generator().manual_seed(0)
-    special = [
-        one for key, one in config.items() if key.endswith(("token_id", "token_index")) and type(one) is int
-    ]
+    special = [n for key, n in config.items() if key.endswith(("token_id", "token_index")) and type(n) is int]
     wanted = _behaviour(model, manifest, real)
 
     def fit(leaves: Leaves) -> int:
@@ -62,21 +59,11 @@ def made_up(model: nn.Module, manifest: Manifest, real: Leaves) -> list[torch.Te
 
 def _behaviour(model: nn.Module, manifest: Manifest, leaves: Leaves) -> Any:
     """The modules that run, the result's structure, and whether it has a NaN. None if the model refuses."""
-    calls = []
-    with (
-        preserved(model, parameters=False),
-        watching(submodules(model).items(), lambda call, *_: calls.append(call)),
-    ):
-        result = probes.try_model(model, manifest.signature, leaves)
-    if result is None:
-        with preserved(model, parameters=False):  # it may have been the hooks that failed
-            result = probes.try_model(model, manifest.signature, leaves)
+    with preserved(model, parameters=False):
+        result, calls = probes.try_watched(model, manifest.signature, leaves, lambda _: None)
     tensors, structure = flatten(result)
-    return result and (
-        calls,
-        structure,
-        any(t.is_floating_point() and t.to_dense().isnan().any() for t in tensors),
-    )
+    has_nan = any(one.is_floating_point() and one.to_dense().isnan().any() for one in tensors)
+    return result and (list(calls), structure, has_nan)
 
 
 def _holds_sizes(leaf: torch.Tensor, leaves: Leaves) -> bool:
@@ -85,9 +72,7 @@ def _holds_sizes(leaf: torch.Tensor, leaves: Leaves) -> bool:
     return not leaf.is_floating_point() and leaf.numel() <= _MOST_SIZES and bool((leaf <= largest).all())
 
 
-def _stand_ins(
-    leaf: torch.Tensor, special: Collection[int], generator: torch.Generator
-) -> Iterator[torch.Tensor]:
+def _stand_ins(leaf: torch.Tensor, special: list[int], generator: torch.Generator) -> Iterator[torch.Tensor]:
     """The most lifelike first."""
     values = (leaf.dequantize() if leaf.is_quantized else leaf.real if leaf.is_complex() else leaf).double()
     noise = torch.rand(leaf.shape, generator=generator, dtype=torch.float64)
@@ -95,13 +80,10 @@ def _stand_ins(
     # No more than the largest real value, so that an id or a coordinate stays in range.
     high = 2.0 ** math.floor(math.log2(sizes.max())) if sizes.any() else 1.0
     low = -high if (values < 0).any() else 0
+    has_levels = leaf.is_floating_point() or leaf.dtype == torch.uint8
     if ((values == 0) | (values == 1) | (values <= _MASKED)).all():
         likely = [torch.full_like(noise, leaf.numel() > 1 and bool((values == 1).double().mean() >= 0.5))]
-    elif (
-        leaf.ndim >= 3
-        and min(leaf.shape[-2:]) > 5
-        and (leaf.is_floating_point() or leaf.dtype == torch.uint8)
-    ):
+    elif has_levels and leaf.ndim >= 3 and min(leaf.shape[-2:]) > 5:
         likely = [picture := _picture(leaf, low, high, generator), high + low - picture]
     elif leaf.is_floating_point() or leaf.is_complex() or leaf.is_quantized:
         spread = low + (high - low) * noise

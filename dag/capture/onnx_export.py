@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import onnx_ir as ir
@@ -21,7 +22,7 @@ from dag.bundle.storages import offsets_by_digest
 from dag.capture.export import Traced, quietly
 from dag.capture.lowering import Lowered
 from dag.capture.onnx_operators import untrusted
-from dag.capture.onnx_rewrites import rewrite
+from dag.capture.onnx_rewrites import become, rewrite
 from dag.capture.onnx_translations import TRANSLATIONS
 from dag.capture.recurrent import ATEN_NAMES
 from dag.graph.nodes import INPUT, Value
@@ -36,26 +37,18 @@ _INLINE_BYTES = 256  # ONNX Runtime's shape inference needs small constants in t
 def write_onnx(bundle: Bundle, traced: Traced, lowered: Lowered) -> None:
     """Changes `traced`, which is of no further use."""
     _check_suitable(bundle, traced)
-    values = [
-        (node, index)
-        for node, outputs in lowered.traced_nodes.items()
-        if node != INPUT
-        for index in range(len(outputs))
-    ]
-    model = export_values(traced, [lowered.traced_nodes[node][index] for node, index in values])
+    nodes = lowered.traced_nodes
+    values = [(layer, index) for layer in nodes if layer != INPUT for index in range(len(nodes[layer]))]
+    model = export_values(traced, [nodes[layer][index] for layer, index in values])
     graph = model.graph
     named = dict(zip([*bundle.inputs, *values], [*graph.inputs, *graph.outputs], strict=True))
     graph.outputs.clear()
     sizes = _feed_shapes(graph, bundle, named)
     users = _assign_layers(graph, bundle, named, set(sizes))
     homes = _point_at_layer_files(graph, bundle, users)
-    names = {
-        node: [named[node, i].name for i in range(len(outputs))]
-        for node, outputs in lowered.traced_nodes.items()
-    }
-    model.doc_string = json.dumps(
-        {"values": names, "sizes": {v.name: size for v, size in sizes.items()}, "homes": homes}
-    )
+    names = {layer: [named[layer, index].name for index in range(len(nodes[layer]))] for layer in nodes}
+    fed = {value.name: size for value, size in sizes.items()}
+    model.doc_string = json.dumps({"values": names, "sizes": fed, "homes": homes})
     graph.outputs.extend(dict.fromkeys(named[value] for value in bundle.graph.outputs))
     proto = ir.to_proto(model)
     del proto.graph.value_info[:], proto.graph.metadata_props[:]
@@ -116,20 +109,13 @@ def _feed_shapes(graph: ir.Graph, bundle: Bundle, named: dict[Value, ir.Value]) 
                 start, end = node.attributes.get_int("start", 0), node.attributes.get_int("end", None)
                 sizes = bundle.info(value).shape[start:end]
                 if all(isinstance(size, int) for size in sizes):
-                    node.op_type = "Constant"
-                    node.attributes.clear()
-                    node.attributes["value"] = ir.AttrTensor(
-                        "value", ir.tensor(sizes, dtype=ir.DataType.INT64)
-                    )
-                    node.resize_inputs(0)
+                    become(node, "Constant", value=ir.tensor(sizes, dtype=ir.DataType.INT64))
                     continue
                 key = json.dumps(sizes)
                 if key not in fed:
                     fed[key] = ir.val(f"size{len(fed)}", ir.DataType.INT64, [len(sizes)])
                     graph.inputs.append(fed[key])
-                node.op_type = "Identity"
-                node.attributes.clear()
-                node.replace_input_with(0, fed[key])
+                become(node, "Identity", fed[key])
     return {tensor: json.loads(key) for key, tensor in fed.items()}
 
 
@@ -152,7 +138,7 @@ def _assign_layers(
     users: dict[ir.Value, list[str]] = {}
     kept: set[ir.Node] = set()
     for layer, position in bundle.graph.position.items():
-        own = {named[layer, index] for index in range(len(bundle.manifest.nodes[layer].outputs))}
+        own = [named[layer, index] for index in range(len(bundle.manifest.nodes[layer].outputs))]
         seen = {named[value] for value in bundle.graph.args[layer]} | sizes
         pending = [] if layer == INPUT else list(own)
         while pending:
@@ -181,7 +167,7 @@ def _point_at_layer_files(
     graph: ir.Graph, bundle: Bundle, users: dict[ir.Value, list[str]]
 ) -> dict[str, dict[str, int]]:
     homes: dict[str, dict[str, int]] = {}
-    storages: dict[str, dict[str, int]] = {}
+    offsets = cache(lambda layer: offsets_by_digest(bundle.path(*bundle.layer_files([layer])), _INLINE_BYTES))
     for name, weight in list(graph.initializers.items()):
         tensor = weight.const_value
         if weight not in users or tensor is None:
@@ -191,13 +177,7 @@ def _point_at_layer_files(
         if tensor.nbytes <= _INLINE_BYTES:
             continue
         digest = hashlib.sha256(tensor.tobytes()).hexdigest()
-        for layer in users[weight]:
-            if layer not in storages:
-                storages[layer] = offsets_by_digest(
-                    bundle.path(bundle.layer_files([layer])[0]), _INLINE_BYTES
-                )
-        found = {layer: storages[layer][digest] for layer in users[weight] if digest in storages[layer]}
-        if found:
+        if found := {layer: offsets(layer)[digest] for layer in users[weight] if digest in offsets(layer)}:
             homes[name] = found
             layer, offset = next(iter(found.items()))
             file = bundle.layer_files([layer])[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,21 @@ def rewrite(graph: ir.Graph) -> None:
             rules[node.op_type](node)
 
 
+def become(node: ir.Node, op_type: str, *operands: ir.Value | None, **attributes: Any) -> None:
+    """Turns a node into another operator in place, so that its output keeps its name and its users."""
+    node.op_type = op_type
+    node.attributes.clear()
+    node.attributes.update({one.name: one for one in ir.convenience.convert_attributes(attributes)})
+    node.resize_inputs(len(operands))
+    for position, operand in enumerate(operands):
+        node.replace_input_with(position, operand)
+
+
+def _insert(before: Any, op_type: str, *operands: ir.Value | None, **attributes: Any) -> ir.Value:
+    before.graph.insert_before(before, node := ir.node(op_type, operands, attributes))
+    return node.outputs[0]
+
+
 def _source(node: ir.Node | None, position: int, op_type: str) -> ir.Node | None:
     """The node that makes one of `node`'s operands, if it is an `op_type`."""
     operand = node.inputs[position] if node is not None and position < len(node.inputs) else None
@@ -38,9 +54,7 @@ def _plain_cast(node: ir.Node) -> None:
     """CastLike ties a constant to an activation, which stops batch norm from fusing and spoils slices."""
     like = node.inputs[1]
     if like is not None and like.dtype is not None:
-        node.op_type = "Cast"
-        node.attributes["to"] = ir.AttrInt64("to", int(like.dtype))
-        node.resize_inputs(1)
+        become(node, "Cast", node.inputs[0], to=int(like.dtype))
 
 
 def _drop_made_up_bias(node: ir.Node) -> None:
@@ -52,25 +66,14 @@ def _drop_made_up_bias(node: ir.Node) -> None:
 def _exact_integer_sum(node: ir.Node) -> None:
     """ONNX Runtime adds int64 up as float64, so the high and the low bits are added apart."""
     values, *axes = node.inputs
-    if values is None or node.graph is None or ir.DataType.INT64 not in (values.dtype, node.outputs[0].dtype):
+    if values is None or ir.DataType.INT64 not in (values.dtype, node.outputs[0].dtype):
         return
-    made: list[ir.Node] = []
-
-    def add(op_type: str, *operands: ir.Value | None, **attributes: Any) -> ir.Value:
-        made.append(ir.node(op_type, operands, attributes))
-        return made[-1].outputs[0]
-
+    add = partial(_insert, node)
     unit = add("Constant", value_int=2**32)
     high = add("Div", values, unit)
     parts = high, add("Sub", values, add("Mul", high, unit))
     high_sum, low_sum = (add("ReduceSum", part, *axes, **node.attributes) for part in parts)
-    operands = add("Mul", high_sum, unit), low_sum
-    node.graph.insert_before(node, made)
-    node.op_type = "Add"
-    node.attributes.clear()
-    node.resize_inputs(2)
-    for position, operand in enumerate(operands):
-        node.replace_input_with(position, operand)
+    become(node, "Add", add("Mul", high_sum, unit), low_sum)
 
 
 def _fusable_gelu(node: ir.Node) -> None:
@@ -80,10 +83,9 @@ def _fusable_gelu(node: ir.Node) -> None:
     if halving is None or division is None or division.inputs[0] is not node.inputs[0]:
         return
     if len(halving.outputs[0].uses()) == 1 and not halving.outputs[0].is_graph_output():
-        x, half = node.inputs[0], halving.inputs[0]
-        halving.replace_input_with(0, x)
-        node.replace_input_with(0, halving.outputs[0])
-        node.replace_input_with(1, half)
+        half = halving.inputs[0]
+        halving.replace_input_with(0, node.inputs[0])
+        become(node, "Mul", halving.outputs[0], half)
 
 
 def _masked_rows(softmax: ir.Node) -> None:
@@ -100,34 +102,26 @@ def _masked_rows(softmax: ir.Node) -> None:
     if weights.is_graph_output() or bias.outputs[0].is_graph_output() or guard.outputs[0].is_graph_output():
         return  # the model's own operators, not the inside of one
     fill = ir.convenience.get_const_tensor(bias.inputs[2])  # type: ignore[arg-type]
-    if fill is None or not np.isfinite(fill.numpy()).all() or softmax.graph is None:
+    if fill is None or not np.isfinite(fill.numpy()).all():
         return
-    last = ir.node("Constant", [], {"value_ints": [-1]})
-    highest = ir.node("ReduceMax", [*bias.outputs, *last.outputs])
-    sees = ir.node("Greater", [*highest.outputs, bias.inputs[2]])
-    factor = ir.node("Cast", sees.outputs, {"to": int(fill.dtype)})
-    softmax.graph.insert_before(guard, [last, highest, sees, factor])
-    guard.op_type = "Mul"
-    guard.resize_inputs(2)
-    guard.replace_input_with(0, weights)
-    guard.replace_input_with(1, factor.outputs[0])
+    add = partial(_insert, guard)
+    highest = add("ReduceMax", *bias.outputs, add("Constant", value_ints=[-1]))
+    become(guard, "Mul", weights, add("Cast", add("Greater", highest, bias.inputs[2]), to=int(fill.dtype)))
 
 
 def _rows_of_minus_infinity(product: ir.Node) -> None:
     """The same for a mask of floats, where the exporter leaves such a query the NaNs of its softmax."""
     softmax = _source(product, 0, "Softmax")
     biased = _source(softmax, 0, "Add")
-    if softmax is None or biased is None or product.graph is None:
+    if softmax is None or biased is None:
         return
     if "aten.scaled_dot_product_attention" not in _operator_of(softmax):
         return  # a softmax of the model's own gives NaNs in torch too
     mask = biased.inputs[1]
     if mask is None or mask.dtype is None or _operator_of(mask.producer()) == _operator_of(softmax):
         return  # the exporter's own causal mask, which hides no whole row
-    last = ir.node("Constant", [], {"value_ints": [-1]})
-    lowest, zero = (ir.node("Constant", [], {"value": ir.tensor(x, mask.dtype)}) for x in (-np.inf, 0.0))
-    highest = ir.node("ReduceMax", [mask, *last.outputs])
-    blind = ir.node("Equal", [*highest.outputs, *lowest.outputs])
-    weights = ir.node("Where", [*blind.outputs, *zero.outputs, *softmax.outputs])
-    product.graph.insert_before(product, [last, lowest, zero, highest, blind, weights])
-    product.replace_input_with(0, weights.outputs[0])
+    add = partial(_insert, product)
+    last = add("Constant", value_ints=[-1])
+    lowest, zero = (add("Constant", value=ir.tensor(number, mask.dtype)) for number in (-np.inf, 0.0))
+    is_blind = add("Equal", add("ReduceMax", mask, last), lowest)
+    product.replace_input_with(0, add("Where", is_blind, zero, *softmax.outputs))

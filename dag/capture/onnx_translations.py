@@ -55,10 +55,9 @@ def _divide(self: Any, other: Any, rounding_mode: str | None = "floor") -> Any:
     if rounding_mode == "trunc":
         return op.Where(op.Less(quotient, zero), op.Ceil(quotient), op.Floor(quotient))
     rest, further = _rest(a, b, zero, is_float)
-    whole = (
-        op.Where(op.Equal(b, zero), quotient, op.Round(op.Div(op.Sub(a, rest), b))) if is_float else quotient
-    )
-    return op.Sub(whole, op.Cast(further, to=b.dtype))
+    if is_float:
+        quotient = op.Where(op.Equal(b, zero), quotient, op.Round(op.Div(op.Sub(a, rest), b)))
+    return op.Sub(quotient, op.Cast(further, to=b.dtype))
 
 
 def _remainder(self: Any, other: Any) -> Any:

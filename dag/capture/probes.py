@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from dag.bundle.calls import check_shapes, unbind
-from dag.bundle.manifest import Manifest, Signature
+from dag.bundle.calls import Arguments, check_shapes, unbind
+from dag.bundle.manifest import Manifest, ModuleCall, Signature, When
 from dag.graph.fields import only_fields
-from dag.graph.nodes import INPUT
 from dag.graph.sizes import Expression, Shapes, evaluate, holds
 from dag.graph.structure import flatten, unflatten
-from dag.pytorch.modules import evaluating
+from dag.pytorch.modules import evaluating, submodules, watching
 from shared.errors import BadInput
 
 Axis = tuple[int, int]  # an input, and one of its axes
@@ -26,8 +25,13 @@ def shapes_of(leaves: Leaves) -> list[list[int]]:
     return [list(leaf.shape) for leaf in leaves]
 
 
+def arguments(signature: Signature, leaves: Leaves) -> Arguments:
+    """Returns a call made of copies of the leaves, since a model may write to its inputs."""
+    return unbind(signature, [leaf.clone() for leaf in leaves])
+
+
 def whole_result(model: nn.Module, signature: Signature, leaves: Leaves) -> Any:
-    args, kwargs = unbind(signature, [leaf.clone() for leaf in leaves])
+    args, kwargs = arguments(signature, leaves)
     with evaluating(model, signature.autocast), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return model(*args, **kwargs)
@@ -49,6 +53,17 @@ def try_model(model: nn.Module, signature: Signature, leaves: Leaves) -> tuple[A
         return (call_model(model, signature, leaves),)
     except Exception:
         return None
+
+
+def try_watched(
+    model: nn.Module, signature: Signature, leaves: Leaves, note: Callable[[Any], Any]
+) -> tuple[tuple[Any] | None, dict[tuple[ModuleCall, When], Any]]:
+    """Does what `try_model` does, and also returns the `note` of each module call's arguments and result."""
+    notes, modules = {}, submodules(model).items()
+    with watching(modules, lambda call, when, seen: notes.update({(call, when): note(seen)})):
+        if result := try_model(model, signature, leaves):
+            return result, notes
+    return try_model(model, signature, leaves), {}  # it may have been the hooks that failed
 
 
 def resized(leaves: Leaves, shapes: Shapes) -> list[torch.Tensor]:
@@ -89,22 +104,15 @@ def widened(model: nn.Module, signature: Signature, leaves: Leaves) -> list[torc
     """The example with each axis of size 1 doubled where the model allows, since export fixes such axes."""
     wide = list(leaves)
     for axis in range(max((leaf.ndim for leaf in leaves), default=0)):
-        shapes = [
-            [2 if (i, size) == (axis, 1) else size for i, size in enumerate(leaf.shape)] for leaf in wide
-        ]
+        shapes = [[2 if (i, n) == (axis, 1) else n for i, n in enumerate(leaf.shape)] for leaf in wide]
         if shapes != shapes_of(wide) and try_model(model, signature, resized(wide, shapes)):
             wide = resized(wide, shapes)
     return wide
 
 
 def free_axes(manifest: Manifest) -> list[Axis]:
-    infos = manifest.nodes[INPUT].outputs
-    return [
-        (i, axis)
-        for i, info in enumerate(infos)
-        for axis, size in enumerate(info.shape)
-        if size == ["dim", i, axis]
-    ]
+    shapes = enumerate(info.shape for info in manifest.inputs)
+    return [(i, axis) for i, shape in shapes for axis, size in enumerate(shape) if size == ["dim", i, axis]]
 
 
 def shapes_with(manifest: Manifest, base: Shapes, sizes: dict[Axis, int]) -> list[list[int]] | None:
@@ -136,10 +144,8 @@ def admitting_ones(guards: Sequence[Expression], shapes: Shapes) -> list[Express
 
 def following(manifest: Manifest, base: Shapes, sizes: dict[Axis, int]) -> list[list[int]]:
     """`base` with some free axes changed, and the axes that depend on them following."""
-    changed = [
-        [sizes.get((i, axis), size) for axis, size in enumerate(shape)] for i, shape in enumerate(base)
-    ]
-    return [[evaluate(size, changed) for size in info.shape] for info in manifest.nodes[INPUT].outputs]
+    changed = [[sizes.get((i, axis), n) for axis, n in enumerate(shape)] for i, shape in enumerate(base)]
+    return [[evaluate(size, changed) for size in info.shape] for info in manifest.inputs]
 
 
 def other_shapes(manifest: Manifest, base: Shapes) -> Iterator[list[list[int]]]:
@@ -157,13 +163,3 @@ def other_shapes(manifest: Manifest, base: Shapes) -> Iterator[list[list[int]]]:
                     break
         if sizes and (shapes := shapes_with(manifest, base, sizes)):
             yield shapes
-
-
-def axes_of(leaves: Leaves, only: Collection[int] | None = None) -> list[Axis]:
-    """The axes that export may leave free."""
-    return [
-        (index, axis)
-        for index, leaf in enumerate(leaves)
-        for axis, size in enumerate(leaf.shape)
-        if size > 1 and (only is None or axis in only)
-    ]

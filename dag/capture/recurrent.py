@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -31,9 +30,7 @@ _STAND_INS = {getattr(torch, kind): getattr(torch.ops.cutline, kind) for kind in
 
 
 class WholeRecurrence(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # The overload for packed sequences has its list of weights one place later.
         if func in _STAND_INS and isinstance(args[3], bool):
             func = _STAND_INS[func]

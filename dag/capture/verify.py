@@ -3,43 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from dag.bundle.calls import has_shape
-from dag.bundle.manifest import ModuleCall, Site, When
 from dag.bundle.reader import Bundle
-from dag.bundle.writer import write_example
 from dag.capture import probes
 from dag.capture.probes import Leaves, shapes_of
 from dag.engines.backend import Part
 from dag.engines.walker import WalkerBackend
 from dag.graph.nodes import INPUT, Value
 from dag.graph.sizes import Expression, Shapes
-from dag.graph.structure import flatten, tensors_in, unflatten
+from dag.graph.structure import tensors_in, unflatten
 from dag.profiling.codecs import measure
 from dag.pytorch.compare import difference, leaf_difference
-from dag.pytorch.modules import submodules, watching
 from dag.pytorch.tensors import to_array
 from shared.errors import CaptureError, LayerFailed
 
+_BATCH = ["dim", 0, 0]
 
-@dataclass
-class Case:
+
+class Case(NamedTuple):
     """An input, and the original model's answer to it."""
 
     leaves: Leaves
     expected: Any
 
-    def store(self, folder: Path) -> None:
-        write_example(folder, map(to_array, self.leaves), list(map(to_array, flatten(self.expected)[0])))
 
-
-def sample_of(tensor: torch.Tensor) -> torch.Tensor:
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
     """Evenly spread elements: enough to tell two tensors apart without keeping them."""
     flat = tensor.detach().to_dense().reshape(-1)
     return flat[:: len(flat) // 512 | 1].clone()
@@ -99,14 +92,10 @@ class Verifier:
             peers = [(i, a) for i, a in free if a == axis and base[i][a] == base[index][axis]]
             together = len(peers) > 1 and try_ones(peers)
             if try_ones([(index, axis)]) is False:
-                guard, all_ones = (
-                    ["!=", ["dim", index, axis], 1],
-                    [["==", ["dim", *peer], 1] for peer in peers],
-                )
-                signature.guards = [
-                    *signature.guards,
-                    ["or", guard, ["and", *all_ones]] if together else guard,
-                ]
+                guard: Expression = ["!=", ["dim", index, axis], 1]
+                if together:
+                    guard = ["or", guard, ["and", *(["==", ["dim", *peer], 1] for peer in peers)]]
+                signature.guards = [*signature.guards, guard]
         if keeps_batch:
             self._find_independent_rows(example)
 
@@ -118,18 +107,11 @@ class Verifier:
 
     def _run(self, leaves: Leaves, is_example: bool = False) -> str | None:
         """Compare one call. A hook site that does not show its value in the real model is forgotten."""
-        seen: dict[Site, tuple[torch.Size, torch.Tensor]] = {}
 
-        def record(call: ModuleCall, when: When, value: Any) -> None:
-            for index, tensor in enumerate(tensors_in(value)):
-                if not tensor.is_nested:
-                    seen[(*call, when, index)] = tensor.shape, sample_of(tensor)
+        def note(value: Any) -> dict[int, tuple[torch.Size, torch.Tensor]]:
+            return {i: (t.shape, _sample(t)) for i, t in enumerate(tensors_in(value)) if not t.is_nested}
 
-        with watching(submodules(self._model).items(), record):
-            result = probes.try_model(self._model, self._manifest.signature, leaves)
-        if result is None:
-            seen.clear()  # it may have been the hooks that failed, and then the comparison must still be made
-            result = probes.try_model(self._model, self._manifest.signature, leaves)
+        result, seen = probes.try_watched(self._model, self._manifest.signature, leaves, note)
         if result is None:
             return "the model now refuses its own example" if is_example else None
         shapes = shapes_of(leaves)
@@ -138,9 +120,9 @@ class Verifier:
             for info, value in zip(self._manifest.nodes[node].outputs, values, strict=True):
                 if info.dtype and not has_shape(info, value.shape, shapes):
                     raise LayerFailed(f"the layer {node!r} gave the unexpected shape {tuple(value.shape)}")
-                if info.site:
-                    shape, sample = seen.get(info.site, (None, None))
-                    if shape != value.shape or leaf_difference([sample], [sample_of(value)], slack=5):
+                if site := info.site:
+                    shape, sample = seen.get((site[:2], site[2]), {}).get(site[3], (None, None))
+                    if shape != value.shape or leaf_difference([sample], [_sample(value)], slack=5):
                         info.site = None
                 if is_example:
                     measure(info, to_array(value))
@@ -154,14 +136,9 @@ class Verifier:
 
     def _find_independent_rows(self, example: Leaves) -> None:
         """Mark the values whose rows are the same in a batch as alone, which the server needs for batching."""
-        batch = ["dim", 0, 0]
         shapes = probes.shapes_with(self._manifest, shapes_of(example), {(0, 0): 2})
         single = probes.shapes_with(self._manifest, shapes_of(example), {(0, 0): 1})
-        if (
-            not shapes
-            or not single
-            or any(self._bundle.info(v).shape[:1] != [batch] for v in self._bundle.inputs)
-        ):
+        if not (shapes and single and all(info.shape[:1] == [_BATCH] for info in self._manifest.inputs)):
             return
         rows = [probes.varied(probes.resized(example, single), seed) for seed in (3, 4)]
         rows[1] = [leaf * 1.5 if leaf.is_floating_point() else leaf for leaf in rows[1]]
@@ -177,11 +154,9 @@ class Verifier:
         samples = {}
 
         def observe(node: str, values: Sequence[Any]) -> None:
-            for index, (info, value) in enumerate(
-                zip(self._manifest.nodes[node].outputs, values, strict=True)
-            ):
-                if info.shape[:1] == [["dim", 0, 0]] and None not in info.shape:
-                    samples[node, index] = [sample_of(row) for row in value]
+            for index, info in enumerate(self._manifest.nodes[node].outputs):
+                if info.shape[:1] == [_BATCH] and None not in info.shape:
+                    samples[node, index] = [_sample(row) for row in values[index]]
 
         observe(INPUT, leaves)
         self._walker(leaves, shapes_of(leaves), observe)

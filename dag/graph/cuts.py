@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from dag.graph.nodes import INPUT, OUTPUT, Graph, Value
 from shared.errors import UnknownCut, suggest
 
+_WANTED_CUTS = 8
+
 
 @dataclass(frozen=True)
 class Cut:
@@ -32,20 +34,18 @@ def cut_names(graph: Graph) -> list[str]:
     return [INPUT, *graph.layers[:-1], OUTPUT]
 
 
-def block_cuts(graph: Graph, at_least: int = 8) -> list[str]:
-    """Both end cuts and the ends of the outermost blocks, opened until there are `at_least` cuts."""
+def block_cuts(graph: Graph) -> list[str]:
+    """Both end cuts and the ends of the outermost blocks, opened until there are eight cuts."""
     inner = set(graph.layers[:-1])
     names = [*graph.aliases, *(layer for layer in graph.layers if "@" not in layer)]
+    # A layer's own name is preferred to that of a Dropout or Identity behind it.
+    names.sort(key=lambda name: name not in inner)
     chosen: dict[str, str] = {}
     for depth in sorted({name.count(".") for name in names}):
-        if len(chosen) + 2 >= at_least:
+        if len(chosen) + 2 >= _WANTED_CUTS:
             break
-        # A layer's own name is preferred to that of a Dropout or Identity behind it.
-        for name in sorted(
-            (name for name in names if name.count(".") == depth), key=lambda n: n not in inner
-        ):
-            layer = graph.aliases.get(name, name)
-            if layer in inner:
+        for name in names:
+            if name.count(".") == depth and (layer := graph.aliases.get(name, name)) in inner:
                 chosen.setdefault(layer, name)
     return [INPUT, *(chosen[layer] for layer in graph.layers if layer in chosen), OUTPUT]
 
@@ -57,16 +57,12 @@ def make_cut(graph: Graph, layers: Iterable[str]) -> Cut:
     outputs = tuple(dict.fromkeys(graph.outputs))
     if name == OUTPUT:
         return Cut(name, name, device, (), outputs, ())
-    crossing = tuple(
-        value
-        for value in graph.values
-        if value[0] in device
-        and any(user != OUTPUT and user not in device for user in graph.consumers[value])
-    )
+    served = set(graph.layers) - device
+    made = (value for value in graph.values if value[0] in device)
+    crossing = tuple(value for value in made if not served.isdisjoint(graph.consumers[value]))
     kept = tuple(value for value in outputs if value[0] in device)
-    return Cut(
-        name, name, device, crossing, kept, tuple(value for value in outputs if value[0] not in device)
-    )
+    returned = tuple(value for value in outputs if value[0] not in device)
+    return Cut(name, name, device, crossing, kept, returned)
 
 
 def _canonical_name(graph: Graph, device: Collection[str]) -> str:

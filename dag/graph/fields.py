@@ -43,9 +43,8 @@ def only_fields(result: Any, wanted: Collection[str] | None) -> Any:
         return [only_fields(item, wanted) for item in result]
     kind: Any = type(result)
     if isinstance(result, tuple | list):
-        items = [
-            item if name in wanted else None for name, item in zip(_field_names(result), result, strict=True)
-        ]
+        fields = zip(_field_names(result), result, strict=True)
+        items = [item if name in wanted else None for name, item in fields]
         return kind(*items) if hasattr(kind, "_fields") else kind(items)
     kept = kind.__new__(kind)  # a constructor might insist on the others
     if isinstance(result, dict):

@@ -23,13 +23,7 @@ from shared.errors import BadInput
 Structure = Any
 MAX_DEPTH = 16
 _LEAVES = ("Tensor", "SymInt", "SymFloat", "SymBool")
-_KINDS: dict[str, type] = {
-    "ordered": OrderedDict,
-    "dict": dict,
-    "tuple": tuple,
-    "list": list,
-    "object": object,
-}
+_KINDS = {"ordered": OrderedDict, "dict": dict, "tuple": tuple, "list": list, "object": object}
 # A description may come from the other end, so it can make this process import nothing but these.
 # They need torch, so a process without it gets stand-ins.
 _IMPORTABLE = ("transformers", "torchvision", "timm")
@@ -97,15 +91,11 @@ def _describe(value: Any, leaves: list[Any], arrays: bool, depth: int) -> Struct
     if getattr(value, "__dict__", None):
         # A ModelOutput holds each entry twice, as an item and as an attribute.
         entries = dict(zip(value, node["items"], strict=True)) if isinstance(value, dict) else {}
-        node["attributes"] = [
-            [
-                name,
-                entries[name]
-                if name in entries and value[name] is item
-                else _describe(item, leaves, arrays, depth + 1),
-            ]
-            for name, item in vars(value).items()
-        ]
+        node["attributes"] = []
+        for name, item in vars(value).items():
+            is_entry = name in entries and value[name] is item
+            described = entries[name] if is_entry else _describe(item, leaves, arrays, depth + 1)
+            node["attributes"].append([name, described])
     return node
 
 
@@ -132,20 +122,15 @@ def unflatten(node: Structure, leaves: Sequence[Any]) -> Any:
         cls = found if usable else _stand_in(node["type"], base, tuple(node.get("fields", ())))
     items = [unflatten(item, leaves) for item in node.get("items", ())]
     if base is tuple:
-        built = (
-            cls(items)
-            if cls.__module__.startswith("torch") and not hasattr(cls, "_make")
-            else tuple.__new__(cls, items)
-        )
-    elif base is object:
-        built = object.__new__(cls)
+        is_torchs = cls.__module__.startswith("torch") and not hasattr(cls, "_make")  # such as `max` returns
+        built = cls(items) if is_torchs else tuple.__new__(cls, items)
     else:
-        built = cls.__new__(cls)
-        if base is list:
-            list.extend(built, items)
-        else:
-            for key, item in zip(node["keys"], items, strict=True):
-                base.__setitem__(built, unflatten(key, leaves), item)
+        built = object.__new__(cls) if base is object else cls.__new__(cls)
+    if base is list:
+        list.extend(built, items)
+    elif issubclass(base, dict):
+        for key, item in zip(node["keys"], items, strict=True):
+            base.__setitem__(built, unflatten(key, leaves), item)
     for name, item in node.get("attributes", ()):
         is_entry = name in node.get("keys", ()) and node["items"][node["keys"].index(name)] == item
         vars(built)[name] = built[name] if is_entry else unflatten(item, leaves)

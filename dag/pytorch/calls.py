@@ -25,10 +25,8 @@ def sign(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tu
     named = by_parameter(signature, args, kwargs)
     leaves, signature.arguments = flatten(named)
     for name, value in named.items():
-        count = len(flatten(value)[0])
-        signature.names += (
-            [name] if isinstance(value, torch.Tensor) else [f"{name}[{i}]" for i in range(count)]
-        )
+        parts = [f"{name}[{index}]" for index in range(len(flatten(value)[0]))]
+        signature.names += [name] if isinstance(value, torch.Tensor) else parts
     signature.autocast = current_autocast()
     return signature, leaves
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -11,6 +10,7 @@ from typing import Any, cast
 import torch
 
 from dag.devices import current_autocast, device_kind, pick_device
+from dag.pytorch.modules import across_threads
 from dag.pytorch.tensors import DTYPES
 from shared.errors import BadOption
 
@@ -67,35 +67,13 @@ def _restore(setting: Any, value: str) -> None:
         setting.fp32_precision = value
 
 
-class _WithoutTf32:
-    """The setting is the whole process's, so it comes back when the last thread leaves."""
-
-    def __init__(self) -> None:
-        self._lock, self._inside, self._restore = threading.Lock(), 0, ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._inside:
-                self._restore.enter_context(_tf32(False))
-            self._inside += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._inside -= 1
-            if not self._inside:
-                self._restore.close()
-
-
-_without_tf32 = _WithoutTf32()
-
-
 @contextmanager
 def plain_arithmetic(kind: str) -> Iterator[None]:
     with ExitStack() as stack:
         if current_autocast(kind):
             stack.enter_context(torch.autocast(kind, enabled=False))
         if kind == "cuda":
-            stack.enter_context(_without_tf32)
+            stack.enter_context(across_threads("tf32", lambda: _tf32(False)))
         yield
 
 

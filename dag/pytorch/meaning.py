@@ -59,17 +59,14 @@ def meaning_of(
         for path, module in model.named_modules()
         for attribute in _COUNTS.get(path.rpartition(".")[2], "").split()
     )
+    yolo_counts = (getattr(module, "nc", None) for module in reversed([*model.modules()]))
+    widened = {name: one.float() if one.is_floating_point() else one for name, one in tensors.items()}
     seen = Evidence(
-        {
-            name: (t.float() if t.is_floating_point() else t).to_dense().numpy(force=True)
-            for name, t in tensors.items()
-        },
-        {name: endings.of.get(tensor, Ending()) for name, tensor in tensors.items()},
-        input_shape,
-        outline_of(model).config or {},
-        next(filter(None, counts), None),
-        next(
-            (nc for one in reversed([*model.modules()]) if type(nc := getattr(one, "nc", None)) is int), None
-        ),
+        outputs={name: tensor.to_dense().numpy(force=True) for name, tensor in widened.items()},
+        endings={name: endings.of.get(tensor, Ending()) for name, tensor in tensors.items()},
+        input_shape=input_shape,
+        config=outline_of(model).config or {},
+        listed_classes=next(filter(None, counts), None),
+        head_classes=next((count for count in yolo_counts if type(count) is int), None),
     )
     return decide(seen, wanted, names)

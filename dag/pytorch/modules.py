@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import sys
+import sysconfig
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,15 +23,14 @@ from dag.pytorch.state import preserved_values
 Watcher = Callable[[ModuleCall, When, Any], None]
 
 _lock = threading.Lock()  # torch numbers hooks with a plain global counter
-_borrowed: Counter[int] = Counter()
-_to_restore: dict[int, ExitStack] = {}
+_users = Counter[Hashable]()
+_undoings: dict[Hashable, ExitStack] = {}
+_INSTALLED = tuple(sysconfig.get_path(place) for place in ("stdlib", "purelib", "platlib"))
 
 
 def weights_of(model: nn.Module) -> dict[str, torch.Tensor]:
-    return {
-        **dict(model.named_parameters(remove_duplicate=False)),
-        **dict(model.named_buffers(remove_duplicate=False)),
-    }
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    return parameters | dict(model.named_buffers(remove_duplicate=False))
 
 
 def weights_digest(model: nn.Module) -> str:
@@ -66,25 +68,37 @@ def device_of(model: nn.Module) -> torch.device:
     return next((weight.device for weight in weights_of(model).values()), torch.device("cpu"))
 
 
+@cache
+def is_own_code(module: str) -> bool:
+    """Whether the Python module of this name is the user's own, and not part of an installed package."""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return not (module in sys.builtin_module_names or file.startswith(_INSTALLED) or "-packages" in file)
+
+
 @contextmanager
-def evaluating(
-    model: nn.Module, autocast_dtype: str | None = None, device_type: str = "cpu"
-) -> Iterator[None]:
-    """Eval mode without gradients. The modes come back when the last thread leaves."""
-    key = id(model)
+def across_threads(key: Hashable, setting: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Enters `setting()` when the first thread enters with this key, and leaves it when the last one leaves."""
     with _lock:
-        if not _borrowed[key]:
-            _to_restore[key] = _set_to_eval(model)
-        _borrowed[key] += 1
+        if not _users[key]:
+            (undo := ExitStack()).enter_context(setting())
+            _undoings[key] = undo
+        _users[key] += 1
     try:
-        with torch.no_grad(), autocast(autocast_dtype, device_type):
-            yield
+        yield
     finally:
         with _lock:
-            _borrowed[key] -= 1
-            if not _borrowed[key]:
-                del _borrowed[key]
-                _to_restore.pop(key).close()
+            _users[key] -= 1
+            if not _users[key]:
+                del _users[key]
+                _undoings.pop(key).close()
+
+
+@contextmanager
+def evaluating(model: nn.Module, dtype: str | None = None, device_type: str = "cpu") -> Iterator[None]:
+    """Puts the model in eval mode for the block, without gradients, and under autocast if there is a `dtype`."""
+    in_eval_mode = across_threads(id(model), lambda: _set_to_eval(model))
+    with in_eval_mode, torch.no_grad(), autocast(dtype, device_type):
+        yield
 
 
 def _set_to_eval(model: nn.Module) -> ExitStack:
@@ -93,9 +107,8 @@ def _set_to_eval(model: nn.Module) -> ExitStack:
     if any(training for _, training in modes):
         own = [module for module, _ in modes if type(module).train is not nn.Module.train]
         near = (one for module in own for one in (module, *module.children()))
-        undo.enter_context(
-            preserved_values(weight for one in near for weight in one.parameters(recurse=False))
-        )
+        weights = (weight for one in near for weight in one.parameters(recurse=False))
+        undo.enter_context(preserved_values(weights))
         undo.callback(_set_modes, modes)
         model.eval()
     return undo
@@ -136,8 +149,5 @@ def watching(modules: Iterable[tuple[str, nn.Module]], watcher: Watcher) -> Iter
 
 def submodules(model: nn.Module) -> dict[str, nn.Module]:
     """The modules that can take hooks, by path. TorchScript modules cannot."""
-    return {
-        path: module
-        for path, module in model.named_modules()
-        if path and not isinstance(module, torch.jit.ScriptModule)
-    }
+    modules = model.named_modules()
+    return {path: one for path, one in modules if path and not isinstance(one, torch.jit.ScriptModule)}

@@ -44,11 +44,8 @@ def _plain_attributes(module: nn.Module) -> dict[str, Any]:
     """Numbers and containers of them. Text is left out, since it may be a path or a secret."""
     found = {}
     for name, value in vars(module).items():
-        if (
-            not name.startswith("_")
-            and name != "training"
-            and isinstance(value, int | float | tuple | list | dict)
-        ):
+        is_public = not name.startswith("_") and name != "training"
+        if is_public and isinstance(value, int | float | tuple | list | dict):
             with suppress(BadInput):
                 leaves, structure = flatten(value)
                 is_plain = not leaves and not type_names(structure) and not _has_text(value)

@@ -91,10 +91,8 @@ def preserved_values(tensors: Iterable[Any]) -> Iterator[None]:
 def preserved(model: nn.Module, parameters: bool = True) -> Iterator[None]:
     """Whatever running the model does to its attributes, weights and hooks is undone. That takes a copy of them."""
     tables = [vars(module).get(name) for module in model.modules() for name in private.MODULE_TABLES]
-    found = [
-        *(holder.items for holder in holders(model)),
-        *(one for one in tables if isinstance(one, dict | set)),
-    ]
+    found = [holder.items for holder in holders(model)]
+    found += [table for table in tables if isinstance(table, dict | set)]
     kept = [(items, dict(items) if isinstance(items, dict) else list(items)) for items in found]
     values = [value for _, copy in kept for value in (copy.values() if isinstance(copy, dict) else copy)]
     arrays = [(one, one.copy()) for one in values if isinstance(one, np.ndarray) and one.flags.writeable]
@@ -146,9 +144,7 @@ def other_state(model: nn.Module, read: TensorsRead | None = None) -> dict[str, 
     sketches = {}
     for holder in holders(model):
         for key, value in holder.entries():
-            unread = (
-                read and (plain_ids := set(map(id, tensors_in(value)))) and plain_ids.isdisjoint(read.ids)
-            )
+            unread = read and (ids := set(map(id, tensors_in(value)))) and ids.isdisjoint(read.ids)
             if unread or isinstance(value, list):  # which is a holder itself
                 continue
             for name, tensor in _tensors(f"{holder.name}.{key}".lstrip("."), value):

@@ -71,6 +71,10 @@ def to_tensors(values: Iterable[Any]) -> list[Any]:
     return list(map(to_tensor, values))
 
 
+def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
 def moved(leaves: Iterable[Any], device: torch.device | str) -> list[Any]:
     """The leaves, with the tensors among them on `device`."""
     return [leaf.to(device) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]

@@ -20,7 +20,7 @@ _VALUE_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_sh
 class Leak(BaseException):
     """Not an Exception, so that the model's own handlers cannot hide it."""
 
-    def __init__(self, origins: frozenset[ModuleCall]) -> None:
+    def __init__(self, origins: set[ModuleCall]) -> None:
         self.origins = origins
 
 
@@ -43,28 +43,27 @@ class Blank(torch.Tensor):
         origins = set().union(*(blank.origins for blank in blanks))
         writes = private.schema_of(func).is_mutable
         # Writing a blank into a real tensor would spoil that one unnoticed.
-        if writes and not (isinstance(args[0], Blank) and "out" not in kwargs):
-            raise Leak(frozenset(origins))
-        if _VALUE_DEPENDENT & set(func.tags):
-            raise Leak(frozenset(origins))
+        spoils = writes and not (isinstance(args[0], Blank) and "out" not in kwargs)
+        if spoils or _VALUE_DEPENDENT & set(func.tags):
+            raise Leak(origins)
         outlines = tree_map_only(
             torch.Tensor, lambda t: t.outline if isinstance(t, Blank) else t.to("meta"), (args, kwargs)
         )
         outlines[1].pop("device", None)
         try:
             result = func(*outlines[0], **outlines[1])
-        except (RuntimeError, NotImplementedError):
-            raise Leak(frozenset(origins)) from None
+        except RuntimeError:
+            raise Leak(origins) from None
         if writes:
             args[0].origins |= origins
             return args[0]
         return tree_map_only(torch.Tensor, lambda outline: Blank(outline, origins, blanks[0].device), result)
 
     def tolist(self) -> Any:
-        raise Leak(frozenset(self.origins))
+        raise Leak(self.origins)
 
     def numpy(self, *, force: bool = False) -> Any:
-        raise Leak(frozenset(self.origins))
+        raise Leak(self.origins)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Blank({tuple(self.shape)})"
@@ -72,4 +71,4 @@ class Blank(torch.Tensor):
 
 def check_real(leaves: list[Any]) -> None:
     if origins := set().union(*(leaf.origins for leaf in leaves if isinstance(leaf, Blank))):
-        raise Leak(frozenset(origins))
+        raise Leak(origins)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import pickle
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -32,59 +32,55 @@ from shared.errors import BadBundle, BadMessage, CutlineError, LayerFailed, Repl
 
 ARGUMENTS: ModuleCall = ("", 0)
 Trace = list[list[Any]]
+UnitWatcher = Callable[[ModuleCall, Any], None]
 
 
-class Recorder:
-    """Builds the trace of one call."""
+def run_units(
+    model: nn.Module, units: list[str], signature: Signature, arguments: Arguments, watcher: UnitWatcher
+) -> Any:
+    """Runs the model and returns its result. `watcher` sees the result of each outermost call of `units`."""
+    counts, depth = Counter[str](), 0
 
-    def __init__(
-        self, model: nn.Module, units: Collection[str], signature: Signature, cut: ReplayCut
-    ) -> None:
-        self._model, self._units, self._signature, self._cut = model, units, signature, cut
-        self._trace: Trace = []
-        self._tensors: list[Any] = []
-        self._calls = Counter[str]()
-        self._depth = 0
-        self._done = False
+    def watch(call: ModuleCall, when: When, value: Any) -> None:
+        nonlocal depth
+        depth += 1 if when == "in" else -1
+        if not depth:  # a call inside another unit is not counted, since the server never makes it
+            counts[call[0]] += 1
+            watcher((call[0], counts[call[0]] - 1), value)
 
-    def run(self, arguments: Arguments, pause: Pause) -> Any:
-        """The model's own result. If its path passes the cut, it pauses there with the trace and its tensors."""
-        model, self._pause = self._model, pause
-        watched = [(path, model.get_submodule(path)) for path in self._units]
-        self._record("", arguments)
-        with (
-            evaluating(model, self._signature.autocast, device_of(model).type),
-            watching(watched, self._watch),
-        ):
-            return only_fields(model(*arguments[0], **arguments[1]), self._signature.outputs)
+    watched = [(path, model.get_submodule(path)) for path in units]
+    with evaluating(model, signature.autocast, device_of(model).type), watching(watched, watch):
+        return only_fields(model(*arguments[0], **arguments[1]), signature.outputs)
 
-    def _watch(self, call: ModuleCall, when: When, value: Any) -> None:
-        self._depth += 1 if when == "in" else -1
-        if when == "out" and self._depth == 0 and not self._done:
-            self._record(call[0], value)
 
-    def _record(self, path: str, value: Any) -> None:
-        call = (path, self._calls[path])
-        self._calls[path] += 1
+def record_trace(
+    model: nn.Module, units: list[str], signature: Signature, cut: ReplayCut, given: Arguments, pause: Pause
+) -> Any:
+    """Runs the model and returns its result. If its path passes the cut, it pauses there with a trace and its tensors."""
+    steps: dict[ModuleCall, list[Any]] = {}
+    tensors: list[Any] = []
+
+    def note(call: ModuleCall, value: Any) -> None:
+        if cut.call in steps:
+            return
         leaves, structure = flatten(value)
-        if call in self._cut.blank:
-            self._trace.append(
-                [path, structure, [{"dtype": dtype_name(t.dtype), "shape": list(t.shape)} for t in leaves]]
-            )
+        if call in cut.blank:
+            outlines = [{"dtype": dtype_name(leaf.dtype), "shape": list(leaf.shape)} for leaf in leaves]
+            steps[call] = [call[0], structure, outlines]
         else:
-            self._trace.append([path, structure, len(leaves)])
-            self._tensors += [leaf.clone() for leaf in leaves]
-        if call == self._cut.call:
-            self._done = True
-            self._pause((self._trace, self._tensors))
+            steps[call] = [call[0], structure, len(leaves)]
+            tensors.extend(leaf.clone() for leaf in leaves)
+        if call == cut.call:
+            pause((list(steps.values()), tensors))
+
+    note(ARGUMENTS, given)
+    return run_units(model, units, signature, given, note)
 
 
 class Replayer:
     """Finishes traces on a private copy of the model, one at a time."""
 
-    def __init__(
-        self, model: nn.Module, units: Collection[str], types: Collection[str], signature: Signature
-    ) -> None:
+    def __init__(self, model: nn.Module, units: list[str], types: list[str], signature: Signature) -> None:
         self.model, self.types, self._signature = model, set(types), signature
         self._device = device_of(model)
         self._pending: list[tuple[str, Any]] = []
@@ -160,13 +156,14 @@ class Replayer:
                         f"The tensors of {path!r:.80} would take over {MAX_DECODED_BYTES:,} bytes."
                     )
                 else:
-                    outlines = (
-                        torch.empty(t["shape"], dtype=DTYPES[t["dtype"]], device="meta") for t in content
-                    )
-                    leaves = [Blank(outline, {(path, calls[path])}, self._device) for outline in outlines]
+                    leaves = [self._blank(outline, (path, calls[path])) for outline in content]
                 calls[path] += 1
                 steps.append((path, unflatten(structure, leaves)))
             (_, (_, _)), *_ = steps
         except (ValueError, TypeError, LookupError, StopIteration, AttributeError, RuntimeError) as error:
             raise BadMessage(f"The trace is malformed: {one_line(error)}.") from error
         return steps
+
+    def _blank(self, outline: dict[str, Any], call: ModuleCall) -> Blank:
+        meta = torch.empty(outline["shape"], dtype=DTYPES[outline["dtype"]], device="meta")
+        return Blank(meta, {call}, self._device)

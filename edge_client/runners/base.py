@@ -177,20 +177,9 @@ class BundleRunner(Runner):
         def assemble(reply: Reply) -> Any:
             return self._result({**values, **dict(zip(cut.returned, reply.values, strict=True))}, call)
 
-        return Head(
-            engine,
-            lambda: self.settled(finish()),
-            [to_array(values[value]) for value in cut.crossing],
-            assemble,
-            returned=len(cut.returned),
-        )
+        crossing = [to_array(values[value]) for value in cut.crossing]
+        return Head(engine, lambda: self.settled(finish()), crossing, assemble, returned=len(cut.returned))
 
     def _result(self, values: Mapping[Value, Any], call: Call) -> Any:
-        return rebuilt(
-            self.bundle.manifest.signature.result, [values[v] for v in self.bundle.graph.outputs], call
-        )
-
-
-def rebuilt(structure: Any, leaves: Sequence[Any], call: Call) -> Any:
-    """The result, as arrays or on the device that the inputs came from."""
-    return unflatten(structure, like(leaves, call.leaves))
+        leaves = [values[value] for value in self.bundle.graph.outputs]
+        return unflatten(self.bundle.manifest.signature.result, like(leaves, call.leaves))

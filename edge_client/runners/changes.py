@@ -88,11 +88,8 @@ def caches(old: Settings, new: Settings, read: Collection[int]) -> set[str]:
     """
 
     def sizes(settings: Settings, name: str) -> int:
-        return (
-            sum(one.numel() for one in tensors_in(settings[name].held) if one.numel() > 1)
-            if name in settings
-            else 0
-        )
+        held = settings[name].held if name in settings else []
+        return sum(one.numel() for one in tensors_in(held) if one.numel() > 1)
 
     def is_needed(name: str) -> bool:
         return not sizes(old, name) and any(id(one) in read for one in tensors_in(new[name].held))

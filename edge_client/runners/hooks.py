@@ -61,9 +61,7 @@ def _with_tensors(bind: Callable[[Arguments], Call], arguments: Arguments, devic
         return to_tensor(copied(array)).to(device)
 
     call = bind(tree_map_only((np.ndarray, Tagged), placed, arguments))
-    only_arrays = (
-        next(tensors_in(arguments), None) is None and next(tensors_in(call.arguments), None) is not None
-    )
+    only_arrays = not list(tensors_in(arguments)) and list(tensors_in(call.arguments))
     return call._replace(deliver=partial(map_leaves, to_numpy)) if only_arrays else call
 
 
@@ -183,9 +181,7 @@ class HookRunner(BundleRunner):
         taken = min((self._moments.get(site[:3], 0) if site else 0 for site in sites), default=0)
         last = {f"{HOOKS} {path}": moment for (path, _, _), moment in self._moments.items()}
         # A module that needs nothing of the input may end early, and still be the server's to run.
-        served = {
-            f"{HOOKS} {name.partition('@')[0]}" for name in self.bundle.graph.layers if name not in cut.device
-        }
+        served = {f"{HOOKS} {name.partition('@')[0]}" for name in set(self.bundle.graph.layers) - cut.device}
         early = all(last.get(name, math.inf) <= taken for name in changes)
         return cut.local or (early and not any(is_within(name, changes) for name in served))
 
@@ -216,9 +212,8 @@ class HookRunner(BundleRunner):
                 self._follow_changes(weights_changed)
         call = _with_tensors(super().bind, arguments, self.device)
         # Without its mask, say, the model might take another path than the one whose hooks are known.
-        return call._replace(
-            arguments=self.bundle.kind.arguments_of(call.arguments, call.leaves), change=self.change
-        )
+        arguments = self.bundle.kind.arguments_of(call.arguments, call.leaves)
+        return call._replace(arguments=arguments, change=self.change)
 
     def example(self) -> Call:
         return self._call_of([leaf.to(self.device) for leaf in to_tensors(self.bundle.example_inputs())])

@@ -96,9 +96,8 @@ class LayerRunner(BundleRunner):
     def _find(self, cut: str, precision: str) -> _Loaded | None:
         loaded = [one for one in reversed(self._loaded) if one.precision == precision]
         if cut == OUTPUT and precision == FLOAT32:  # a whole tail is quicker than a head and a tail
-            return min(
-                (one for one in loaded if one.tail), key=lambda one: one.cut.key != INPUT, default=None
-            )
+            whole = (one for one in loaded if one.tail)
+            return min(whole, key=lambda one: one.cut.key != INPUT, default=None)
         return next((one for one in loaded if one.cut.key == cut), None)
 
     def files(self, cut: str, with_tail: bool) -> list[str]:
@@ -148,12 +147,9 @@ class LayerRunner(BundleRunner):
             return loaded
 
     def _part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
-        has_layers = self.bundle.layer_files(self.bundle.graph.between(given, wanted))
-        return (
-            self._drafters.get(precision, self.backend).part(given, wanted, precision)
-            if has_layers
-            else _Passing(given, wanted, Engine(self.engine))
-        )
+        if not self.bundle.layer_files(self.bundle.graph.between(given, wanted)):
+            return _Passing(given, wanted, Engine(self.engine))
+        return self._drafters.get(precision, self.backend).part(given, wanted, precision)
 
     def _compute(self, part: Part, inputs: Sequence[Any], call: Call) -> list[Any]:
         with as_captured(self.device):
@@ -189,9 +185,8 @@ class LayerRunner(BundleRunner):
             loaded = self._load(cut.key, precision, with_tail=False)
             whole = loaded.tail if loaded.cut.crossing == self.bundle.inputs else None
             part = loaded.head if loaded.cut.key == cut.key else whole
-            costs[precision] = layer_costs(
-                self._drafters.get(precision, self.backend), cut, part, precision, repeats
-            )
+            backend = self._drafters.get(precision, self.backend)
+            costs[precision] = layer_costs(backend, cut, part, precision, repeats)
             del loaded, whole, part
         backends = {precision: backend.name for precision, backend in self._drafters.items()}
         made = assemble_profile(self.bundle, edge, self.engine, self.device, costs)

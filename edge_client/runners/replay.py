@@ -13,7 +13,7 @@ from dag.graph.cuts import Cut
 from dag.pytorch.hooks import GLOBAL_HOOKS
 from dag.pytorch.modules import settings_of
 from dag.pytorch.paused import Pause
-from dag.replay.trace import Recorder
+from dag.replay.trace import record_trace
 from edge_client.runners.base import Call, Head
 from edge_client.runners.hooks import HookRunner
 from edge_client.runners.traces import traced
@@ -42,8 +42,8 @@ class ReplayRunner(HookRunner):
         """Every cut of a replay bundle was verified."""
 
     def _forward(self, cut: Cut, call: Call, pause: Pause) -> Any:
-        replay, signature = self._replay, self.bundle.manifest.signature
-        return Recorder(self._model, replay.units, signature, replay.cuts[cut.key]).run(call.arguments, pause)
+        units, cuts, signature = self._replay.units, self._replay.cuts, self.bundle.manifest.signature
+        return record_trace(self._model, units, signature, cuts[cut.key], call.arguments, pause)
 
     def _paused_at(self, cut: Cut, call: Call, seen: Any, finish: Callable[[], Any]) -> Head:
         trace, tensors = seen

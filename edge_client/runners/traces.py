@@ -9,11 +9,11 @@ from typing import Any
 from dag.bundle.reader import Bundle
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT
-from dag.graph.structure import flatten
+from dag.graph.structure import flatten, unflatten
 from dag.planning.plan import Plan
 from dag.profiling.layers import assemble_profile
-from dag.values import to_array
-from edge_client.runners.base import BundleRunner, Call, Head, Reply, rebuilt
+from dag.values import like, to_array
+from edge_client.runners.base import BundleRunner, Call, Head, Reply
 from shared.calibration import FLOAT32
 from shared.errors import UnknownCut
 from shared.messages import Profile
@@ -21,7 +21,7 @@ from shared.messages import Profile
 
 def traced(engine: str, call: Call, trace: list[Any], tensors: list[Any], finish: Callable[[], Any]) -> Head:
     def assemble(reply: Reply) -> Any:
-        return rebuilt(reply.structure, reply.values, call)
+        return unflatten(reply.structure, like(reply.values, call.leaves))
 
     return Head(engine, finish, list(map(to_array, tensors)), assemble, trace)
 
