@@ -10,14 +10,12 @@ import torch
 from torch import nn
 
 from dag.bundle.calls import check_shapes, unbind
-from dag.bundle.manifest import Manifest, ModuleCall, When
+from dag.bundle.manifest import Manifest, ModuleCall
 from dag.bundle.reader import Bundle
 from dag.engines.walker import WalkerBackend
-from dag.graph.fields import only_fields
 from dag.graph.nodes import Graph, Value
 from dag.graph.structure import flatten, tensors_in
-from dag.pytorch.modules import evaluating, watching
-from dag.replay.trace import ARGUMENTS
+from dag.replay.trace import ARGUMENTS, run_units
 from shared.errors import BadInput, LayerFailed
 
 Leaves = Sequence[torch.Tensor]
@@ -49,23 +47,17 @@ def replayed_run(model: nn.Module, manifest: Manifest, graph: Graph) -> Run:
     cuts = {cut.call: (name, cut.blank) for name, cut in replay.cuts.items()}
 
     def run(leaves: Leaves, watcher: Watcher) -> None:
-        made, depth = {ARGUMENTS: list(leaves)}, 0
+        made = {ARGUMENTS: list(leaves)}
 
-        def watch(call: ModuleCall, when: When, value: Any) -> None:
-            nonlocal depth
-            depth += 1 if when == "in" else -1
-            if depth:
-                return
+        def watch(call: ModuleCall, value: Any) -> None:
             made[call] = [tensor.clone() for tensor in flatten(value)[0]]
             if call in cuts:
                 name, blank = cuts[call]
                 watcher((name, 0), [tensor for one in made if one not in blank for tensor in made[one]])
 
-        args, kwargs = unbind(signature, [leaf.clone() for leaf in leaves])
-        units = [(path, model.get_submodule(path)) for path in replay.units]
-        # The model's own code may refuse an input in any way.
-        with suppress(Exception), evaluating(model, signature.autocast), watching(units, watch):
-            result = only_fields(model(*args, **kwargs), signature.outputs)
+        arguments = unbind(signature, [leaf.clone() for leaf in leaves])
+        with suppress(Exception):  # the model's own code may refuse an input in any way
+            result = run_units(model, replay.units, signature, arguments, watch)
             watcher(graph.outputs[0], flatten(result)[0])
 
     return run

@@ -234,3 +234,18 @@ def test_a_decoder_rebuilds_a_picture_in_colour_from_its_projected_patches():
     for picture in known:
         decoder.learn(projection(picture), picture)
     assert (decoder.rebuild(projection(other)) - other).abs().mean() < 0.03
+
+
+def test_a_replayed_cut_is_measured_at_its_own_call_of_a_shared_module(tmp_path):
+    class Sharing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.act, self.fc = nn.Embedding(50, 8), nn.GELU(), nn.Linear(8, 3)
+            self.block = nn.Sequential(nn.Linear(8, 8), self.act)
+
+        def forward(self, ids):
+            x = self.fc(self.act(self.block(self.embed(ids))))
+            return x if x.sum() > 0 else -x
+
+    bundle = cutline.prepare(Sharing(), (torch.tensor([[3, 14, 15]]),), tmp_path / "m", depth=1)
+    assert bundle.manifest.replay and allowed(bundle) == {"block", "act", "output"}
