@@ -36,7 +36,9 @@ def packed_bytes(tensor):
     return codecs.encoded_bytes(codecs.encode(tensor.numpy(), codecs.PIXELS))
 
 
-def test_a_photo_is_not_stored_and_its_sizes_are(tiny):
+def test_a_photo_is_not_stored_and_its_sizes_are(tmp_path):
+    # Prepared here, since the size under `pixels` depends a little on the images that were encoded before.
+    tiny = cutline.prepare(zoo.tiny_model(), (zoo.image(),), tmp_path / "tiny")
     real, (stored,) = zoo.image(), tiny.example()
     assert stored.shape == real.shape
     torch.testing.assert_close(tiny.example_result(), [zoo.tiny_model()(stored).detach()])
