@@ -15,6 +15,7 @@ from edge_client.network.remote import Outdated, Remote, Trip
 from edge_client.network.transport import Deadline
 from edge_client.stream import Slot
 from shared import wire
+from shared.codecs import encoded_bytes
 from shared.errors import CutlineError, Overloaded, TooLarge, Unavailable
 
 _RETRIES = 2  # only where the device cannot finish by itself
@@ -41,6 +42,8 @@ class Exchange(NamedTuple):
         fields |= {"timeout_ms": max(timeout_s, 0) * 1000, "aside": decision.is_aside or None}
         is_drafting = session.setup.goal.min_agreement is not None
         body = wire.pack(decision.plan.request(bundle, bundle.served, is_drafting, **fields))
+        tensors = sorted(fields.get("tensors", ()), key=encoded_bytes, reverse=True)
+        attempt.codecs = [one["codec"] for one in tensors if "codec" in one]
         attempt.sent_bytes, sent_at = attempt.sent_bytes + len(body), time.perf_counter()
 
         def left_s(allowance: Allowance = allowance, until: float = until) -> float:

@@ -32,11 +32,12 @@ class Result:
 def result_of(session: Session, output: Any, record: Record, total_ms: float) -> Result:
     attempts, first = record.attempts, record.attempts[0]
     one = first.decision.plan.first
-    is_decoded = one.codec is codecs.SOURCE and not first.decision.size.source
+    codec = codecs.PIXELS if one.codec is codecs.SOURCE and not first.decision.size.source else one.codec
+    is_declined = not codec.exact and first.codecs and codec.name not in first.codecs
     return Result(
         output=output,
         cut=session.cut_name(one.cut),
-        codec=(codecs.PIXELS if is_decoded else one.codec).name,
+        codec=first.codecs[0] if is_declined else codec.name,
         engines={
             "device": first.engine if one.device or not first.reply else None,
             "server": first.reply.engine if first.reply else None,

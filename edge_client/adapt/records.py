@@ -63,6 +63,7 @@ class Attempt:
     decision: Decision
     head_ms: float = 0  # 0 if the head failed
     engine: str | None = None  # the device's
+    codecs: Sequence[str] = ()  # that its tensors were really sent in, with the largest first
     sent_bytes: int = 0
     coding_ms: float = 0
     waited_ms: float = 0

@@ -85,7 +85,8 @@ def test_it_sends_any_size_and_batch_in_fewer_bytes(served, model, cut, own):
 )
 def test_a_wild_input_gets_the_exact_answer(served, model, change):
     with cutline.connect(served.url, "tiny", cut="input", codec="fitted", fallback=False) as split:
-        zoo.assert_same(split(change(X)), model(change(X)))
+        zoo.assert_same((result := split.run(change(X))).output, model(change(X)))
+    assert codecs.CODECS[result.codec].exact
 
 
 def test_the_check_keeps_the_level_and_any_rate_may_be_chosen(served, model):
