@@ -20,7 +20,7 @@ from shared.media.video import MAX_PACKET_BYTES, MAX_PACKETS, Decoder, frame_che
 
 PIXELS_PER_MB = 500_000  # a picture's limit, for each megabyte of the body's
 _MAX_FRAME_PIXELS = 4096 * 2304
-_MAX_STREAMS, _MAX_HELD_BYTES, _IDLE_S = 64, 2 * 2**30, 60
+_MAX_STREAMS, _MAX_HELD_BYTES, _IDLE_S = 256, 2 * 2**30, 60
 _DECODE_S = 10  # for one frame, with all the packets that it needs
 _RECENT_REQUESTS = 32  # their packets are kept, since requests overtake each other
 

@@ -58,7 +58,7 @@ def test_only_so_many_streams_are_kept_and_a_frame_has_a_largest_size(http, tiny
         )
         return frames[-1]._packets
 
-    (key, second), tracks = packets(), [os.urandom(8) for _ in range(65)]
+    (key, second), tracks = packets(), [os.urandom(8) for _ in range(257)]
     for track in tracks:
         assert unpacked(infer(http, asking(tiny, [key], frame_of(track)))).picture == (48, 64)
     later = [
