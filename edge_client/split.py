@@ -6,7 +6,7 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ from weakref import WeakSet
 
 from dag.bundle.calls import Arguments
 from dag.bundle.manifest import Meaning, Outline
-from dag.tasks.answers import Postprocessed, View, Wanted, read_answer
+from dag.tasks.answers import Postprocessed, View
 from dag.tasks.scores import MIN_SCORE
 from dag.values import copied, map_leaves
 from edge_client.adapt.records import Use
@@ -24,17 +24,17 @@ from edge_client.call import Elsewhere, run_call
 from edge_client.client import Client
 from edge_client.inputs import Input
 from edge_client.jobs import THREAD_NAME
-from edge_client.media.container import Video, cause_of
 from edge_client.media.input import PictureInput
 from edge_client.media.picture import Picture, picture_from
 from edge_client.media.prediction import LateResult, Prediction
-from edge_client.media.sources import Frames
+from edge_client.media.sources import Source, feeds_of
 from edge_client.media.stills import Stills
+from edge_client.media.wanted import Classes, Wanted
 from edge_client.network.remote import Outdated
 from edge_client.result import Result
 from edge_client.session import Session
-from edge_client.stream import Slot, Stream, as_arguments
-from shared.errors import BadInput, BadOption, Unavailable, require
+from edge_client.stream import Feed, Slot, Stream, as_arguments
+from shared.errors import BadOption, Unavailable, require
 from shared.media.photos import Photo, photo_array
 from shared.media.preprocess import Preprocess
 from shared.media.video import BadFrame
@@ -139,61 +139,72 @@ class Split:
             return replace(result, index=frame[0]) if results else result.output
 
         # Copies, because a camera may fill the same buffer with its next frame.
-        yield from self._overlap(
-            enumerate(map_leaves(copied, as_arguments(one)) for one in inputs), run, latest
-        )
+        frames = enumerate(map_leaves(copied, as_arguments(one)) for one in inputs)
+        yield from self._overlap([Feed(frames, latest)], run)
 
     def _overlap(
-        self, frames: Iterable[Frame], run: Callable[[Frame, Slot], Answer], latest: bool = False
+        self, feeds: Sequence[Feed[Frame]], run: Callable[[Frame, Slot], Answer]
     ) -> Generator[Answer, None, None]:
-        if self._session.runner.stays_on_caller:
-            if latest:
-                self._streams.add(newest := Stream(frames, lambda frame, _: frame, lambda: 1, "latest"))
-                frames = newest.answers()
-            return (run(frame, Slot()) for frame in frames)
-        use: Use = "latest" if latest else "stream"
-        (controller := self._client.controller).expect(use)
+        """Runs the feeds' frames as one stream, and yields the answers."""
+        controller = self._client.controller
 
-        def window() -> int:
+        def window(use: Use) -> int:
+            controller.expect(use)
             return min(controller.routes[use][0].window, max(_STREAMED_FRAMES // len(self._streams), 2))
 
-        stream = Stream(frames, run, window, use)
-        self._streams.add(stream)
-        return stream.answers()
+        if self._session.runner.stays_on_caller:
+            self._streams.add(turns := Stream(feeds, lambda frame, _: frame, lambda _: 1))
+            with closing(turns.answers()) as frames:
+                yield from (run(frame, Slot()) for frame in frames)
+        else:
+            self._streams.add(stream := Stream(feeds, run, window))
+            yield from stream.answers()
 
-    def predict(self, photo: Photo, *, top: int = 5, min_score: float = MIN_SCORE) -> Prediction:
-        """The answer for a photo's path, its file's bytes, a PIL image or an RGB array.
+    def predict(
+        self, photo: Photo, *, top: int = 5, min_score: float = MIN_SCORE, classes: Classes | None = None
+    ) -> Prediction:
+        """Returns the answer for a photo's path, its file's bytes, a PIL image or an RGB array.
 
-        It has the `top` best classes, or the boxes that score at least `min_score`.
+        It has the `top` best classes, or the boxes that score at least `min_score`. With `classes`, which are names or
+        indices, no other class is listed.
         """
-        return self._predict(picture_from(photo), Slot(), Wanted.of(top, min_score))
+        return self._predict(picture_from(photo), Slot(), self._wanted(top, min_score, classes))
 
     def watch(
         self,
-        source: Video | Iterable[Photo],
+        source: Source | Mapping[str, Source],
         fps: float | None = None,
         *,
         top: int = 5,
         min_score: float = MIN_SCORE,
+        classes: Classes | None = None,
     ) -> Generator[Prediction, None, None]:
-        """The answer for each frame of a video file, an rtsp:// camera, a camera's number or an iterable of pictures.
+        """Yields the answer for each frame of a video file, an rtsp:// camera, a camera's number or an iterable of pictures.
 
-        `fps` thins the frames. A live source skips those that come while there is no room, and is opened again if it drops.
+        A dict of such sources runs them side by side, and each prediction's `source` is its key. `fps` thins each source's
+        frames. A camera skips the frames that come while there is no room, and is tried again whenever it is down.
+        The other options are those of `predict`.
         """
-        wanted, frames = Wanted.of(top, min_score), Frames(source, fps)
-        stills = Stills(self._client.controller)
+        wanted, feeds = self._wanted(top, min_score, classes), feeds_of(source, fps)
+        by_name = {feed.name: (feed, Stills(self._client.controller)) for feed in feeds}
 
         def run(picture: Picture, slot: Slot) -> Prediction | None:
+            feed, stills = by_name[picture.place.source]
             try:
                 return stills.answer(picture, slot, partial(self._predict, picture, slot, wanted))
             except BadFrame as error:
-                if not frames.is_live:
-                    raise BadInput(f"Cannot read {frames.name} at frame {picture.index}. {error}") from None
-                frames.complain(cause_of(error))
+                feed.skip(picture, error)
                 return None
 
-        with closing(frames), closing(self._overlap(frames, run, frames.is_live)) as predictions:
+        with closing(self._overlap(feeds, run)) as predictions:
             yield from filter(None, predictions)
+
+    def _wanted(self, top: int, min_score: float, classes: Classes | None) -> Wanted:
+        """Checks the options, so that an unknown class is an error before any picture is run."""
+        wanted = Wanted.of(top, min_score, classes)
+        if wanted.classes:
+            wanted.indices(self._described()[1])
+        return wanted
 
     def _predict(
         self, picture: Picture, slot: Slot, wanted: Wanted, exact: bool = False, whole: bool = False
@@ -214,17 +225,10 @@ class Split:
             (bundle.manifest.preprocess, bundle.manifest.meaning) if bundle else self._described()
         )
         view = View.of(*given.size, preprocess)
-        answer = read_answer(result.output, meaning, view, *wanted)
+        answer = wanted.read(result.output, meaning, view)
         if isinstance(result.output, Postprocessed):
             result = LateResult(result, lambda: self(self.preprocess(picture.image())))
-        return Prediction(
-            **vars(answer),
-            result=result,
-            index=picture.index,
-            time_s=picture.time_s,
-            view=view,
-            picture=picture,
-        )
+        return Prediction(answer, result, picture.place, view, picture)
 
     def _described(self) -> tuple[Preprocess | None, Meaning]:
         for versions in self._client.versions:

@@ -1,12 +1,13 @@
-"""Overlapping the calls of many frames, with results in order and a bounded number in flight."""
+"""Overlapping the calls for the frames of one or more feeds, with a bounded number in flight."""
 
 from __future__ import annotations
 
+import math
 import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
@@ -14,9 +15,9 @@ from typing import Any, Generic, TypeVar
 from edge_client.adapt.records import Use
 from shared.errors import Unavailable
 
-_READER_GRACE_S = 0.5  # a reader blocked inside the caller's iterator cannot be interrupted
-_STALE_S = 0.5  # with `latest`, an answer that a slow caller leaves this long gives way to a newer one
-_FIRST_WINDOW = 3  # so that cameras which start together do not fill the server's queue
+_READER_GRACE_S = 0.5  # a reader that is blocked inside its feed cannot be interrupted
+_STALE_S = 0.5  # a live feed's answer that a slow caller leaves this long gives way to a newer one
+_FIRST_WINDOW = 3  # so that devices which start together do not fill the server's queue
 _SLOW_GROWTH = 0.01  # of the window with each answer, once the server has been overloaded
 _NEVER = threading.Event()
 
@@ -39,6 +40,7 @@ class Slot:
         self._device, self._held = device, False
 
     def acquire(self) -> None:
+        """Waits for the device, and raises if the stream has been closed meanwhile."""
         if self._device and not self._held:
             self._held = self._device.acquire()
         if self.cancelled.is_set():
@@ -50,130 +52,175 @@ class Slot:
             self._device.release()
 
 
-class Stream(Generic[Frame, Answer]):
-    """A reader thread pulls frames, so a camera that blocks never delays an answer that is ready.
+class Feed(Generic[Frame]):
+    """The frames of one source. A live feed is read without pause, and only its newest frame waits for a place."""
 
-    A frame is in flight from when it is pulled until its answer is handed over. With `latest`, the reader
-    never waits: it keeps only the newest frame that has no place yet. The threads are daemons, since Python
-    would wait at exit for those of an executor before anything could cancel them.
+    def __init__(self, frames: Iterable[Frame], is_live: bool = False) -> None:
+        self._frames, self.is_live = frames, is_live
+        self.stopped = threading.Event()  # set when its stream closes
+
+    def __iter__(self) -> Iterator[Frame]:
+        """Hands the frames over, so that a camera closes with its reader and not at a later garbage collection."""
+        frames, self._frames = self._frames, ()
+        return iter(frames)
+
+
+class _Lane(Generic[Frame]):
+    """A feed's state within a stream."""
+
+    def __init__(self, feed: Feed[Frame]) -> None:
+        self.feed, self.waiting = feed, list[Frame]()  # at most one frame waits
+        self.flying: deque[Future[Any]] = deque()
+        self.has_ended = False
+        self.error: BaseException | None = None
+        self.skipped_at = math.inf  # when it first lost an answer as stale, since one was last handed over
+
+
+class Stream(Generic[Frame, Answer]):
+    """Gives each feed's answers in order. A free place goes to the feed that has waited longest for one.
+
+    Each feed has a thread that reads it, so one that blocks delays no other. A frame is in flight until its answer is
+    handed over. The threads are daemons, since Python would wait for others at exit before it cancelled them.
     """
 
     def __init__(
         self,
-        frames: Iterable[Frame],
+        feeds: Sequence[Feed[Frame]],
         run: Callable[[Frame, Slot], Answer],
-        window: Callable[[], int],
-        use: Use,
+        window: Callable[[Use], int],
     ) -> None:
-        self._frames, self._run, self._window, self._use = iter(frames), run, window, use
-        self._latest = use == "latest"
+        """`window` gives the most frames that all the feeds together may have in flight."""
+        self._run, self._window = run, window
+        self._lanes = list(map(_Lane, feeds))  # in the order of their turns
         self._changed = threading.Condition()
         self._device, self._in_order, self._closed = threading.Lock(), threading.Lock(), threading.Event()
-        self._flying: deque[Future[tuple[Answer, float]]] = deque()
-        self._jobs: queue.SimpleQueue[tuple[Frame, Future[tuple[Answer, float]]] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Frame, Use, Future[Answer]] | None] = queue.SimpleQueue()
+        self._done: dict[Future[Answer], float] = {}  # when each answer that is still in flight was ready
         self._workers: list[threading.Thread] = []
-        self._newest: list[Frame] = []
-        self._error: BaseException | None = None
-        self._exhausted, self._allowed, self._growth = False, float(_FIRST_WINDOW), 1.0
-        self._reader = threading.Thread(target=self._read, name="cutline-frames", daemon=True)
+        self._allowed, self._growth = float(_FIRST_WINDOW), 1.0
+        self._readers = [
+            threading.Thread(target=self._read, args=(lane,), name="cutline-frames", daemon=True)
+            for lane in self._lanes
+        ]
 
-    def _has_room(self) -> bool:
-        return len(self._flying) < min(self._window(), int(self._allowed))
+    @property
+    def _use(self) -> Use:
+        return "latest" if any(lane.feed.is_live for lane in self._lanes) else "stream"
+
+    @property
+    def _in_flight(self) -> int:
+        return sum(len(lane.flying) for lane in self._lanes)
 
     def _slow_down(self) -> None:
         with self._changed:
-            self._allowed, self._growth = max(min(self._allowed, len(self._flying) / 2), 1), _SLOW_GROWTH
+            self._allowed, self._growth = max(min(self._allowed, self._in_flight / 2), 1), _SLOW_GROWTH
 
     def _launch(self) -> None:
-        if self._newest and not self._closed.is_set() and self._has_room():
-            self._flying.append(Future())
-            self._jobs.put((self._newest.pop(), self._flying[-1]))
-            if len(self._workers) < len(self._flying):
+        """Gives the free places to waiting frames, and wakes every thread that waits for a change."""
+        for lane in [one for one in self._lanes if one.waiting]:
+            if self._closed.is_set() or self._in_flight >= min(self._window(self._use), int(self._allowed)):
+                break
+            lane.flying.append(Future())
+            self._jobs.put((lane.waiting.pop(), self._use, lane.flying[-1]))
+            self._lanes.remove(lane)
+            self._lanes.append(lane)
+            if len(self._workers) < self._in_flight:
                 self._workers.append(threading.Thread(target=self._work, name="cutline-frame", daemon=True))
                 self._workers[-1].start()
-            self._changed.notify_all()
+        self._changed.notify_all()
 
     def _work(self) -> None:
         while True:
-            slot = Slot(self._use, self._device, self._closed, self._slow_down)
             with self._in_order:  # a video's packets are sent once only if its frames start in order
                 if (job := self._jobs.get()) is None:
                     return
+                frame, use, future = job
+                slot = Slot(use, self._device, self._closed, self._slow_down)
                 with suppress(Unavailable):
                     slot.acquire()  # first, since a frame's plan depends on what the server has in hand by then
             try:
                 slot.acquire()
-                job[1].set_result((self._run(job[0], slot), time.monotonic()))
+                future.set_result(self._run(frame, slot))
             except BaseException as error:
-                job[1].set_exception(error)
-            finally:
-                slot.release()
-                del job
+                future.set_exception(error)
+            slot.release()
+            with self._changed:
+                self._done[future] = time.monotonic()
+                self._changed.notify_all()
+            del job, frame, future
 
-    def _read(self) -> None:
+    def _read(self, lane: _Lane[Frame]) -> None:
         try:
-            for frame in self._frames:
+            for frame in lane.feed:
                 with self._changed:
-                    self._newest = [frame]
+                    lane.waiting = [frame]
                     self._launch()
                     self._changed.wait_for(
-                        lambda: (
-                            self._closed.is_set() or self._latest or (not self._newest and self._has_room())
-                        )
+                        lambda: self._closed.is_set() or lane.feed.is_live or not lane.waiting
                     )
                     if self._closed.is_set():
                         return
-        except BaseException as error:  # raised to the caller, after the frames before it
-            self._error = error
+        except BaseException as error:  # raised to the caller, after the feed's frames before it
+            lane.error = error
         finally:
-            self._frames = iter(())  # which closes a camera now, and not at some later garbage collection
             with self._changed:
-                self._exhausted = True
+                lane.has_ended = True
                 self._changed.notify_all()
 
+    def _next_lane(self) -> _Lane[Frame] | None:
+        """Waits for the lane whose answer has been ready longest. Returns None at the end, or raises a feed's error."""
+        while not (self._closed.is_set() and not self._in_flight):
+            drained = [one for one in self._lanes if one.has_ended and not (one.flying or one.waiting)]
+            for error in filter(None, (one.error for one in drained)):
+                raise error
+            if ready := [one for one in self._lanes if one.flying and one.flying[0] in self._done]:
+                return min(ready, key=lambda one: self._done[one.flying[0]])
+            if len(drained) == len(self._lanes):
+                break
+            self._changed.wait()
+        return None
+
     def answers(self) -> Generator[Answer, None, None]:
-        self._reader.start()
+        """Starts the feeds, yields their answers as they come, and closes the stream at the end."""
         try:
-            while True:
+            for reader in self._readers:
+                reader.start()
+            while not self._closed.is_set():
                 with self._changed:
-                    self._launch()
-                    self._changed.wait_for(lambda: self._flying or self._exhausted or self._closed.is_set())
-                    if self._closed.is_set() or not self._flying:
+                    if not (lane := self._next_lane()):
                         break
-                    future = self._flying[0]
-                answer, done_at = future.result()
-                with self._changed:
-                    self._flying.popleft()
+                    future, now_s = lane.flying.popleft(), time.monotonic()
+                    answer, done_at = future.result(), self._done.pop(future)
+                    has_newer = lane.feed.is_live and (lane.flying or lane.waiting)
+                    # A feed that loses an answer keeps its turn and its next answer, or a slow caller could starve it.
+                    if is_stale := has_newer and done_at < min(now_s - _STALE_S, lane.skipped_at):
+                        self._lanes.remove(lane)
+                        self._lanes.insert(0, lane)
+                    lane.skipped_at = min(lane.skipped_at, now_s) if is_stale else math.inf
                     self._allowed += self._growth
-                    is_stale = (
-                        self._latest
-                        and (self._flying or self._newest)
-                        and time.monotonic() - done_at > _STALE_S
-                    )
                     self._launch()
-                    self._changed.notify_all()
                 if not is_stale:
                     yield answer
-            if self._error:
-                raise self._error
         finally:
             self.close()
 
     def close(self) -> None:
+        """Cancels the frames in flight, stops the feeds, and waits for the threads."""
         with self._changed:
             self._closed.set()
+            for lane in self._lanes:
+                lane.feed.stopped.set()
             self._changed.notify_all()
         for _ in self._workers:
             self._jobs.put(None)
-        for worker in self._workers:
-            if worker is not threading.current_thread():
-                worker.join()
-        if self._reader.is_alive() and self._reader is not threading.current_thread():
-            self._reader.join(_READER_GRACE_S)
+        until = time.monotonic() + _READER_GRACE_S
+        for thread in (*self._workers, *self._readers):
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(max(until - time.monotonic(), 0) if thread in self._readers else None)
 
 
 def as_arguments(frame: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A tuple is positional arguments and a mapping is keywords; anything else is the one argument."""
+    """Takes a tuple for positional arguments, a mapping for keywords, and anything else for the one argument."""
     if isinstance(frame, Mapping):
         return (), dict(frame)
     return (frame if type(frame) is tuple else (frame,)), {}

@@ -18,6 +18,7 @@ from dag.graph.nodes import OUTPUT
 from dag.planning.plan import Pass, Plan
 from edge_client.adapt.records import Size
 from edge_client.inputs import Input
+from edge_client.media.clip import CodedFrame
 from edge_client.network.remote import Trip
 from edge_client.runners.base import Call, Head, Runner
 from shared import wire
@@ -84,8 +85,12 @@ class Device(Runner):
 class Photo(Input):
     """An input whose exact scores lead by a margin, which each draft moves by an error of its own."""
 
-    def __init__(self, device: Device, size: Size, sent_bytes: float) -> None:
+    def __init__(
+        self, device: Device, size: Size, sent_bytes: float, frame: CodedFrame | None = None
+    ) -> None:
+        """As a source it takes `sent_bytes`, or those of a camera's `frame` that the server lacks."""
         super().__init__(device, Call(((), {}), [], size))
+        self._frame = frame
         scenario, clock, chance = device.world
         self._sent_bytes, times = sent_bytes, scenario.errors(clock.now_s)
         self.margin = scenario.margin or chance.expovariate(1 / MEAN_MARGIN)
@@ -127,7 +132,14 @@ class Photo(Input):
             checked = [margin], [abs(self._error)] * (margin < plan.check.margin)
         redo_ms = plan.redo.server_ms * factor if checked and checked[1] else 0
         getcurrent().work = work_ms, redo_ms
-        reply = ask(decision.wait_s(size_bytes), tensors=[{"data": bytes(size_bytes)}])
+
+        def ask_for(size_bytes: int) -> wire.Reply:
+            return ask(decision.wait_s(size_bytes), tensors=[{"data": [bytes(size_bytes)]}])
+
+        if self._frame and plan.first.codec is SOURCE:
+            reply = self._frame.send(Server.url, lambda source, _: ask_for(sum(map(len, source.data))))
+        else:
+            reply = ask_for(size_bytes)
         reply.checked = checked
         return reply
 

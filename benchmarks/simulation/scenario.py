@@ -44,6 +44,7 @@ class Scenario:
     frame_bytes: Callable[[int], float] | None = None  # for a video, each frame's packets
     making_s: float = 0  # what an engine costs the server
     cut: str | None = None
+    codec: str = "auto"
     failure: Callable[[str], CutlineError | None] = lambda kind: (
         None
     )  # of a "call", "audit", "probe" or "warm"

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -24,10 +26,25 @@ from edge_client.adapt.records import Size, Use
 from edge_client.adapt.replica import Replica
 from edge_client.call import run_call
 from edge_client.connect import reach_server
+from edge_client.media.clip import Clip, CodedFrame
 from edge_client.result import Result
 from edge_client.session import Session
 from edge_client.stream import Slot
+from shared.codecs import codec_named
 from shared.options import Goal
+from shared.wire import Track
+
+
+class Camera(NamedTuple):
+    fps: float
+    frame_bytes: Callable[[int], int]
+    is_key: Callable[[int], bool]
+
+
+class Watched(NamedTuple):
+    camera: int
+    late_s: float  # from the frame's capture to its answer
+    result: Result
 
 
 class World:
@@ -39,7 +56,7 @@ class World:
         self.device, self.server = Device(self.surroundings), Server(self.surroundings)
         self.steps, self.misses, self._turns = 0, 0, Turns(clock)
         cut = scenario.cut and resolve_cut(GRAPH, scenario.cut)
-        setup = Setup(Goal(min_agreement=scenario.level), cut)
+        setup = Setup(Goal(min_agreement=scenario.level), cut, codec_named(scenario.codec))
         self.session = session = Session(self.device, self.server, setup)
         session.bundle = SimpleNamespace(
             fingerprint="",
@@ -70,12 +87,15 @@ class World:
         use: Use = "call",
         sent_bytes: float = 0,
         mean_bytes: float = 0,
+        frame: CodedFrame | None = None,
     ) -> Result:
         self.clock.wait(after_s)
         (slot := Slot(use, None if use == "call" else self._turns)).acquire()
         route = self.controller.routes[use][0]
         source = route.source_cost(mean_bytes, 1e5, math.inf) if mean_bytes else None
-        photo = Photo(self.device, Size(factor, source=source), sent_bytes)
+        if frame and (offer := frame.offer(self.server.url)):
+            source = route.source_cost(offer.size_bytes, offer.pixels, math.inf)
+        photo = Photo(self.device, Size(factor, source=source), sent_bytes, frame)
         result = run_call(self.controller, route, photo, slot, self.clock.now_s, False, False)
         slot.release()
         self.misses += int(result.output.argmax())
@@ -104,6 +124,29 @@ class World:
             self.clock.wait(0.005)
             ended = next((at for at in range(ended, frames) if at not in results), frames)
         return [results[index] for index in range(frames)]
+
+    def watch(self, cameras: Sequence[Camera], seconds: float) -> list[Watched]:
+        """Live cameras as one stream: a free place goes to the one that has waited longest, with its newest frame."""
+        self.controller.expect("latest")
+        clips = [Clip(Track(b"", "h264", 0, 0), (432, 768), 1, is_live=True) for _ in cameras]
+        turns, newest, watched = list(range(len(cameras))), [-1] * len(cameras), list[Watched]()
+        start_s, started = self.clock.now_s, 0
+
+        def run(at: int, index: int) -> None:
+            camera = cameras[at]
+            key = next(one for one in range(index, -1, -1) if camera.is_key(one))
+            packets = [bytes(camera.frame_bytes(one)) for one in range(key, index + 1)]
+            result = self.call(use="latest", frame=CodedFrame(clips[at], key, packets, index))
+            watched.append(Watched(at, self.clock.now_s - start_s - index / camera.fps, result))
+
+        while (now_s := self.clock.now_s - start_s) < seconds:
+            for at in [one for one in turns if int(now_s * cameras[one].fps) > newest[one]]:
+                if started - len(watched) < self.controller.routes["latest"][0].window:
+                    newest[at], started = int(now_s * cameras[at].fps), started + 1
+                    self.clock.spawn(partial(run, at, newest[at]))
+                    turns.append(turns.pop(turns.index(at)))
+            self.clock.wait(0.005)
+        return watched[:]
 
 
 @contextmanager

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from cutline.cli import show
 from dag.bundle.manifest import Meaning
@@ -26,9 +25,7 @@ class Answers:
     def print(self, name: str, prediction: Prediction, saved: dict[str, Path]) -> None:
         """`saved` has the files that were written, as `out` and `drawn`."""
         if self.as_json:
-            return show.print_json(
-                _as_json(name, prediction) | {key: str(file) for key, file in saved.items()}
-            )
+            return show.print_json(prediction.as_json() | {key: str(file) for key, file in saved.items()})
         result = prediction.result
         route = (
             "on the device"
@@ -37,7 +34,7 @@ class Answers:
         )
         route += ", redone" * result.redone + " as a fallback" * bool(result.fallback)
         route = "as before" if prediction.reused else route
-        answer = self._summary(prediction) or _shapes(prediction, saved.get("out"))
+        answer = self._summary(prediction.answer) or _shapes(prediction, saved.get("out"))
         answer += f"; drawn in {saved['drawn']}" if "drawn" in saved else ""
         place = (
             name
@@ -72,23 +69,6 @@ class Answers:
             ]
             parts = [f"{one.label} ({one.score:.1%})" for one in (answer.top[0], *others)]
         return ", ".join(parts[:LISTED] + ["..."] * (len(parts) > LISTED)) or "nothing found"
-
-
-def _as_json(name: str, prediction: Prediction) -> dict[str, Any]:
-    result = prediction.result
-    frame = (
-        {}
-        if prediction.index is None
-        else {"frame": prediction.index, "time_s": prediction.time_s, "reused": prediction.reused}
-    )
-    line = {"file": name, **frame, **prediction.as_json(), "cut": result.cut, "codec": result.codec}
-    line |= {"bytes_sent": result.bytes_sent, "ran_locally": result.ran_locally}
-    line |= {
-        "latency_ms": round(result.timings["total"], 3),
-        "redone": result.redone,
-        "version": result.version,
-    }
-    return line | ({"fallback": result.fallback} if result.fallback else {})
 
 
 def _shapes(prediction: Prediction, saved: Path | None) -> str:

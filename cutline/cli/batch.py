@@ -8,12 +8,13 @@ from pathlib import Path
 from cutline.files.inputs import is_arrays, read_input
 from dag.bundle.manifest import Meaning
 from dag.graph.structure import tensors_in
-from dag.tasks.answers import View, Wanted, read_answer
+from dag.tasks.answers import View
 from dag.values import map_leaves, to_tensor
-from edge_client.media.picture import picture_from
+from edge_client.media.picture import Place, picture_from
 from edge_client.media.prediction import Prediction
+from edge_client.media.wanted import Wanted
 from edge_client.split import Split
-from edge_client.stream import Slot
+from edge_client.stream import Feed, Slot
 from shared.errors import BadInput, CutlineError, LayerFailed, MissingExtra, ReplayDiverged, TooLarge
 from shared.media.preprocess import Preprocess
 from shared.messages import Audited
@@ -50,14 +51,12 @@ class FileSplit(Split):
             except OWN_FAULTS as error:
                 return error
 
-        return self._overlap(paths, run) if len(paths) > 1 else (run(path, Slot()) for path in paths)
+        return self._overlap([Feed(paths)], run) if len(paths) > 1 else (run(path, Slot()) for path in paths)
 
     def _predict_arrays(self, path: Path, slot: Slot, wanted: Wanted, as_tensors: bool) -> Prediction:
         given = read_input(path, None)
         arguments, meaning = self._session.runner.as_taken(given), self._described()[1]
         result = self._run(map_leaves(to_tensor, arguments) if as_tensors else arguments, slot)
         height, width = (1, 1, *next(tensors_in(given, arrays=True)).shape)[-2:]
-        answer = read_answer(
-            result.output, meaning, View.of(height, width, None), *wanted, given[1].get("attention_mask")
-        )
-        return Prediction(**vars(answer), result=result)
+        view, mask = View.of(height, width, None), given[1].get("attention_mask")
+        return Prediction(wanted.read(result.output, meaning, view, mask), result, Place(str(path)))

@@ -1,8 +1,11 @@
+"""The command `infer`, which runs files and cameras through a served model."""
+
 from __future__ import annotations
 
 import itertools
 import signal
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -18,7 +21,7 @@ if TYPE_CHECKING:
     from cutline.cli.batch import FileSplit
     from cutline.cli.report import Report
     from dag.bundle.manifest import Meaning
-    from dag.tasks.answers import Wanted
+    from edge_client.media.wanted import Wanted
     from shared.media.preprocess import Preprocess
 
 
@@ -29,7 +32,7 @@ def infer(
         typer.Argument(
             metavar="FILE...",
             envvar="CUTLINE_INPUT",
-            help="Photos, videos, .npy or .npz files, or folders of them; cameras.",
+            help="Photos, videos, .npy or .npz files, or folders of them. Cameras run side by side, after those.",
         ),
     ],
     server: Annotated[
@@ -51,17 +54,22 @@ def infer(
     min_score: Annotated[
         float, typer.Option(min=0, max=1, help="Leave out boxes, and further labels, below this.")
     ] = MIN_SCORE,
+    classes: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAMES", help="List only these classes, by name or index, such as person,car."),
+    ] = None,
     draw: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Save each photo or video here, with its boxes or masks."),
     ] = None,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Run photos, arrays, videos or a camera through a served model.
+    """Run photos, arrays, videos or cameras through a served model.
 
     Example:
         cutline infer cat.jpg --server http://127.0.0.1:8000 --model resnet18
         cutline infer clip.mp4 --server http://127.0.0.1:8000 --model detr --fps 5 --draw drawn/
+        cutline infer rtsp://door/live rtsp://till/live --server http://127.0.0.1:8000 --model detr --classes person
     """
     from cutline.cli.answers import LISTED, Answers, print_audits
     from cutline.cli.batch import FileSplit
@@ -69,8 +77,8 @@ def infer(
     from cutline.cli.targets import output_files, picture_files
     from cutline.files.inputs import expand, is_video
     from cutline.study.pair import load_source
-    from dag.tasks.answers import Wanted
     from edge_client.api import open_split
+    from edge_client.media.wanted import Wanted
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped service says goodbye
     names = [
@@ -90,43 +98,67 @@ def infer(
         FileSplit, server, model, own.model if own else None, ClientOptions.of(**options)
     ) as split:
         meaning = split.meaning(lambda: _own_meaning(own, Path(names[0])))
+        wanted = Wanted.of(top if as_json else LISTED + 1, min_score, _listed(classes, meaning))
+        wanted.indices(meaning)
         matrix = out if may_be_matrix and meaning.task == "embedding" else None
         if out and may_be_matrix and not matrix:
             outputs = output_files(names, out)
         with closing(Report(Answers(meaning, min_score, as_json), outputs, pictures, matrix)) as report:
-            failures = _run(split, names, Wanted(top if as_json else LISTED + 1, min_score), fps, report)
+            failures = _run(split, names, wanted, fps, report)
     print_audits(split.audited())
     if failures:
         raise typer.Exit(1)
 
 
+def _listed(classes: list[str] | None, meaning: Meaning) -> list[str] | None:
+    """Splits each value of --classes at its commas, unless the whole is a label, as ImageNet's "tabby, tabby cat" is."""
+    parts = ([one] if one in (meaning.labels or ()) else one.split(",") for one in classes or ())
+    return [name.strip() for part in parts for name in part] or None
+
+
 def _run(split: FileSplit, names: list[str], wanted: Wanted, fps: float | None, report: Report) -> int:
-    """Returns how many inputs failed."""
+    """Runs the files in order, and then the cameras together, since those never end. Returns how many failed."""
     from cutline.cli.batch import OWN_FAULTS
     from cutline.files.inputs import is_video
-    from shared.media.addresses import name_of
+    from edge_client.media.container import may_be_camera
+    from shared.media.addresses import distinct_names, name_of
 
-    failures, saved_as = 0, next((file.suffix.lower() for file in report.outputs.values()), None)
-    for are_videos, group in ((key, list(group)) for key, group in itertools.groupby(names, is_video)):
-        predictions = split.predict_files([] if are_videos else list(map(Path, group)), wanted, saved_as)
-        for name in group:
-            try:
+    def as_video(name: str) -> str | int:
+        return int(name) if name.isdecimal() else name
+
+    def watch(videos: list[str]) -> None:
+        sources = dict(zip(distinct_names(list(map(as_video, videos))), videos, strict=True))
+        named = {source: as_video(name) for source, name in sources.items()}
+        report.videos(sources, split.watch(named, fps, **wanted._asdict()))
+
+    @contextmanager
+    def failing_alone(*inputs: str) -> Iterator[None]:
+        try:
+            yield
+        except OWN_FAULTS as error:
+            failures.append(error)
+            shown = name_of(inputs[0])
+            place = "" if len(inputs) > 1 or shown in str(error) else f"{shown}: "
+            show.err.print(show.plain(f"error: {place}{error}"), style="red")
+
+    failures: list[Exception] = []
+    saved_as = next((file.suffix.lower() for file in report.outputs.values()), None)
+    cameras = [name for name in dict.fromkeys(names) if may_be_camera(as_video(name)) and is_video(name)]
+    for are_videos, group in itertools.groupby((one for one in names if one not in cameras), is_video):
+        files = list(group)
+        predictions = split.predict_files([] if are_videos else list(map(Path, files)), wanted, saved_as)
+        for name in files:
+            with failing_alone(name):
                 if are_videos:
-                    video = int(name) if name.isdecimal() else name
-                    report.video(
-                        name, video, split.watch(video, fps, top=wanted.top or 1, min_score=wanted.min_score)
-                    )
+                    watch([name])
                 elif isinstance(prediction := next(predictions), CutlineError):
                     raise prediction
                 else:
                     report.file(name, prediction)
-            except OWN_FAULTS as error:
-                failures, shown = failures + 1, name_of(name)
-                show.err.print(
-                    show.plain(f"error: {error}" if shown in str(error) else f"error: {shown}: {error}"),
-                    style="red",
-                )
-    return failures
+    if cameras:
+        with failing_alone(*cameras):
+            watch(cameras)
+    return len(failures)
 
 
 def _own_meaning(source: Any, sample: Path) -> tuple[Preprocess | None, Meaning]:

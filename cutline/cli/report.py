@@ -15,10 +15,9 @@ from cutline.cli import show
 from cutline.cli.answers import Answers
 from cutline.files.outputs import save, save_output
 from cutline.files.videos import video_writer
-from edge_client.media.container import Video, is_camera, open_video
+from edge_client.media.container import is_camera, open_video
 from edge_client.media.prediction import Prediction
 from shared.errors import BadInput, BadOption
-from shared.media.addresses import name_of
 
 
 @dataclass
@@ -46,20 +45,24 @@ class Report:
             save(self.pictures[name], file.getvalue())
         self._print(name, prediction, saved)
 
-    def video(self, name: str, video: Video, predictions: Iterable[Prediction]) -> None:
+    def videos(self, names: dict[str, str], predictions: Iterable[Prediction]) -> None:
+        """Prints and draws the frames of videos that run side by side. `names` has each one's input, by its `source`."""
         with ExitStack() as stack:
-            write = stack.enter_context(video_writer(self.pictures[name])) if self.pictures else None
-            total = _seconds(video)
+            drawn = {source: self.pictures[name] for source, name in names.items() if self.pictures}
+            writers = {source: stack.enter_context(video_writer(file)) for source, file in drawn.items()}
             bar = stack.enter_context(show.progress(below_results=True))
-            task = bar.add_task(f"Seconds of {show.plain(name_of(video))}", total=total)
+            totals = {source: _seconds(name) for source, name in names.items()}
+            tasks = {one: bar.add_task(f"Seconds of {show.plain(one)}", total=totals[one]) for one in names}
             for prediction in predictions:
-                if write:
-                    write(_drawn(prediction), prediction.time_s or 0)
-                self._print(name_of(video), prediction, {})
-                bar.update(task, completed=int(prediction.time_s or 0))
-            bar.update(task, completed=total)
-        if write:
-            show.err.print(show.plain(f"Wrote {self.pictures[name]}."))
+                source, time_s = str(prediction.source), prediction.time_s or 0
+                if writers:
+                    writers[source](_drawn(prediction), time_s)
+                self._print(source, prediction, {})
+                bar.update(tasks[source], completed=int(time_s))
+            for source, task in tasks.items():
+                bar.update(task, completed=totals[source])
+        for file in drawn.values():
+            show.err.print(show.plain(f"Wrote {file}."))
 
     def _print(self, name: str, prediction: Prediction, saved: dict[str, Path]) -> None:
         if self.matrix:
@@ -88,11 +91,11 @@ def _drawn(prediction: Prediction) -> Image.Image:
     from cutline.files.pictures import drawn
 
     assert prediction.view is not None
-    return drawn(prediction.image, prediction, prediction.view)
+    return drawn(prediction.image, prediction.answer, prediction.view)
 
 
-def _seconds(video: Video) -> int | None:
-    if is_camera(video) or not Path(str(video)).is_file():
+def _seconds(video: str) -> int | None:
+    if is_camera(video) or not Path(video).is_file():
         return None
     with suppress(BadInput), open_video(video) as container:  # `watch` says what is wrong, if anything is
         return container.duration and max(round(container.duration / 1e6), 1)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,6 @@ from dag.bundle.manifest import Meaning
 from dag.bundle.tasks import has_rows
 from dag.tasks.detections import Detections, detections_in
 from dag.tasks.scores import MIN_SCORE, chosen, class_scores, embedding_in, main_tensor, ranked
-from shared.errors import BadOption
 from shared.media.preprocess import Preprocess, Window
 
 FOUND_TASKS = ("detection", "segmentation")
@@ -78,19 +78,6 @@ class Answer:
         return fields
 
 
-class Wanted(NamedTuple):
-    """How much of an answer is listed."""
-
-    top: int | None
-    min_score: float
-
-    @classmethod
-    def of(cls, top: int, min_score: float) -> Wanted:
-        if top < 1 or not 0 <= min_score <= 1:
-            raise BadOption(f"top must be 1 or more and min_score from 0 to 1, not {top} and {min_score}.")
-        return cls(top, float(min_score))
-
-
 class Postprocessed(NamedTuple):
     """A detector's or a segmenter's output for one picture, cut down to what its answer needs."""
 
@@ -116,28 +103,32 @@ def read_answer(
     top: int | None = 5,
     min_score: float = MIN_SCORE,
     mask: np.ndarray | None = None,
+    classes: Collection[int] | None = None,
 ) -> Answer:
     """A detector needs the `view`, and pooled tokens their attention `mask`.
 
-    The answer is empty for a batch of several, and where the task is unknown.
+    With `classes`, only those are listed. The answer is empty for a batch of several, and where the task is unknown.
     """
+
+    def is_listed(index: int) -> bool:
+        return classes is None or index in classes
+
     if meaning.task in FOUND_TASKS:
         (arrays,) = output if isinstance(output, Postprocessed) else postprocess(output, meaning, min_score)
         if not arrays:
             return Answer()
         if meaning.task == "segmentation":
-            return Answer(segments=_segments(meaning, *arrays))
+            return Answer(segments=[one for one in _segments(meaning, *arrays) if is_listed(one.index)])
         assert view is not None
-        return Answer(
-            boxes=[one for one in _boxes(meaning, Detections(*arrays), view) if one.score >= min_score]
-        )
+        boxes = _boxes(meaning, Detections(*arrays), view)
+        return Answer(boxes=[one for one in boxes if one.score >= min_score and is_listed(one.index)])
     if meaning.task == "embedding":
         return Answer(embedding=embedding_in(output, meaning, mask))
     if meaning.task is None or not has_rows(main_tensor(output, meaning)):
         return Answer()
     if len(scores := class_scores(output, meaning)) != 1:
         return Answer()
-    best = ranked(scores[0], None if meaning.task == "regression" else top)
+    best = islice(filter(is_listed, ranked(scores[0])), None if meaning.task == "regression" else top)
     return Answer(top=[ClassScore(index, meaning.label(index), scores[0, index].item()) for index in best])
 
 

@@ -21,6 +21,7 @@ from shared.media.preprocess import Preprocess
 from shared.media.video import MAX_PACKETS, BadFrame, Decoder, frame_checksum, is_fresh_start, picture_of
 
 _TRIES = 4
+_USUAL_KEY_GAP = 50  # packets from one of a camera's keyframes to the next, until two have been seen
 _KEYFRAME_SHARE = 0.2  # of a keyframe's bytes, which the frames after it are first expected to take
 
 
@@ -35,8 +36,8 @@ class _Upload:
 class Clip:
     """What the frames of one video share."""
 
-    def __init__(self, track: wire.Track, size: tuple[int, int], orientation: int) -> None:
-        self.track, self.size, self.orientation = track, size, orientation
+    def __init__(self, track: wire.Track, size: tuple[int, int], orientation: int, is_live: bool) -> None:
+        self.track, self.size, self.orientation, self._is_live = track, size, orientation, is_live
         self.is_refused = False  # by a server
         self.has_failed = False  # a frame could not be decoded from its packets here
         # The user asks for pictures behind the calls, and one decoder would have to go back for each.
@@ -44,18 +45,33 @@ class Clip:
         self._lock = threading.Lock()
         # For each server, by their numbers, the packets that it has or that are on their way to it.
         self._servers: dict[str, dict[int, _Upload]] = defaultdict(dict)
-        self._called = -1  # the last packet of the frames that were run
+        self._key = self._called = -1  # the keyframe and the last packet of the frames that were run
+        self._key_gap = _USUAL_KEY_GAP
         self._bytes, self._packets = (Recent(0, 2 * MANY, average=fmean) for _ in range(2))
 
-    def offer(self, key: int, packets: Sequence[bytes]) -> Offer:
-        """A plan follows the mean of what lies between the frames that are run, and not each packet's size."""
+    def offer(self, server: str, key: int, packets: Sequence[bytes]) -> Offer:
+        """Prices a frame's packets, which begin with the keyframe `key`.
+
+        A file's frame costs the mean of what lies between the frames that are run, since a packet that one frame leaves out
+        is sent for the next. A camera's frame costs what the server lacks of it now. That grows with the camera's wait
+        for its turn, so a link that cannot carry every camera's packets is left before a backlog builds.
+        """
         with self._lock:
-            new = packets[max(self._called + 1 - key, 0) :]
-            self._bytes.add(sum(map(len, new)) * (_KEYFRAME_SHARE if self._called < 0 else 1))
+            last = key + len(packets) - 1
+            new, passed = packets[max(self._called + 1 - key, 0) :], max(last - self._called, 1)
             self._packets.add(len(new))
-            self._called = max(self._called, key + len(packets) - 1)
+            if self._is_live:
+                self._key_gap = max(key - self._key if key > self._key >= 0 else self._key_gap, len(packets))
+                held, key_share = self._servers[server], min(passed / self._key_gap, 1)
+                lacking = (one for number, one in enumerate(packets[1:], key + 1) if number not in held)
+                # A keyframe is paid for by all the frames that are run until the next.
+                mean_bytes, own_bytes = 0.0, sum(map(len, lacking)) + key_share * len(packets[0])
+            else:
+                mean_bytes, own_bytes = sum(map(len, new)) * (_KEYFRAME_SHARE if self._called < 0 else 1), 0
+            self._bytes.add(mean_bytes)
+            self._key, self._called = key, max(self._called, last)
             pixels = self.size[0] * self.size[1] * (1 + PACKET_SHARE * (self._packets.value - 1))
-            return Offer(self.size, self._bytes.value, pixels)
+            return Offer(self.size, self._bytes.value + own_bytes, pixels)
 
     def send(self, server: str, frame: wire.Frame, packets: Sequence[bytes], send: Send) -> wire.Reply:
         """Sends those of a frame's packets that the server lacks.
@@ -132,9 +148,9 @@ class CodedFrame(Picture):
         size = {"width": max(frame.width // 4, 1), "height": max(frame.height // 4, 1)}
         return frame.to_ndarray(**size, format="rgb24", interpolation="AREA", threads=1).transpose(2, 0, 1)
 
-    def offer(self) -> Offer | None:
+    def offer(self, server: str) -> Offer | None:
         self._clip.for_calls.want(self._number)
-        return None if self._clip.is_refused else self._clip.offer(self._key, self._packets)
+        return None if self._clip.is_refused else self._clip.offer(server, self._key, self._packets)
 
     def send(self, server: str, send: Send) -> wire.Reply:
         checksum, last = self._decoded and frame_checksum(self._decoded), self._key + len(self._packets) - 1

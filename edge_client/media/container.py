@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import itertools
+import mimetypes
 import os
 import re
 import sys
@@ -11,6 +13,7 @@ from collections.abc import Generator, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import certifi
 
@@ -29,18 +32,33 @@ _LOCAL_CAMERAS = {
 }
 _MAC_RATES = (30, 25, 60, 15)  # avfoundation must be asked for one that the camera has
 _LIVE_FORMATS = ("hls", "dash", "mpjpeg")  # a length in their reply is not the video's
-_TRIAL_S, _FAR_AHEAD_S = 0.5, 30  # no camera sends the second, of video, within the first
+_TRIAL_S, _FAR_AHEAD_S = 0.5, 30  # no camera sends 30 s of video within half a second
+# FFmpeg gives EIO for a host's name that does not resolve, as before the network is up.
+_UNREACHABLE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN, errno.EIO)
+
+
+class CameraDown(BadInput):
+    """A camera's address is sound, but nothing answers there just now."""
 
 
 def is_camera(video: Video) -> bool:
-    """Whether it can only be live. An http address may be a camera or a file."""
+    """Whether a source can only be live. An http address may be a camera or a file."""
     return isinstance(video, int) or bool(
         re.match(r"(rtsps?|rtmps?|rtp|udp|srt)://|/dev/video|video=", address_in(video) or os.fspath(video))
     )
 
 
+def may_be_camera(video: Video) -> bool:
+    """Whether a source is a camera, or an address that does not end as a video file's name does."""
+    if is_camera(video) or not (address := address_in(video)):
+        return is_camera(video)
+    return not (mimetypes.guess_type(address.partition("?")[0].rpartition("/")[2])[0] or "").startswith(
+        "video/"
+    )
+
+
 def cause_of(error: Exception) -> str:
-    """Why a video failed, as a clause. PyAV's own message would quote the password."""
+    """Says why a video failed, as a clause. PyAV's own message would quote the password."""
     if isinstance(error, require("av", "video").ExitError):
         return f"it was silent for {SILENCE_S:g} s"
     if isinstance(error, BadInput):
@@ -48,8 +66,8 @@ def cause_of(error: Exception) -> str:
     return getattr(error, "strerror", None) or "it is not understood"
 
 
-def open_video(video: Video) -> Any:
-    """PyAV's container for a file, an address or a local camera."""
+def open_video(video: Video, name: str | None = None) -> Any:
+    """Returns PyAV's container for a file, an address or a local camera. Errors call it `name`."""
     av, address = require("av", "video"), address_in(video)
     # Before version 19, PyAV refuses a video whose title is not UTF-8.
     lenient = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
@@ -58,19 +76,39 @@ def open_video(video: Video) -> Any:
             return av.open(**arguments, **lenient)
         except (av.FFmpegError, ValueError) as error:
             cause = cause_of(error)
+            is_away = isinstance(
+                error, av.ExitError | av.EOFError | av.HTTPServerError | ConnectionError | TimeoutError
+            )
+            is_away |= getattr(error, "errno", None) in _UNREACHABLE
+    failure = f"Cannot open {name or name_of(video)} as a video: {cause}."
     if address and address.startswith("https:") and cause == "Input/output error":
-        cause += ". If it has a certificate of its own, name that file in SSL_CERT_FILE"
-    raise BadInput(f"Cannot open {name_of(video)} as a video: {cause}.")
+        raise BadInput(f"{failure} If it has a certificate of its own, name that file in SSL_CERT_FILE.")
+    if address and is_away and may_be_camera(address):
+        raise CameraDown(failure)
+    raise BadInput(f"{failure} Check its {'address and its password' if address else 'name'}.")
+
+
+def _check_address(address: str) -> None:
+    """Raises for an address with no host or a wrong port, which FFmpeg would report as a camera that is down."""
+    with suppress(ValueError):
+        parts = urlsplit(address)
+        host = re.fullmatch(r"[\w.:%-]+", parts.hostname or "")
+        if parts.port != 0 and (host or not parts.scheme.startswith(("rtsp", "rtmp", "http"))):
+            return
+    raise BadInput(
+        f"A camera's address is malformed. Write it as {address.partition(':')[0]}://user:password@host:port/path."
+    )
 
 
 def _ways_to_open(video: Video) -> list[dict[str, Any]]:
     if address := address_in(video):
+        _check_address(address := with_password_encoded(address))
         options = {"rtsp_flags": "prefer_tcp", "allowed_media_types": "video", "analyzeduration": "500000"}
         if is_camera(video):  # cameras sign their own certificates
             options["tls_verify"] = "0"
         else:
             options["ca_file"] = os.environ.get("SSL_CERT_FILE") or certifi.where()
-        return [{"file": with_password_encoded(address), "options": options, "timeout": SILENCE_S}]
+        return [{"file": address, "options": options, "timeout": SILENCE_S}]
     if not is_camera(video):
         return [{"file": str(Path(str(video)).absolute())}]
     driver, pattern = _LOCAL_CAMERAS.get(sys.platform, _LOCAL_CAMERAS["linux"])
@@ -90,16 +128,16 @@ class Container:
     The last packet is empty, and lets a decoder's last frames out.
     """
 
-    def __init__(self, video: Video, is_live: bool = False) -> None:
-        self._file = file = open_video(video)
+    def __init__(self, video: Video, name: str, is_live: bool) -> None:
+        self._file = file = open_video(video, name)
         self._packets, self._read_ahead = self._read(), list[Any]()
         self.stream = file.streams.best("video")
         if not (self.stream and self.stream.codec_context):
             self.close()
-            raise BadInput(f"Cannot read {name_of(video)}: it holds no video that FFmpeg can decode.")
+            raise BadInput(f"Cannot read {name}: it holds no video that FFmpeg can decode.")
         self.has_clock = not file.format.flags & _NO_TIMESTAMPS  # or FFmpeg makes the times up
         self._has_length = (file.size or 0) > 0
-        self.is_live = is_live or is_camera(video) or bool(address_in(video) and not self._has_end())
+        self.is_live = is_live or bool(address_in(video) and not self._has_end())
 
     def close(self) -> None:
         self._packets.close()

@@ -188,7 +188,7 @@ class _Demuxer:
         track = Track(os.urandom(8), packets.codec, frame.colorspace, frame.color_range, display)
         size = upright_size(*shown_size(frame, display), self._orientation)
         if not self._clip or (self._clip.track[1:], self._clip.size) != (track[1:], size):
-            self._clip = Clip(track, size, self._orientation)
+            self._clip = Clip(track, size, self._orientation, self._container.is_live)
         if self._confirmed != packets.parameters:
             with suppress(BadFrame):
                 again = Decoder(track).frame(self._key, packets.kept, number)

@@ -40,7 +40,9 @@ class PictureInput(Input):
         self._preprocess = needed(bundle.manifest.preprocess if bundle else preprocess, picture.name)
         self._decoded: Call | None = None
         self._decoding_ms = 0.0
-        self._offer = offer = picture.offer() if bundle and bundle.takes_photos else None
+        self._offer = offer = (
+            picture.offer(route.session.remote.url) if bundle and bundle.takes_photos else None
+        )
         if bundle and offer:
             self.size = offer.size  # the upright picture's height and width
             shape = 1, self._preprocess.channels, *self._preprocess.window(*offer.size).size

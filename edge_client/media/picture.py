@@ -32,11 +32,19 @@ class Offer(NamedTuple):
 Send = Callable[[wire.Source, int], wire.Reply]
 
 
-class Picture:
-    """One that has no source to send."""
+class Place(NamedTuple):
+    """Where and when a picture was taken. `Prediction` describes the fields."""
 
-    index: int | None = None
+    source: str | None = None
+    number: int | None = None  # a prediction's `index`
     time_s: float | None = None
+    captured_at: float | None = None
+
+
+class Picture:
+    """A picture that the device must decode. Its subclasses also have a file or packets to send."""
+
+    place = Place()
 
     def __init__(self, read: Callable[[Preprocess | None], Image.Image], name: str = "The photo") -> None:
         self._read, self.name = read, name
@@ -53,7 +61,7 @@ class Picture:
         """Its red, green and blue planes, averaged over cells of 4 by 4 pixels."""
         return np.asarray(self.decode().reduce(4)).transpose(2, 0, 1)
 
-    def offer(self) -> Offer | None:
+    def offer(self, server: str) -> Offer | None:
         return None
 
     def send(self, server: str, send: Send) -> wire.Reply:
@@ -72,7 +80,7 @@ class PhotoFile(Picture):
         super().__init__(lambda _: read_photo(file, name=name), name)
         self._file, self._peeked = file, peek(file, PHOTO_FORMATS)
 
-    def offer(self) -> Offer | None:
+    def offer(self, server: str) -> Offer | None:
         return self._peeked and Offer(size := self._peeked[0], len(self._file), size[0] * size[1])
 
     def send(self, server: str, send: Send) -> wire.Reply:
@@ -88,12 +96,16 @@ class PhotoFile(Picture):
 
 
 def picture_from(photo: Photo) -> Picture:
-    """It is read or copied now, since a camera may write its next picture to the same file or buffer."""
+    """Reads or copies a photo now, since a camera may write its next picture to the same file or buffer."""
     if isinstance(photo, bytes | bytearray):
         return PhotoFile(bytes(photo), "The photo")
-    if isinstance(photo, str | os.PathLike):
-        with suppress(OSError, ValueError):  # `read_photo` says why
-            if Path(photo).stat().st_size <= _MAX_FILE_BYTES:
-                return PhotoFile(Path(photo).read_bytes(), os.fspath(photo))
-    image = read_photo(photo)
-    return Picture(lambda _: image)
+    path = os.fspath(photo) if isinstance(photo, str | os.PathLike) else None
+    picture: Picture | None = None
+    with suppress(OSError, ValueError):  # `read_photo` says why
+        if path and Path(path).stat().st_size <= _MAX_FILE_BYTES:
+            picture = PhotoFile(Path(path).read_bytes(), path)
+    if picture is None:
+        image = read_photo(photo)
+        picture = Picture(lambda _: image)
+    picture.place = Place(path)
+    return picture

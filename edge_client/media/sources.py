@@ -1,29 +1,34 @@
-"""What `watch` takes: a file, a camera or an iterable, as pictures with their `index` and `time_s`."""
+"""What `watch` takes: a file, a camera or an iterable, as a feed of pictures that know their places."""
 
 from __future__ import annotations
 
 import logging
 import math
 import os
-import threading
+import re
 import time
-from collections.abc import Generator, Iterable, Iterator, Sized
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageSequence
 
+from edge_client.adapt.estimates import MANY, Recent
 from edge_client.adapt.health import Backoff
-from edge_client.media.container import Container, Video, cause_of
-from edge_client.media.picture import Picture, picture_from
+from edge_client.media.container import CameraDown, Container, Video, cause_of, is_camera
+from edge_client.media.picture import Picture, Place, picture_from
+from edge_client.stream import Feed
 from shared.errors import BadInput, BadOption, require
 from shared.logs import BoundedLog
-from shared.media.addresses import name_of
+from shared.media.addresses import address_in, name_of
 from shared.media.photos import Photo, unreadable
 
 log = logging.getLogger("cutline")
 
+Source = Video | Iterable[Photo]
+
+MAX_SOURCES = 64
 _LONGEST_PAUSE_S = 2  # before a camera is opened again
 
 
@@ -36,7 +41,7 @@ def _is_webp(path: str | os.PathLike[str]) -> bool:
 
 
 def _animation(path: str | os.PathLike[str]) -> Generator[tuple[float, Picture], None, None]:
-    """The frames of a WebP file, which Pillow reads and FFmpeg does not."""
+    """Yields the times and the frames of a WebP file, which Pillow reads and FFmpeg does not."""
     at_s = 0.0
     try:
         with Image.open(path) as image:
@@ -47,19 +52,41 @@ def _animation(path: str | os.PathLike[str]) -> Generator[tuple[float, Picture],
         raise unreadable(os.fspath(path), error) from error
 
 
-class Frames:
-    """The pictures of one source. It is read on one thread, and may be stopped from another."""
+def feeds_of(sources: Source | Mapping[str, Source], fps: float | None) -> list[Frames]:
+    """Returns a feed for each source of a dict, or for a lone one. Nothing is opened yet."""
+    if not isinstance(sources, Mapping):
+        return [Frames(sources, fps)]
+    if not 0 < len(sources) <= MAX_SOURCES:
+        raise BadOption(f"Give watch 1 to {MAX_SOURCES} sources by their names, not {len(sources)}.")
+    for name in sources:
+        if not isinstance(name, str | int) or re.search("[@?=]", address_in(name) or ""):
+            raise BadOption(
+                "A source's name is a text such as 'door'. It is shown in logs and predictions, so it must hold no password."
+            )
+    return [Frames(source, fps, name) for name, source in sources.items()]
 
-    def __init__(self, source: Video | Iterable[Photo], fps: float | None) -> None:
+
+class Frames(Feed[Picture]):
+    """The pictures of one source, which is opened by the thread that reads it."""
+
+    def __init__(self, source: Source, fps: float | None, name: str | None = None) -> None:
         if fps is not None and not (isinstance(fps, int | float) and 0 < fps < math.inf):
             raise BadOption(f"fps must be a number above zero, not {fps!r}.")
-        self._fps, self._stopped, self.is_live, self.name = fps, threading.Event(), False, "the pictures"
-        self._complaints = BoundedLog(3)
-        if isinstance(source, str | os.PathLike) and _is_webp(source):
-            self.name, self._timed = name_of(source), _animation(source)
-        elif isinstance(source, str | int | os.PathLike):
-            container, self.name = Container(source), name_of(source)
-            self.is_live, self._timed = container.is_live, self._from_video(source, container)
+        super().__init__(())
+        self._fps, self._complaints = fps, BoundedLog(3)
+        self.name, self._label = name, "the pictures"  # for predictions, and for messages
+        if isinstance(source, str | int | os.PathLike):
+            self.name = self._label = name_of(source)
+            if name is not None:
+                self.name, self._label = (
+                    name,
+                    str(name) if self._label in str(name) else f"{name} ({self._label})",
+                )
+            self.is_live = is_camera(source)
+            if not isinstance(source, int) and _is_webp(source):
+                self._timed = _animation(source)
+            else:
+                self._timed = self._from_video(source)
         elif (
             isinstance(source, bytes | bytearray)
             or not isinstance(source, Iterable)
@@ -75,42 +102,46 @@ class Frames:
         else:
             self._timed = ((time.monotonic(), picture_from(photo)) for photo in source)
 
-    def close(self) -> None:
-        self._stopped.set()
+    def skip(self, picture: Picture, error: Exception) -> None:
+        """Logs that a camera's frame could not be decoded. For a file, that is an error."""
+        if not self.is_live:
+            raise BadInput(f"Cannot read {self._label} at frame {picture.place.number}. {error}") from None
+        self._complain(cause_of(error))
 
-    def complain(self, cause: str) -> None:
-        """Logs that a camera's frame could not be used."""
-        self._complaints.warning("Frames of %s are being skipped: %s.", self.name, cause)
+    def _complain(self, cause: str) -> None:
+        self._complaints.warning("Frames of %s are being skipped: %s.", self._label, cause)
 
     def __iter__(self) -> Iterator[Picture]:
-        """Time starts at 0 and never goes back. With `fps`, the first frame of each period is kept."""
+        """Yields pictures whose time starts at 0 and never goes back. With `fps`, the first of each period is kept."""
         offset_s, last_s, period = None, 0.0, -1
+        # The wall clock at time 0, by the recent frame that was delayed least. That follows a camera's drifting clock.
+        began_at = Recent(0, MANY, average=min)
         with closing(self._timed):
             for index, (at_s, picture) in enumerate(self._timed):
                 if offset_s is None or at_s + offset_s < last_s:
                     offset_s = last_s - at_s
                 last_s = at_s + offset_s
+                began_at.add(time.time() - last_s)
                 now = math.floor(last_s * self._fps + 1e-6) if self._fps else index
                 if now > period:
                     # A camera's frames come early and late, so it may make up for one period that had none.
                     period = max(period + 1, now - self.is_live)
-                    picture.index, picture.time_s = index, round(last_s, 6)
+                    captured_at = round(began_at.value + last_s, 3) if self.is_live else None
+                    picture.place = Place(self.name, index, round(last_s, 6), captured_at)
                     yield picture
 
-    def _from_video(
-        self, video: Video, container: Container | None
-    ) -> Generator[tuple[float, Picture], None, None]:
-        """A camera's clock starts again with each connection, so it is set by this machine's."""
+    def _from_video(self, video: Video) -> Generator[tuple[float, Picture], None, None]:
+        """Yields times and pictures. A camera's clock starts again with each connection, so it is set by this machine's."""
         av = require("av", "video")
         from edge_client.media.demux import frames_in
 
-        at_s, count = 0.0, 0
-        while container:
-            cause, offset_s = "it has ended", None
+        at_s, count, lost = 0.0, 0, None
+        while container := self._open(video, lost):
+            self.is_live, cause, offset_s = container.is_live, "it has ended", None
             step_s = 1 / float(container.stream.guessed_rate or 25)
             try:
                 with closing(container):
-                    for picture, own_s, _ in frames_in(container, self.complain):
+                    for picture, own_s, _ in frames_in(container, self._complain):
                         if own_s is None or (self.is_live and not container.has_clock):
                             at_s = time.monotonic() if self.is_live else at_s + step_s
                         else:
@@ -119,22 +150,33 @@ class Frames:
                             at_s = own_s + offset_s
                         count += 1
                         yield at_s, picture
-                        if self._stopped.is_set():
+                        if self.stopped.is_set():
                             return
                 if not self.is_live:
                     return
             except (av.FFmpegError, BadInput) as error:
                 cause = cause_of(error)
             if not self.is_live:
-                raise BadInput(f"Cannot read {self.name} after {count:,} frames: {cause}.")
-            container = self._reopen(video, cause)
+                raise BadInput(f"Cannot read {self._label} after {count:,} frames: {cause}.")
+            lost = cause
 
-    def _reopen(self, video: Video, cause: str) -> Container | None:
-        log.warning("Lost %s (%s). It will be opened again.", self.name, cause)
-        backoff = Backoff(_LONGEST_PAUSE_S)
-        while not self._stopped.wait(backoff.fail()):
-            with suppress(BadInput):
-                container = Container(video, is_live=True)
-                log.warning("%s is back.", self.name)
+    def _open(self, video: Video, lost: str | None) -> Container | None:
+        """Opens the video, and keeps trying for a camera that is down or was `lost`. Returns None once it is stopped."""
+        backoff, logged = Backoff(_LONGEST_PAUSE_S), set[str]()
+        if lost:
+            log.warning("Lost %s (%s). It will be opened again.", self._label, lost)
+        while not self.stopped.wait(backoff.fail() if lost or logged else 0):
+            try:
+                container = Container(video, self._label, self.is_live)
+            except BadInput as error:
+                is_down = isinstance(error, CameraDown)
+                if not (is_down or lost):
+                    raise
+                if str(error) not in logged and not (is_down and lost):
+                    logged.add(str(error))
+                    log.warning("%s It will be tried again.", error)
+            else:
+                if lost or logged:
+                    log.warning("%s is back.", self._label)
                 return container
         return None

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -91,7 +91,7 @@ class Stills:
         self._entered_at = started
         if self._credit_s < 0:
             return predict(False)
-        last, time_s, meaning = self._last, picture.time_s or 0.0, bundle.manifest.meaning
+        last, time_s, meaning = self._last, picture.place.time_s or 0.0, bundle.manifest.meaning
         thumbnail = picture.thumbnail().astype(np.int16, order="C")
         change = last.change_to(thumbnail) if last else _Change()
         looked_s, is_still = time.perf_counter() - started, change.most <= _MOST_LEVELS
@@ -153,6 +153,4 @@ def _reused(earlier: Prediction, picture: Picture) -> Prediction:
     result = earlier.result
     unsent = {"bytes_sent": 0, "timings": dict.fromkeys(result.timings, 0.0), "redone": False}
     vars(result := copy.copy(result)).update(unsent)
-    return replace(
-        earlier, result=result, index=picture.index, time_s=picture.time_s, picture=picture, reused=True
-    )
+    return Prediction(earlier.answer, result, picture.place, earlier.view, picture, reused=True)

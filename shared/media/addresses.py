@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from urllib.parse import quote
 
 from shared.errors import BadInput
@@ -35,6 +36,15 @@ def name_of(source: str | int | os.PathLike[str]) -> str:
     if address := address_in(source):
         return re.sub(r"(?s)(\w+://)(?:.*@)?([^/?#]*).*", r"\1\2", address)
     return re.sub(r"(?s)[^\s/\\:]{2,}:.*@", "", os.fsdecode(source))  # an address with a mistyped beginning
+
+
+def distinct_names(sources: Sequence[str | int]) -> list[str]:
+    """Returns each source's `name_of`. Equal ones, as of one recorder's channels, end in #1, #2 and so on."""
+    names = list(map(name_of, sources))
+    return [
+        f"{name}#{names[: at + 1].count(name)}" if names.count(name) > 1 else name
+        for at, name in enumerate(names)
+    ]
 
 
 def with_password_encoded(address: str) -> str:

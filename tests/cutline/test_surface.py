@@ -25,7 +25,7 @@ COMMANDS = {
     "serve": "host port tls-cert tls-key insecure device engine token trust-code precision max-batch max-queue "
     "max-queue-mb max-body-mb engine-cache-mb keep-old-s parent",
     "infer": f"{ACCESS} {GOAL} source {MODEL} cut codec engine device deadline-ms fallback version "
-    "top fps out min-score draw json",
+    "top fps out min-score classes draw json",
     "profile": f"{ACCESS} source {MODEL} engine device max-memory-mb repeats csv json",
     "plan": f"{ACCESS} {GOAL} {LINK} {STUDIED} cut dag costs device-costs server-costs json",
     "bench": f"{ACCESS} {GOAL} {LINK} {STUDIED} trace cuts inputs repeats csv plot report json",

@@ -11,9 +11,11 @@ import torch
 from PIL import Image
 from transformers import BertConfig, BertModel
 
+import cutline
 from cutline.models.example import PHOTO
 from cutline.server_process import ServerProcess
 from tests.clips import write_clip
+from tests.edge_client.rtsp import camera_of_units, units_in
 
 
 def test_a_video_gives_a_line_for_each_frame_and_an_annotated_copy(cli, server, tmp_path):
@@ -31,6 +33,30 @@ def test_a_video_gives_a_line_for_each_frame_and_an_annotated_copy(cli, server, 
     before = clip.read_bytes()
     assert all(cli("infer", clip, *at, "--draw", draw).returncode == 1 for draw in (clip, tmp_path))
     assert clip.read_bytes() == before
+
+
+def test_a_recorders_channels_run_side_by_side_under_their_own_names(cli, tmp_path, monkeypatch):
+    def print_until_enough(line):
+        lines.append(line)
+        if min(sum(one["source"].endswith(end) for one in lines) for end in ("#1", "#2")) == 3:
+            raise KeyboardInterrupt
+
+    model = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten())
+    cutline.prepare(
+        model, (torch.rand(1, 3, 8, 8),), tmp_path / "m", preprocess={"size": 8}, task="embedding"
+    )
+    described, frames = units_in(write_clip(tmp_path / "clip.h264", 20, tune="zerolatency"))
+    lines, out = [], tmp_path / "vectors.npz"
+    monkeypatch.setattr("cutline.cli.show.print_json", print_until_enough)
+    with ServerProcess(tmp_path / "m") as server, camera_of_units(described, frames * 100) as address:
+        channels = [address.replace("//", "//ann:s3cret@") + f"?channel={at}" for at in (1, 2)]
+        at = "--server", server.url, "--model", "m"
+        done = cli("infer", *channels, *at, "--json", "--out", out, "--draw", tmp_path / "drawn")
+    names = {f"{address.removesuffix('/door')}#{at}" for at in (1, 2)}
+    assert {one["source"] for one in lines} == names and all(one["captured_at"] for one in lines)
+    assert np.load(out)["files"].tolist() == [one["source"] for one in lines]
+    assert len(drawn := list((tmp_path / "drawn").glob("*.mp4"))) == 2
+    assert "s3cret" not in f"{lines} {done.stderr} {drawn}"
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ import pytest
 
 from benchmarks.regret import KINDS, regret
 from benchmarks.simulation.scenario import Scenario, steady
-from benchmarks.simulation.world import simulated
+from benchmarks.simulation.world import Camera, simulated
 from dag.planning.costs import Machine, Payload
 from dag.planning.planner import Planner
 from edge_client.adapt.records import Size
@@ -409,6 +409,47 @@ def test_a_video_that_comes_in_bursts_fills_the_link_and_never_loses_the_server(
     assert {one.codec for one in results if not one.ran_locally} == {"source"}
     least_s = sum(max((frame_bytes(index) + 450) * 8e-6 / 1.1, 0.06) for index in range(360))
     assert world.clock.now_s - started < 1.15 * least_s
+
+
+def cameras(count, key_bytes, frame_bytes, key_gap=20):
+    """At ten frames a second, with their keyframes at different times."""
+
+    def camera(shift):
+        def is_key(index):
+            return index == 0 or (index + shift) % key_gap == 0
+
+        return Camera(
+            10, lambda index: key_bytes if is_key(index) else frame_bytes(index + 7 * shift), is_key
+        )
+
+    return [camera(at * key_gap // count) for at in range(count)]
+
+
+LIVE = {
+    "rtt_ms": 100,
+    "local_ms": 250,
+    "server_ms": 35,
+    "input_bytes": 95_000,
+    "frame_bytes": lambda index: 0,
+}
+SCENES = {
+    "two that the link carries": cameras(2, 25_000, lambda index: 2_500),
+    "four that it carries": cameras(4, 20_000, lambda index: 1_000),
+    "two in bursts": cameras(2, 35_000, lambda index: 16_000 if index // 50 % 2 else 1_000, key_gap=60),
+    "four that it cannot carry": cameras(4, 100_000, lambda index: 15_000),
+}
+
+
+@pytest.mark.parametrize("scene", SCENES)
+def test_cameras_on_a_slow_link_are_answered_soon_and_nearly_as_often_as_by_the_best_fixed_plan(scene):
+    def watch(**how):
+        with simulated(Scenario(steady(1.1), **LIVE, **how)) as world:
+            return world.watch(SCENES[scene], 30)
+
+    watched, fixed = watch(), [watch(cut="input", codec="source"), watch(cut="output")]
+    assert statistics.quantiles([one.late_s for one in watched], n=20)[-1] < (1.2 if "bursts" in scene else 1)
+    assert len(watched) >= 0.9 * max(map(len, fixed))
+    assert {one.result.codec for one in watched if not one.result.ran_locally} <= {"source"}
 
 
 @pytest.mark.parametrize("frame_bytes", [300, 9_000])

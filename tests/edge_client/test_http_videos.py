@@ -59,7 +59,7 @@ def test_an_mjpeg_camera_is_timed_by_when_its_frames_come():
     kind = "multipart/x-mixed-replace; boundary=frame"
     with serving([part(index) for index in range(200)], 0.2, Content_Type=kind) as address:
         seen = list(itertools.islice(Frames(address, fps=5), 12))
-    assert seen[-1].index < 24  # by FFmpeg's made-up clock it would be 55
+    assert seen[-1].place.number < 24  # by FFmpeg's made-up clock it would be 55
 
 
 @pytest.mark.parametrize("has_length", [True, False])
@@ -140,7 +140,7 @@ def test_a_mac_camera_is_asked_for_a_rate_that_it_has_and_is_timed_out(tmp_path,
     monkeypatch.setattr("edge_client.media.container.SILENCE_S", 0.2)
     frames = Frames(0, None)
     monkeypatch.setattr(
-        "edge_client.media.sources.log.warning", lambda *args: (logged.append(args[2]), frames.close())
+        "edge_client.media.sources.log.warning", lambda *args: (logged.append(args[2]), frames.stopped.set())
     )
     np.testing.assert_array_equal([one.image() for one in frames], expected)
     assert logged == ["it was silent for 0.2 s"] and camera.opened[0]["format"] == "avfoundation"

@@ -158,6 +158,8 @@ def test_yolos_grid_becomes_boxes_in_the_photo(tmp_path, v5):
                     ("b", 0.6, [520, 0, 640, 60]),
                 ]
                 assert len(split.predict(photo, min_score=0.3).boxes) == 4
+                assert split.predict(photo, classes="b").boxes == prediction.boxes[::2]
+                assert [one.boxes for one in split.watch([photo], classes=["a"])] == [[]]
                 np.testing.assert_allclose(prediction.result.output[0][0], Yolo(v5).cells)
 
 
@@ -173,5 +175,6 @@ def test_a_segmenters_masks_come_back_in_place_of_its_scores(tmp_path):
     with ServerProcess(bundle.folder) as server, cutline.connect(server.url, "parts", **SOURCE) as split:
         classes = model(torch.from_numpy(split.preprocess(PHOTO))).argmax(1)[0].numpy()
         segments = split.predict(PHOTO).segments
+        assert split.predict(PHOTO, classes=[segments[1].index]).segments == [segments[1]]
     assert {one.index for one in segments} == set(classes.flat) and len(segments) > 1
     assert all((one.mask == (classes == one.index)).all() for one in segments)

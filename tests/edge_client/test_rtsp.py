@@ -3,13 +3,15 @@
 import gc
 import itertools
 import json
+import re
 import socket
 import subprocess
 import threading
 import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
-import av
 import numpy as np
 import psutil
 import pytest
@@ -17,7 +19,8 @@ import pytest
 import cutline
 from tests.clips import pictures, write_clip
 from tests.edge_client.gateway import gateway
-from tests.edge_client.rtsp import camera_of_units
+from tests.edge_client.rtsp import camera_of_units, units_in
+from tests.zoo import eventually
 
 _IMPORT = (
     "import gi, sys; gi.require_version('GstRtspServer', '1.0'); from gi.repository import GstRtspServer as R"
@@ -103,6 +106,21 @@ def test_a_slow_caller_gets_new_frames_and_no_backlog(server, clip, port):
             assert next(frames).index >= 20
 
 
+def test_a_wrong_password_is_an_error_beside_other_cameras_and_once_a_camera_comes_up(
+    server, clip, port, warnings
+):
+    cameras = {
+        "door": f"rtsp://ann:s3cret@127.0.0.1:{port}/door",
+        "till": f"rtsp://ann:wr0ng@127.0.0.1:{port}/door",
+    }
+    with cutline.connect(server.url, "tiny") as split, ThreadPoolExecutor(1) as pool:
+        watching = pool.submit(list, itertools.islice(split.watch(cameras), 150))
+        eventually(lambda: len(warnings) >= 2)
+        with camera(port, clip), pytest.raises(cutline.CutlineError, match=r"till \(rtsp.*401") as raised:
+            watching.result(60)
+    assert not re.search("s3cret|wr0ng", f"{warnings} {''.join(traceback.format_exception(raised.value))}")
+
+
 def assert_watched(server, clip, address):
     expected = pictures(clip)
     with cutline.connect(server.url, "tiny") as split, closing(split.watch(address)) as frames:
@@ -151,10 +169,8 @@ def test_leaving_a_watch_closes_its_camera_without_a_garbage_collection(server, 
 @pytest.mark.parametrize("in_stream", [(), (8,), (7, 8)])
 def test_parameter_sets_may_be_in_the_description_or_the_stream_or_both(server, tmp_path, in_stream):
     path = write_clip(tmp_path / "clip.h264", 80, tune="zerolatency")
-    with av.open(str(path)) as source:
-        packets = [bytes(one).split(b"\0\0\1")[1:] for one in source.demux() if one.size]
-    described = [unit.rstrip(b"\0") for unit in packets[0] if unit[0] & 31 in (7, 8)]
-    sent = [[unit.rstrip(b"\0") for unit in one if unit[0] & 31 in (1, 5, *in_stream)] for one in packets]
+    described, packets = units_in(path)
+    sent = [[unit for unit in one if unit[0] & 31 in (1, 5, *in_stream)] for one in packets]
     with (
         camera_of_units(described, sent, 0.05) as address,
         cutline.connect(server.url, "tiny", cut="input", codec="source", fallback=False) as split,

@@ -12,7 +12,7 @@ import cutline
 from benchmarks.faults import FaultyLink
 from cutline.server_process import ServerProcess
 from edge_client.adapt.sharing import MAX_IN_FLIGHT
-from edge_client.stream import Stream
+from edge_client.stream import Feed, Stream
 from tests import zoo
 from tests.edge_client.links import canned, larger_than
 from tests.zoo import assert_same, eventually
@@ -183,7 +183,7 @@ def test_a_stream_that_is_refused_keeps_fewer_frames_in_flight():
             slot.slow_down()
         return frame
 
-    for frame in Stream((pulled.append(one) or one for one in range(60)), run, lambda: 8, "stream").answers():
+    for frame in Stream([Feed(pulled.append(one) or one for one in range(60))], run, lambda _: 8).answers():
         if frame == 15:
             eventually(lambda: len(pulled) >= 15 + 8)
         leads.append(len(pulled) - frame - 1)

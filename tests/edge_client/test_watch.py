@@ -138,7 +138,16 @@ def test_a_harmed_video_gives_right_answers_and_then_a_clear_error(remote, local
     [
         ("missing.mp4", {}, "missing.mp4 as a video: No such file"),
         (__file__, {}, "as a video"),
-        ("rtsp://ann:s3cret@127.0.0.1:1/s3cret?key=s3cret", {}, "open rtsp://127.0.0.1:1 as a video"),
+        ("http://ann:s3cret@127.0.0.1:1/s3cret.mp4?key=s3cret", {}, "open http://127.0.0.1:1 as a video"),
+        ("rtps://ann:s3cret@127.0.0.1:1/door", {}, "Protocol not found"),
+        ("rtsp://ann:s3cret@127.0.0.1:99999/door", {}, "malformed"),
+        ("rtsp://ann:s3cret/door", {}, "malformed"),
+        ("rtsp:///door", {}, "malformed"),
+        ({}, {}, "1 to 64 sources"),
+        (dict.fromkeys(map(str, range(65)), "clip.mp4"), {}, "1 to 64 sources"),
+        ({"rtsp://ann:s3cret@127.0.0.1:1/door": "clip.mp4"}, {}, "no password"),
+        ({"door": "missing.mp4"}, {}, r"door \(missing.mp4\) as a video: No such file"),
+        ({"door": None}, {}, "not a NoneType"),
         (scene(0), {}, "one picture"),
         (1.5, {}, "not a float"),
         ([scene(0)], {"fps": 2}, "no times"),
@@ -306,7 +315,7 @@ def test_no_answer_of_an_earlier_version_is_reused(tiny, tmp_path):
 @pytest.mark.parametrize("given", [Path, " {}".format, '"{}"'.format, str])
 def test_no_error_shows_a_cameras_password(local, given):
     address = given("rtsp://ann:s3cret@127.0.0.1:1/door")
-    for use in (local.watch, local.predict, local.preprocess, lambda one: local.watch([one])):
+    for use in (local.predict, local.preprocess, lambda one: local.watch([one])):
         with pytest.raises(cutline.CutlineError, match=r"rtsp://127.0.0.1:1") as raised:
             next(use(address))
         assert "s3cret" not in "".join(traceback.format_exception(raised.value))
