@@ -1,6 +1,6 @@
-"""`watch` beside a relay of the camera's stream, and `predict` beside preprocessing on the device.
+"""`watch` beside a relay of the camera's stream, and `predict` beside preprocessing on the device, and live cameras.
 
-Arguments: the videos' folder, and optionally `rates`, `stills`, `photos`, or some of the models' titles.
+Arguments: the videos' folder, and optionally `live`, `rates`, `stills`, `photos`, or some of the models' titles.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ import numpy as np
 import cutline
 from benchmarks import rival
 from benchmarks.agreement import LEVEL
+from benchmarks.camera_live import live
 from benchmarks.cells import application, slowed_bench
 from benchmarks.rig import (
     GRID_MODELS,
@@ -281,6 +282,9 @@ def photos(url: str, title: str, bundle: Bundle, clips: list[Path]) -> list[bool
 def main() -> None:
     become_device()
     clips, asked, met = sorted(Path(sys.argv[1]).glob("*.mp4")), sys.argv[2:], []
+    met += live(clips) if "live" in asked or not asked else []
+    if asked == ["live"]:
+        sys.exit(not all(met))
     parts = [part for part in (rates, stills, photos) if part.__name__ in asked] or [rates, stills, photos]
     for title in [title for title in MODELS if title in asked] or MODELS:
         bundle = Bundle(bundle_for(MODELS[title][0], size=MODELS[title][1]))
