@@ -26,7 +26,8 @@ from benchmarks.rig import GRID_MODELS, bundle_for, photos, print_table, verdict
 from cutline.calibration.agreement import MeanTally, Tally
 from cutline.calibration.boxes import BoxTally
 from cutline.calibration.flips import FlipTally, margins_of
-from cutline.calibration.trials import Calibrator, over_the_wire
+from cutline.calibration.mixes import over_the_wire
+from cutline.calibration.trials import Calibrator
 from dag.bundle.manifest import CALIBRATION
 from dag.bundle.reader import Bundle
 from dag.engines.backend import open_backend

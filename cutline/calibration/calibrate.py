@@ -101,7 +101,7 @@ def calibrate(folder: Path, samples: Any, options: Mapping[str, Any], on_progres
     if found.metric == "none":
         summary = f"{bundle.name} gives boxes in a form that Cutline cannot read, so it stays lossless."
         return Calibrated([], [summary], [], calibration=found)
-    unfitted = f"The codec fitted was left out, and the others were tried. {calibrator.why_unfitted}"
+    unfitted = f"The codec fitted was left out, and the others were tried. {calibrator.fitter.obstacle}"
     rows, drafts = _rows(bundle, found), _drafts(backend, found, placement, precision)
     details: list[str | Table] = [_drafts_table(drafts)] if drafts else []
     return Calibrated(

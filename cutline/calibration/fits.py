@@ -1,4 +1,4 @@
-"""Fitting the codec `fitted`: weighted transform coding, whose weights are the model's gradients."""
+"""Fits the codec `fitted`, which is weighted transform coding whose weights are the model's gradients."""
 
 from __future__ import annotations
 
@@ -7,43 +7,46 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 
-from cutline.calibration.agreement import Metric
 from cutline.calibration.gradients import Crossing, Gradients
+from cutline.calibration.mixes import Fits, Halves, Sides
+from cutline.calibration.reference import Reference, Sample
 from cutline.files.outputs import save
-from dag.bundle.manifest import FITS, Meaning
+from dag.bundle.manifest import FITS
 from dag.bundle.reader import Bundle
+from dag.engines.backend import Backend
 from dag.graph.cuts import Cut
 from dag.graph.nodes import Value
 from dag.graph.sizes import evaluate
 from dag.profiling.codecs import fitted_work
-from dag.tasks.agreement import agreement, l2_agreement
+from dag.tasks.agreement import agreement
 from dag.tasks.detections import detections_in
 from dag.tasks.scores import main_tensor
-from shared.calibration import Calibration, Fit
-from shared.codecs import RATES, Codec
+from shared.calibration import Calibration, Fit, Precisions
+from shared.codecs import RATES, RAW, Codec
 from shared.codecs.transforms import PROBES, WEAK, Shape, Transform, block_counts, to_blocks
+from shared.errors import one_line
 
 _WIDEST_BLOCK, _WIDEST_PATCH = 1024, 8  # values in a block, and the side beyond which a patch gains nothing
 _FEWEST_BLOCKS = 3  # over all samples, for each value in a block
 _FLOOR = 0.005  # of the mean weight, for the directions in which no gradient was seen
 _FIRST_LOSS = 0.003  # of the weighted variance, where the search for the step starts
 _SEARCHES, _NEAR, _FARTHEST = 4, 2, 6  # factors between the error that is wanted and the one that was found
-# What the finest rate aims at, in the units of `output_error`, and how many times more each further rate does.
+# What the finest rate aims at, in the units of `Fitter._error`, and how many times more each further rate does.
 _FINEST_ERRORS = {"top1": 0.035, "pixels": 0.003, "boxes": 0.015, "labels": 0.004, "l2": 0.004}
 _ERROR_GROWTH, _POWERS = 1.9, (0.6, 1.5)  # an error grows as some power of the step between these
 _BEST = 6  # scores or boxes, whose changes are averaged
-
-Halves = tuple[Transform, Transform]  # the encoder and the decoder
-Fits = tuple[Halves | None, ...]  # for each value that crosses a cut
+_FITTING_SAMPLES, _FITTING_VALUES = 32, 4096  # a fit wants as many of both, so it takes more of short texts
+_STEP_SAMPLES = 6  # are enough to show how large an error a fit's step makes
 
 
 def block_for(bundle: Bundle, value: Value, samples: int) -> Shape | None:
-    """All of a value's channels, at one token or in a patch. None if they are too many for so many samples."""
+    """Returns the shape of a value's blocks, each all channels of a token or a patch. None if the samples are too few."""
     sizes, shapes = bundle.info(value).shape, [leaf.shape for leaf in bundle.example_inputs()]
     if len(sizes) < 2 or None in sizes:
         return None
@@ -85,7 +88,7 @@ class Moments:
         self._products, self._weights = np.zeros((2, size, size))
 
     def add(self, array: np.ndarray, gradient: np.ndarray, cut_energy: float) -> None:
-        """`cut_energy` is the sum of squares of this sample's gradients, over every value that crosses the cut."""
+        """Adds one sample. `cut_energy` is the sum of squares of its gradients, over every value that crosses the cut."""
         columns, gradients = to_blocks(array, self.block), to_blocks(gradient, self.block)
         lengths = np.linalg.norm(gradients, axis=0)
         if not (lengths.any() and np.abs(columns).max() < 1e15):
@@ -101,7 +104,7 @@ class Moments:
 
     @cached_property
     def _basis(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The components' rows, their spreads from the largest, and the blocks' covariance.
+        """Returns the components' rows, their spreads from the largest, and the blocks' covariance.
 
         An error of one size in any of these components, of any value at the cut, moves the answer as much.
         """
@@ -117,7 +120,7 @@ class Moments:
         return self._basis[1]
 
     def halves(self, step: float, growth: float = 2) -> Halves:
-        """With the components that matter at this step, as they are once stored."""
+        """Returns the encoder and the decoder of the components that matter at this step, rounded as they are stored."""
         (rows, spreads, covariance), mean = self._basis, self._origin + self._sum / self.blocks
         rows, spreads = rows / step, spreads / step
         kept = max(int((spreads > WEAK).sum()), 1)
@@ -134,84 +137,97 @@ class Moments:
         )
 
 
-def gather(
-    bundle: Bundle,
-    cuts: Sequence[Cut],
-    samples: Sequence[Sequence[torch.Tensor]],
-    metric: Metric,
-    device: str,
-) -> dict[Crossing, Moments]:
-    """For each crossing value that can be fitted."""
-    blocks = {
-        (cut.key, value): block_for(bundle, value, len(samples)) for cut in cuts for value in cut.crossing
-    }
-    moments = {crossing: Moments(block) for crossing, block in blocks.items() if block}
-    if not moments:
-        return {}
-    with torch.inference_mode(False), torch.enable_grad(), np.errstate(all="ignore"):
-        gradients = Gradients(bundle, cuts, metric, device)
-        for leaves in samples:
-            found = [one for one in gradients.of(leaves) if one[0] in moments and np.isfinite(one[2]).all()]
-            for crossing, array, gradient in found:
-                energy = sum(
-                    float(np.vdot(other, other)) for (cut, _), _, other in found if cut == crossing[0]
-                )
-                moments[crossing].add(array, gradient, energy)
-    return {
-        crossing: one
-        for crossing, one in moments.items()
-        if one.blocks > math.prod(one.block) and one.spreads[0]
-    }
+class Fitter:
+    """Fits the codec at each cut. `obstacle` says why there may be no fit, and `used` has the samples' indices."""
+
+    def __init__(self, backend: Backend, reference: Reference, found: Calibration) -> None:
+        self._bundle, self._reference, self._found = backend.bundle, reference, found
+        self._device = backend.device if backend.device.startswith("cuda") else "cpu"
+        self._moments: dict[Crossing, Moments] = {}
+        self.obstacle = "No value at these cuts has both a gradient and enough samples for its size."
+        # It takes a third of the samples at most. A classifier's are its surest, which a trial learns least from.
+        count, size = len(reference.samples), max(1, *(leaf.numel() for leaf in reference.samples[0].leaves))
+        wanted = min(max(_FITTING_SAMPLES, _FITTING_VALUES // size), count // 3)
+        first = count - count // 3 if found.metric == "top1" else 1
+        self.used = set(np.linspace(first, count - 1, wanted).round().astype(int).tolist())
+
+    def gather(self, cuts: Sequence[Cut]) -> None:
+        """Sums the moments of each value that crosses these cuts, with one backward pass for each sample."""
+        crossings = ((cut.key, value) for cut in cuts for value in cut.crossing)
+        blocks = {crossing: block_for(self._bundle, crossing[1], len(self.used)) for crossing in crossings}
+        if not (moments := {crossing: Moments(block) for crossing, block in blocks.items() if block}):
+            return
+        try:
+            with torch.inference_mode(False), torch.enable_grad(), np.errstate(all="ignore"):
+                gradients = Gradients(self._bundle, cuts, self._found.metric, self._device)
+                for index in sorted(self.used):
+                    every = gradients.of(self._reference.samples[index].leaves)
+                    found = [one for one in every if one[0] in moments and np.isfinite(one[2]).all()]
+                    for crossing, array, gradient in found:
+                        at_cut = (other for (cut, _), _, other in found if cut == crossing[0])
+                        moments[crossing].add(array, gradient, sum(float(np.vdot(g, g)) for g in at_cut))
+            self._moments = {
+                at: one for at, one in moments.items() if one.blocks > math.prod(one.block) and one.spreads[0]
+            }
+        except (RuntimeError, MemoryError) as error:
+            self.obstacle = f"torch gives no gradient of {self._bundle.name} ({one_line(error)})."
+
+    def fit(self, sides: Sides) -> Fits:
+        """Fits each value of a gathered cut, with steps at which the answer moves as far as each rate aims at."""
+        moments = [self._moments.pop((sides.cut.key, value), None) for value in sides.cut.crossing]
+        if not (fitted := list(filter(None, moments))):
+            return ()
+        others = [one for index, one in enumerate(self._reference.samples) if index not in self.used]
+
+        def error_on(sample: Sample) -> Callable[[Fits, Codec], float]:
+            """Measures with an exact reply, since a large reply's rounding would hide the upload's error."""
+            run = sides.runner(sample.leaves)
+            exact = run((RAW, Precisions()))[0] if sample.scores is None else sample.scores
+            return lambda fits, rate: self._error(exact, run((rate, Precisions()), fits, RAW)[0])
+
+        errors = list(self._reference.in_order(error_on, others[:_STEP_SAMPLES]))
+
+        def error_of(fits: Fits, rate: Codec) -> float:
+            return fmean(self._reference.in_order(lambda error: error(fits, rate), errors))
+
+        energy = sum(one.blocks * float(one.spreads @ one.spreads) for one in fitted)
+        step = math.sqrt(12 * _FIRST_LOSS * energy / sum(one.blocks * len(one.spreads) for one in fitted))
+        excess = 1.0
+        for _ in range(_SEARCHES):
+            step /= excess
+            fits = tuple(one.halves(step) if one else None for one in moments)
+            finest = error_of(fits, RATES[0])
+            excess = min(max(finest / _FINEST_ERRORS[self._found.metric], 1 / _FARTHEST), _FARTHEST)
+            if 1 / _NEAR < excess < _NEAR:
+                break
+        octaves = math.log2((error_of(fits, RATES[-1]) + 1e-12) / (finest + 1e-12))
+        root = 1 / float(np.clip(octaves / (len(RATES) - 1), *_POWERS))
+        return tuple(one.halves(step / excess**root, _ERROR_GROWTH**root) if one else None for one in moments)
+
+    def _error(self, exact: Any, other: Any) -> float:
+        """Returns how far an answer has moved, by a figure that grows smoothly with a codec's step."""
+        metric, meaning = self._found.metric, self._reference.meaning
+        if metric == "top1":
+            ours, theirs = (main_tensor(one, meaning).double() for one in (exact, other))
+            changes = (theirs - ours).gather(1, ours.topk(min(_BEST, ours.shape[1])).indices)
+            return float(changes.diff().abs().nan_to_num(0).mean()) / max(self._found.close_margin, 1e-30)
+        if metric == "boxes":
+            found = (detections_in(one, meaning, 0.01)[0] for one in (exact, other))
+            ours, theirs = (np.append(one.scores, np.zeros(_BEST))[:_BEST] for one in found)
+            return float(np.abs(ours - theirs).mean())
+        return 1 - agreement(metric if metric == "pixels" else "l2", meaning, exact, other)
+
+    def store(self, cut: Cut, fits: Fits) -> None:
+        """Writes a cut's fits into the bundle, and adds their names and each rate's work to the calibration."""
+        self._found.fits[cut.key] = [halves and _write(self._bundle, halves) for halves in fits]
+        sizes, work = [self._bundle.info(value).size_bytes for value in cut.crossing], {}
+        for codec in RATES:  # a value with no fit is sent exactly, which counts as the usual work
+            each = [fitted_work(halves[0].at_rate(codec.rate)) if halves else 1 for halves in fits]
+            work[codec.name] = round(float(np.average(each, weights=sizes)), 2)
+        self._found.work[cut.key] = work
 
 
-def output_error(metric: Metric, meaning: Meaning, close_margin: float, exact: Any, other: Any) -> float:
-    """How far an answer has moved, by a figure that grows smoothly with a codec's step."""
-    if metric == "top1":
-        ours, theirs = (main_tensor(one, meaning).double() for one in (exact, other))
-        changes = (theirs - ours).gather(1, ours.topk(min(_BEST, ours.shape[1])).indices)
-        return float(changes.diff().abs().nan_to_num(0).mean()) / max(close_margin, 1e-30)
-    if metric == "boxes":
-        ours, theirs = (
-            np.append(detections_in(one, meaning, 0.01)[0].scores, np.zeros(_BEST)) for one in (exact, other)
-        )
-        return float(np.abs(ours[:_BEST] - theirs[:_BEST]).mean())
-    return 1 - (
-        agreement(metric, meaning, exact, other) if metric == "pixels" else l2_agreement(exact, other)
-    )
-
-
-def fit_cut(
-    moments: Sequence[Moments | None], metric: Metric, error_of: Callable[[Fits, Codec], float]
-) -> Fits:
-    """For each value that crosses one cut, with steps at which `error_of` is near what each rate aims at."""
-    fitted = list(filter(None, moments))
-    energy = sum(one.blocks * float(one.spreads @ one.spreads) for one in fitted)
-    step, excess = (
-        math.sqrt(12 * _FIRST_LOSS * energy / sum(one.blocks * len(one.spreads) for one in fitted)),
-        1.0,
-    )
-    for _ in range(_SEARCHES):
-        step /= excess
-        fits = tuple(one.halves(step) if one else None for one in moments)
-        finest = error_of(fits, RATES[0])
-        excess = min(max(finest / _FINEST_ERRORS[metric], 1 / _FARTHEST), _FARTHEST)
-        if 1 / _NEAR < excess < _NEAR:
-            break
-    octaves = math.log2((error_of(fits, RATES[-1]) + 1e-12) / (finest + 1e-12))
-    root = 1 / float(np.clip(octaves / (len(RATES) - 1), *_POWERS))
-    return tuple(one.halves(step / excess**root, _ERROR_GROWTH**root) if one else None for one in moments)
-
-
-def work_at(bundle: Bundle, cut: Cut, fits: Fits, rate: int) -> float:
-    """The cut's `work` in a calibration. A value with no fit goes exactly, which is taken to be as much work as usual."""
-    sizes = [bundle.info(value).size_bytes for value in cut.crossing]
-    return round(
-        float(np.average([fitted_work(one[0].at_rate(rate)) if one else 1 for one in fits], weights=sizes)), 2
-    )
-
-
-def store(bundle: Bundle, halves: Halves) -> Fit:
-    """Writes both halves into the bundle, where they mean nothing until a calibration names them."""
+def _write(bundle: Bundle, halves: Halves) -> Fit:
     files = [half.to_bytes() for half in halves]
     encoder, decoder = digests = [hashlib.sha256(data).hexdigest() for data in files]
     for digest, data in zip(digests, files, strict=True):

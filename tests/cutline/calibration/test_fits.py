@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import cutline
-from cutline.calibration import trials
+from cutline.calibration import mixes
 from cutline.calibration.fits import block_for
 from cutline.calibration.gradients import Gradients
 from cutline.server_process import ServerProcess
@@ -73,10 +73,10 @@ def test_it_serves_other_tasks_at_other_sizes(task, metric, tmp_path):
 
 def test_no_trial_of_it_sees_a_sample_that_it_was_fitted_on(tiny, folder, monkeypatch):
     fitted_on, sent = [], {True: [], False: []}
-    gather, send = trials.gather, trials.over_the_wire
-    monkeypatch.setattr(trials, "gather", lambda *args: fitted_on.extend(args[2]) or gather(*args))
+    gather, send = Gradients.of, mixes.over_the_wire
+    monkeypatch.setattr(Gradients, "of", lambda *args: fitted_on.append(args[1]) or gather(*args))
     monkeypatch.setattr(
-        trials,
+        mixes,
         "over_the_wire",
         lambda *args: sent[isinstance(args[1], Fitted)].extend(args[0]) or send(*args),
     )
