@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import io
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -52,20 +51,14 @@ def prune(
 
     torch = require("torch", "torch")
     from cutline.accuracy.pruning import Pruning
-    from cutline.files.labels import read_labels
     from cutline.files.outputs import save
+    from cutline.models.example import with_flags
     from cutline.models.sources import load_model
-    from cutline.models.transforms import override
     from dag.pytorch.devices import torch_device
 
-    source = load_model(model, **dict(loading))
+    source = with_flags(load_model(model, **dict(loading)), how)
     for note in source.notes:
         show.err.print(show.plain(note))
-    source = replace(
-        source,
-        preprocess=override(source.preprocess, size=how.size, mean=how.mean, std=how.std, input_shape=None),
-        labels=read_labels(how.labels) if how.labels else source.labels,
-    )
     bar = show.progress()
     pruning = Pruning(source, torch_device(options["device"]), data, steps, lambda: bar.advance(task))
     files = (sample.source for sample in pruning.training + pruning.held_out)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ import torch
 from torch import nn
 
 from cutline.files.inputs import is_arrays, read_input, refuse_address
+from cutline.files.labels import read_labels
+from cutline.models.options import Preparing
 from cutline.models.request import Source
 from cutline.models.transforms import override
 from dag.bundle.calls import Arguments
@@ -22,21 +25,18 @@ from shared.media.preprocess import Preprocess
 PHOTO = Path(__file__).parents[1] / "assets" / "chelsea.png"
 
 
-def preprocess_for(
-    source: Source,
-    *,
-    size: Sequence[int] | None = None,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
-    input_shape: Sequence[int] | None = None,
-) -> Preprocess | None:
-    if not source.unstorable:
-        return override(source.preprocess, size=size, mean=mean, std=std, input_shape=input_shape)
-    if size or mean or std:
+def with_flags(source: Source, how: Preparing) -> Source:
+    """Returns the source with the preprocessing and the labels that the user's flags give it."""
+    if source.unstorable and (how.size or how.mean or how.std):
         raise BadOption(
             f"--size, --mean and --std would give this model the wrong pixels. {source.unstorable}"
         )
-    return None
+    if not source.unstorable:
+        changed = override(
+            source.preprocess, size=how.size, mean=how.mean, std=how.std, input_shape=how.input_shape
+        )
+        source = replace(source, preprocess=changed)
+    return replace(source, labels=read_labels(how.labels)) if how.labels else source
 
 
 def example_for(
@@ -45,7 +45,8 @@ def example_for(
     """A real photo where the model takes one, because the planner's byte counts come from the example."""
     if file:
         refuse_address(file)
-    if file and not (preprocess or is_arrays(file)):
+        if preprocess or is_arrays(file):
+            return map_leaves(partial(_in_model_dtype, source.model), read_input(file, preprocess))
         cause = (
             f"An input of the shape {tuple(shape)} is no photo."
             if shape
@@ -54,13 +55,9 @@ def example_for(
         raise BadOption(
             f"The example {file} is a photo. {source.unstorable or cause} A .npy or .npz file will do too."
         )
-    if file:
-        return map_leaves(partial(_in_model_dtype, source.model), read_input(file, preprocess))
     if preprocess:
-        images = _in_model_dtype(source.model, photo_array(preprocess, PHOTO)).repeat(
-            shape[0] if shape else 1, 1, 1, 1
-        )
-        return (images,), {}
+        image = _in_model_dtype(source.model, photo_array(preprocess, PHOTO))
+        return (image.repeat(shape[0] if shape else 1, 1, 1, 1),), {}
     if source.example and not shape:
         return (), source.example
     shape = shape or source.input_shape
@@ -69,12 +66,14 @@ def example_for(
             "The input's shape is unknown. Give --input-shape, --size, or --example with a .npy or .npz file."
         )
     generator = torch.Generator().manual_seed(0)
-    first = next(
-        (module for module in source.model.modules() if list(module.parameters(recurse=False))), None
-    )
-    if isinstance(first, nn.Embedding):
+    if isinstance(first := first_weighted(source.model), nn.Embedding):
         return (torch.randint(first.num_embeddings, tuple(shape), generator=generator),), {}
     return (_in_model_dtype(source.model, torch.randn(tuple(shape), generator=generator)),), {}
+
+
+def first_weighted(model: nn.Module) -> nn.Module | None:
+    """Returns the first module that has weights of its own, which hints at the model's input."""
+    return next((module for module in model.modules() if list(module.parameters(recurse=False))), None)
 
 
 def _in_model_dtype(model: nn.Module, leaf: Any) -> torch.Tensor:

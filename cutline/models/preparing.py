@@ -6,8 +6,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cutline.files.labels import read_labels
-from cutline.models.example import example_for, preprocess_for
+from cutline.models.example import example_for, with_flags
 from cutline.models.options import Preparing
 from cutline.models.request import Source
 from shared.errors import BadOption, require
@@ -20,14 +19,13 @@ log = logging.getLogger("cutline")
 
 
 def prepare_source(source: Source, how: Preparing, out: Path) -> Prepared:
-    capture, labels = require("dag.capture.build", "prepare"), read_labels(how.labels) if how.labels else None
+    capture = require("dag.capture.build", "prepare")
     if source.no_embedding and how.task == "embedding":
         raise BadOption(f"{source.no_embedding} Prepare it without --task.")
     for note in source.notes:
         log.warning("%s", note)
-    preprocess = preprocess_for(
-        source, size=how.size, mean=how.mean, std=how.std, input_shape=how.input_shape
-    )
+    source = with_flags(source, how)
+    preprocess = source.preprocess
     if source.advice and not (how.size or how.mean or how.std):
         log.warning("%s", source.advice)
     args, kwargs = example_for(source, preprocess, how.example, how.input_shape)
@@ -36,7 +34,7 @@ def prepare_source(source: Source, how: Preparing, out: Path) -> Prepared:
         how.depth,
         source.closed,
         preprocess,
-        labels or source.labels or (() if source.is_random else None),
+        source.labels or (() if source.is_random else None),
         source.code,
         source.notes,
         lambda step: log.info("%s ...", step),

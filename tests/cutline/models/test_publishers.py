@@ -11,7 +11,8 @@ import transformers as hf
 from PIL import Image
 from torchvision import models
 
-from cutline.models.example import PHOTO, example_for, preprocess_for
+from cutline.models.example import PHOTO, example_for, with_flags
+from cutline.models.options import Preparing
 from cutline.models.sources import load_model
 from cutline.server_process import ServerProcess
 from shared.errors import BadInput, BadOption, UnknownModel
@@ -227,7 +228,9 @@ def test_hf_preprocessing_that_cannot_be_kept_has_no_stand_in(cli, tmp_path):
     spec = save(tmp_path / "saved", model, processor)
     source = load_model(spec)
     assert "center_crop" in source.notes[0] and "--size" not in source.notes[0]
-    assert preprocess_for(source, input_shape=(1, 3, 32, 32)) is None
+    assert with_flags(source, Preparing(input_shape=(1, 3, 32, 32))).preprocess is None
+    pruned = cli("prune", spec, "--rate", 50, "--size", 32, "--out", tmp_path / "pruned.pth")
+    assert "wrong pixels" in pruned.stderr and not (tmp_path / "pruned.pth").exists()
     pixels = processor(Image.open(PHOTO), return_tensors="pt").pixel_values
     torch.testing.assert_close(example_for(source, None, None, None), ((), {"pixel_values": pixels}))
 
