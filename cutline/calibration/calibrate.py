@@ -136,18 +136,8 @@ def _drafts(backend: Backend, found: Calibration, placement: Placement, served_a
             plan = drafting.best(now)
             time_ms, exact_ms = (plan_times(one, now).total_ms for one in (plan, exact.best(now)))
             if plan.first.trial:
-                words = in_words(plan.first.summary(), names)
-                drafts.append(
-                    Draft(
-                        link,
-                        slowdown,
-                        words,
-                        redo_shares(plan, now)[1],
-                        time_ms,
-                        exact_ms,
-                        exact_ms / time_ms,
-                    )
-                )
+                words, redone = in_words(plan.first.summary(), names), redo_shares(plan, now)[1]
+                drafts.append(Draft(link, slowdown, words, redone, time_ms, exact_ms, exact_ms / time_ms))
     return drafts
 
 

@@ -44,15 +44,11 @@ def calibrate(
     Example:
         cutline calibrate bundles/resnet18 photos/
     """
-    options |= {
-        "cuts": cuts,
-        "codecs": codecs,
-        "metric": metric,
-        "max_samples": max_samples,
-        "precision": precision,
-    }
+    options |= {"metric": metric, "max_samples": max_samples, "precision": precision}
     with show.progress_of("Calibrating") as on_progress:
-        found = _studies.calibrate(folder, samples, on_progress=on_progress, **options)
+        found = _studies.calibrate(
+            folder, samples, cuts=cuts, codecs=codecs, on_progress=on_progress, **options
+        )
     if as_json and found.calibration:
         show.print_json(found.calibration.model_dump())
     else:

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -55,16 +54,12 @@ def prepare(
     from cutline.models.preparing import prepare_source
     from cutline.models.pytorchtool import load_layers
     from cutline.models.sources import load_model
-
-    if layers and dag:
-        source, closed = load_layers(layers, dag, trust_code)
-        source = replace(source, closed=closed)
-    else:
-        source = load_model(model or "", **dict(loading))
-    bundle = prepare_source(source, how, out)
-
     from dag.bundle.calls import describe_input
 
+    source = (
+        load_layers(layers, dag, trust_code) if layers and dag else load_model(model or "", **dict(loading))
+    )
+    bundle = prepare_source(source, how, out)
     manifest = bundle.manifest
     if notice := bundle.kind.notice(bundle.name):
         show.out.print(notice)

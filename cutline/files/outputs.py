@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import uuid
+import io
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,7 +13,7 @@ import numpy as np
 
 from dag.values import is_array, is_tensor, to_tensor
 from shared.arrays import NATIVE, dtype_name
-from shared.errors import BadInput, BadOption, naming_shortages, one_line, require
+from shared.errors import BadInput, BadOption, naming_shortages, require
 from shared.machine import write_atomically
 
 SUFFIXES = (".npy", ".npz", ".pt")
@@ -25,25 +24,15 @@ def save(path: Path, data: str | bytes) -> None:
         with naming_shortages(path):
             write_atomically(path, data.encode(errors="replace") if isinstance(data, str) else data)
     except OSError as error:
-        raise BadOption(f"Cannot write {path}: {error.strerror or one_line(error)}.") from error
+        raise BadOption(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
 
 
 def save_output(output: object, path: Path) -> None:
     """Write one tensor to `.npy`, tensors under dotted keys to `.npz`, or the nesting itself to `.pt`."""
     if path.suffix.lower() not in SUFFIXES:
         raise BadOption(f"Cannot tell the format of {path}. End its name with {', '.join(SUFFIXES)}.")
-    plain = _plain(output, path)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            _write(plain, file, path)
-        partial.replace(path)
-    except OSError as error:
-        raise BadOption(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+    _write(_plain(output, path), file := io.BytesIO(), path)
+    save(path, file.getvalue())
 
 
 def _write(plain: Any, file: IO[bytes], path: Path) -> None:

@@ -106,12 +106,11 @@ def _class_of(transformers: Any, config: Any, request: Request) -> tuple[Any, st
 
 
 def _labels(published: dict[int, str]) -> Labels | None:
+    """Returns the publisher's labels, unless they are placeholders."""
     if all(label == f"LABEL_{index}" for index, label in published.items()):
         return None
-    indices = sorted(published)
-    return (
-        [published[index] for index in indices] if indices == list(range(len(indices))) else dict(published)
-    )
+    indices = range(len(published))
+    return [published[index] for index in indices] if published.keys() == {*indices} else dict(published)
 
 
 def _for_photos(transformers: Any, repo: str, source: Source) -> Source:

@@ -21,10 +21,8 @@ _TRAINED_WITHOUT_EPS = {
     f"{name}_resnet50_fpn" for name in ("fasterrcnn", "maskrcnn", "keypointrcnn", "retinanet")
 }
 _TRANSFORM_INPUT = ("inception_v3", "googlenet")
-_UNPUBLISHED = (
-    "BACKBONE",
-    "SCRATCH",
-)  # tags for weights that started from an ImageNet backbone, or from none
+# Tags for weights whose training started from an ImageNet backbone, or from no weights.
+_UNPUBLISHED = ("BACKBONE", "SCRATCH")
 _VIDEO_FRAMES = 16
 _MOST_OBLONG = 4  # a longer panorama is made smaller
 

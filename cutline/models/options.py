@@ -13,21 +13,6 @@ from shared.errors import BadOption
 from shared.options import Options
 
 
-def numbers(text: str | None, flag: str, kind: type = int) -> tuple[Any, ...] | None:
-    """`1,3,224,224`, as people type it: also with spaces, brackets or an x between."""
-    if text is None:
-        return None
-    try:
-        values = tuple(kind(part) for part in re.split(r"[\s,;xX\u00d7]+", text.strip("()[] ,")))
-    except ValueError:
-        raise BadOption(
-            f"{flag} takes {'whole ' * (kind is int)}numbers separated by commas, not {text!r}."
-        ) from None
-    if kind is int and min(values) < 1:
-        raise BadOption(f"{flag} takes sizes of 1 or more, not {text!r}.")
-    return values
-
-
 def model_path(spec: str | None) -> Path | None:
     """The file or folder that a MODEL is read from, if it is on this machine."""
     found = re.fullmatch(r"hf:(.+)|(.+\.py)(?::.*)?", spec or "")
@@ -67,9 +52,20 @@ class Preparing(Options):
     @field_validator("input_shape", "size", "mean", "std", mode="before")
     @classmethod
     def _as_typed(cls, given: Any, info: ValidationInfo) -> Any:
-        flag = "--" + str(info.field_name).replace("_", "-")
+        """Reads `1,3,224,224` as people type it, which may be with spaces, brackets or an x between."""
+        if not isinstance(given, str | int | float):
+            return given
+        text, flag = str(given), "--" + str(info.field_name).replace("_", "-")
         kind = float if info.field_name in ("mean", "std") else int
-        return numbers(str(given), flag, kind) if isinstance(given, str | int | float) else given
+        try:
+            values = tuple(kind(part) for part in re.split(r"[\s,;xX\u00d7]+", text.strip("()[] ,")))
+        except ValueError:
+            raise BadOption(
+                f"{flag} takes {'whole ' * (kind is int)}numbers separated by commas, not {text!r}."
+            ) from None
+        if kind is int and min(values) < 1:
+            raise BadOption(f"{flag} takes sizes of 1 or more, not {text!r}.")
+        return values
 
     @field_validator("task")
     @classmethod

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from cutline.models.example import first_weighted
 from cutline.models.layer_files import read_layer
 from cutline.models.request import Source
 from dag.graph.dagfile import DagFile, escape, is_flatten, read_dag
@@ -68,7 +69,7 @@ class DagModel(nn.Module):
         return results[0] if len(results) == 1 else results
 
     def _missing_flatten(self, node: str, given: list[Any]) -> str | None:
-        first, x, dag = _first_weighted(self.get_submodule(node)), given[0], self._dag
+        first, x, dag = first_weighted(self.get_submodule(node)), given[0], self._dag
         is_map = len(given) == 1 and isinstance(x, torch.Tensor) and x.ndim > 2
         if not (is_map and isinstance(first, nn.Linear) and x.shape[1:].numel() == first.in_features):
             return None
@@ -96,12 +97,8 @@ def _failure(node: str, given: list[Any], error: Exception) -> str:
     )
 
 
-def _first_weighted(layer: nn.Module) -> nn.Module | None:
-    return next((module for module in layer.modules() if list(module.parameters(recurse=False))), None)
-
-
-def load_layers(folder: Path, dag: Path, trust_code: bool) -> tuple[Source, list[str]]:
-    """The model, and the paths of the modules that must each stay one layer."""
+def load_layers(folder: Path, dag: Path, trust_code: bool) -> Source:
+    """Joins the layer files into one model, in which each file stays one layer."""
     nodes = read_dag(dag)
     nodes.check_connected()
     if not folder.is_dir():
@@ -121,10 +118,10 @@ def load_layers(folder: Path, dag: Path, trust_code: bool) -> tuple[Source, list
     }
     layers = {node: _Unchanged() if type(layer) in _PASS_THROUGH else layer for node, layer in layers.items()}
 
-    first = next(filter(None, map(_first_weighted, layers.values())), None)
+    first = next(filter(None, map(first_weighted, layers.values())), None)
     shape: tuple[int, ...] | None = None
     if isinstance(first, nn.Conv2d):
         shape = (1, first.in_channels, 224, 224)
     elif isinstance(first, nn.Linear):
         shape = (1, first.in_features)
-    return Source(DagModel(nodes, layers).eval(), input_shape=shape), list(layers)
+    return Source(DagModel(nodes, layers).eval(), input_shape=shape, closed=list(layers))

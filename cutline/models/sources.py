@@ -15,8 +15,6 @@ from cutline.models import from_file, from_hf, from_timm, from_torchvision
 from cutline.models.request import Request, Source
 from shared.errors import BadOption, UnknownModel, suggest
 
-__all__ = ["Source", "load_model"]
-
 _FAMILIES = {"torchvision": from_torchvision.load, "timm": from_timm.load, "hf": from_hf.load}
 
 

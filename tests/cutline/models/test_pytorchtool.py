@@ -49,9 +49,9 @@ def whole(layers):
 
 def test_a_bundle_carries_their_names_and_takes_their_layer_maps(tmp_path):
     layers, x = chain(), torch.randn(1, 2, 10, 10)
-    source, closed = load_layers(*save(tmp_path, CHAIN, layers), trust_code=False)
+    source = load_layers(*save(tmp_path, CHAIN, layers), trust_code=False)
     assert source.input_shape == (1, 2, 224, 224)
-    bundle = build_bundle(source.model, (x,), {}, tmp_path / "out", Recipe(closed=closed))
+    bundle = build_bundle(source.model, (x,), {}, tmp_path / "out", Recipe(closed=source.closed))
     names = ["input", "features.0", "features.1", "pool", "flatten", "head.0", "head.1"]
     assert bundle.cuts == [*names[:-1], "output"]
     assert bundle.manifest.no_onnx is None
@@ -78,7 +78,7 @@ def test_files_from_an_old_torch_on_a_gpu_load(tmp_path, monkeypatch, trust_code
         del layer._non_persistent_buffers_set, layer._forward_hooks_with_kwargs
     monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:0")
     paths = save(tmp_path, CHAIN, layers, _use_new_zipfile_serialization=False)
-    torch.testing.assert_close(load_layers(*paths, trust_code)[0].model(x), expected)
+    torch.testing.assert_close(load_layers(*paths, trust_code).model(x), expected)
 
 
 @pytest.mark.parametrize("zipped", [False, True])
@@ -98,16 +98,16 @@ def test_their_own_classes_need_trust_and_get_a_list_in_line_order(tmp_path, mon
     with pytest.raises(BadInput, match=rf"{tmp_path.name}.block\.pkl names their_joins\.Minus.*--trust-code"):
         load_layers(*paths, trust_code=False)
     assert "their_joins" not in sys.modules
-    (source, closed), x = load_layers(*paths, trust_code=True), torch.randn(2, 5)
+    source, x = load_layers(*paths, trust_code=True), torch.randn(2, 5)
     del sys.modules["their_joins"]
     torch.testing.assert_close(source.model(x), x.tanh() - x.relu())
     if zipped:
-        bundle = build_bundle(source.model, (x,), {}, tmp_path / "out", Recipe(closed=closed))
+        bundle = build_bundle(source.model, (x,), {}, tmp_path / "out", Recipe(closed=source.closed))
         assert bundle.graph.layers == ["block.tanh", "block.relu", "block"]
 
 
 def test_an_omitted_flatten_is_named_with_the_line_to_add(tmp_path):
-    source, _ = load_layers(*save(tmp_path, CHAIN.replace("flatten\nflatten ", ""), chain()), False)
+    source = load_layers(*save(tmp_path, CHAIN.replace("flatten\nflatten ", ""), chain()), False)
     message = r"between 'pool' and 'head\.0'.*line 4 to 'pool flatten' and add the line 'flatten head\.0'"
     with pytest.raises(BadInput, match=message):
         build_bundle(source.model, (torch.ones(1, 2, 8, 8),), {}, tmp_path / "out", Recipe())
