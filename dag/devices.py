@@ -1,4 +1,4 @@
-"""The cores and the accelerator that this process may use. A device is torch's name for it, such as `cuda:0`."""
+"""Finds the cores and the accelerator that this process may use. A device has torch's name, such as `cuda:0`."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def device_kind(device: Any) -> str:
 
 
 def usable_threads() -> int:
-    """The least of torch's thread setting or what it would be, the affinity mask and the container's CPU quota."""
+    """Returns how many threads to compute on: torch's setting, within the affinity mask and the CPU quota."""
     torch, asked = sys.modules.get("torch"), os.environ.get("OMP_NUM_THREADS", "")
     default = (asked.isdecimal() and int(asked)) or psutil.cpu_count(logical=False) or os.cpu_count() or 1
     limits = [torch.get_num_threads() if torch else default]
@@ -41,7 +41,7 @@ def usable_threads() -> int:
 
 
 def cpu_quotas(process: Path = Path("/proc/self")) -> Iterator[int]:
-    """In cores, that of the process's control group and of each group above it, in cgroup v1 and v2."""
+    """Yields the CPU quota, in cores, of the process's control group and of each one above it, in cgroup v1 and v2."""
     with suppress(OSError):
         groups = [line.split(":", 2) for line in os.fsdecode((process / "cgroup").read_bytes()).splitlines()]
         for mount in map(str.split, os.fsdecode((process / "mountinfo").read_bytes()).splitlines()):
@@ -72,13 +72,13 @@ def _nvidia_driver() -> ctypes.CDLL | None:
 
 
 def has_nvidia_gpu() -> bool:
-    """Whether one seems to be there. torch is asked only if it is loaded, since importing it takes seconds."""
+    """Returns whether an NVIDIA GPU seems to be there. It never imports torch, which takes seconds."""
     torch, is_hidden = sys.modules.get("torch"), os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return not is_hidden and bool(_nvidia_driver() or (torch and torch.cuda.is_available()))
 
 
 def cuda_obstacle(index: int = 0) -> str | None:
-    """Why torch cannot compute on this GPU. It offers GPUs that it has no kernels for, so one is really run."""
+    """Returns why torch cannot use this GPU, or None. It runs a kernel, since torch offers GPUs that it has none for."""
     if (driver := _nvidia_driver()) and (status := driver.cuInit(0)):
         return (
             f"NVIDIA's driver fails to start, with the error {status}. "
@@ -98,6 +98,7 @@ def cuda_obstacle(index: int = 0) -> str | None:
 
 
 def pick_device(name: str) -> str:
+    """Turns a user's name for a device into torch's, and raises BadOption if torch cannot use that device."""
     kind, _, index = name.partition(":")
     if name == "auto":
         if not (has_nvidia_gpu() and has_torch()):
@@ -125,7 +126,7 @@ def pick_device(name: str) -> str:
 
 
 def settle(device: Any) -> None:
-    """Wait for the work that a GPU has been given."""
+    """Waits until a GPU has done the work that it was given."""
     if (kind := device_kind(device)) == "cuda":
         sys.modules["torch"].cuda.current_stream(device).synchronize()
     elif kind == "mps":
@@ -133,6 +134,7 @@ def settle(device: Any) -> None:
 
 
 def current_autocast(kind: str = "cpu") -> str | None:
+    """Returns the dtype that torch's autocast uses on this kind of device, or None if it is off."""
     torch = sys.modules.get("torch")
     with suppress(RuntimeError):  # this torch has no autocast for that kind of device
         if torch and torch.is_autocast_enabled(kind):
@@ -141,7 +143,7 @@ def current_autocast(kind: str = "cpu") -> str | None:
 
 
 def as_captured(device: str) -> AbstractContextManager[Any]:
-    """For running a bundle's layers, which hold their casts already: no autocast and no TF32."""
+    """Turns autocast and TF32 off while a bundle's layers run, since those hold the model's own casts."""
     kind = device_kind(device)
     if kind != "cuda" and not current_autocast(kind):
         return nullcontext()

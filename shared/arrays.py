@@ -1,4 +1,4 @@
-"""Tensors as NumPy holds them, those of torch's dtypes and layouts that NumPy lacks included."""
+"""Holds tensors as NumPy arrays, including those of torch's dtypes and layouts that NumPy lacks."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Tagged:
 
 
 def dtype_name(dtype: Any) -> str:
-    """Of a torch or a NumPy dtype."""
+    """Returns the name of a torch or NumPy dtype, such as `float32`."""
     return str(dtype).removeprefix("torch.")
 
 

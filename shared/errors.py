@@ -72,7 +72,7 @@ class Unauthorized(CutlineError):
 
 
 class Forbidden(Unauthorized):
-    """The token is a device's, and this is not for that device."""
+    """The token is a device's, and that device may not make this request."""
 
     code, status = "forbidden", 403
 
@@ -84,7 +84,7 @@ class LayerFailed(CutlineError):
 
 
 class Unusual(LayerFailed):
-    """Only the walker gives torch's answer, or its error, for these values."""
+    """The values are ones for which only the walker gives torch's answer, or its error."""
 
     why = "a NaN, an infinity or a negative index reaches an operator that the engine computes differently"
 
@@ -159,7 +159,7 @@ _NO_MEMORY = re.compile(
 
 
 def shortage(error: BaseException, writing: Path | None = None) -> NoStorage | OutOfMemory | None:
-    """The lack of disk or memory that is behind `error`, whatever it has been wrapped in since."""
+    """Returns the error for a lack of disk or memory if one is among the causes of `error`, and otherwise None."""
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, NoStorage | OutOfMemory):
@@ -178,6 +178,7 @@ def shortage(error: BaseException, writing: Path | None = None) -> NoStorage | O
 
 @contextmanager
 def naming_shortages(writing: Path | None = None) -> Iterator[None]:
+    """Raises NoStorage or OutOfMemory in place of any error that a full disk or a lack of memory caused."""
     try:
         yield
     except Exception as error:
@@ -187,7 +188,7 @@ def naming_shortages(writing: Path | None = None) -> Iterator[None]:
 
 
 def error_class(code: str) -> type[CutlineError]:
-    """The class that a server's error code stands for."""
+    """Returns the class that a server's error code stands for."""
     pending = [CutlineError]
     while pending:
         candidate = pending.pop()
@@ -198,7 +199,7 @@ def error_class(code: str) -> type[CutlineError]:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or else the first few."""
+    """Returns a sentence that offers the nearest known name, or else the first few."""
     names = list(known)
     by_case = {candidate.lower(): candidate for candidate in names}
     nearest = difflib.get_close_matches(name[:200].lower(), by_case, n=1, cutoff=0.5)
@@ -208,7 +209,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def one_line(error: BaseException) -> str:
-    """The gist of another library's error, to quote inside one of ours."""
+    """Returns the gist of another library's error, to quote inside one of Cutline's."""
     if isinstance(error, ValidationError):
         first = error.errors()[0]
         place = ".".join(str(part) for part in first["loc"])
@@ -218,7 +219,7 @@ def one_line(error: BaseException) -> str:
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or name the extra that brings it."""
+    """Imports an optional dependency, or raises an error that names the extra which brings it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

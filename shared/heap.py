@@ -1,4 +1,4 @@
-"""Making glibc give freed memory back. With any other C library these do nothing."""
+"""Makes glibc give freed memory back to the system. With any other C library, these functions do nothing."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _tunable = False
 
 
 def own_process() -> None:
-    """For Cutline's commands. The allocator's settings hold for the whole process, and cannot be read back."""
+    """Allows changes to the allocator's settings. Only Cutline's commands do, since those hold for the whole process."""
     global _tunable
     _tunable = True
 
@@ -26,7 +26,10 @@ def trim() -> None:
 
 @contextmanager
 def returning_large_blocks() -> Iterator[None]:
-    """Making an engine copies its weights several times, and the holes would add a fifth to the peak and then stay."""
+    """Makes glibc return each large block as it is freed, for making an engine.
+
+    That copies the weights several times, and the holes would otherwise add a fifth to the peak and then stay.
+    """
     if _libc and _tunable:
         _libc.mallopt(_MMAP_THRESHOLD, _FIRST_BYTES)
     try:

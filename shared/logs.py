@@ -1,4 +1,4 @@
-"""Lines that whoever is at the other end could otherwise repeat without end."""
+"""Sets up Cutline's log, and bounds the warnings that the other end of a connection could cause without end."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _PERIOD_S = 60
 
 
 class BoundedLog:
-    """It writes at most `most` lines in a minute, and then says how many it left out."""
+    """A log that writes at most `most` lines in a minute, and then says how many it left out."""
 
     def __init__(self, most: int = 10) -> None:
         self._most, self._count, self._since = most, 0, -math.inf
@@ -27,7 +27,7 @@ class BoundedLog:
 
 
 def log_to_stderr() -> None:
-    """For a process that is Cutline's own."""
+    """Sends Cutline's log to standard error. It is for Cutline's own processes, and not for a user's program."""
     log = logging.getLogger("cutline")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

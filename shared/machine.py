@@ -1,4 +1,4 @@
-"""The folders in which this machine keeps what Cutline stores."""
+"""The folders in which this machine keeps what Cutline stores, and safe ways to write files."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ def _named_home() -> Path | None:
 
 
 def home() -> Path:
-    """The folder for what can be made again."""
+    """Returns the folder for what can be made again, such as fetched layers and profiles."""
     return _named_home() or Path.home() / ".cache" / "cutline"
 
 
 def state_home() -> Path:
-    """The folder for what cannot be made again.
+    """Returns the folder for what cannot be made again, such as tokens.
 
     It ignores XDG_STATE_HOME, which a shell may set and a service lack: the two would then see different tokens.
     """
@@ -38,7 +38,7 @@ def state_home() -> Path:
 
 @contextmanager
 def using_home(folder: Path) -> Iterator[None]:
-    """On this thread alone, for work that should leave nothing behind."""
+    """Stores everything in `folder` for a while, on this thread alone. It is for work that should leave nothing behind."""
     before = _OTHER_HOME.set(folder)
     try:
         yield
@@ -48,7 +48,7 @@ def using_home(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def if_possible(what: str) -> Iterator[None]:
-    """For storing something that only saves time later."""
+    """Logs a failure to store `what`, and goes on. It is for things that only save time later."""
     try:
         yield
     except OSError as error:
@@ -70,7 +70,7 @@ def read_checked(path: Path) -> bytes | None:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Readers, and a restart after a crash, see the old file or the new one and never a part."""
+    """Replaces a file so that readers, and a restart after a crash, see the old one or the new one and never a part."""
     if path.exists() and not path.is_file():  # such as a pipe
         path.write_bytes(data)
         return

@@ -22,7 +22,7 @@ from shared.errors import BadOption, one_line
 
 
 def _in_words(rule: str) -> WrapValidator:
-    """In place of the pattern that a value fails to match."""
+    """Returns a validator whose error states `rule`, in place of the pattern that a value fails to match."""
 
     def check(value: Any, validate: Callable[[Any], str]) -> str:
         try:
@@ -100,7 +100,7 @@ class Goal(Options):
     @field_validator("may_send", mode="before")
     @classmethod
     def _names(cls, given: Any) -> Any:
-        """A flag or a query may have commas between them."""
+        """Splits the names, which a flag or a query may give with commas between them."""
         parts = [given] if isinstance(given, str) else given
         if not isinstance(parts, list | tuple) or not all(isinstance(part, str) for part in parts):
             return given
@@ -144,7 +144,7 @@ class Placement(Options):
     @field_validator("cut", mode="before")
     @classmethod
     def _typed_layer_map(cls, cut: Any) -> Any:
-        """A flag or a query can only spell a 0/1/2 layer map as JSON."""
+        """Parses a 0/1/2 layer map that a flag or a query has spelt as JSON."""
         if not (isinstance(cut, str) and cut.startswith("{") and ":" in cut):
             return cut
         try:
@@ -220,7 +220,7 @@ Group = TypeVar("Group", bound=BaseModel)
 
 
 def build(group: type[Group], **values: Any) -> Group:
-    """One group, from whichever of `values` belong to it. None stands for the default."""
+    """Builds one group of options from those of `values` that belong to it. None stands for the default."""
     given = {name: values[name] for name in group.model_fields if values.get(name) is not None}
     try:
         return group(**given)
@@ -244,7 +244,7 @@ def resolve_link(
     rtt_ms: float | None = None,
     downlink_mbps: float | None = None,
 ) -> Link:
-    """A named link, with any of its numbers replaced by those given."""
+    """Returns the named link, with any of its numbers replaced by those given. With no name, it uses the numbers alone."""
     numbers = {"bandwidth_mbps": bandwidth_mbps, "rtt_ms": rtt_ms, "downlink_mbps": downlink_mbps}
     if name is not None:
         if name.lower() not in LINKS:
@@ -260,6 +260,6 @@ def resolve_link(
 
 
 def names_in(given: str | Iterable[str] | None) -> list[str]:
-    """From an option that may be repeated, or have commas between them."""
+    """Returns the names in an option that may be repeated, or have commas between its names."""
     entries = [given] if isinstance(given, str) else given or ()
     return [name.strip() for entry in entries for name in entry.split(",") if name.strip()]

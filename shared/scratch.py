@@ -19,7 +19,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def replace_folder(folder: Path, draft: Path) -> None:
-    """`draft` is in a scratch folder of `folder`'s name, which takes what it replaces. Linux does that in one step."""
+    """Swaps `draft` with `folder`, in one step on Linux. `draft` must lie in a scratch folder of `folder`'s name."""
     swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     if swap and swap(_AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(folder), _RENAME_EXCHANGE) == 0:
         return
@@ -32,7 +32,7 @@ def replace_folder(folder: Path, draft: Path) -> None:
 
 
 def _remove(scratch: Path) -> None:
-    """A folder that was being replaced goes back first. If its place is taken, everything stays."""
+    """Deletes a scratch folder. A folder that was being replaced goes back first, and if it cannot, nothing is deleted."""
     with suppress(OSError):
         if (scratch / _DISPLACED).exists():
             (scratch / _DISPLACED).rename(scratch.with_name(scratch.stem[1:]))
@@ -41,7 +41,7 @@ def _remove(scratch: Path) -> None:
 
 @contextmanager
 def scratch_folder(parent: Path, name: str) -> Iterator[Path]:
-    """A hidden folder in `parent`. Making one removes those there whose processes are gone."""
+    """Gives a hidden folder in `parent` for a while. It first deletes those there whose processes are gone."""
     parent.mkdir(parents=True, exist_ok=True)
     for path in list(parent.glob(f".*/{_LOCK}")):
         with suppress(OSError):

@@ -10,6 +10,7 @@ MAX_TEXT_BYTES = 64 * 2**20
 
 
 def read_text(path: Path, kind: str) -> str:
+    """Reads a UTF-8 file of a sensible size. `kind` says in errors what the file is for."""
     try:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise BadInput(

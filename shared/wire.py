@@ -27,7 +27,7 @@ Shape = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=
 
 
 class WireMismatch(Unavailable):
-    """It passes when one end is upgraded, so a device answers by itself meanwhile."""
+    """The ends speak different wire versions. An upgrade mends that, so a device answers by itself meanwhile."""
 
     code = "wire_mismatch"
 
@@ -116,7 +116,7 @@ class Request(BaseModel):
     timeout_ms: NonNegative | None = None  # after this the device no longer wants the answer
     warm: bool = False  # only make the cut's engine
     precision: str | None = Field(default=None, max_length=16)  # by default the server's own
-    # The digest of those that int8 was calibrated with.
+    # The digest of the calibration's ranges, which the server must share to compute in int8.
     ranges: str | None = Field(default=None, max_length=64)
     # The scores' place in the reply, and the margin below which the server redoes a row.
     check: tuple[Annotated[int, Field(ge=0)], NonNegative] | None = None
@@ -137,14 +137,14 @@ class Reply(BaseModel):
     checked: tuple[list[float], list[float]] | None = None
     structure: Any = None  # replay: how the tensors nest
     picture: tuple[Number, Number] | None = None  # a source's upright height and width
-    traits: list[float] | None = None  # and its tensor's, if the request names a calibration's `ranges`
+    traits: list[float] | None = None  # the statistics of a source's tensor, if the request has `ranges`
 
 
 Message = TypeVar("Message", Request, Reply)
 
 
 def checksum(body: bytes | bytearray) -> str:
-    """zlib's CRC would take five times as long, which a call would feel."""
+    """Returns the XXH3 of some bytes. zlib's CRC would take five times as long, which a call would feel."""
     return xxhash.xxh3_64_hexdigest(body)
 
 
@@ -154,6 +154,7 @@ def pack(message: Request | Reply) -> bytes:
 
 
 def unpack(kind: type[Message], body: bytes | bytearray) -> Message:
+    """Parses an untrusted body, within limits on its lists, its items and its nesting."""
     items = 0
 
     def count(container: Any) -> Any:

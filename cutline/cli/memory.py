@@ -1,3 +1,5 @@
+"""The command `cutline memory`."""
+
 from __future__ import annotations
 
 from pathlib import Path
@@ -28,7 +30,7 @@ def memory(
     dtype: Annotated[str | None, typer.Option(help=f"{', '.join(_DTYPES)}. By default the model's.")] = None,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Weights, activations and peak memory, per layer and on each side of each cut. Nothing is run.
+    """Estimate weights, activations and peak memory, per layer and on each side of each cut. Nothing is run.
 
     Example:
         cutline memory timm:resnet50 --batch 8 --dtype float16

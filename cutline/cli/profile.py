@@ -21,15 +21,14 @@ if TYPE_CHECKING:
 
 
 def _layer_table(measured: Profile) -> Table:
-    """Has the column `load ms` only if the engine loads its layers one by one, so that each load was timed."""
+    """Lists the layers. The column `load ms` is there only if the engine loaded and timed them one by one."""
     headers = ["layer", "time ms", "median ms", "spread ms", "output kB", "weights kB"]
     rows = []
     for layer in measured.layers:
         times = (f"{ms:.3f}" for ms in (layer.time_ms, layer.median_ms, layer.spread_ms))
         sizes = (f"{size / 1e3:,.1f}" for size in (layer.output_bytes, layer.weight_bytes))
-        rows.append(
-            [layer.name, *times, *sizes, *([] if layer.load_ms is None else [f"{layer.load_ms:.1f}"])]
-        )
+        load = [] if layer.load_ms is None else [f"{layer.load_ms:.1f}"]
+        rows.append([layer.name, *times, *sizes, *load])
     has_loads = any(layer.load_ms is not None for layer in measured.layers)
     return show.table(headers + ["load ms"] * has_loads, rows)
 

@@ -31,7 +31,7 @@ class Part(Protocol):
     """One side of one cut, ready to run. Tensors in give tensors out, and arrays give arrays."""
 
     def engine_for(self, shapes: Shapes) -> Engine:
-        """The engine that really runs inputs of these shapes."""
+        """Returns the engine that really runs inputs of these shapes, which may be one that has stepped in."""
 
     def __call__(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]: ...
 
@@ -41,9 +41,9 @@ class Backend(ABC):
 
     name: str
     title: str  # for messages
-    is_trusted: ClassVar[bool] = True  # otherwise its answers are compared with a trusted one's
+    is_trusted: ClassVar[bool] = True  # the answers of any other are compared with a trusted one's
     device_kinds: ClassVar[tuple[str, ...]] = ("cpu",)
-    files: ClassVar[tuple[str, ...]] = ()  # of the bundle, that it reads besides the layers
+    files: ClassVar[tuple[str, ...]] = ()  # the bundle's files that it reads besides the layers
     # A compiled part fuses layers, has its own threads, and keeps the memory of its largest run.
     compiles: ClassVar[bool] = True
 
@@ -52,31 +52,31 @@ class Backend(ABC):
         self.threads = usable_threads()
         self.making_ms = 0.0  # the longest that making one of its parts has taken
         self.load_ms: dict[str, float] = {}  # of each layer, if it loads them one by one
-        self.peers: list[Backend] = []  # the others that may make its drafts
+        self.peers: list[Backend] = []  # the other backends that can run the bundle here, for drafts
 
     def __str__(self) -> str:
         return f"{self.name} on {self.device}"
 
     def with_calibration(self, calibration: Calibration | None) -> Backend:
-        """A copy, which shares whatever this one has loaded."""
+        """Returns a copy that has another calibration, and shares whatever this backend has loaded."""
         other = copy.copy(self)
         other.calibration = calibration
         other.peers = [peer.with_calibration(calibration) for peer in self.peers]
         return other
 
     def obstacle(self) -> str | None:
-        """Why it cannot run this bundle on this device."""
+        """Returns why this backend cannot run its bundle on its device, or None if it can."""
         if device_kind(self.device) in self.device_kinds:
             return None
         return f"it is used on the {' or '.join(map(str.upper, self.device_kinds))} only"
 
     def check_installed(self, why: str) -> None:  # noqa: B027 (the base install may be enough)
-        """Raise MissingExtra, which says `why` this backend is needed, if its library is missing."""
+        """Raises MissingExtra if the backend's library is missing. `why` says why this backend is needed."""
 
     @property
     @abstractmethod
     def precisions(self) -> Sequence[str]:
-        """Those that it can compute in here, from float32 down."""
+        """The precisions that this backend can compute in here, with float32 first."""
 
     def part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str = FLOAT32) -> Part:
         """Makes the part that computes `wanted` from `given`. Several threads may call that part at once."""
@@ -89,28 +89,28 @@ class Backend(ABC):
     def _make_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part: ...
 
     def unchecked_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
-        """The same with no other engine to compare with, or to step in."""
+        """Makes a part that no other engine checks or steps in for."""
         return self.part(given, wanted, precision)
 
     def serving_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
-        """The same for a server, which calls it from one thread at a time and wants no first call to be slow."""
+        """Makes a part for a server, which has done whatever would make its first call slow."""
         return self.part(given, wanted, precision)
 
     @abstractmethod
     def time_layers(self, wanted: Sequence[Value], precision: str, runs: int) -> Runs:
-        """Of the layers that make `wanted` from the example."""
+        """Runs the example up to `wanted`, `runs` times, and returns each run's milliseconds per layer."""
 
     @property
     def draft_precisions(self) -> Sequence[str]:
-        """Those that are worth checking and timing here, if they were calibrated."""
+        """The lower precisions that are worth checking and timing here, if they were calibrated."""
         return self.precisions[1:]
 
     def example(self) -> list[Any]:
-        """The example's inputs, in the form that its parts take without converting."""
+        """Returns the example's inputs, in the form that this backend's parts take without converting."""
         return self.bundle.example_inputs()
 
     def calibrate(self, samples: Sequence[Sequence[Any]]) -> Sequence[str]:
-        """Add to its calibration whatever its drafts are made from. Returns their precisions."""
+        """Adds what its drafts need to the backend's calibration, and returns the precisions of those drafts."""
         return ()
 
 
@@ -124,16 +124,14 @@ def backend_named(name: str) -> type[Backend]:
 def open_backend(
     bundle: Bundle, name: str = "auto", device: Any = "cpu", calibration: Calibration | None = None
 ) -> Backend:
-    """The one that is named, or the first that can run the bundle on this device."""
+    """Opens the named backend, or for `auto` the first that can run the bundle on this device. It times nothing."""
     kinds = [backend_named(one) for one in (BACKENDS if name == "auto" else [name])]
     if device == "auto":
         device = pick_device("auto") if any("cuda" in kind.device_kinds for kind in kinds) else "cpu"
     backends = [kind(bundle, device, calibration) for kind in kinds]
     if not (usable := [one for one in backends if not one.obstacle()]):
-        first = backends[0]
-        raise BadOption(
-            f"{bundle.name} cannot run on {first.title}: {first.obstacle()}. Use the engine auto."
-        )
+        title, why = backends[0].title, backends[0].obstacle()
+        raise BadOption(f"{bundle.name} cannot run on {title}: {why}. Use the engine auto.")
     usable[0].peers = usable[1:]
     return usable[0]
 

@@ -1,4 +1,4 @@
-"""The engines that this machine may have, and their times and errors on a bundle's example."""
+"""Finds the engines that this machine has, and measures their times and errors on a bundle's example."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _FEWEST_RUNS, _MOST_RUNS, _BUDGET_MS = 3, 10, 500  # a GPU may still be compilin
 
 
 class Candidate(NamedTuple):
+    """An engine that could give exact answers, with what is known of it on this machine."""
+
     engine: str
     device: str
     obstacle: str | None = None  # why it is not used
@@ -40,7 +42,7 @@ class Candidate(NamedTuple):
 
 
 def find_candidates(bundle: Bundle, again: bool = False) -> list[Candidate]:
-    """First the trusted engine on the CPU, and then each accelerator's. `again` ignores what is known of the providers."""
+    """Lists the trusted engine on the CPU, and then each accelerator's. `again` looks for the providers afresh."""
     providers = {} if bundle.manifest.no_onnx else find_providers(again)
     found = [Candidate(open_backend(bundle).name, "cpu")]
     if broken := providers.pop("cpu", None):
@@ -59,7 +61,7 @@ def layer_files(bundle: Bundle, head: Cut) -> list[str]:
 
 
 def try_out(bundle: Bundle, head: Cut, candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Times those that have no obstacle, one at a time. The first is the trusted one, which the others must match."""
+    """Times the candidates that have no obstacle. The first is the trusted one, whose answer the others must match."""
     trusted, *others = candidates
     bundle.fetch([*layer_files(bundle, head), *trusted.backend(bundle).files])
     wanted, trusted_ms = _run(trusted.backend(bundle), head)
@@ -93,7 +95,7 @@ def _tried(candidate: Candidate, backend: Backend, head: Cut, wanted: list[Any])
 
 
 def _run(backend: Backend, head: Cut) -> tuple[list[Any], float]:
-    """The answer and the best time, from arrays to arrays, so that a GPU pays for its copies."""
+    """Returns a head's answer and its best time. It goes from arrays to arrays, so that a GPU pays for its copies."""
     bundle, inputs = backend.bundle, backend.bundle.example_inputs()
     make = backend.part if backend.is_trusted else backend.unchecked_part  # no other may step in for it
     run = partial(make(bundle.inputs, head.head_values, FLOAT32), inputs, [leaf.shape for leaf in inputs])

@@ -1,4 +1,4 @@
-"""Which backend gives exact answers: the one that is named, or the fastest on this machine that is right."""
+"""Chooses the backend for exact answers: the one that is named, or the fastest on this machine that is right."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ _NO_TORCH = 'it needs torch. In the Cutline checkout, run: pip install ".[torch]
 
 
 def named_provider(engine: str, device: str) -> Provider | None:
-    """The one that `device` names. `cuda` is torch's, unless the engine is onnx or only the provider can use it."""
+    """Returns the provider of ONNX Runtime that `device` names, if any.
+
+    `cuda` means torch's device, unless the engine is onnx or only the provider can use the GPU.
+    """
     name, _, index = device.partition(":")
     if engine not in ("auto", "onnx") or name in ("auto", "cpu", "mps") or not (index or "0").isdecimal():
         return None
@@ -40,7 +43,7 @@ def named_provider(engine: str, device: str) -> Provider | None:
 
 
 def tensor_device(engine: str, device: str) -> str:
-    """Where torch should hold the tensors for an engine. Only the walker takes them on a GPU."""
+    """Returns the device on which torch should hold an engine's tensors. Only the walker takes them on a GPU."""
     is_on_cpu = named_provider(engine, device) or (device == "auto" and engine not in ("auto", "walker"))
     return "cpu" if is_on_cpu else device
 
@@ -48,7 +51,10 @@ def tensor_device(engine: str, device: str) -> str:
 def choose_backend(
     bundle: Bundle, engine: str, device: str, head: Cut, calibration: Calibration | None = None
 ) -> Backend:
-    """`auto` times the engines on `head`, once for each machine and architecture. If it has no layers, nothing is timed."""
+    """Opens the backend that the options `engine` and `device` ask for.
+
+    If both are `auto` and `head` has layers, it times the engines on `head`, once for each machine and architecture.
+    """
     if provider := named_provider(engine, device):
         if why := bundle.manifest.no_onnx:
             raise BadOption(f"{bundle.name} cannot run on {device}, since it has no ONNX graph: {why}.")

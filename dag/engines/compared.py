@@ -1,4 +1,4 @@
-"""Holding an engine that was not tested operator by operator to the trusted one, at each size of input."""
+"""Checks OpenVINO and the providers against the trusted engine, ONNX Runtime on the CPU, at each size of input."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _size(shapes: Shapes) -> Size:
 
 
 def _scrambled(leaf: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Finite, uneven values of the same signs and scale. Two engines may agree on a blank frame by chance."""
+    """Makes finite, uneven values of an input's signs and scale. Two engines may agree on a blank frame by chance."""
     if np.asarray(leaf).dtype.kind != "f":
         return leaf
     filled = np.where(np.isfinite(leaf) & (leaf != 0), leaf, 1)
@@ -46,7 +46,7 @@ def _are_finite(leaves: Sequence[Any]) -> bool:
 
 
 def relative_error(made: np.ndarray, wanted: np.ndarray) -> float:
-    """The largest difference, as a share of the largest value."""
+    """Returns the largest difference, as a share of the largest wanted value."""
     if np.shape(made) != np.shape(wanted):
         return math.inf
     made, wanted = np.asarray(made, float), np.asarray(wanted, float)
@@ -56,7 +56,7 @@ def relative_error(made: np.ndarray, wanted: np.ndarray) -> float:
 
 
 def is_close(made: np.ndarray, wanted: np.ndarray, exact: np.ndarray) -> bool:
-    """Whether `made` equals `wanted` within rounding, or errs from float32's `exact` about as little as that does."""
+    """Returns whether `made` equals `wanted` within rounding, or is about as near as `wanted` to float32's `exact`."""
     if np.shape(made) != np.shape(wanted) or np.asarray(wanted).dtype.kind != "f":
         return np.array_equal(made, wanted)
     sizes = np.abs(wanted)
@@ -80,7 +80,10 @@ class ComparedPart:
         precision: str,
         example: Shapes,
     ) -> None:
-        """Each `make_` gives the same layers at a precision. The engines are compared at `precision`, which both have."""
+        """`make_own` and `make_trusted` make the same layers at a precision, on `part`'s engine and on the trusted one.
+
+        The two engines are compared at `precision`, which both must have.
+        """
         self._part, self._example, self._precision = part, _size(example), precision
         self._own, self._trusted = cache(make_own), cache(make_trusted)
         self._agrees: dict[Size, bool | None] = {}  # None where the trusted one refused the probe
@@ -108,7 +111,7 @@ class ComparedPart:
         return made
 
     def accept(self, shapes: Shapes) -> None:
-        """Take these shapes as compared, because the caller checks them in another way."""
+        """Skips the comparison for these shapes, which the caller checks in another way."""
         self._agrees[_size(shapes)] = True
 
     def _compare(self, inputs: Sequence[Any], size: Size) -> None:
@@ -128,7 +131,7 @@ class ComparedPart:
         return self._note(size, agrees, "it does not give the trusted answer")
 
     def _note(self, size: Size, agrees: bool | None, why: str = "") -> None:
-        """Replaces the table, so that calls need no lock to read it."""
+        """Records whether the engines agree at a size. It replaces the table, so that calls read it with no lock."""
         self._agrees = dict([*self._agrees.items(), (size, agrees)][-_KEPT_SIZES:])
         if agrees is False and not self._has_differed:
             self._has_differed = True

@@ -1,4 +1,4 @@
-"""Running the head on the user's own model, with forward hooks that take the crossing tensors."""
+"""Runs the head on the user's own model, with forward hooks that take the tensors which cross the cut."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from dag.pytorch.paused import Pause
 
 
 def hidden_values(bundle: Bundle, cut: Cut) -> list[Value]:
+    """Returns the values that a cut needs and no hook can see, because they stay inside a module's forward."""
     return [] if cut.local else [v for v in cut.head_values if v[0] != INPUT and bundle.info(v).site is None]
 
 
@@ -32,12 +33,13 @@ class Hooked:
         self._by_path = submodules(model)
 
     def forward(self, arguments: Arguments, paths: Iterable[str] = (), watcher: Any = None) -> Any:
+        """Runs the model, and calls `watcher` as each of the modules at `paths` begins and ends."""
         watched = [(path, self._by_path[path]) for path in paths]
         with evaluating(self.model, self._signature.autocast, self.device.type), watching(watched, watcher):
             return only_fields(self.model(*arguments[0], **arguments[1]), self._signature.outputs)
 
     def moments(self, arguments: Arguments) -> tuple[Any, dict[tuple[str, int, When], int]]:
-        """The model's answer, and the order in which its modules began and ended, from 1."""
+        """Runs the model, and returns its answer and the order in which its modules began and ended, counted from 1."""
         order: dict[tuple[str, int, When], int] = {}
 
         def note(call: ModuleCall, when: When, _: Any) -> None:
@@ -45,12 +47,12 @@ class Hooked:
 
         try:
             return self.forward(arguments, self._by_path, note), order
-        # It may be the hooks, which turn some of torch's fused paths off.
+        # The hooks may be the cause, since they turn some of torch's fused paths off.
         except (RuntimeError, AssertionError):
             return self.forward(arguments), {}
 
     def run(self, bundle: Bundle, cut: Cut, arguments: Arguments, leaves: Sequence[Any], pause: Pause) -> Any:
-        """The model's own answer. On the way it pauses with the head's values, once it has seen them all."""
+        """Runs the model and returns its answer. On the way it calls `pause`, as soon as it has all of the head's values."""
         sites: dict[tuple[ModuleCall, When], list[tuple[int, Value]]] = {}
         for value in cut.head_values:
             if value[0] != INPUT and (site := bundle.info(value).site):

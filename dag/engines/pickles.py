@@ -1,4 +1,4 @@
-"""Layer files: whole modules, saved by torch and loaded without running any code that they name."""
+"""Loads layer files, which are whole modules that torch saved, without running any code that they name."""
 
 from __future__ import annotations
 
@@ -36,11 +36,15 @@ class ForeignClass(BadBundle):
 
 
 def bundle_layer(bundle: Bundle, file: str) -> nn.Module:
-    return load_layer(bundle.read(file), bundle.folder / file)
+    data = bundle.read(file)
+    try:
+        return load_layer(data, bundle.folder / file)
+    except BadBundle as error:
+        raise BadBundle(f"{str(error).rstrip('.')}. Make the bundle again with cutline prepare.") from error
 
 
 def load_layer(data: bytes, path: Path) -> nn.Module:
-    """The module in `data`, on the CPU. `path` is where it came from."""
+    """Loads the module in `data` onto the CPU. `path` names the file in errors."""
     try:
         # torch's allowlist is process-wide, so it is widened for this load only.
         with _allowlist_lock:

@@ -1,4 +1,4 @@
-"""The check of a draft, and the redo of the rows that fail it. Both ends use this."""
+"""Checks a draft's answer, and redoes the rows of its batch that are too close to call. Both ends use this."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from shared.errors import BadInput
 class Checked(NamedTuple):
     """What a draft's check showed."""
 
-    margins: list[float]  # of each row
-    errors: list[float]  # of the margins of the rows that were too close to call
+    margins: list[float]  # between the two best scores of each row
+    errors: list[float]  # how far off the draft's margin was, for each row that was redone
 
 
 def redo_close_rows(
@@ -32,9 +32,9 @@ def redo_close_rows(
     margin: float,
     redo: Callable[[Rows], Sequence[Any]],
 ) -> tuple[list[Any], Checked]:
-    """A draft's outputs, with the rows replaced that are too close to call. `scores` says which output has those.
+    """Replaces a draft's rows whose two best scores are closer than `margin` with what `redo` gives for them.
 
-    `values` are those that `redo` takes rows of, or makes.
+    `scores` is the index of the output that has the scores. `values` are those that `redo` takes rows of, or makes.
     """
     margins = margins_in(drafted[scores])
     if not (close := np.flatnonzero((margins < margin) | (margins == 0)).tolist()):
@@ -46,14 +46,14 @@ def redo_close_rows(
 
 
 class Rows(NamedTuple):
-    """Some rows of a call, or with None all of it."""
+    """The rows of a batch to redo. With no `indices`, it stands for the whole call."""
 
     indices: list[int] | None
     shapes: Shapes  # of the model's inputs
 
     @classmethod
     def of(cls, bundle: Bundle, values: Sequence[Value], shapes: Shapes, indices: list[int]) -> Rows:
-        """All of the call, unless each row of `values` depends on that row of the inputs alone."""
+        """Picks these rows, or the whole call if the model mixes rows or cannot take the smaller batch."""
         if not bundle.by_row(values) or len(indices) == shapes[0][0]:
             return cls(None, shapes)
         fewer = [(len(indices), *shape[1:]) for shape in shapes]

@@ -1,4 +1,4 @@
-"""Which backend gives each lower precision here: the fastest whose answer is the one that was calibrated."""
+"""Chooses the backend for each lower precision: the fastest here that gives the answer which was calibrated."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _MASKED = 1e4  # an attention mask's values would drown all others
 
 
 def _sampled(bundle: Bundle, head: Part) -> np.ndarray:
-    """Evenly spread values of what `head` makes of the example."""
+    """Runs `head` on the example, and returns a few evenly spread values of its results."""
     inputs = bundle.example_inputs()
     made = head(inputs, [leaf.shape for leaf in inputs])
     floats = [leaf.reshape(-1) for leaf in made if leaf.dtype.kind == "f" and leaf.size]
@@ -40,21 +40,23 @@ def _distance(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def short(value: float) -> float:
-    """For storing."""
+    """Rounds to four digits, which keeps a stored calibration small."""
     return float(f"{value:.4g}")
 
 
 def answer_of(bundle: Bundle, exact: Part, rounded: Part) -> Answer:
-    """From a cut's head in float32 and at a lower precision."""
+    """Makes the answer that a calibration stores for a cut, from its head in float32 and at a lower precision."""
     values = _sampled(bundle, rounded)
     return Answer(values=list(map(short, values)), noise=short(_distance(values, _sampled(bundle, exact))))
 
 
 class Drafter(NamedTuple):
+    """The backend that computes one lower precision on this machine."""
+
     backend: Backend
     precision: str
-    cut: Cut  # as far as it was checked
-    head: Part | None  # that cut's, if it was made just now
+    cut: Cut  # the last cut up to which it was checked
+    head: Part | None  # that cut's head, if the check has just made it
 
 
 def drafters(
@@ -87,7 +89,7 @@ def _fastest(
     made: dict[str, Part],
     before: Callable[[Cut], None],
 ) -> bytes:
-    """Its name, or nothing. Its head is left in `made`."""
+    """Returns the name of the fastest backend that gives the `stored` answer, or b"". Its head is left in `made`."""
     able, best_ms = [one for one in backends if precision in one.draft_precisions], math.inf
     for backend in able:
         before(cut)
@@ -106,6 +108,7 @@ def _fastest(
 
 
 def _checked_head(backend: Backend, precision: str, cut: Cut, stored: Answer) -> Part | None:
+    """Makes a cut's head at a precision, and returns it only if it gives the `stored` answer."""
     bundle = backend.bundle
     with suppress(LayerFailed, MissingExtra):  # an older library may refuse it, with no walker to step in
         head = backend.part(bundle.inputs, cut.head_values, precision)

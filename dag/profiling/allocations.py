@@ -1,4 +1,4 @@
-"""What a walk over a graph allocates, found by running it on tensors that have shapes but no data."""
+"""Finds what a walk over a graph allocates, by running it on tensors that have shapes but no data."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from dag.pytorch.private import FakeTensorMode, TorchDispatchMode, tree_leaves
 
 @dataclass
 class Block:
-    """One storage. Step 0 is the input, and step i the i-th layer with the constants made before it."""
+    """One tensor's storage. Step 0 is the input, and step i is the i-th layer with the constants made before it."""
 
     size_bytes: int
     born: int
@@ -39,7 +39,7 @@ def _hollow(layer: nn.Module) -> nn.Module:
 
 
 class Allocations(TorchDispatchMode):
-    """Follows storages, so views are free and a layer's temporaries count.
+    """What one walk allocates. It follows storages, so views are free and a layer's temporaries count.
 
     The tensors are fake CPU ones, because the meta device would pick an attention kernel that stores the
     whole score matrix. The walk keeps the model's own float type, and `dtype` only changes what an
@@ -118,7 +118,7 @@ class Allocations(TorchDispatchMode):
         block.last = len(self.peaks) - 1
 
     def saved_bytes(self) -> int:
-        """The activations that autograd keeps for the backward pass."""
+        """Returns the size of the activations that autograd keeps for the backward pass."""
         saved: dict[int, torch.Tensor] = {}
 
         def keep(tensor: torch.Tensor) -> None:

@@ -21,7 +21,7 @@ _VARIABLES = ("CUDA_", "LD_LIBRARY_PATH", "ORT_", "VK_")
 
 
 def libraries() -> list[str]:
-    """The folders of the engines' packages, whose names hold their versions."""
+    """Returns the folder names of the engines' installed packages, which hold their versions."""
     names = set()
     for entry in sys.path:
         with suppress(OSError):
@@ -30,7 +30,7 @@ def libraries() -> list[str]:
 
 
 def machine_state() -> str:
-    """Changes with those packages, with their variables, and with the GPUs that this user may open."""
+    """Returns a checksum of the machine, its threads, the engines' packages and variables, and the usable GPUs."""
     variables = [item for item in os.environ.items() if item[0].startswith(_VARIABLES)]
     files = [*Path("/dev/dri").glob("render*"), *Path("/dev").glob("nvidia[0-9]*")]
     gpus = [str(path) for path in files if os.access(path, os.W_OK)]
@@ -44,11 +44,12 @@ def _folder() -> Path:
 
 
 def forget() -> None:
+    """Deletes all the findings, so that they are made again."""
     shutil.rmtree(_folder(), ignore_errors=True)
 
 
 def kept(name: str, find: Callable[[], Any], again: bool = False) -> Any:
-    """What `find` gave, as JSON holds it. It is called if nothing is kept under `name`."""
+    """Returns what is kept under `name`, as JSON holds it. With nothing there, or with `again`, it calls `find` first."""
     path = _folder() / f"{checksum(f'{name} {machine_state()}'.encode())}.json"
     if again or (data := read_checked(path)) is None:
         data = json.dumps(find()).encode()

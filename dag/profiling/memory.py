@@ -1,4 +1,4 @@
-"""How much memory a model needs: per layer, on each side of each cut, and to train."""
+"""Estimates how much memory a model needs: per layer, on each side of each cut, and to train."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Workload:
     dtype: torch.dtype | None = None
 
     def inputs(self, example: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Stand-ins of one element each. Other inputs follow the first on the leading axes they share."""
+        """Returns stand-ins for the inputs, which store one element each. All follow the first on the axes they share."""
         old = list(example[0].shape)
         new = list(self.shape or old)
         if self.size:
@@ -86,6 +86,7 @@ class Memory(BaseModel):
 
 
 def bundle_memory(bundle: Bundle, workload: Workload) -> Memory:
+    """Estimates a bundle's memory from the shapes of its layers, without running them on real data."""
     if not bundle.kind.has_layers:
         raise _unknowable(f"{bundle.name} is split by replay")
     inputs = workload.inputs(to_tensors(bundle.example_inputs()))
@@ -96,7 +97,7 @@ def bundle_memory(bundle: Bundle, workload: Workload) -> Memory:
 
 
 def model_memory(model: nn.Module, example: Sequence[torch.Tensor], workload: Workload) -> Memory:
-    """For a model in eval mode. It is traced at the workload's sizes, and never run."""
+    """Estimates the memory of a model in eval mode, which is traced at the workload's sizes and never run."""
     export = require("dag.capture.export", "prepare")
     from dag.capture.grouping import Grouping
     from dag.capture.lowering import lower
@@ -130,7 +131,7 @@ def _estimate(
     try:
         walk = Allocations(graph, layers, inputs, dtype)
     except LayerFailed as error:
-        raise _unknowable(f"{str(error).rstrip('.')}. It needs real data") from error
+        raise _unknowable(f"{str(error).partition(' failed: ')[0]} needs real data") from error
     steps = [INPUT, *graph.layers]
     own_weights = graph.charged_to(walk.weight_bytes)
     weights = [int(own_weights.get(node, 0)) for node in steps]
@@ -179,7 +180,7 @@ def _crossing_bytes(graph: Graph, walk: Allocations) -> list[int]:
 
 
 def _tail_peaks(walk: Allocations) -> list[int]:
-    """For the cut after each step, the peak of what later steps allocate, without what crossed."""
+    """Returns, for the cut after each step, the peak of what later steps allocate, without what crossed."""
     live, blocks = np.array(walk.peaks, dtype=np.int64), walk.blocks[::-1]
     peaks = []
     for step in range(len(live)):
@@ -191,7 +192,7 @@ def _tail_peaks(walk: Allocations) -> list[int]:
 
 
 def free_bytes() -> dict[str, int]:
-    """What is free now in RAM, within a container's limit, and on each GPU."""
+    """Returns the bytes that are free now in RAM, within a container's limit, and on each GPU."""
     free = {"RAM": psutil.virtual_memory().available}
     limit = Path("/sys/fs/cgroup/memory.max")
     if limit.exists() and (text := limit.read_text().strip()).isdecimal():

@@ -44,7 +44,7 @@ def _read_note(path: Path) -> ModelInfo | None:
 
 
 def remember(remote: Remote, info: ModelInfo) -> None:
-    """Written only when it has changed, which spares a start the wait for the disk."""
+    """Stores what the server says of its model, for starting without it. An unchanged note is not written again."""
     info = info.model_copy(update={"queue_ms": 0, "edges": [], "old_versions": []})
     if _read_note(path := _note_path(remote, remote.version)) != info:
         with if_possible("the server's description"):
@@ -52,7 +52,7 @@ def remember(remote: Remote, info: ModelInfo) -> None:
 
 
 def recall(remote: Remote) -> ModelInfo | None:
-    """What this server last said of this model, or of its pinned version, for starting without it."""
+    """Returns what this server last said of this model, or of its pinned version, or None."""
     notes = filter(None, (_read_note(_note_path(remote, pinned)) for pinned in (remote.version, None)))
     return next((info for info in notes if info.fingerprint.startswith(remote.version or "")), None)
 
@@ -67,7 +67,10 @@ class _Span(NamedTuple):
 
 
 class CachedBundle(Bundle):
-    """A file enters the store only when it is whole and verified. Reading needs no lock and no room on the disk."""
+    """A bundle whose files are fetched on demand. Each enters the store only when it is whole and verified.
+
+    Reading a stored file needs no lock and no room on the disk.
+    """
 
     def __init__(self, remote: Remote, served: ModelInfo, deadline: Deadline = NO_DEADLINE) -> None:
         """`deadline` is for the files that describe the bundle, which are fetched now."""
@@ -110,7 +113,7 @@ class CachedBundle(Bundle):
         return [_Span(piece.sha256, piece.size_bytes, file, start) for piece, start in placed]
 
     def read(self, file: str) -> bytes:
-        """What was damaged on the disk is fetched again."""
+        """Returns a file's checked bytes. It fetches a file that is missing, or that was damaged on the disk."""
         for _ in range(2):
             self.fetch([file])
             paths = {span: self._store.find(span.digest) for span in self._spans(file)}
@@ -143,12 +146,13 @@ class CachedBundle(Bundle):
         return self.read(f"{FITS}/{digest}")
 
     def fetch_encoders(self, one: Pass, deadline: Deadline) -> None:
-        """Those that this pass needs, if any."""
+        """Fetches the fitted codec's encoders for a pass, if the pass uses that codec."""
         if self.served.calibration and isinstance(one.codec, Fitted):
             fits = filter(None, self.served.calibration.fits[one.cut])
             self.fetch([f"{FITS}/{fit.encoder}" for fit in fits], deadline)
 
     def fetch(self, files: Iterable[str], deadline: Deadline | None = None) -> None:
+        """Downloads those of the files that the store lacks. One process at a time does so for a version."""
         deadline = deadline or self._deadline
         if not self._missing(files := list(files)):
             return
@@ -156,7 +160,9 @@ class CachedBundle(Bundle):
         with self._storing():
             while not lock.is_locked:
                 if deadline() <= 0 or self.remote.closed.is_set():
-                    raise Unavailable(f"{self.remote.name} was not downloaded in time.")
+                    raise Unavailable(
+                        f"{self.remote.name} was not downloaded in time. Try again to get the rest."
+                    )
                 with suppress(Timeout):
                     lock.acquire(timeout=0.1)
             try:
@@ -183,7 +189,7 @@ class CachedBundle(Bundle):
             ) from error
 
     def _download(self, span: _Span, deadline: Deadline) -> Iterator[int]:
-        """Yields the bytes that each step adds."""
+        """Downloads a span into the store, and yields the number of bytes that each step adds."""
         part = self._store.files / f"{span.digest}.{self._key[:12]}.part"
         for _ in range(2):  # what an earlier run left may be the damaged part
             try:
@@ -197,11 +203,11 @@ class CachedBundle(Bundle):
             part.unlink()
         # The server checks a file before it sends it, so this is the doing of something in between.
         raise Unavailable(
-            f"{span.file} from {self.remote.url} does not match its checksum. A proxy may have answered instead."
+            f"{span.file} from {self.remote.url} does not match its checksum. Check any proxy on the way there."
         )
 
     def _complete(self, span: _Span, part: Path, deadline: Deadline) -> Iterator[int]:
-        """Carry on from the end of `part`, for as long as each try gets further.
+        """Downloads the rest of the file `part`, and tries again for as long as each try gets further.
 
         Only a first try of a whole file is compressed, since a block that is cut short yields nothing.
         """

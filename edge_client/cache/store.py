@@ -67,7 +67,7 @@ def _size_of(paths: Iterable[Path]) -> int:
 
 
 class Store:
-    """Several processes may share it. A version that any of them holds is never evicted."""
+    """The cache on disk, which several processes may share. A version that any of them holds is never evicted."""
 
     def __init__(self) -> None:
         self.home, self.limit_bytes = home(), _limit_bytes()
@@ -75,6 +75,7 @@ class Store:
         self.files, self._versions, self._holds = cache / "files", cache / "versions", cache / "holds"
 
     def find(self, digest: str) -> Path | None:
+        """Returns the path of the file with this SHA-256, or None if it has not been fetched."""
         if (path := self.files / digest).exists():
             return path
         found = (old.files[digest] for old in self._old_folders.values() if digest in old.files)
@@ -98,7 +99,7 @@ class Store:
         return FileLock(self._versions / f"{key}.lock")
 
     def hold(self, key: str) -> Callable[[], None]:
-        """Keep a version from eviction, until the returned function is called or the process ends."""
+        """Keeps a version from eviction, until the returned function is called or the process ends."""
         lock, pid = FileLock(self._holds / f"{key}.{secrets.token_hex(6)}", thread_local=False), os.getpid()
         with suppress(OSError):  # nothing can be evicted from a read-only disk either
             self._holds.mkdir(parents=True, exist_ok=True)
@@ -114,7 +115,7 @@ class Store:
         return release
 
     def register(self, key: str, record: Record) -> None:
-        """A version's record changes with its calibration, whose files it lists too."""
+        """Stores a version's record, and marks it as used now. A record changes when the calibration's files do."""
         path, data = self._versions / f"{key}.json", record.model_dump_json().encode()
         with suppress(OSError):
             os.utime(path) if path.exists() and path.read_bytes() == data else write_atomically(path, data)
@@ -133,6 +134,7 @@ class Store:
         return data
 
     def _held(self) -> set[str]:
+        """Returns the keys of the versions that a running process holds."""
         held = set()
         for path in self._holds.glob("*"):
             try:
@@ -154,7 +156,7 @@ class Store:
             yield key, record, old.path
 
     def versions(self) -> list[Version]:
-        """The least recently used first."""
+        """Returns the stored versions, with the least recently used first."""
         held, found = self._held(), {}
         for key, record, path in self._old_records():
             with suppress(OSError):
@@ -172,7 +174,7 @@ class Store:
         return _size_of([*self.home.glob("cache/*/*"), *self.home.glob("bundles/**/*")])
 
     def make_room(self, more_bytes: int) -> None:
-        """Versions that are in use stay, even past the limit."""
+        """Evicts the least recently used versions until `more_bytes` fit. Those in use stay, even past the limit."""
         free_bytes, used_bytes = shutil.disk_usage(self.home).free, self.size_bytes()
         allowed_bytes = min(self.limit_bytes, used_bytes + free_bytes) - more_bytes
         if used_bytes > allowed_bytes:
@@ -182,7 +184,7 @@ class Store:
                     return
 
     def remove(self, keys: Collection[str]) -> None:
-        """These versions, unless they are in use, and every file that no other version needs."""
+        """Deletes these versions, unless they are in use, and every file that no remaining version needs."""
         versions = self.versions()
         gone = {version.key for version in versions if version.key in keys and not version.in_use}
         needed = self._held().union(*(one.record.digests for one in versions if one.key not in gone))

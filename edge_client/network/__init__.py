@@ -1,1 +1,1 @@
-"""Talking to the server."""
+"""The device's HTTP client for a Cutline server."""

@@ -1,4 +1,4 @@
-"""A server's address, the proxy on the way there, and what proves to each end who the other is."""
+"""Parses a server's address, and finds the proxy, the credentials and the certificate authorities for it."""
 
 from __future__ import annotations
 
@@ -43,17 +43,17 @@ class Address(NamedTuple):
         raise BadOption(f"{shown!r} is not a server's address. It should look like http://127.0.0.1:8000.")
 
     def url(self, with_user: bool = False) -> str:
-        """Its spelling names the device's notes on this server, so it must not change."""
+        """Returns the address as a URL. The device's notes on a server are named by it, so its spelling must not change."""
         user = f"{self.user}@" if with_user and self.user else ""
         host = f"[{self.host}]" if ":" in self.host else self.host
         port = "" if self.port == _PORTS[self.scheme] else f":{self.port}"
         return f"{self.scheme}://{user}{host}{port}{self.path}"
 
     def authorization(self, token: str | None) -> dict[str, str]:
-        """A user and password in the address are for a proxy in front of the server."""
+        """Returns the header for the token, or for the address's user and password, which a proxy may ask for."""
         token = (token or os.environ.get("CUTLINE_TOKEN", "")).strip()
         if not token.isprintable():
-            raise BadOption("CUTLINE_TOKEN holds a control character.")
+            raise BadOption("CUTLINE_TOKEN holds a control character. Set it to the token alone.")
         if token and self.user:
             raise BadOption(
                 "A request can carry a token or a password, not both. Take the user out of the address."
@@ -65,7 +65,7 @@ class Address(NamedTuple):
 
 
 def proxy_for(url: httpx.URL) -> httpcore.Proxy | None:
-    """The one that the environment names, unless the address is this machine's or is in NO_PROXY."""
+    """Returns the proxy that the environment names, or None if the address is this machine's or is in NO_PROXY."""
     proxies, host = urllib.request.getproxies_environment(), url.raw_host.decode()
     named = proxies.get(url.scheme) or proxies.get("all")
     if not named or re.fullmatch(r"(.+\.)?localhost\.?|(::ffff:)?127(\.\d+)+", host):
@@ -87,10 +87,11 @@ def proxy_for(url: httpx.URL) -> httpcore.Proxy | None:
 
 
 def tls_context(ca_file: Path | None) -> ssl.SSLContext:
+    """Returns a context that trusts the authority in `ca_file`, or else the system's authorities."""
     try:
         context = ssl.create_default_context(cafile=ca_file)
     except OSError as error:
-        raise BadOption(f"Cannot read the CA file {ca_file}: {one_line(error)}.") from error
+        raise BadOption(f"Cannot read the CA file {ca_file}: {one_line(error)}. Give a PEM file.") from error
     system = ssl.get_default_verify_paths()
     if not (ca_file or context.get_ca_certs() or (system.capath and any(Path(system.capath).iterdir()))):
         import certifi  # python.org's Python for macOS knows no authority

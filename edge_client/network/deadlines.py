@@ -1,4 +1,4 @@
-"""How long a call waits for the server. docs/client.md states these figures."""
+"""How long a call waits for the server."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 
 class Allowance(NamedTuple):
+    """The time that a request is allowed: a multiple of its predicted wait, and some slack."""
+
     factor: float
     slack_s: float
 
@@ -29,7 +31,7 @@ class Request:
     sent_at: float
     wait_s: float  # as predicted, if it had the link and the server to itself
     crowd_s: float = 0  # the most that it and the others under way with it were predicted to take together
-    others: int = 0  # the most of those
+    others: int = 0  # the most other requests that were under way with it
 
 
 class Traffic:
@@ -37,10 +39,11 @@ class Traffic:
 
     def __init__(self) -> None:
         self.requests: set[Request] = set()
-        self.heard_at = self.answered_at = -math.inf  # any reply, and one to a call
+        self.heard_at = self.answered_at = -math.inf  # the last reply of any kind, and the last to a call
 
     @contextmanager
     def request(self, wait_s: float, now_s: float) -> Iterator[Request]:
+        """Counts a request as under way for as long as the block runs."""
         self.requests.add(request := Request(now_s, wait_s))
         crowd = tuple(self.requests)
         crowd_s = sum(one.wait_s for one in crowd)
@@ -59,7 +62,7 @@ class Traffic:
         now_s: float,
         ping: Callable[[], object],
     ) -> float:
-        """How much longer to wait. A request gets its own allowance of silence, and more while the server is heard from.
+        """Returns how much longer to wait. A request gets its allowance of silence, and more while the server is heard from.
 
         Only a ping can tell a link that these requests have filled from a dead one. A stream skips no frame, so it
         would rather wait for a busy link than bring all that it has in flight to the device.

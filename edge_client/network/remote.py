@@ -53,6 +53,7 @@ _MAX_UNPACKED_BYTES = 2**28  # of a reply that came compressed, since a few mega
 _MAX_REDIRECTS = 5
 _COMPRESSED, _JSON = {"accept-encoding": "zstd, gzip"}, {"content-type": "application/json"}
 _MSGPACK, _WIRE = {"content-type": wire.MEDIA_TYPE}, str(wire.WIRE_VERSION)
+_ADVICE = "Check the address and any proxy."
 _PROCESS = os.urandom(8).hex()
 NO_DEADLINE = within(math.inf)
 
@@ -60,12 +61,12 @@ Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
 class Outdated(Unavailable):
-    """The server no longer has the version of a client that will follow it to the new one."""
+    """The server no longer has this device's version of the model, and the device is fetching the new one."""
 
 
 @dataclass(frozen=True)
 class Trip:
-    """One request as the link saw it."""
+    """The sizes and times of one request, from which the link is estimated."""
 
     sent_at: float  # by perf_counter
     sent_bytes: int
@@ -77,8 +78,10 @@ class Trip:
 
 
 class Remote:
+    """The requests that a device makes about one model on one server. Several threads may use it."""
+
     def __init__(self, url: str, name: str, connection: Connection, tunnel: str | None = None) -> None:
-        """Through a `tunnel`, the server is still addressed, and certified, by its own name."""
+        """With a `tunnel`, it connects to that address, and still expects the server's own name and certificate."""
         address, self._given = Address.of(url), (url, name, connection)
         self.url, self.name, self._ca_file = address.url(), name, connection.ca_file
         self.key = hashlib.sha256(f"{address.url(with_user=True)} {name}".encode()).hexdigest()[:32]
@@ -97,14 +100,14 @@ class Remote:
         self._transport = Transport(self._infer, self._ca_file, (peer.host, peer.port) if peer else None)
         self.closed, self.version = threading.Event(), connection.version
         self.follows = False  # whether its client moves on to new versions
-        self.outdated = threading.Event()  # there is one, which has not been fetched
+        self.outdated = threading.Event()  # set while the server has a version that is still to be fetched
 
     def again(self, tunnel: str | None = None) -> Remote:
-        """The same model on connections of its own."""
+        """Returns a remote for the same model, with connections of its own."""
         return Remote(*self._given, tunnel)
 
     def close(self) -> None:
-        """Also fails the requests that other threads have under way, and any later ones."""
+        """Closes the connections. Requests that other threads have under way fail, and so do later ones."""
         self.closed.set()
         self._transport.close()
 
@@ -138,7 +141,7 @@ class Remote:
         body: bytes = b"",
         silence_s: float = _SILENCE_S,
     ) -> Iterator[httpx.Response]:
-        """A successful response whose body is still to be read."""
+        """Sends a request, follows its redirects, and gives the successful response, whose body is still to be read."""
         framing = {wire.CHECKSUM: wire.checksum(body), "content-length": str(len(body))}
         sent = httpx.Headers({**self._headers, **(headers or {}), **framing}, "utf-8")
         limits = {"deadline": lambda: 0 if self.closed.is_set() else deadline(), "silence_s": silence_s}
@@ -166,14 +169,18 @@ class Remote:
         except FAILURES as error:
             self._transport.drop_idle()  # after a change of network they are all dead, and each would cost a deadline
             if isinstance(error, TimeoutError):
-                raise DeadlineExceeded(f"The server at {self.url} did not answer in time.") from error
+                message = f"The server at {self.url} did not answer in time. Check it and the link."
+                raise DeadlineExceeded(message) from error
             way = " through the proxy that the environment names" if self._transport.proxy else ""
             raise Unavailable(
                 f"Cannot reach the server at {self.url}{way} ({one_line(error)}). Is cutline serve running there?"
             ) from error
 
     def _redirect(self, request: httpx.Request, location: str, transport: Transport) -> Transport:
-        """Points the request there. Another origin gets no token and no body, and TLS is never given up."""
+        """Points a request at `location`, and returns the transport for it.
+
+        Another origin gets no token and no body, and TLS is never given up.
+        """
         before, url = request.url, request.url.join(location)
         request.url = url
         if (url.scheme, url.netloc) == (before.scheme, before.netloc):
@@ -193,6 +200,7 @@ class Remote:
         )
 
     def _refusal(self, response: httpx.Response) -> CutlineError:
+        """Turns a failed response, from the server or from a proxy, into the error to raise."""
         status = response.status_code
         try:
             body = self._read(response) if wire.VERSION in response.headers else self._body(response)
@@ -204,7 +212,8 @@ class Remote:
             challenge = response.headers.get("www-authenticate", "").lower()
             refused = status == 401 and scheme and scheme in challenge
             kind = Unauthorized if refused else {413: TooLarge, 429: Overloaded}.get(status, Unavailable)
-            message = f"{self.url} answered {status} {response.reason_phrase[:80]}, and not as a Cutline server does."
+            said = f"{status} {response.reason_phrase[:80]}"
+            message = f"{self.url} answered {said}, and not as a Cutline server does. {_ADVICE}"
         if status >= 500 or status in (408, 429):
             return (kind if issubclass(kind, Unavailable) else Unavailable)(message, _retry_after_s(response))
         if kind is WeightsMismatch and self.follows:
@@ -213,7 +222,9 @@ class Remote:
         return kind(message)
 
     def _foreign(self, why: str) -> Unavailable:
-        return Unavailable(f"{self.url} did not answer as a Cutline server does ({why.rstrip('.')}).")
+        return Unavailable(
+            f"{self.url} did not answer as a Cutline server does ({why.rstrip('.')}). {_ADVICE}"
+        )
 
     def _check_version(self, response: httpx.Response) -> None:
         if (spoken := response.headers.get(wire.VERSION)) is None:  # such as a captive portal's page
@@ -222,12 +233,12 @@ class Remote:
             raise wire.WireMismatch.between(_WIRE, spoken)
 
     def _read(self, response: httpx.Response, max_bytes: int = _MAX_JSON_BYTES) -> bytearray:
-        """The whole body, once its wire version and its checksum are right."""
+        """Returns the whole body, after checking its wire version and its checksum."""
         self._check_version(response)
         body = self._body(response, max_bytes)
         if response.headers.get(wire.CHECKSUM) != wire.checksum(body):
             raise Damaged(
-                f"The reply from {self.url} was damaged on its way, and does not match its checksum."
+                f"The reply from {self.url} was damaged on its way, and does not match its checksum. Try again."
             )
         return body
 
@@ -240,7 +251,7 @@ class Remote:
         return body
 
     def _chunks(self, response: httpx.Response) -> Iterator[bytes]:
-        """httpx unpacks a chunk whole, so an encoding within another could fill the memory at a stroke."""
+        """Yields the body's chunks, unpacked. It refuses nested encodings, with which one chunk could fill the memory."""
         encoding = response.headers.get("content-encoding", "identity").lower()
         if encoding not in ("identity", "gzip", "zstd"):
             raise self._foreign(f"the reply's encoding is {encoding[:40]!r}")
@@ -297,7 +308,7 @@ class Remote:
         return f"{self._model}/profiles/{quote(edge, safe='')}"
 
     def download(self, file: str, version: str, wanted: range | None, deadline: Deadline) -> Iterator[bytes]:
-        """The file's `wanted` bytes, and perhaps those after them; with None, all of them, sent compressed."""
+        """Yields a file's `wanted` bytes, and perhaps those after them. With None it yields all, which travel compressed."""
         headers = _COMPRESSED if wanted is None else {"range": f"bytes={wanted.start}-{wanted.stop - 1}"}
         url = f"{self._model}/files/{quote(file)}?version={quote(version)}"
         with self._open("GET", url, deadline, headers) as response:
@@ -310,7 +321,7 @@ class Remote:
                 skip = max(skip - len(chunk), 0)
 
     def probe(self, size_bytes: int, deadline: Deadline) -> Trip:
-        """The bytes are random, in case the link compresses."""
+        """Times an upload of this many bytes. They are random, in case the link compresses."""
         body, started = os.urandom(size_bytes), time.perf_counter()
         reply = self._ask(ProbeReply, "POST", f"{self.url}/probe", deadline, body)
         taken_ms = (time.perf_counter() - started) * 1000

@@ -26,7 +26,7 @@ _MAX_AGE_S = 300  # even a busy connection is replaced, so that it follows a nam
 _MAX_IDLE = 32
 
 Value = TypeVar("Value")
-# The seconds that are left. It is asked often, so it may move or be cancelled.
+# A deadline gives the seconds that are left. It is asked often, so it may move or be cancelled.
 Deadline = Callable[[], float]
 FAILURES = (OSError, httpcore.ProtocolError, httpcore.ProxyError, httpx.RequestError, httpx.InvalidURL)
 
@@ -43,7 +43,7 @@ def _next_wait_s(deadline: Deadline) -> float:
 
 
 class Transport(httpx.BaseTransport):
-    """To one origin. A request's extensions hold its `deadline`, and the `silence_s` that bounds each wait.
+    """The connections to one origin. A request's extensions hold its `deadline`, and the `silence_s` that bounds each wait.
 
     httpcore's pool is not used: it closes connections under the threads that read them, and it takes a lock,
     whereas a collection may close the client on any thread, at any moment.
@@ -57,7 +57,7 @@ class Transport(httpx.BaseTransport):
         self._closed = False
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        """Raises `FAILURES`, of which TimeoutError is one. So does the body, which is still to be read."""
+        """Sends a request, and returns before the body is read. This and the reading both raise `FAILURES`."""
         url = httpcore.URL(**self._origin, target=request.url.raw_path)  # type: ignore[arg-type]
         if kept := self._take():
             try:
@@ -106,7 +106,7 @@ class Transport(httpx.BaseTransport):
                 self._idle.pop()[1].close()
 
     def close(self) -> None:
-        """Requests that are under way close their own connections as they end."""
+        """Closes the idle connections. Requests that are under way close their own as they end."""
         self._closed = True
         self.drop_idle()
 
@@ -133,7 +133,7 @@ class _Socket(httpcore.NetworkBackend, httpcore.NetworkStream):
         self._unsent: list[bytes] = []
 
     def connect_tcp(self, host: str, port: int, *_: Any, **__: Any) -> _Socket:
-        """On a thread of its own, since a name lookup takes no timeout."""
+        """Connects within the deadline. That takes a thread of its own, since a name lookup has no timeout."""
         opening: futures.Future[socket.socket] = futures.Future()
         address, deadline = self._tunnel or (host, port), self.limits["deadline"]
 
@@ -165,7 +165,7 @@ class _Socket(httpcore.NetworkBackend, httpcore.NetworkStream):
         return self
 
     def write(self, buffer: bytes, timeout: float | None = None) -> None:
-        """A request leaves whole, when its reply is asked for. A head on its own would wake the server twice."""
+        """Holds the bytes back until the reply is asked for. A head that left on its own would wake the server twice."""
         self._unsent.append(buffer)
 
     def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
@@ -187,7 +187,7 @@ class _Socket(httpcore.NetworkBackend, httpcore.NetworkStream):
                     raise
 
     def is_fresh(self) -> bool:
-        """An idle connection has nothing to read, unless the other end has closed it."""
+        """Returns whether an idle connection is young and still open. A closed one has its end to read."""
         self._socket.setblocking(False)
         try:
             self._socket.recv(1)

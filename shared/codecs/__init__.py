@@ -1,4 +1,4 @@
-"""Arrays to msgpack-ready records and back. docs/formats.md specifies the bytes."""
+"""Turns arrays into records that msgpack can hold, and back. docs/formats.md specifies the bytes."""
 
 from shared.codecs.catalogue import (
     CODECS,

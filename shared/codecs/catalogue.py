@@ -39,18 +39,18 @@ class Codec(ABC):
 
     @abstractmethod
     def pack(self, array: np.ndarray, dtype: str) -> Parts | None:
-        """A contiguous array's `data`, or None to decline it."""
+        """Returns the `data` of a contiguous array's record, or None if this codec does not suit the array."""
 
     @abstractmethod
     def unpack(self, parts: Parts, dtype: str, shape: Shape) -> np.ndarray:
-        """A writable array in the storage of `dtype`."""
+        """Returns a record's `data` as a writable array, in the storage of `dtype`."""
 
     def expected_bytes(self, size_bytes: float, packed_bytes: Mapping[str, float]) -> float:
-        """From a value's raw size and its sizes under the exact codecs. For a lossy one this is only a guess."""
+        """Predicts a value's encoded size from its raw size and those under the exact codecs. A lossy codec guesses."""
         return packed_bytes.get(self.name, size_bytes)
 
     def for_reply(self, size_bytes: float) -> Codec:
-        """The codec for one tensor of the reply. Small answers, such as class scores, always return exactly."""
+        """Returns the codec for one tensor of the reply. Small answers, such as class scores, always return exactly."""
         return RAW if size_bytes < _LARGE_REPLY_BYTES else CODECS[self._for_large_replies]
 
 
@@ -77,7 +77,7 @@ class Zstd(Codec):
 
 
 class FloatCodec(Codec):
-    """One that works on float32 values."""
+    """A codec that works on float32 values."""
 
     @abstractmethod
     def _unpack_floats(self, parts: Parts, shape: Shape) -> np.ndarray: ...
@@ -134,7 +134,7 @@ class Jpeg(FloatCodec):
 
 
 class Rounding(FloatCodec):
-    """One that keeps `bits` of each value."""
+    """A lossy codec that keeps about `bits` of each value."""
 
     exact, largest, _for_large_replies = False, 1e30, "q8"
     bits: int
@@ -227,7 +227,7 @@ CODECS: dict[str, Codec] = {
 
 
 def codec_named(name: str) -> Codec | None:
-    """None for `auto`."""
+    """Returns the codec of this name, or None for `auto`."""
     if name != "auto" and name not in CODECS:
         raise BadOption(f"Unknown codec {name[:40]!r}. {suggest(name, CODECS)}")
     return CODECS.get(name)

@@ -28,7 +28,7 @@ def squeeze(array: np.ndarray) -> bytes:
 
 
 def squeeze_blocks(blocks: Sequence[np.ndarray]) -> bytes:
-    """One frame of all these bytes, in which each block is coded by its own statistics."""
+    """Compresses the blocks into one frame, in which each block is coded by its own statistics."""
     stream = _contexts.compressor.compressobj(sum(map(len, blocks)))
     *firsts, last = blocks
     coded = [stream.compress(one.data) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for one in firsts]
@@ -43,7 +43,7 @@ def expand_up_to(frame: bytes, most_bytes: int) -> np.ndarray:
 
 
 def expand(frame: bytes, size_bytes: int) -> np.ndarray:
-    """The bytes of a frame, which must declare exactly `size_bytes` before anything is allocated."""
+    """Decompresses a frame. It must declare exactly `size_bytes`, which is checked before anything is allocated."""
     declared = zstandard.frame_content_size(frame)
     if declared != size_bytes:
         raise ValueError(f"a zstd frame holds {declared} bytes where its shape needs {size_bytes}")
@@ -51,7 +51,7 @@ def expand(frame: bytes, size_bytes: int) -> np.ndarray:
 
 
 def pack_words(data: np.ndarray, width: int) -> list[bytes]:
-    """A bitmap of the non-zero words, then each byte plane of those words: exponents compress, mantissas don't."""
+    """Compresses a bitmap of the non-zero words, and each byte plane of those words, since exponents compress well."""
     words = data.view(f"u{width}")
     present = words != 0
     if not present.all():

@@ -54,13 +54,13 @@ def _to_levels(values: np.ndarray, low: np.float32, step: np.float32) -> np.ndar
 
 
 def _distinct(values: np.ndarray) -> np.ndarray:
-    """Distinct by bit pattern, so that -0.0 is not taken for 0.0."""
+    """Returns the sorted values that differ by bit pattern, so that -0.0 is not taken for 0.0."""
     bits = np.sort(values.view(np.int32), axis=None)
     return np.sort(np.append(bits[:1], np.compress(bits[1:] != bits[:-1], bits[1:])).view(np.float32))
 
 
 def _scale_of(seen: np.ndarray) -> _Scale | None:
-    """None unless the distinct values `seen` are some of 256 evenly spaced ones."""
+    """Returns the scale of the distinct values `seen`, or None unless they are some of 256 evenly spaced ones."""
     if len(seen) > 256 or not np.abs(seen).max() < 1e30:
         return None
     span = float(seen[-1] - seen[0])
@@ -77,7 +77,7 @@ def _scale_of(seen: np.ndarray) -> _Scale | None:
 
 
 def _levels_as_before(values: np.ndarray, channel: tuple[int, int]) -> tuple[np.ndarray, _Scale] | None:
-    """Checking the last images' scale, bit for bit, is several times quicker than finding one."""
+    """Finds a channel's levels on the last images' scale if that fits bit for bit, which is several times quicker."""
     if last := _last_scales.get(channel):
         with np.errstate(all="ignore"):
             levels = _to_levels(values, *last.grid)
@@ -97,7 +97,7 @@ def _levels_afresh(values: np.ndarray, channel: tuple[int, int]) -> tuple[np.nda
 
 
 def _levels_from_darkest(values: np.ndarray, channel: tuple[int, int]) -> tuple[np.ndarray, _Scale] | None:
-    """As `_levels_afresh` numbers them. For a lossy codec, a sample is proof enough that the last images' scale holds."""
+    """Finds a channel's levels, with the darkest as 0. For a lossy codec, a sample proves that the last scale fits."""
     last, low, high = _last_scales.get(channel), values.min(), values.max()
     if last and last.table[0] <= low and high <= last.table[255]:
         sample = np.append(values.reshape(-1)[:: values.size // 256 | 1], low)
@@ -110,7 +110,7 @@ def _levels_from_darkest(values: np.ndarray, channel: tuple[int, int]) -> tuple[
 
 
 def find_pixels(array: np.ndarray, any_numbering: bool = False) -> Pixels | None:
-    """The 8-bit image behind a float32 array, or None if some channel is not 256 evenly spaced values.
+    """Returns the 8-bit image behind a float32 array, or None if some channel is not 256 evenly spaced values.
 
     With `any_numbering`, the levels may be counted as in earlier images, which only a lossy codec would notice.
     Without, the result is only for such a codec: its table is not to be used.
@@ -137,7 +137,7 @@ def _look_up(table: np.ndarray, levels: np.ndarray, shape: tuple[int, ...]) -> n
 
 
 def pack_pixels(pixels: Pixels) -> list[bytes]:
-    """Green is taken from red and blue, then each pixel is predicted from three neighbours, all modulo 256."""
+    """Packs an image exactly. Green is taken from red and blue, and each pixel is predicted from three neighbours."""
     levels, width = pixels.levels, pixels.levels.shape[3]
     frames = []
     for channel in range(levels.shape[1]):
@@ -170,7 +170,7 @@ def unpack_pixels(parts: list[bytes], shape: tuple[int, ...]) -> np.ndarray:
 
 
 def pack_jpeg(pixels: Pixels, quality: int) -> list[bytes] | None:
-    """None for an image that JPEG cannot hold, and for a mask, which has only two levels."""
+    """Packs each image as a JPEG. Returns None for one that JPEG cannot hold, and for a mask, which has two levels."""
     brightest = pixels.levels.max(axis=(0, 2, 3))
     if max(pixels.levels.shape[2:]) > _JPEG_MAX_SIDE or brightest.max() <= 1:
         return None

@@ -24,19 +24,19 @@ def _grades(means: np.ndarray) -> np.ndarray:
 
 
 def _sorting(rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The levels' order by rising grade, and where in it each grade starts."""
+    """Returns the levels' order by rising grade, and where in that order each grade starts."""
     counts = np.convolve(np.bincount(rows, minlength=_GRADES), np.bincount(columns, minlength=_GRADES))
     return np.argsort(rows[:, None] + columns, axis=None, kind="stable"), np.append(0, counts.cumsum())
 
 
 def _plane_starts(starts: np.ndarray) -> list[int]:
-    """For each low bit from the lowest, the first level in the order that has it."""
+    """Returns, for each low bit from the lowest, the first level in the order that has that bit."""
     firsts = starts[np.searchsorted(_LOW_BITS, np.arange(1, _LOW_BITS[-1] + 1))]
     return firsts[firsts < starts[-1]].tolist()
 
 
 def pack_levels(levels: np.ndarray) -> list[bytes] | None:
-    """`levels` are whole float32 values, no larger than LARGEST. None if their sizes are far from any prediction."""
+    """Packs a matrix of whole float32 values up to LARGEST. Returns None if their sizes are far from any prediction."""
     sizes = np.abs(levels)
     means = sizes.mean(1)
     weights = 1 / (means + 1)  # or the few large rows would decide every column's grade

@@ -11,7 +11,7 @@ _MOST_PRODUCTS = 2**18  # up to this many multiplications, OpenBLAS stays on one
 
 
 def product(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """In float32, one small tile at a time."""
+    """Multiplies two matrices in float32, one small tile at a time."""
     (height, depth), width = first.shape, second.shape[1]
     side = 32 if 32 * 32 * depth <= _MOST_PRODUCTS else 16
     rows = np.pad(first, ((0, -height % side), (0, 0))).reshape(-1, side, depth)

@@ -12,7 +12,7 @@ _MIN_GROUP = 16  # below this, a group's range would cost more bytes than its ow
 
 
 def _group_size(shape: tuple[int, ...]) -> int:
-    """How many consecutive values share one range."""
+    """Returns how many consecutive values share one range."""
     first = min(2, len(shape) - 1)
     while first > 0 and math.prod(shape[first:]) < _MIN_GROUP:
         first -= 1

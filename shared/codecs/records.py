@@ -30,7 +30,7 @@ def encoded_bytes(record: Record) -> int:
 
 
 def encode(value: Any, codec: Codec) -> Record:
-    """An array that `codec` does not suit falls back to an exact one; the record names the one used."""
+    """Makes a value's record. An array that `codec` does not suit gets an exact codec, and the record names that."""
     if isinstance(value, np.ndarray):
         value = Tagged(value, _NAMES[value.dtype])
     if not isinstance(value, Tagged):
@@ -45,7 +45,7 @@ def encode(value: Any, codec: Codec) -> Record:
 
 
 def encode_reply(value: Any, codec: Codec) -> Record:
-    """For a request that used `codec`. Class scores return exactly, however many rows a batch has."""
+    """Makes a record for the reply to a request that used `codec`. Class scores return exactly at any batch size."""
     size_bytes, shape = getattr(value, "nbytes", 0), list(getattr(value, "shape", ()))
     if len(shape) == 2 and not codec.exact and codec.for_reply(size_bytes / max(shape[0], 1)).exact:
         codec = ZSTD
@@ -53,7 +53,7 @@ def encode_reply(value: Any, codec: Codec) -> Record:
 
 
 def decode(records: Any, max_bytes: int = MAX_DECODED_BYTES) -> list[Any]:
-    """The values of untrusted records: arrays, tagged arrays and numbers."""
+    """Returns the values of untrusted records: arrays, tagged arrays and numbers."""
     with untrusted(records, max_bytes):
         return list(map(decode_one, records))
 
@@ -64,7 +64,9 @@ def untrusted(records: Any, max_bytes: int) -> Iterator[None]:
     try:
         size_bytes = sum(map(declared_bytes, records))
         if size_bytes > max_bytes:
-            raise TooLarge(f"The tensors would take {size_bytes:,} bytes; the limit is {max_bytes:,}.")
+            raise TooLarge(
+                f"The tensors would take {size_bytes:,} bytes; the limit is {max_bytes:,}. Send a smaller batch."
+            )
         with np.errstate(all="ignore"):
             yield
     except (*_MALFORMED, zstandard.ZstdError) as error:
@@ -84,7 +86,7 @@ def decode_one(record: Record) -> Any:
 
 
 def declared_bytes(record: Any) -> int:
-    """The most that the record's value can take once it is decoded."""
+    """Checks a record's dtype and shape, and returns the most bytes that its value can take once it is decoded."""
     if isinstance(record, dict) and "value" in record:
         if not isinstance(record["value"], int | float):
             raise BadMessage("A record's value must be a number.")

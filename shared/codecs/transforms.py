@@ -27,7 +27,7 @@ Shape = tuple[int, ...]
 
 
 def to_blocks(array: np.ndarray, block: Shape) -> np.ndarray:
-    """A column for each block. An axis that ends within a block is filled up with its last values."""
+    """Cuts an array into blocks, one in each column. An axis that ends within a block is padded with its last values."""
     padding = [(0, -size % side) for size, side in zip(array.shape, block, strict=True)]
     array = np.pad(array, padding, "edge") if any(more for _, more in padding) else array
     counts = block_counts(array.shape, block)
@@ -36,7 +36,7 @@ def to_blocks(array: np.ndarray, block: Shape) -> np.ndarray:
 
 
 def block_counts(shape: Shape, block: Shape) -> list[int]:
-    """Along each axis."""
+    """Returns how many blocks cover each axis."""
     return [-(-size // side) for size, side in zip(shape, block, strict=True)]
 
 
@@ -61,7 +61,7 @@ class Transform:
     _rates: dict[int, Transform] = field(default_factory=dict, init=False)
 
     def to_bytes(self) -> bytes:
-        """Each row is stored in float16, over its largest entry."""
+        """Returns the transform as an `.npz` file. Each row is divided by its largest entry, and stored in float16."""
         file = io.BytesIO()
         scales = np.abs(self.matrix).max(1, keepdims=True).astype("<f4") + np.float32(1e-30)
         np.savez(
@@ -91,7 +91,7 @@ class Transform:
         return np.ascontiguousarray(self.matrix.T)
 
     def at_rate(self, rate: int) -> Transform:
-        """This encoder with only the rows that the rate may need. The others join the probes."""
+        """Returns this encoder with only the rows that the rate may need. The others join the probes."""
         if rate not in self._rates:
             kept = max(int((self.spreads[:-PROBES] > _SPARE * WEAK * self.growth ** (rate - 1)).sum()), 1)
             dropped = self.matrix[kept:-PROBES]
@@ -108,7 +108,7 @@ class Transform:
         return math.prod(block_counts(shape, self.block)) * self.mean.size <= _MOST_PADDING * math.prod(shape)
 
     def encode(self, values: np.ndarray, rate: int) -> list[bytes] | None:
-        """None for values so unlike the samples that the message would not stand for them."""
+        """Packs the values, or returns None if they are so unlike the samples that the message would not stand for them."""
         if not self._suits(values.shape):
             return None
         step = self.growth ** (rate - 1)
@@ -128,7 +128,7 @@ class Transform:
         return levels and [self.key, squeeze(exponents.astype(np.int8)), *levels]
 
     def _steps(self, components: np.ndarray, step: float) -> np.ndarray:
-        """For each block. Its contrast is how far it is from the mean block, where 1 is usual among the samples."""
+        """Returns each block's step, which grows with its contrast: its distance from the mean block, where 1 is usual."""
         spreads = self.spreads[:-PROBES]
         weights = 1 / (spreads + step)
         weights /= 0.6 * weights @ spreads  # a component's mean size is about that share of its spread

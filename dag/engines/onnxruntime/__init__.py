@@ -36,13 +36,13 @@ log = logging.getLogger("cutline")
 
 @cache
 def _slicing_code() -> str:
-    """A kept slice must not outlive the code that made it, and a checkout changes without a new version number."""
+    """Returns a checksum of this package's code, so that a kept slice is made again when the code changes."""
     return checksum(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py*"))))
 
 
 class OnnxBackend(Backend):
     name, title, files = "onnx", "ONNX Runtime", (ONNX,)
-    refuses_stray_indices: ClassVar[bool] = True  # otherwise its slices watch for them
+    refuses_stray_indices: ClassVar[bool] = True  # if not, its slices watch for an index that is too large
 
     def obstacle(self) -> str | None:
         return self.bundle.manifest.no_onnx or super().obstacle()
@@ -69,6 +69,7 @@ class OnnxBackend(Backend):
         return WalkerBackend(self.bundle)
 
     def stand_in(self, given: Sequence[Value], wanted: Sequence[Value], why: str) -> Part:
+        """Makes the walker's part for the same layers, and logs `why` it is needed."""
         self._walker.check_installed(why)
         log.warning("The walker runs part of %s, because %s.", self.bundle.name, why)
         return self._walker.part(given, wanted)
@@ -81,11 +82,11 @@ class OnnxBackend(Backend):
             return _WithinGuards(self, given, wanted, self._trusted_session(given, wanted, precision))
         except CutlineError:
             raise
-        except Exception as error:  # this library may be older than the one that checked it
+        except Exception as error:  # the library here may be older than the one that `prepare` tried
             return self.stand_in(given, wanted, f"{self.title} refused it ({one_line(error)})")
 
     def _trusted_session(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
-        """Only ONNX Runtime on a CPU was tested operator by operator, so whatever else runs the graph is held to it."""
+        """Makes a part that ONNX Runtime on the CPU runs or checks. Only that was tested operator by operator."""
         if self.is_trusted:
             return self.unchecked_part(given, wanted, precision)
         trusted = OnnxBackend(self.bundle, "cpu", self.calibration)
@@ -103,7 +104,7 @@ class OnnxBackend(Backend):
             precision if precision in trusted.precisions else FLOAT32,
             example,
         )
-        if precision != FLOAT32:  # `drafters` holds it to the calibration's answer there
+        if precision != FLOAT32:  # at the example's size, `drafters` checks it against the calibration
             compared.accept(example)
         return compared
 
@@ -126,7 +127,7 @@ class OnnxBackend(Backend):
         return cpu_session(self.bundle, program, self.threads)
 
     def serving_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
-        """ONNX Runtime's first run allocates, so it makes one on zeros."""
+        """Runs the new part once on zeros, since ONNX Runtime allocates in its first run. That never loads the walker."""
         part, shapes = self.part(given, wanted, precision), [leaf.shape for leaf in self.example()]
         infos = map(self.bundle.info, given)
         zeros = [np.zeros([evaluate(size, shapes) for size in info.shape], info.dtype) for info in infos]
@@ -151,7 +152,7 @@ class OnnxBackend(Backend):
 
 
 class _WithinGuards:
-    """ONNX Runtime for the sizes and values that its graph holds for, and the walker, loaded on demand, for others."""
+    """Runs ONNX Runtime on the sizes and values that its graph is right for, and loads the walker for any others."""
 
     def __init__(
         self, backend: OnnxBackend, given: Sequence[Value], wanted: Sequence[Value], session: Part

@@ -1,4 +1,4 @@
-"""A last output for a slice, which says whether a run met values on which ONNX Runtime differs from torch.
+"""Gives a slice one more output, which says whether a run met values on which ONNX Runtime differs from torch.
 
 Those are NaN and infinity, which many of its kernels lose, and negative indices, which it wraps around where torch
 refuses them. A value is checked only where it may be one of these, and is about to enter such a kernel.
@@ -17,6 +17,7 @@ from dag.engines.onnxruntime.uses import Reader, attributes_of, constant_of, inp
 
 # These can make a NaN or an infinity of finite values.
 _UNBOUNDED = "Acos Acosh Asin Atanh Cosh Div Exp Log Mod Pow Reciprocal ReduceLogSum ReduceProd Sinh Sqrt"
+# These pass a NaN or an infinity on as torch does.
 _FAITHFUL = """Abs Add Ceil Concat Div Expand Flatten Floor Gather GatherElements GatherND Identity Log Mul Neg Pad Pow
 Reciprocal ReduceSum Reshape Round SequenceAt Slice Softmax Split SplitToSequence Sqrt Squeeze Sub Tile Transpose Trilu
 Unsqueeze Where"""
@@ -33,7 +34,7 @@ def _is(node: onnx.NodeProto, kinds: str) -> bool:
 
 
 def _constants(graph: onnx.GraphProto) -> dict[str, np.ndarray]:
-    """Those that stand in the graph itself, through any casts."""
+    """Returns the small constants that the graph itself holds, by name, also under the names of their casts."""
     inline = (weight for weight in graph.initializer if weight.ByteSize() < 1024 and not weight.external_data)
     found = {weight.name: onnx.numpy_helper.to_array(weight) for weight in inline}
     for node in graph.node:
@@ -53,9 +54,9 @@ def _leaves_finite(node: onnx.NodeProto, varying: Collection[str], constants: di
 
 
 def add_checks(graph: onnx.GraphProto, sizes: Collection[str], read: Reader, bounds: bool = False) -> bool:
-    """Returns whether any was needed. `sizes` are the inputs that hold no data, and `read` gives a weight's values.
+    """Adds the checks that a graph needs, and returns whether it needed any. `sizes` names the inputs that are shapes.
 
-    A weight that is not finite is watched as an input is. `bounds` is for providers that take an index which is too large.
+    A weight that is not finite is watched as an input is. With `bounds`, so is an index that is too large.
     """
     constants = _constants(graph)
     floats = (weight for weight in graph.initializer if weight.data_type in _FLOATS)

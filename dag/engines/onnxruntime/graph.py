@@ -1,4 +1,4 @@
-"""Cutting the part that one side of a cut runs out of the bundle's one ONNX graph.
+"""Cuts the slice that one side of a cut runs out of the bundle's one ONNX graph.
 
 The graph's weights are byte ranges of the `.pkl` files, so nothing is stored twice or unpickled.
 """
@@ -47,6 +47,7 @@ def _int8_probe() -> bytes:
 
 
 def saturates() -> bool:
+    """Returns whether ONNX Runtime's quick int8 kernels overflow on this processor."""
     return session.int8_saturates(_int8_probe())
 
 
@@ -63,7 +64,7 @@ class OnnxGraph:
         self.bundle = bundle
         self.model = onnx.load_model_from_string(bundle.read(ONNX))
         index = json.loads(self.model.doc_string)
-        # Per node; a layer that does nothing repeats a name.
+        # The ONNX names of each layer's outputs. A layer that does nothing repeats its input's name.
         self.names: dict[str, list[str]] = index["values"]
         self.sizes: dict[str, list[Any]] = index["sizes"]  # graph inputs that stand for a tensor's shape
         # Per weight: its offset in each layer that holds it.
@@ -82,6 +83,7 @@ class OnnxGraph:
         return self.names[value[0]][value[1]]
 
     def slice(self, given: Sequence[Value], wanted: Sequence[Value]) -> onnx.ModelProto:
+        """Returns a model of just the nodes and weights that make `wanted` from `given`."""
         inputs = {self.name(value): value for value in given}
         outputs = {self.name(value): value for value in wanted if self.name(value) not in inputs}
         nodes, used = needed_for(outputs, self._nodes, inputs)
@@ -105,7 +107,7 @@ class OnnxGraph:
         return onnx.helper.make_tensor_value_info(name, kind, dims)
 
     def _weight(self, name: str, layers: Collection[str]) -> onnx.TensorProto:
-        """A tied weight is read from a layer on this side of the cut."""
+        """Returns a weight's entry. One that several layers share points into the file of one of `layers`."""
         weight = self._weights[name]
         if weight.data_location != onnx.TensorProto.EXTERNAL:
             return weight
@@ -119,7 +121,7 @@ class OnnxGraph:
         return placed
 
     def reader(self) -> Reader:
-        """Gives the values of a slice's weights."""
+        """Returns a function that gives the values of a slice's weights."""
         read = weight_reader(self.bundle)
         return lambda one: read(_place(one)) if one.external_data else onnx.numpy_helper.to_array(one)
 

@@ -1,4 +1,4 @@
-"""Rewriting a slice of the ONNX graph so that its convolutions and matrix products compute in float16."""
+"""Rewrites a slice of the ONNX graph so that its convolutions and matrix products compute in float16."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _LIGHT = ("Add", "Clip", "Concat", "HardSwish", "LeakyRelu", "MaxPool", "Mul", "
 
 
 def to_half(graph: onnx.GraphProto) -> bool:
-    """Returns whether any does. Its inputs, outputs and stored weights stay float32."""
+    """Rewrites a graph in place, and returns whether any node changed. Inputs, outputs and weights stay float32."""
     weights, users = {weight.name: weight for weight in graph.initializer}, Users(graph)
     nodes: list[onnx.NodeProto] = []
     halves: dict[str, str] = {}  # by the name that the value has in float32
@@ -36,7 +36,7 @@ def to_half(graph: onnx.GraphProto) -> bool:
             nodes.append(helper.make_node("Cast", [halves[name]], [name], to=TensorProto.FLOAT))
 
     def fold(conv: onnx.NodeProto, norm: onnx.NodeProto) -> None:
-        """In float32, since a variance may be too small or too large for float16."""
+        """Folds a batch normalisation into its convolution. That is done in float32, where any variance fits."""
         (_, weight, *bias), (_, scale, shift, mean, variance) = conv.input, norm.input
         epsilon = attributes_of(norm).get("epsilon", 1e-5)
         gain = add("Div", scale, add("Sqrt", add("Add", variance, add("Constant", value_float=epsilon))))

@@ -1,8 +1,8 @@
-"""Rewriting a slice of the ONNX graph to compute in int8.
+"""Rewrites a slice of the ONNX graph to compute in int8.
 
-The weights are rounded here from the bundle's float32 ones, which a redo needs anyway. So all that travels is the
-range of each value around a convolution. Matrix products find their inputs' ranges as they run, since a
-transformer's vary too much to be fixed.
+The weights are rounded here from the bundle's float32 ones, which a redo needs anyway. So a calibration holds only
+the range of each value around a convolution. Matrix products find their inputs' ranges as they run, since a
+transformer's vary too much to be fixed. A value's *levels* are the 8-bit integers that stand for its floats.
 """
 
 from __future__ import annotations
@@ -30,13 +30,13 @@ def _has_float_weight(node: onnx.NodeProto, weights: Mapping[str, onnx.TensorPro
 
 
 def _averages_past_edge(node: onnx.NodeProto) -> bool:
-    """Between two conversions, ONNX Runtime would fuse such a pool into a kernel that miscounts its last window."""
+    """Returns whether a node is an average pool whose last window ONNX Runtime's int8 kernel would miscount."""
     settings = attributes_of(node) if node.op_type == "AveragePool" else {}
     return bool(settings.get("ceil_mode") and settings.get("count_include_pad"))
 
 
 def ranged_values(graph: onnx.GraphProto) -> list[str]:
-    """The values whose ranges `to_int8` can use. A convolution that cuts an image into patches stays in float32."""
+    """Returns the values whose ranges `to_int8` can use. A convolution that cuts an image into patches is left out."""
     weights, names = {weight.name: weight for weight in graph.initializer}, dict[str, None]()
     for node in graph.node:
         if node.op_type == "Conv" and _has_float_weight(node, weights):
@@ -70,12 +70,15 @@ def uses_int8(part: onnx.ModelProto) -> bool:
 
 
 def mixes_rows(part: onnx.ModelProto) -> bool:
-    """Whether a row's rounding depends on the others in its batch."""
+    """Returns whether a row's rounding depends on the other rows in its batch."""
     return any(node.op_type == "DynamicQuantizeMatMul" for node in part.graph.node)
 
 
 class _Rewrite:
-    """A value may exist as floats, as levels or both, and is converted where a node first needs the other form."""
+    """One pass over a graph. It holds a value as floats, levels or both, and converts where a node needs the other.
+
+    Each rule in `run` adds the int8 form of one node, or returns False to leave that node in float32.
+    """
 
     def __init__(self, graph: onnx.GraphProto, ranges: Ranges, read: Reader, top: int) -> None:
         """`top` is the highest level of a weight."""
@@ -142,7 +145,7 @@ class _Rewrite:
         return name
 
     def _result(self, name: str) -> str:
-        """The value whose levels a node makes. Levels that end at a range's limits do a following ReLU's work."""
+        """Declares the levels that a node makes, and returns their value's name: the next ReLU's, if they do its work."""
         user = self._users.sole(name, "Relu", "Clip")
         after = self._ranges.get(user.output[0]) if user and user.input[0] == name else None
         # Levels always include zero, which a Clip may not.
@@ -177,7 +180,7 @@ class _Rewrite:
         return True
 
     def _with_normalisation(self, name: str, operands: Sequence[str]) -> tuple[np.ndarray, np.ndarray, str]:
-        """A convolution's weight, bias and result, with the batch normalisation that follows it folded in."""
+        """Returns a convolution's weight, bias and result, with the batch normalisation that follows it folded in."""
         weight, *given = (self._read(self._weights[operand]) for operand in operands)
         bias = given[0] if given else np.zeros(len(weight), np.float32)
         norm = self._users.sole(name, "BatchNormalization")
@@ -221,7 +224,7 @@ class _Rewrite:
         return True
 
     def _linear(self, node: onnx.NodeProto) -> bool:
-        """The layer that gives the scores is left alone, since nothing averages its errors out."""
+        """Rewrites a Gemm. The one that gives the scores is left alone, since nothing would average its errors out."""
         settings = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0} | attributes_of(node)
         weight, bias = self._weights.get(node.input[1]), node.input[2:]
         plain = (settings["alpha"], settings["beta"], settings["transA"]) == (1, 1, 0)

@@ -78,12 +78,13 @@ _EXACT_FACTORS = {1, 2, 4, 8, 16, 32}
 
 
 def operator_key(operator: Any, first: torch.Tensor) -> tuple[str, str]:
-    """Its name, and the kind of its first tensor, or else of its result."""
+    """Returns an operator's key in TRUSTED: its name, and the kind of `first`, its first tensor or else its result."""
     _, name, overload = str(operator).split(".")
     return f"{name}.{overload}" if name == "repeat_interleave" else name, _KINDS.get(first.dtype, "byte")
 
 
 def objection(key: tuple[str, str]) -> str | None:
+    """Returns why an operator keeps its model off ONNX Runtime, or None if it is trusted."""
     why = "its operator {} is not known to equal torch's on every {} value".format(*key)
     return None if key in TRUSTED else why
 
@@ -111,7 +112,7 @@ class _Vetting(private.TorchDispatchMode):
 
 
 def vet(bundle: Bundle) -> str | None:
-    """Why a graph that `prepare` did not check against this list cannot be trusted."""
+    """Returns why the ONNX graph of a bundle from before this list cannot be trusted, or None if it can."""
     walker = WalkerBackend(bundle)
     whole = walker.part(bundle.inputs, bundle.graph.outputs)
     with torch.inference_mode():  # so that operators arrive whole, as they do in a trace

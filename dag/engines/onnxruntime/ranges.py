@@ -1,4 +1,4 @@
-"""Finding the ranges of a model's values on some samples, which its int8 slices are made from."""
+"""Finds the ranges of a model's values on some samples. Its int8 slices are made from those."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _WORTHWHILE = 0.8  # scales that are nearer to 1 on average are left out
 
 
 class _Channels(NamedTuple):
-    """Of one value, each by sample and then by channel. One that is not a stack of pictures has one channel."""
+    """One value's figures, by sample and then by channel. A value that is not a stack of pictures has one channel."""
 
     lows: np.ndarray
     highs: np.ndarray
@@ -35,7 +35,7 @@ class _Channels(NamedTuple):
 
 
 def int8_ranges(graph: OnnxGraph, samples: Sequence[Sequence[Any]], threads: int) -> dict[str, Range] | None:
-    """None if ONNX Runtime cannot run the samples, or nothing in the model can use int8."""
+    """Returns each value's range, or None if ONNX Runtime cannot run the samples or nothing can use int8."""
     bundle, guards = graph.bundle, graph.bundle.manifest.onnx_guards
     usable = [one for one in samples if all(holds(guard, [x.shape for x in one]) for guard in guards)]
     if not usable:
@@ -101,9 +101,9 @@ def _ranges(graph: onnx.GraphProto, seen: dict[str, _Channels]) -> dict[str, Ran
 
 
 def _scales(values: Sequence[_Channels]) -> tuple[float, ...]:
-    """Finer levels for the small channels, as far as the samples agree on which those are.
+    """Returns a scale for each channel, which gives finer levels to those that are small on all the samples.
 
-    They do in a model's first layers. In its last ones, a channel may be quiet until its own class appears.
+    The samples agree on those in a model's first layers. In its last ones, a channel may be quiet until its class appears.
     """
     peaks = np.sort(np.max([np.maximum(one.highs, -one.lows) for one in values], axis=0), axis=0)
     if len(peaks) < _FEWEST_SAMPLES or not peaks.max():

@@ -1,4 +1,4 @@
-"""The arithmetic of int8: the levels of values, and of weights."""
+"""The arithmetic that rounds values and weights to the levels of int8."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ from shared.calibration import Range
 
 
 def step_and_zero(values: Range) -> tuple[np.ndarray, np.ndarray]:
-    """Of the 256 unsigned levels that span a range and zero."""
+    """Returns the step between the 256 unsigned levels that span a range and zero, and the level of zero."""
     low, high = min(values.low, 0), max(values.high, 0)
     step = max(high - low, 1e-12) / 255
     return np.array(step, np.float32), np.array(round(-low / step), np.uint8)
 
 
 def channel_scales(values: Range) -> np.ndarray:
-    """One for each channel, or one for all."""
+    """Returns a scale for each of a value's channels, or a single 1 if they share one range."""
     return np.array(values.scales or [1], np.float32)
 
 
 def rounded(weight: np.ndarray, top: int, least_step: Any = 0) -> tuple[np.ndarray, np.ndarray]:
-    """Signed levels, and a step for each index of the first axis."""
+    """Rounds a weight to signed levels up to `top`. Returns those, and a step for each index of the first axis."""
     rows = weight.reshape(len(weight), -1)
     step = np.maximum(np.maximum(rows.max(1), -rows.min(1)) / top, least_step + 1e-20)
     step = step.astype(np.float32)  # NumPy 1 would widen it
@@ -35,7 +35,7 @@ def rounded(weight: np.ndarray, top: int, least_step: Any = 0) -> tuple[np.ndarr
 
 
 def _cancel_errors(kernels: np.ndarray, errors: np.ndarray) -> None:
-    """Round each kernel's closest calls the other way, until its errors add up to under half a level.
+    """Rounds each kernel's closest calls the other way, until its errors add up to under half a level.
 
     Neighbouring inputs are alike, so that sum is most of what reaches the output (Guo et al., SQuant, ICLR 2022).
     This halves ResNet-18's error.
@@ -60,7 +60,7 @@ def rounded_filters(
     result: Range,
     top: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A convolution's levels, each filter's step, and the bias in the units of the filter's sums.
+    """Returns a convolution's levels, each filter's step, and the bias in the units of the filter's sums.
 
     `source_step` does not follow from `source` after pooling, whose result keeps the step of its input.
     """
@@ -78,6 +78,6 @@ def rounded_filters(
 
 
 def _by_filter(channels: np.ndarray, groups: int, filters: int) -> np.ndarray:
-    """Of one figure for each input channel, or one for all, those that each of a convolution's filters reads."""
+    """Takes a figure for each input channel, or one for all, and returns those that each filter reads."""
     rows = channels.reshape(groups if len(channels) > 1 else 1, -1)
     return rows.repeat(filters // len(rows), axis=0)

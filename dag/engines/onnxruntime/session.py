@@ -1,4 +1,4 @@
-"""One slice of the bundle's ONNX graph, loaded into ONNX Runtime."""
+"""Loads and runs one slice of the bundle's ONNX graph."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Program(NamedTuple):
 
 
 def weight_reader(bundle: Bundle) -> Callable[[Place], np.ndarray]:
-    """It reads each layer file once."""
+    """Returns a function that gives the weight at a place. That function reads each layer file only once."""
     contents = cache(bundle.read)
 
     def read(place: Place) -> np.ndarray:
@@ -54,7 +54,10 @@ def weight_reader(bundle: Bundle) -> Callable[[Place], np.ndarray]:
 
 @cache
 def int8_saturates(probe: bytes) -> bool:
-    """On an x86 without VNNI the quick kernels overflow. The option that avoids them would slow a newer one too."""
+    """Runs a small product to see whether the quick int8 kernels overflow, as they do on an x86 without VNNI.
+
+    The option that avoids those kernels is set only then, because it would slow a newer processor down too.
+    """
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     session = ort.InferenceSession(probe, options, providers=["CPUExecutionProvider"])
@@ -114,7 +117,7 @@ class OnnxPart:
             try:
                 results = self.session.run(program.outputs, {name: values[name] for name in program.feeds})
             except Exception as error:  # ONNX Runtime's errors share no base class
-                message = f"One of the layers {program.span} failed: {one_line(error)}"
+                message = f"One of the layers {program.span} failed: {one_line(error).rstrip('.')}. Check the input."
                 raise shortage(error) or LayerFailed(message) from error
             values.update(zip(program.outputs, results, strict=True))
         if values.get(UNUSUAL):

@@ -1,7 +1,7 @@
-"""Sparing a transformer the work on tokens that nothing reads.
+"""Spares a transformer the work on tokens that nothing reads.
 
 A classifier takes one token from its last block. From that block's attention on, each token is computed alone,
-so the others can go there. That depends on what a cut hands over, so it is done to each slice.
+so the others can be dropped there. That depends on what a cut hands over, so it is done to each slice.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class _Facts:
 
 
 def drop_unread_tokens(graph: onnx.GraphProto, sequences: Collection[str]) -> None:
-    """`sequences` names values that are known to have three axes."""
+    """Rewrites a graph in place to drop those tokens. `sequences` names the values that have three axes."""
     picks = [node for node in graph.node if node.op_type == "Gather" and attributes_of(node).get("axis") == 1]
     if not picks:
         return
@@ -77,7 +77,7 @@ def drop_unread_tokens(graph: onnx.GraphProto, sequences: Collection[str]) -> No
 
 
 def _only_for(pick: onnx.NodeProto, graph: onnx.GraphProto, facts: _Facts) -> list[onnx.NodeProto]:
-    """The tokenwise nodes whose results reach nothing but `pick`."""
+    """Returns the tokenwise nodes whose results reach nothing but `pick`."""
     users: dict[str, set[str]] = defaultdict(set, {output.name: {""} for output in graph.output})
     inside, found = {pick.output[0]}, []
     for node in reversed(graph.node):
@@ -91,6 +91,7 @@ def _only_for(pick: onnx.NodeProto, graph: onnx.GraphProto, facts: _Facts) -> li
 
 
 def _narrow(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto], facts: _Facts, token: int) -> None:
+    """Slices each sequence that enters `nodes` down to one token."""
     made = {node.output[0] for node in nodes}
     for node in nodes:
         for index, operand in enumerate(node.input):

@@ -1,4 +1,4 @@
-"""Which nodes of an ONNX graph read which values."""
+"""Reads an ONNX graph: its nodes' attributes, and which nodes use which values."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def constant_of(node: onnx.NodeProto) -> np.ndarray:
 
 
 def inputs_of(node: onnx.NodeProto) -> Iterator[str]:
-    """Those that its branches and loops read are included."""
+    """Yields the values that a node reads, including those that its branches and loops read."""
     yield from node.input
     for attribute in node.attribute:
         for inner in attribute.g.node:
@@ -57,7 +57,7 @@ class Users:
         return self._nodes[name]
 
     def sole(self, name: str, *op_types: str) -> onnx.NodeProto | None:
-        """The node of one of these types that alone reads the value, unless the graph also returns it."""
+        """Returns a value's only reader, if that has one of these types and the graph does not return the value."""
         nodes = self._nodes[name]
         is_alone = len(nodes) == 1 and name not in self._outputs
         return nodes[0] if is_alone and nodes[0].op_type in op_types else None

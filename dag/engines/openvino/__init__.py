@@ -41,13 +41,13 @@ class OpenVinoBackend(OnnxBackend):
 
     @property
     def draft_precisions(self) -> Sequence[str]:
-        """Where 8-bit weights overflow the quick kernels, OpenVINO has no others, and errs far more than was calibrated."""
+        """Leaves int8 out where int7 is offered. OpenVINO's 8-bit kernels overflow there, and it has no others."""
         offered = super().draft_precisions
         return [one for one in offered if one != INT8 or INT7 not in offered]
 
     @cached_property
     def _parts(self) -> WeakValueDictionary[Any, OnnxPart]:
-        """Those in use. They time their own layers, and a second copy would take seconds to compile."""
+        """The parts in use, which are reused for timing layers. A second copy would take seconds to compile."""
         return WeakValueDictionary()
 
     @cached_property
@@ -77,7 +77,7 @@ class OpenVinoBackend(OnnxBackend):
         return [layer_times(self.graph, part, inputs) for _ in range(runs)]
 
     def calibrate(self, samples: Sequence[Sequence[Any]]) -> Sequence[str]:
-        """Its int8 is ONNX Runtime's, so that calibration holds for both."""
+        """Offers only bfloat16. OpenVINO's int8 is ONNX Runtime's, so that backend's calibration holds for both."""
         return [BFLOAT16] * (BFLOAT16 in self.precisions)
 
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime's int8 operators as float ones between conversions, which is the form that OpenVINO fuses."""
+"""Rewrites ONNX Runtime's int8 operators as float ones between conversions, which is the form that OpenVINO fuses."""
 
 from __future__ import annotations
 

@@ -12,6 +12,7 @@ Squeeze Sub Tanh Transpose Unsqueeze"""
 
 
 def objection(bundle: Bundle, graph: OnnxGraph) -> str | None:
+    """Returns why OpenVINO may not give this model's exact answers, or None if it may."""
     varying = set(map(graph.name, bundle.inputs))
     for node in graph.slice(bundle.inputs, bundle.graph.outputs).graph.node:
         if node.op_type not in ("Shape", "Size") and varying.intersection(node.input):

@@ -1,4 +1,4 @@
-"""One slice of the bundle's ONNX graph, compiled by OpenVINO."""
+"""Compiles and runs one slice of the bundle's ONNX graph on OpenVINO."""
 
 from __future__ import annotations
 

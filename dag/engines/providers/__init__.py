@@ -57,7 +57,7 @@ class ProviderBackend(OnnxBackend):
         return Session(worker, program.model, weights, self.threads, provider.full_name, self._index, options)
 
     def time_layers(self, wanted: Sequence[Value], precision: str, runs: int) -> Runs:
-        """Providers run their kernels in the background or fuse them all, so the layers get their shares on the CPU."""
+        """Times the layers on the CPU, for their shares. A provider fuses its kernels or runs them in the background."""
         return super().time_layers(wanted, FLOAT32, min(runs, _CPU_RUNS))
 
     def calibrate(self, samples: Sequence[Sequence[object]]) -> Sequence[str]:

@@ -1,4 +1,4 @@
-"""The providers that are installed, and the options that each is given."""
+"""Finds the providers of ONNX Runtime that are installed, and lists the options that each is given."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from shared.errors import EngineFailed
 
 
 class Settings(NamedTuple):
-    install: str = ""
+    install: str = ""  # how to get the provider, for messages
     options: Mapping[str, str] = {}
     patience_s: float = PATIENCE_S
 
@@ -41,23 +41,24 @@ _PLAIN = {"CPUExecutionProvider", "AzureExecutionProvider"}  # every build has t
 
 class Provider(NamedTuple):
     full_name: str = ""
-    plugin: str = ""  # its module
+    plugin: str = ""  # the module of its plugin, unless it is built in
     obstacle: str | None = None
 
 
 def plugins() -> dict[str, str]:
-    """The module of each that is installed, by its provider's short name."""
+    """Returns the module of each installed plugin, by its provider's short name."""
     modules = {path.parent.name for entry in sys.path for path in Path(entry).glob(f"{_PLUGIN}*/__init__.py")}
     return {module.removeprefix(_PLUGIN).replace("_", ""): module for module in sorted(modules)}
 
 
 def built_in(full_names: list[str]) -> dict[str, Provider]:
+    """Returns the accelerators among ONNX Runtime's own providers, by short name."""
     others = (one for one in full_names if one not in _PLAIN)
     return {one.removesuffix("ExecutionProvider").lower(): Provider(one) for one in others}
 
 
 def find_providers(again: bool = False) -> dict[str, Provider]:
-    """By short name. `cpu` is there only with an obstacle, where ONNX Runtime cannot even be imported."""
+    """Returns the providers by short name. `cpu` is among them, with an obstacle, only if importing ONNX Runtime crashes."""
     if plugins() or has_nvidia_gpu():  # importing ONNX Runtime can abort a Jetson, so a worker tries that too
         return {name: Provider(*fields) for name, fields in kept("providers", _ask_workers, again).items()}
     import onnxruntime

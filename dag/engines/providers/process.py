@@ -1,4 +1,4 @@
-"""A provider's process, as its parent sees it. A driver that crashes or hangs takes only that process with it."""
+"""Runs a provider in a child process, so that a driver that crashes or hangs takes only that process with it."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Crashed(EngineFailed):
 
 
 def _gist(text: str) -> str:
-    """ONNX Runtime puts the cause last, after the C++ function that met it."""
+    """Picks the cause out of ONNX Runtime's message. It comes last, after the C++ function that met it."""
     uncoloured = re.sub(r"\x1b\[[\d;]*m", "", text)
     lines = re.findall(r"(?m)^\S.*", uncoloured) or [""]  # a stack's lines are indented
     return re.split(r" : |(?<=\.) (?=[A-Z])", lines[-1].strip())[-1][-200:].rstrip(".")
@@ -43,7 +43,7 @@ def _end(process: subprocess.Popen[str], parent: int) -> None:
 
 
 class Worker:
-    """The process ends when the last reference to this is dropped."""
+    """One provider's process, which ends when the last reference to this object is dropped."""
 
     def __init__(self, plugin: str = "", patience_s: float = PATIENCE_S) -> None:
         self._patience_s, self._parent, self._key = patience_s, os.getpid(), secrets.token_hex(16)
@@ -71,7 +71,7 @@ class Worker:
 
     @property
     def is_alive(self) -> bool:
-        """A forked child must not use its parent's connections."""
+        """Whether the process runs and is this one's child. After a fork, the parent's connections are not to be used."""
         return os.getpid() == self._parent and self.process.poll() is None
 
     def connect(self) -> Any:
@@ -106,7 +106,7 @@ class Worker:
 
 
 class Session:
-    """As much of an `InferenceSession` as a part uses. Its runs take turns, which DirectML requires."""
+    """A session in a worker, with the `run` of an `InferenceSession`. Its runs take turns, which DirectML requires."""
 
     def __init__(self, worker: Worker, *loading: Any) -> None:
         self._worker, self._connection, self._turn = worker, worker.connect(), threading.Lock()

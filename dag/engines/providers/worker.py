@@ -54,7 +54,7 @@ def _load(
 
 
 def _serve(connection: Connection, devices: list[Any]) -> None:
-    """The first request loads the session, and later ones run it. A reply is the outputs, or an error's text."""
+    """Answers one connection. Its first request loads a session, and later ones get outputs or an error's text."""
     session = None
     with connection, suppress(EOFError, OSError):
         while True:
@@ -78,9 +78,9 @@ def _accept(listener: Listener, devices: list[Any]) -> None:
 
 
 def main(plugin: str) -> None:
-    """It ends when its input does, so it cannot outlive its parent."""
+    """Serves connections until its standard input closes, so that it cannot outlive its parent."""
     to_parent = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # drivers print
+    os.dup2(2, 1)  # whatever a driver prints goes to the log
     ort.set_default_logger_severity(3)
     devices = _plugin_devices(plugin) if plugin else []
     providers = [device.ep_name for device in devices] if plugin else ort.get_available_providers()

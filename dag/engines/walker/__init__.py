@@ -39,7 +39,7 @@ class WalkerBackend(Backend):
 
     @property
     def draft_precisions(self) -> Sequence[str]:
-        """TF32 is not among them, since torch sets it for the whole process."""
+        """The half precisions, on CUDA. TF32 is no draft, since torch sets it for the whole process."""
         return self.precisions[2:]
 
     def _make_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
@@ -50,7 +50,7 @@ class WalkerBackend(Backend):
         return GpuPart(self.bundle, given, wanted, layers, self._layers, self.device, precision)
 
     def walker(self, given: Sequence[Value], wanted: Sequence[Value], precision: str = FLOAT32) -> Walker:
-        """A part that runs each layer as it is stored, so that a caller can watch them one by one."""
+        """Makes a part that runs each layer as it is stored, so that a caller can watch them one by one."""
         walk, layers = require("dag.engines.walker.walk", "torch"), self._layers_between(given, wanted)
         return walk.Walker(self.bundle.graph, given, wanted, layers, self.device, precision)
 
@@ -59,7 +59,7 @@ class WalkerBackend(Backend):
 
     @cached_property
     def _layers(self) -> WeakValueDictionary[Any, nn.Module]:
-        """Parts share their layers, which are freed with the last one to use them."""
+        """The loaded layers. Parts share them, and each is freed with the last part that uses it."""
         return WeakValueDictionary()
 
     def _layer(self, node: str) -> nn.Module:

@@ -1,4 +1,4 @@
-"""A part on a CUDA device: fused layers at a chosen precision, padded to a few batch sizes and replayed as graphs."""
+"""Runs a part on CUDA: its layers are fused, its batches are padded to a few sizes, and it is replayed as graphs."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ _turn = threading.Lock()  # graphs share their memory, and torch's TF32 setting 
 
 
 def padded_size(rows: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on, so that under a third of a batch is padding."""
+    """Rounds up to the next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on, so under a third of a batch is padding."""
     step = 1 << max(rows.bit_length() - 2, 0)
     return -(-rows // step) * step
 
 
 class GpuPart:
-    """Captures a graph in the first call of the example's shape and the second of any other, and checks it before use."""
+    """A part on CUDA. It captures a graph in the first call of the example's shape, and in the second of any other."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class GpuPart:
         return [leaf[: shapes[0][0]] if padded else leaf for leaf in results[:count]]
 
     def _padded(self, shapes: Shapes) -> Shapes | None:
-        """The inputs' shapes with a larger batch, if the batch needs padding and the model allows it."""
+        """Returns the inputs' shapes with a larger batch, if the batch needs padding and the model allows it."""
         if self._by_row and (rows := padded_size(shapes[0][0])) != shapes[0][0]:
             with suppress(BadInput):
                 check_shapes(self._manifest, padded := [(rows, *shape[1:]) for shape in shapes])
@@ -93,7 +93,7 @@ class GpuPart:
         return None
 
     def _walk(self, inputs: Sequence[Any], shapes: Shapes) -> list[Any]:
-        """The results, and after them whether an index was out of range, if any was looked up."""
+        """Runs the layers one by one. After the results come the verdicts on the indices, if any was looked up."""
         with at_precision(self._precision, self._device), CheckedLookups() as lookups:
             results = self._walker(inputs, shapes)
         return [
@@ -117,7 +117,7 @@ class GpuPart:
         return results
 
     def _add_graph(self, key: Any, inputs: list[Any], shapes: Shapes, expected: list[Any]) -> None:
-        """Captures on zeros and checks on the request, so that a value that is baked into the graph shows."""
+        """Captures a graph on zeros and checks it on the request, which shows up any value that was baked into it."""
         try:
             # A program may call under inference mode at one time and not at another, and a graph is written to in both.
             with torch.inference_mode(False):

@@ -1,4 +1,4 @@
-"""Rewriting a part's layers so that a GPU launches fewer kernels for the same answer."""
+"""Rewrites a part's layers so that a GPU launches fewer kernels for the same answer."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def fused(
     precision: str,
     shared: MutableMapping[Any, nn.Module],
 ) -> tuple[Graph, dict[str, nn.Module]]:
-    """A graph and its layers that give the same `wanted` as `originals`, which are not changed.
+    """Returns a graph and layers that give the same `wanted` as `originals`, which are not changed.
 
     A new layer is added to `shared`, or taken from it if another part has made the same.
     """
@@ -54,7 +54,7 @@ def fused(
     uses = Counter([*wanted, *(value for node in layers for value in args[node])])
 
     def is_free(node: str, kind: type) -> bool:
-        """Whether it is just that stock layer, and the model does not keep it in float32."""
+        """Returns whether a layer is exactly this kind of stock layer, and may run at the precision."""
         layer = layers.get(node)
         is_kept = precision != "float32" and getattr(layer, "float32_inputs", ()) is not None
         return type(layer) is kind and not is_kept

@@ -1,4 +1,4 @@
-"""Capturing work on a GPU as a CUDA graph, which runs all of its kernels with one launch."""
+"""Captures work on a GPU as a CUDA graph, which runs all of its kernels with one launch."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MOST_MEMORY = 0.5
 
 @dataclass(eq=False)
 class CudaGraph:
-    """All graphs of a GPU share their scratch memory, so one must have finished before the next is called."""
+    """A captured graph. All graphs of a GPU share their scratch memory, so one must finish before the next is called."""
 
     graph: Any
     inputs: list[torch.Tensor]
@@ -36,7 +36,7 @@ class CudaGraph:
 
 @cache
 def _shared(device: int) -> tuple[torch.cuda.Stream, WeakSet[CudaGraph]]:
-    """The stream that a GPU's graphs are captured on, and the graphs. Only work on one stream can share memory.
+    """Returns a GPU's graphs and the one stream that they are captured on, which lets them share memory.
 
     torch hands the same few streams out in turn. The priority takes this one from a set that programs rarely use.
     """
@@ -44,7 +44,7 @@ def _shared(device: int) -> tuple[torch.cuda.Stream, WeakSet[CudaGraph]]:
 
 
 def capture_graph(run: Forward, slots: list[torch.Tensor]) -> Forward | None:
-    """A graph of `run` on the current GPU, which keeps `slots` for its inputs. None while memory is short."""
+    """Captures `run` on the current GPU, with `slots` for its inputs. Returns None while memory is short."""
     device = torch.cuda.current_device()
     torch.cuda.empty_cache()
     if torch.cuda.memory_reserved() > _MOST_MEMORY * torch.cuda.get_device_properties(device).total_memory:

@@ -1,4 +1,4 @@
-"""Keeping a request's indices in range on a GPU, where one stray token id would break every later request."""
+"""Keeps a request's indices in range on a GPU, where one stray token id would break every later request."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class CheckedLookups(TorchDispatchMode):
         self.strays: list[torch.Tensor] = []
 
     def verdict(self) -> list[torch.Tensor]:
-        """For `refuse_strays`. A GPU's tensor may be subscripted from the CPU, so there is one for each device."""
+        """Returns one tensor for each device, which says whether an index strayed there. `refuse_strays` reads them."""
         devices = dict.fromkeys(stray.device for stray in self.strays)
         return [torch.stack([one for one in self.strays if one.device == device]).any() for device in devices]
 
@@ -102,4 +102,4 @@ def _size(table: torch.Tensor, axis: int) -> int:
 
 def refuse_strays(verdict: Sequence[torch.Tensor]) -> None:
     if any(verdict):
-        raise LayerFailed("A layer failed: an index, such as a token id, is out of range.")
+        raise LayerFailed("A layer failed: an index, such as a token id, is out of range. Check the input.")

@@ -1,4 +1,4 @@
-"""The reference engine: walks the DAG over the `.pkl` layers."""
+"""The reference engine, which calls a graph's layers one after another in torch."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Walker:
         device: torch.device | str,
         rounding: str = FLOAT32,
     ) -> None:
-        """With float32 as its `rounding`, it computes as its caller has set."""
+        """`rounding` is the precision to compute at. With float32, it leaves torch's settings as its caller has them."""
         self._engine = Engine("walker", rounding)
         self._given, self.wanted, self._device = given, wanted, device
         self._constant = graph.constant
@@ -77,7 +77,7 @@ class Walker:
             return self._walk(inputs, shapes, observe)
 
     def _call(self, layer: Any, args: Sequence[Any], shapes: Shapes) -> tuple[Any, ...]:
-        """At the precision that is set, unless the model keeps this layer in float32 or it cannot run otherwise."""
+        """Calls a layer at the current precision, or in float32 if the model keeps it there or it fails otherwise."""
         rounding = precision.get() != "float32"
         if rounding and not knows_precision(layer):
             raise BadOption(UNKNOWN_PRECISION)
@@ -100,7 +100,7 @@ class Walker:
             try:
                 results = self._call(layer, [values[value] for value in args], shapes)
             except (RuntimeError, ValueError, IndexError, TypeError, ArithmeticError, MemoryError) as error:
-                message = f"The layer {node!r} failed: {one_line(error)}"
+                message = f"The layer {node!r} failed: {one_line(error).rstrip('.')}. Check the input."
                 raise shortage(error) or LayerFailed(message) from error
             for value in spent:
                 del values[value]
