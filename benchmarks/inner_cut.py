@@ -73,14 +73,14 @@ def confirm(title: str, bench: Bench, contest: Contest) -> bool:
     about = f"{title}, {now.device_factor}x slower, {now.link.bandwidth_mbps} Mbit/s"
     lines = [
         [
-            row["cut"],
+            row.cut,
             "; then ".join(map(label, case.plan.passes)),
-            *(f"{figure:.1f}" for figure in (row["bytes_sent"] / 1e3, row["predicted_ms"], row["mean_ms"])),
+            *(f"{figure:.1f}" for figure in (row.bytes_sent / 1e3, row.predicted_ms, row.mean_ms)),
         ]
         for case, row in zip(cases, rows, strict=True)
     ]
     print_table([about, "Draft and redo", "kB", "Predicted ms", "Measured ms"], lines)
-    gain = min(row["mean_ms"] for row in rows[1:]) / rows[0]["mean_ms"]
+    gain = min(row.mean_ms for row in rows[1:]) / rows[0].mean_ms
     return verdict(
         f"{about}: the inner cut wins or loses as its predicted {contest.gain:.2f}x says",
         f"{gain:.2f}x",

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Literal
 from cutline._api import StrPath, refuse_unknown
 from cutline.models.options import Loading, Preparing
 from shared.errors import BadOption, require
-from shared.options import Goal, Precision
+from shared.options import Goal, Precision, names_in
 
 if TYPE_CHECKING:
     from cutline.calibration.calibrate import Calibrated
-    from cutline.study.bench import Measurements
-    from cutline.study.plan import Plans
+    from cutline.study.answer import Answer
+    from cutline.study.links import Scenario
 
 STUDY_OPTIONS = (
     *Goal.model_fields,
@@ -34,6 +34,18 @@ def _named(model: object) -> str:
     return os.fspath(model)
 
 
+def _asked(arguments: dict[str, Any], others: list[str]) -> tuple[list[Scenario], dict[str, Any]]:
+    """Returns a study's links, and all of its arguments as one dict. `others` are the options that only it takes."""
+    from cutline.study.links import scenarios_for
+
+    refuse_unknown(arguments["options"], [*STUDY_OPTIONS, *others])
+    asked = {name: value for name, value in arguments.items() if name != "options"} | arguments["options"]
+    asked |= {name: names_in(asked[name]) for name in ("link", "cuts")}
+    asked["model"] = None if asked["model"] is None else _named(asked["model"])
+    link, trace, rates = asked["link"], asked.get("trace"), (asked["bandwidth_mbps"], asked["rtt_ms"])
+    return scenarios_for(link, *rates, asked["downlink_mbps"], trace, is_extra="trace" in asked), asked
+
+
 def plan(
     model: StrPath | None = None,
     *,
@@ -43,21 +55,20 @@ def plan(
     rtt_ms: float | None = None,
     downlink_mbps: float | None = None,
     slowdown: float = 1,
+    server_speedup: float = 1,
+    cuts: str | Iterable[str] | None = None,
     **options: Any,
-) -> Plans:
-    """The best plan for each link, as it is predicted from profiles.
+) -> Answer:
+    """Predicts the best plan for each link from profiles, and runs no call.
 
     `model` is a bundle or a source, and both ends are then this machine. With `server` it is a served model's name.
+    `slowdown` and `server_speedup` ask about other machines. `cuts` names the cuts to list, or is "all".
     The options are the other flags of `cutline plan`.
     """
-    from cutline.study import links
-    from cutline.study import plan as study
+    scenarios, options = _asked(locals(), ["cut", "dag", "costs", "device_costs", "server_costs"])
+    from cutline.study import run
 
-    refuse_unknown(options, [*STUDY_OPTIONS, "cut", *study.TABLES])
-    scenarios = links.scenarios_for(link, bandwidth_mbps, rtt_ms, downlink_mbps)
-    return study.plan(
-        None if model is None else _named(model), server, scenarios, options | {"slowdown": slowdown}
-    )
+    return run.plan(scenarios, options)
 
 
 def bench(
@@ -70,25 +81,22 @@ def bench(
     downlink_mbps: float | None = None,
     trace: StrPath | None = None,
     slowdown: float = 1,
+    server_speedup: float = 1,
     cuts: str | Iterable[str] | None = None,
     inputs: StrPath | Iterable[Any] | None = None,
     repeats: int | None = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
     **options: Any,
-) -> Measurements:
-    """The same, but measured: the cuts that could win are run over each emulated link.
+) -> Answer:
+    """Finds the best plan as `plan` does, and measures the cuts that could win over each emulated link.
 
-    `inputs` is a file or a folder, or the inputs themselves. The options are the other flags of `cutline bench`.
+    `cuts` names the ones to run instead, or is "all". `inputs` is a file or a folder, or the inputs themselves.
+    The options are the other flags of `cutline bench`.
     """
-    from cutline.study import bench as study
-    from cutline.study import links
+    scenarios, options = _asked(locals() | {"model": _named(model), "on_progress": None}, [])
+    from cutline.study import run
 
-    refuse_unknown(options, STUDY_OPTIONS)
-    scenarios = links.scenarios_for(
-        link, bandwidth_mbps, rtt_ms, downlink_mbps, Path(trace) if trace else None, is_extra=True
-    )
-    options |= {"slowdown": slowdown, "cuts": cuts, "inputs": inputs, "repeats": repeats}
-    return study.bench(_named(model), server, scenarios, options, on_progress)
+    return run.bench(scenarios, options, on_progress)
 
 
 def calibrate(

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from edge_client.network.remote import Remote
-from shared.errors import BadOption
-from shared.messages import PlanReport
+from edge_client.network.remote import NO_DEADLINE, Remote
+from shared.errors import BadOption, NoProfile
+from shared.messages import Profile
 from shared.options import ClientOptions, Connection
 
 if TYPE_CHECKING:
     from torch import nn
 
     from dag.planning.plan import Plan
+    from edge_client.cache.bundle import CachedBundle
     from edge_client.cache.store import Store
     from edge_client.device import Device, LocalDevice
     from edge_client.split import Opened, Split
@@ -24,11 +25,21 @@ _MAX_SERVERS = 16
 
 
 @contextmanager
-def asking_plans(
-    url: str, name: str, connection: Connection
-) -> Iterator[Callable[[Mapping[str, Any]], PlanReport]]:
+def open_served(url: str, name: str, connection: Connection) -> Iterator[CachedBundle]:
+    """Yields a server's bundle, whose layers are downloaded only if they are read."""
+    from edge_client.versions import find_bundle
+
     with closing(Remote(url, name, connection)) as remote:
-        yield remote.plan
+        yield find_bundle(remote)
+
+
+def stored_profile(bundle: CachedBundle, options: ClientOptions) -> Profile:
+    """Returns the profile that the server would plan with. If there is none, the server's error says how to make it."""
+    remote, engine = bundle.remote, options.placement.engine
+    edge = remote.plan({"link": "lan", "edge": options.connection.edge, "engine": engine}).edge
+    if profile := remote.profile(edge, engine, "auto", bundle.fingerprint, NO_DEADLINE):
+        return profile
+    raise NoProfile(f"The profile of {edge!r} has just been deleted. Run cutline profile on that device.")
 
 
 def open_store() -> Store:

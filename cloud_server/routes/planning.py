@@ -84,7 +84,9 @@ def get_profile(
     device: str | None = None,
     version: str | None = None,
 ) -> Profile:
-    profile = state.profiles(state.model(name, version)).newest(edge, engine, device)
+    """A device's newest profile, for any engine and any kind of device unless they are named."""
+    wanted = (None if one == "auto" else one for one in (engine, device))
+    profile = state.profiles(state.model(name, version)).newest(edge, *wanted)
     if profile is None:
         raise NotFound(f"The device {edge[:64]!r} has no such profile of {name}. Run cutline profile there.")
     return profile

@@ -15,7 +15,6 @@ from cutline.calibration.samples import samples_from
 from cutline.calibration.trials import Calibrator
 from cutline.files.outputs import save
 from cutline.study.result import Progress, Row, Study, Table, figure
-from cutline.study.verdict import in_words
 from dag.bundle.manifest import CALIBRATION
 from dag.bundle.reader import Bundle
 from dag.engines.backend import Backend
@@ -23,6 +22,7 @@ from dag.engines.choice import server_backend, tensor_device
 from dag.graph.cuts import block_names
 from dag.planning.costs import bundle_costs
 from dag.planning.planner import Planner
+from dag.planning.report import in_words
 from dag.planning.timing import Conditions, plan_times, redo_shares
 from dag.profiling.layers import layer_costs
 from dag.pytorch.devices import at_precision, torch_device

@@ -9,18 +9,17 @@ from typing import Annotated
 import typer
 
 from cutline.cli import (
-    bench,
     cache,
     calibrate,
     demo,
     evaluate,
     infer,
     memory,
-    plan,
     prepare,
     profile,
     prune,
     serve,
+    study,
     token,
 )
 from cutline.cli.help import Command, Group
@@ -43,8 +42,8 @@ for command in (
     serve.serve,
     infer.infer,
     profile.profile,
-    plan.plan,
-    bench.bench,
+    study.plan,
+    study.bench,
     cache.cache,
     calibrate.calibrate,
     memory.memory,

@@ -2,17 +2,16 @@ from __future__ import annotations
 
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from cutline.cli import show
 from shared.errors import require
-from shared.messages import PlanReport
-from shared.options import Connection
 
 _SPEC, _NAME, _INNER_CUT = "timm:resnet18.a1_in1k", "resnet18", "layer2"
 _SLOW_DEVICE_MS = 400  # for the whole model
-_ENDS = {"output": "all on the device", "input": "all on the server"}
-_CASES: dict[str, dict[str, object]] = {
+_CASES: dict[str, dict[str, Any]] = {
     "3G": {"link": "3g"},
     "Wi-Fi": {"link": "wifi"},
     "Wi-Fi, and the photo must stay on the device": {"link": "wifi", "keep_input": True},
@@ -69,27 +68,22 @@ def demo() -> None:
 
 
 def _show_slow_device(url: str) -> None:
-    """Here both ends are one machine, so the server has no edge in speed until the device is made slower."""
-    from edge_client.api import asking_plans
+    """Prints the best plans for a slower device, since a server on the same machine is no faster than this one."""
+    from cutline._studies import plan
 
-    def ask(**query: object) -> PlanReport:
-        with asking_plans(url, _NAME, Connection()) as remote:
-            return remote(query)
-
-    slowdown = max(round(_SLOW_DEVICE_MS / ask(link="lan", cut="output").predicted_ms.total), 1)
+    ask = partial(plan, _NAME, server=url)
+    slowdown = max(round(_SLOW_DEVICE_MS / ask(link="lan", cut="output").verdicts[0].time_ms), 1)
     rows = []
-    for case, query in _CASES.items():
-        plan = ask(**query, slowdown=slowdown)
-        ends = {choice.cut: choice for choice in (plan, *plan.runners_up)}
-        times = (
-            "not allowed" if ends[cut].breaks else f"{ends[cut].predicted_ms.total:.0f}" for cut in _ENDS
-        )
-        winner = _ENDS.get(plan.cut, f"cut at {plan.cut}")
-        rows.append((case, winner, f"{plan.predicted_ms.total:.0f}", *times))
+    for case, options in _CASES.items():
+        (verdict,) = ask(**options, slowdown=slowdown).verdicts
+        times = (verdict.time_ms, verdict.local_ms, verdict.remote_ms)
+        rows.append((case, verdict.plan, *("not allowed" if ms is None else f"{ms:.0f}" for ms in times)))
     show.out.print(
         f"4. For an emulated device, {slowdown} times slower than this machine, as predicted from the profiles:"
     )
-    show.out.print(show.table(("link", "best plan", "ms", *_ENDS.values()), rows, left=2))
+    show.out.print(
+        show.table(("link", "best plan", "ms", "all on the device", "all on the server"), rows, left=2)
+    )
     show.out.print(
         "cutline bench MODEL --slowdown N measures this for your own model. docs/two-machines.md sets up a real pair."
     )

@@ -38,6 +38,8 @@ Links = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Csv = Annotated[Path | None, typer.Option("--csv", help="Save the rows in this file.")]
+Report = Annotated[Path | None, typer.Option("--report", help="Write the results as one .html page.")]
+Plot = Annotated[Path | None, typer.Option("--plot", help="Draw the results in this .png, .svg or .pdf.")]
 Bandwidth = Annotated[float | None, typer.Option("--bandwidth-mbps", help="The uplink's rate.")]
 Downlink = Annotated[
     float | None, typer.Option("--downlink-mbps", help="The downlink's rate, if it differs.")

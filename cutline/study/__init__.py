@@ -1,1 +1,1 @@
-"""What `cutline.plan`, `cutline.bench` and `cutline.calibrate` do, and what they return."""
+"""What `cutline.plan` and `cutline.bench` do, and what they return."""

@@ -56,7 +56,7 @@ def scenarios_for(
     bandwidth_mbps: float | None,
     rtt_ms: float | None,
     downlink_mbps: float | None,
-    trace: Path | None = None,
+    trace: str | Path | None = None,
     is_extra: bool = False,
 ) -> list[Scenario]:
     """The numbers adjust the named links. If a rate `is_extra`, it describes one more link instead."""
@@ -71,5 +71,7 @@ def scenarios_for(
         scenarios.append(Scenario(f"{own.bandwidth_mbps:g}mbps-{own.rtt_ms:g}ms", own))
     if trace:
         rest = resolve_link(None, 1, _TRACE_RTT_MS if rtt_ms is None else rtt_ms, downlink_mbps)
-        scenarios.append(Scenario.from_trace(trace.name, read_trace(trace), rest.rtt_ms, rest.downlink_mbps))
+        path = Path(trace)
+        name = f"{path.name} (trace)" if path.name in (one.name for one in scenarios) else path.name
+        scenarios.append(Scenario.from_trace(name, read_trace(path), rest.rtt_ms, rest.downlink_mbps))
     return scenarios

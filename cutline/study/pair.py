@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from cutline.models.request import Source
     from edge_client.device import Device
 
-ONE_MACHINE = "Both ends are this machine."
-
 
 def load_source(spec: str | None, options: Mapping[str, Any]) -> Source | None:
     loading = build(Loading, **options)

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from cutline.study.links import Scenario
+from cutline.study.predictor import Case, Predictor
 from cutline.study.result import figure
+from cutline.study.rows import Row
 from dag.graph.nodes import INPUT, OUTPUT
-from shared.messages import Choice, PassSummary, PlanReport
-from shared.options import Link
-
-Ask = Callable[[Link], PlanReport]
+from dag.planning.plan import Plan
+from dag.planning.report import about_agreement, capitalised, in_words
+from shared.options import WhatIf
 
 _SLOWEST_MBPS, _FASTEST_MBPS = 0.01, 10_000
-_CLOSE_ENOUGH = 1.03
-_ENDS = {OUTPUT: "all on the device", INPUT: "all on the server"}
+_CLOSE_ENOUGH = 1.02
+_PHRASES = {  # before the best plan's figure, and after its gain
+    "latency": ("in", "as fast as"),
+    "throughput": ("for a throughput of", "the throughput of"),
+    "energy": ("for an estimated energy of", "as energy-efficient as"),
+}
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,8 @@ class Verdict:
     cut: str
     codec: str
     time_ms: float
-    measured: bool  # or else predicted
+    measured: bool  # whether the plan was run
+    basis: str  # measured, scaled or predicted
     local_ms: float | None
     remote_ms: float | None
     gain_on_local: float | None
@@ -38,107 +43,90 @@ class Verdict:
     text: str
 
 
-def in_words(plan: PassSummary, names: Mapping[str, str]) -> str:
-    """`names` has the blocks that cuts are the ends of."""
-    ends = {"device": plan.device_precision, "server": plan.server_precision}
-    lower = {end: precision for end, precision in ends.items() if precision != "float32"}
-    if plan.cut in _ENDS:
-        words = _ENDS[plan.cut] + "".join(f" in {precision}" for precision in lower.values())
-    else:
-        words = f"a cut after {names.get(plan.cut, plan.cut)}"
-        words += "".join(f", with {precision} on the {end}" for end, precision in lower.items())
-    return words if plan.cut == OUTPUT else f"{words}, sending {plan.codec}"
+def other_machines(what_if: WhatIf) -> str:
+    """Returns a clause such as ", with a device 5 times slower", or nothing for the machines as they are."""
+    factors = {
+        "a device {:g} times slower": what_if.slowdown,
+        "a server {:g} times faster": what_if.server_speedup,
+    }
+    asked = " and ".join(words.format(factor) for words, factor in factors.items() if factor != 1)
+    return asked and f", with {asked}"
 
 
-def _change(ask: Ask, link: Link, cut: str, limit_mbps: float) -> tuple[float, PlanReport] | None:
-    """The bandwidth, on the way to this limit, at which another cut wins."""
+def _change(predictor: Predictor, case: Case, limit_mbps: float) -> tuple[float, Plan] | None:
+    """Returns the bandwidth on the way to this limit at which another cut is predicted to win, and its plan."""
 
-    def at(rate: float) -> PlanReport:
-        return ask(link.model_copy(update={"bandwidth_mbps": rate}))
+    def at(rate: float) -> Plan:
+        link = case.scenario.link.model_copy(update={"bandwidth_mbps": rate})
+        return predictor.planner.best(predictor.conditions(link))
 
-    same, other, found = link.bandwidth_mbps, limit_mbps, at(limit_mbps)
-    if found.cut == cut:
+    same, other, found = case.scenario.link.bandwidth_mbps, limit_mbps, at(limit_mbps)
+    if found.first.cut == case.cut.key:
         return None
     while max(same, other) > _CLOSE_ENOUGH * min(same, other):
-        if (plan := at(middle := math.sqrt(same * other))).cut == cut:
+        if (plan := at(middle := math.sqrt(same * other))).first.cut == case.cut.key:
             same = middle
         else:
             other, found = middle, plan
-    return float(f"{other:.2g}"), found
+    return float(f"{other:.3g}"), found
 
 
-def _cost(choice: Choice, objective: str) -> float:
-    if objective == "throughput":
-        return 1 / choice.frames_per_s
-    return choice.estimated_energy_j or 0 if objective == "energy" else choice.predicted_ms.total
+def _quoted(row: Row) -> str:
+    return f"{row.words} ({row.score}, {row.basis})"
 
 
 def verdict_for(
-    scenario: Scenario,
-    ask: Ask,
-    names: Mapping[str, str],
-    winner: PassSummary | None = None,
-    measured_ms: Mapping[str, float] | None = None,
+    predictor: Predictor, listed: Sequence[tuple[Case, Row]], names: Mapping[str, str], trusts_planner: bool
 ) -> Verdict:
-    """`measured_ms` is by cut, and `winner` is the plan that was quickest when they were measured."""
-    report, measured_ms = ask(scenario.link), measured_ms or {}
-    best, choices = winner or report, {choice.cut: choice for choice in (*report.runners_up, report)}
-    objective = report.objective
-
-    def time_of(cut: str) -> float:
-        return measured_ms[cut] if cut in measured_ms else choices[cut].predicted_ms.total
-
-    def timed(cut: str) -> str:
-        return f"{figure(time_of(cut))} ms" + ", as predicted" * (
-            bool(measured_ms) and cut not in measured_ms
-        )
-
-    def cost(cut: str) -> float:
-        return max(time_of(cut) if objective == "latency" else _cost(choices[cut], objective), 1e-9)
-
-    allowed = [cut for cut in _ENDS if cut in choices and not choices[cut].breaks]
-    gains = {cut: cost(cut) / cost(best.cut) for cut in allowed}
-    words, quality = in_words(best, names), "thrifty" if objective == "energy" else "fast"
-    aim = {
-        "throughput": f" a call and {report.frames_per_s:.3g} frames a second",
-        "energy": f" and an estimated {report.estimated_energy_j or 0:.3g} J",
-    }.get(objective, "")
-    sentences = [f"{scenario.name}: {words[0].upper()}{words[1:]}, in {timed(best.cut)}{aim}."]
+    """Sums up one link's rows. It says at which bandwidths the answer changes only if it `trusts_planner`."""
+    case, best = next(pair for pair in listed if pair[1].chosen)
+    expected = next(row for one, row in listed if one.chosen)
+    ends = {cut: row for cut in (OUTPUT, INPUT) for _, row in listed if row.first.cut == cut}
+    allowed = {cut: row for cut, row in ends.items() if not row.breaks}
+    gains = {cut: row.cost / best.cost for cut, row in allowed.items()}
+    (lead, quality), link = _PHRASES[best.objective], case.scenario.link
+    delay = f" and {figure(best.total_ms)} ms a call" * (best.objective != "latency")
+    sentences = [
+        f"{best.link}: {capitalised(best.words)}, {lead} {best.score}{delay} ({best.basis})"
+        f"{other_machines(best.what_if)}."
+    ]
     if compared := [
-        f"{gain:.{1 if gain >= 2 else 2}f}\u00d7 as {quality} as {_ENDS[cut]} ({timed(cut)})"
+        f"{gain:,.{1 if gain >= 2 else 2}f}\u00d7 {quality} {_quoted(ends[cut])}"
         for cut, gain in gains.items()
-        if cut != best.cut
+        if ends[cut] is not best
     ]:
         sentences.append(f"That is {' and '.join(compared)}.")
     sentences += [
-        f"{_ENDS[cut].capitalize()} is ruled out by {choices[cut].breaks}."
-        for cut in _ENDS
-        if cut in choices and cut not in allowed
+        f"{capitalised(row.words.partition(',')[0])} is ruled out by {row.breaks}."
+        for row in ends.values()
+        if row.breaks
     ]
-    rate = scenario.link.bandwidth_mbps
-    below, above = (
-        _change(ask, scenario.link, report.cut, limit)
-        for limit in (min(_SLOWEST_MBPS, rate), max(_FASTEST_MBPS, rate))
-    )
-    if best.cut != report.cut:
-        sentences.append(
-            f"The planner had expected the best to be {in_words(report, names)} ({timed(report.cut)})."
-        )
-        below = above = None
-    elif not (below or above):
-        sentences.append(f"At a round trip of {scenario.link.rtt_ms:g} ms, no bandwidth changes the cut.")
-    for side, change in (("Below", below), ("Above", above)):
-        if change:
-            sentences.append(f"{side} {change[0]:g} Mbit/s the best is {in_words(change[1], names)}.")
+    sentences += about_agreement(case.plan, best.redo_share or 0, predictor.goal, names)
+    quickest = min((row for _, row in listed if not row.breaks), key=lambda row: row.cost)
+    if expected is not best:
+        sentences.append(f"The planner had expected the best to be {_quoted(expected)}.")
+    elif not best.measured and best.objective == "latency" and quickest.cost < best.cost:
+        sentences.append(f"The planner passed over {_quoted(quickest)}, since its redone calls are slow.")
+    limits = min(_SLOWEST_MBPS, link.bandwidth_mbps), max(_FASTEST_MBPS, link.bandwidth_mbps)
+    below, above = (_change(predictor, case, limit) if trusts_planner else None for limit in limits)
+    changes = [
+        f"{side} {change[0]:g} Mbit/s the best is predicted to be {in_words(change[1].first.summary(), names)}"
+        for side, change in (("below", below), ("above", above))
+        if change
+    ]
+    if trusts_planner:
+        changed = "; ".join(changes) or "no bandwidth is predicted to change the cut"
+        sentences.append(f"At this link's round trip of {link.rtt_ms:g} ms, {changed}.")
     return Verdict(
-        link=scenario.name,
-        plan=words,
-        cut=names.get(best.cut, best.cut),
-        codec=best.codec,
-        time_ms=time_of(best.cut),
-        measured=best.cut in measured_ms,
-        local_ms=time_of(OUTPUT) if OUTPUT in allowed else None,
-        remote_ms=time_of(INPUT) if INPUT in allowed else None,
+        link=best.link,
+        plan=best.words,
+        cut=best.cut,
+        codec=best.first.codec,
+        time_ms=best.total_ms,
+        measured=best.measured,
+        basis=best.basis,
+        local_ms=allowed[OUTPUT].total_ms if OUTPUT in allowed else None,
+        remote_ms=allowed[INPUT].total_ms if INPUT in allowed else None,
         gain_on_local=gains.get(OUTPUT),
         gain_on_remote=gains.get(INPUT),
         below_mbps=below[0] if below else None,

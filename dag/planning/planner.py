@@ -220,15 +220,6 @@ class Planner:
             if found := min((p for p in plans if not self.breaks(p) and admits(p)), key=score, default=None):
                 yield found
 
-    def ends(self) -> list[Plan]:
-        """Lists the plans that run all on the device or all on the server, whatever the limits."""
-        ends = (
-            one
-            for one in self.candidates
-            if one.first.cut in (INPUT, OUTPUT) and one.first.device_ms < math.inf
-        )
-        return [one for one in ends if self.goal.min_agreement is None or one.first.trial is None]
-
     @cached_property
     def alone(self) -> Plan:
         """The best plan that needs no server, whatever the limits."""

@@ -2,30 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from dag.graph.cuts import Cut, layer_states, resolve_cut
 from dag.graph.nodes import INPUT, OUTPUT
 from dag.planning.costs import UNKNOWN_LEAKS, Costs
 from dag.planning.energy import power_on
-from dag.planning.plan import Pass, Plan
+from dag.planning.plan import Plan
 from dag.planning.planner import Planner
 from dag.planning.timing import Conditions, plan_times, redo_shares, sent_bytes
 from shared.calibration import FLOAT32
-from shared.messages import Choice, Crossing, PlanReport, RedoPass, Stages
+from shared.messages import Choice, Crossing, PassSummary, PlanReport, RedoPass, Stages
+from shared.options import Goal
+
+_ENDS = {OUTPUT: "all on the device", INPUT: "all on the server"}
+
+
+def plans_by_cut(planner: Planner, now: Conditions) -> dict[str, Plan]:
+    """Returns the best plan at each cut that the planner knows, best first. Cuts that a limit rules out come last."""
+    score, found = partial(planner.score, now=now), dict[str, Plan]()
+    for plan in (planner.best(now), *sorted(planner.plans(now), key=score)):
+        found.setdefault(plan.first.cut, plan)
+    barred = [
+        one for one in planner.candidates if one.first.cut not in found and one.first.device_ms < math.inf
+    ]
+    for plan in sorted(barred, key=lambda one: (one.first.trial is not None, score(one))):
+        found.setdefault(plan.first.cut, plan)
+    return found
 
 
 def make_plan(planner: Planner, now: Conditions, runners_up: int = 3) -> PlanReport:
-    """`runners_up` other cuts are listed with their best codec, and both end cuts even if a limit bars them."""
-    score = partial(planner.score, now=now)
-    ranked, best = sorted(planner.plans(now), key=score), planner.best(now)
-    by_cut: dict[str, Plan] = {}
-    for plan in (*ranked, *sorted(planner.ends(), key=score)):
-        by_cut.setdefault(plan.first.cut, plan)
-    by_cut.pop(best.first.cut, None)
-    ends = {cut: plan for cut, plan in by_cut.items() if cut in (INPUT, OUTPUT)}
-    rivals = [plan for rank, (cut, plan) in enumerate(by_cut.items()) if rank < runners_up or cut in ends]
+    """Returns the best plan with `runners_up` other cuts, and with both ends even if a limit rules them out."""
+    best, *others = plans_by_cut(planner, now).values()
+    ends = [plan for plan in others if plan.first.cut in _ENDS]
+    rivals = [
+        plan
+        for rank, plan in enumerate(others)
+        if plan.first.cut in _ENDS or (rank < runners_up and not planner.breaks(plan))
+    ]
     graph = planner.costs.graph
     cut = resolve_cut(graph, best.first.cut)
     return PlanReport(
@@ -36,7 +52,7 @@ def make_plan(planner: Planner, now: Conditions, runners_up: int = 3) -> PlanRep
         link=now.link,
         slowdown=now.device_factor,
         server_speedup=float(f"{1 / now.server_factor:.12g}"),
-        reason=_reason(planner, best, list(ends.values()), now),
+        reason=_reason(planner, best, ends, now),
         layer_states=layer_states(graph, cut),
         crossing=_crossing(planner.costs, cut),
         runners_up=[_choice(planner, plan, now) for plan in rivals],
@@ -78,56 +94,73 @@ def _choice(planner: Planner, plan: Plan, now: Conditions) -> Choice:
     )
 
 
-def _name(one: Pass) -> str:
-    ends = {OUTPUT: "running everything on the device", INPUT: f"sending the input as {one.codec}"}
-    name = ends.get(one.cut, f"cutting at {one.cut} with {one.codec}")
-    lower = [
-        f"{precision} on the {end}"
-        for end, precision in one.precisions._asdict().items()
-        if precision != FLOAT32
-    ]
-    return f"{name} ({' and '.join(lower)})" if lower else name
+def in_words(one: PassSummary, names: Mapping[str, str]) -> str:
+    """Returns a pass in words, such as "a cut after layer2, sending zstd". `names` has other names for cuts."""
+    ends = {"device": one.device_precision, "server": one.server_precision}
+    lower = {end: precision for end, precision in ends.items() if precision != FLOAT32}
+    if one.cut in _ENDS:
+        words = _ENDS[one.cut] + "".join(f" in {precision}" for precision in lower.values())
+    else:
+        words = f"a cut after {names.get(one.cut, one.cut)}"
+        words += "".join(f", with {precision} on the {end}" for end, precision in lower.items())
+    return words if one.cut == OUTPUT else f"{words}, sending {one.codec}"
+
+
+def capitalised(words: str) -> str:
+    return words[0].upper() + words[1:]
+
+
+def about_agreement(plan: Plan, redo_share: float, goal: Goal, names: Mapping[str, str]) -> Iterator[str]:
+    """Yields the sentences that say how often a plan's answers differ from the model's. An exact plan has none."""
+    if plan.agreement is None:
+        yield "Its codec is lossy and was not calibrated, so answers may differ from the model's."
+    elif plan.first.trial:
+        level = f", and at least {goal.min_agreement * 100:g}% must" if goal.min_agreement else ""
+        yield (
+            f"It is a draft, so answers may differ from the model's: {plan.agreement:.2%} are predicted to agree{level}."
+        )
+    if plan.redo:
+        yield (
+            f"That includes the {redo_share:.0%} of calls that are too close to call and are redone "
+            f"({in_words(plan.redo.summary(), names)}), and so do the times."
+        )
+
+
+def caveats(planner: Planner) -> Iterator[str]:
+    """Yields the warnings that hold for all of a planner's plans, on any link."""
+    costs = planner.costs
+    if costs.private and costs.leaks is None:
+        yield UNKNOWN_LEAKS
+    if costs.offered is not None and OUTPUT not in costs.offered:
+        yield "The device was measured without the model's code; to offer it cuts, add --source to cutline profile."
+    if planner.goal.min_agreement is not None:
+        if costs.calibration is None:
+            yield "Lossy codecs were not considered: run cutline calibrate on the bundle first."
+        elif costs.offered is None and costs.calibration.answers and len(costs.device.times) == 1:
+            yield "The device's profile has no int8 times; on a CPU, cutline profile adds them."
+    yield from costs.warnings
 
 
 def _reason(planner: Planner, best: Plan, ends: list[Plan], now: Conditions) -> str:
-    goal = planner.goal
+    goal, costs = planner.goal, planner.costs
     unit = {"latency": "ms", "throughput": "ms per frame", "energy": "mJ (an estimate)"}[goal.objective]
-    first = _name(best.first)
-    clauses = [f"{first[0].upper()}{first[1:]} takes {planner.cost(best, now):.1f} {unit}"]
-    for end in ends:
-        limit = planner.breaks(end)
-        clauses.append(
-            f"{_name(end.first)} "
-            + (f"is ruled out by {limit}" if limit else f"takes {planner.cost(end, now):.1f}")
-        )
-    return " ".join(["; ".join(clauses) + ".", *_remarks(planner, best, now), *planner.costs.warnings])
 
+    def outcome(plan: Plan) -> str:
+        words, limit = capitalised(in_words(plan.first.summary(), {})), planner.breaks(plan)
+        taken = f"is ruled out by {limit}" if limit else f"takes {planner.cost(plan, now):.1f} {unit}"
+        return f"{words}{',' * (', ' in words)} {taken}."
 
-def _remarks(planner: Planner, best: Plan, now: Conditions) -> Iterator[str]:
-    costs, trial = planner.costs, best.first.trial
-    if best.redo:
-        how = (
-            f"on the server, in {best.redo.precisions.server}"
-            if best.redoes_on_server
-            else f"by {_name(best.redo)}"
-        )
-        yield (
-            f"The first pass is a draft: {redo_shares(best, now)[1]:.0%} of calls are too close to call and are "
-            f"redone {how}. The time includes them, and only then is the agreement {best.agreement:.2%}."
-        )
-    elif trial and best.agreement != 1:
-        yield f"The plan's agreement is {best.agreement:.2%} ({trial.low:.2%} to {trial.high:.2%})."
-    if costs.private:
-        yield UNKNOWN_LEAKS if costs.leaks is None else "Cuts that do not hide the input are ruled out."
+    sentences = [
+        outcome(best),
+        *about_agreement(best, redo_shares(best, now)[1], goal, {}),
+        *map(outcome, ends),
+    ]
+    if costs.private and costs.leaks is not None:
+        sentences.append("Cuts that do not hide the input are ruled out.")
     if now.device_factor != 1:
-        yield f"The device is taken to be {now.device_factor:g} times slower than its profile."
+        sentences.append(f"The device is taken to be {now.device_factor:g} times slower than its profile.")
     if now.server_factor != 1:
-        yield f"The server is taken to be {1 / now.server_factor:g} times faster than its profile."
-    if costs.offered is not None and OUTPUT not in costs.offered:
-        yield "The device was measured without the model's code; to offer it cuts, add --source to cutline profile."
-    if planner.goal.min_agreement is None:
-        return
-    if costs.calibration is None:
-        yield "Lossy codecs were not considered: run cutline calibrate on the bundle first."
-    elif costs.offered is None and costs.calibration.answers and len(costs.device.times) == 1:
-        yield "The device's profile has no int8 times; on a CPU, cutline profile adds them."
+        sentences.append(
+            f"The server is taken to be {1 / now.server_factor:g} times faster than its profile."
+        )
+    return " ".join([*sentences, *caveats(planner)])

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
-
-import torch
 
 from dag.bundle.manifest import Manifest
-from dag.engines.walker.walk import is_dense
 from dag.graph.nodes import INPUT, OUTPUT, Graph, Value
 from dag.privacy.linear import Stages
-from dag.privacy.pictures import as_input, picture_size
-from dag.privacy.runs import Leaves, Run
+from dag.privacy.pictures import made_up_picture, picture_size
+from dag.privacy.runs import Leaves, Run, showing
 from dag.privacy.shares import find_layouts, rebuilt_shares
 
 
 def record_leaks(manifest: Manifest, graph: Graph, run: Run, example: Leaves) -> None:
     """Set `leaks` for every value. What cannot be measured gives away as much as what it is made from."""
-    leaves, activated = _activated_inputs(run, example)
+    leaves, activated = activated_inputs(run, example)
     leaks = defaultdict[Value, dict[str, float]](dict)
     for index, name in enumerate(manifest.signature.names):
         values = _made_from(graph, (INPUT, index))
@@ -33,7 +29,7 @@ def record_leaks(manifest: Manifest, graph: Graph, run: Run, example: Leaves) ->
             info.leaks = leaks[node, index]
 
 
-def _activated_inputs(run: Run, example: Leaves) -> tuple[Leaves, dict[Value, set[int]]]:
+def activated_inputs(run: Run, example: Leaves) -> tuple[Leaves, dict[Value, set[int]]]:
     """The example, cut to one row if the model takes that, and for each value the inputs that have been activated."""
 
     def follow(leaves: Leaves) -> dict[Value, set[int]]:
@@ -72,10 +68,6 @@ def _bottlenecks(graph: Graph, values: list[Value]) -> list[Value]:
     return found
 
 
-def _holds_features(tensor: torch.Tensor) -> bool:
-    return is_dense(tensor) and tensor.numel() > 0 and not (tensor.is_complex() or tensor.is_quantized)
-
-
 def _picture_shares(
     manifest: Manifest, graph: Graph, run: Run, leaves: Leaves, size: tuple[int, int], values: list[Value]
 ) -> dict[Value, float]:
@@ -84,17 +76,8 @@ def _picture_shares(
     Only bottlenecks and outputs are measured. Tensors that cross together may show more than each does alone,
     so they get the share of the bottleneck that they are all made from.
     """
-    index, numbers = values[0][1], dict[Value, int]()
-
-    def show(picture: torch.Tensor, watcher: Callable[[Value, torch.Tensor], None]) -> None:
-        def watch(value: Value, tensors: list[torch.Tensor]) -> None:
-            if len(tensors) == 1 and _holds_features(tensors[0]):
-                numbers[value] = tensors[0].numel()
-                watcher(value, tensors[0])
-
-        given = as_input(picture, leaves[index], None if index else manifest.preprocess)
-        run([*leaves[:index], given, *leaves[index + 1 :]], watch)
-
+    show, numbers = showing(run, leaves, values[0][1], manifest.preprocess), dict[Value, int]()
+    show(made_up_picture(0, *size), lambda value, tensor: numbers.update({value: tensor.numel()}))
     bottlenecks, outputs = set(_bottlenecks(graph, values)), set(graph.outputs).intersection(values)
     layouts = find_layouts(show, size, bottlenecks | outputs)
     measured = rebuilt_shares(show, size, layouts)

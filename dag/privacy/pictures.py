@@ -67,3 +67,17 @@ def as_input(picture: torch.Tensor, leaf: torch.Tensor, preprocess: Preprocess |
         high = leaf.abs().max().item() or 1
         picture = high * (2 * picture - 1 if leaf.min() < 0 else picture)
     return (picture.permute(1, 2, 0) if is_last else picture).expand(leaf.shape).to(leaf.dtype).contiguous()
+
+
+def as_picture(leaf: torch.Tensor, preprocess: Preprocess | None) -> torch.Tensor:
+    """Returns the first picture in a model's input, as (3, height, width) between 0 and 1. It undoes `as_input`."""
+    leaf = leaf.movedim(-1, -3) if _has_channels_last(leaf) else leaf
+    picture = leaf.reshape(-1, *leaf.shape[-2:])[: 3 if leaf.shape[-3] == 3 else 1].float()
+    if leaf.dtype == torch.uint8:
+        picture = picture / 255
+    elif preprocess and preprocess.channels == len(picture):
+        mean, std = torch.tensor([preprocess.mean, preprocess.std])[..., None, None]
+        picture = picture * std + mean
+    else:
+        picture = (picture - picture.min()) / ((picture.max() - picture.min()).item() or 1)
+    return picture.clamp(0, 1).expand(3, -1, -1)

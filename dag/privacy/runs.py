@@ -13,15 +13,38 @@ from dag.bundle.calls import check_shapes, unbind
 from dag.bundle.manifest import Manifest, ModuleCall
 from dag.bundle.reader import Bundle
 from dag.engines.walker import WalkerBackend
+from dag.engines.walker.walk import is_dense
 from dag.graph.nodes import Graph, Value
 from dag.graph.structure import flatten, tensors_in
+from dag.privacy.pictures import as_input
 from dag.replay.trace import ARGUMENTS, run_units
 from shared.errors import BadInput, LayerFailed
+from shared.media.preprocess import Preprocess
 
 Leaves = Sequence[torch.Tensor]
 Watcher = Callable[[Value, list[torch.Tensor]], None]
 # Shows the watcher each value's tensors as they are made. If the model refuses the inputs, it stops there.
 Run = Callable[[Leaves, Watcher], None]
+# Runs the model on a picture, and shows the watcher each value that is one tensor.
+Show = Callable[[torch.Tensor, Callable[[Value, torch.Tensor], None]], None]
+
+
+def showing(run: Run, leaves: Leaves, index: int, preprocess: Preprocess | None) -> Show:
+    """Returns a function that runs the model with a picture in place of one input. `preprocess` is the first input's."""
+
+    def show(picture: torch.Tensor, watcher: Callable[[Value, torch.Tensor], None]) -> None:
+        def watch(value: Value, tensors: list[torch.Tensor]) -> None:
+            if len(tensors) == 1 and _holds_features(tensors[0]):
+                watcher(value, tensors[0])
+
+        given = as_input(picture, leaves[index], None if index else preprocess)
+        run([*leaves[:index], given, *leaves[index + 1 :]], watch)
+
+    return show
+
+
+def _holds_features(tensor: torch.Tensor) -> bool:
+    return is_dense(tensor) and tensor.numel() > 0 and not (tensor.is_complex() or tensor.is_quantized)
 
 
 def captured_run(bundle: Bundle) -> Run:

@@ -15,9 +15,7 @@ from dag.graph.nodes import Value
 from dag.privacy.decoder import Decoder
 from dag.privacy.layout import Layout, fitting_layouts
 from dag.privacy.pictures import made_up_picture, textured_picture
-
-# Runs the model on a picture, and shows the watcher each value that is one tensor.
-Show = Callable[[torch.Tensor, Callable[[Value, torch.Tensor], None]], None]
+from dag.privacy.runs import Show
 
 _SIDE = 224  # a larger picture has more places to learn from, so fewer pictures are used
 _MOST_PICTURES, _FEWEST_PICTURES = 32, 12
@@ -53,36 +51,62 @@ def find_layouts(show: Show, size: tuple[int, int], values: Collection[Value]) -
     return layouts
 
 
-def rebuilt_shares(show: Show, size: tuple[int, int], layouts: dict[Value, Layout]) -> dict[Value, float]:
-    """Decoders learn from flat shapes, and are scored on textured ones. A value that cannot be scored is left out.
+def _picture_count(size: tuple[int, int]) -> int:
+    return min(max(_MOST_PICTURES * _SIDE**2 // (size[0] * size[1]), _FEWEST_PICTURES), _MOST_PICTURES)
 
-    Scored on flat shapes, they would get far more back from a transformer's late layers than they do of a photo.
-    """
-    count = min(max(_MOST_PICTURES * _SIDE**2 // (size[0] * size[1]), _FEWEST_PICTURES), _MOST_PICTURES)
+
+def _drawn(draw: Callable[[int, int, int], torch.Tensor], seed: int, size: tuple[int, int]) -> torch.Tensor:
+    """Draws a picture. A small one is drawn large and shrunk, as a photo is."""
+    scale = max(_SIDE // max(size), 1)
+    return functional.avg_pool2d(draw(seed, size[0] * scale, size[1] * scale), scale)
+
+
+def fit_decoders(
+    show: Show, size: tuple[int, int], layouts: dict[Value, Layout], in_colour: bool = False
+) -> dict[Value, Decoder]:
+    """Fits a decoder on flat shapes for each value that has enough places to learn from."""
+    count = _picture_count(size)
     decoders = {
         value: Decoder(layout, min(size[0], _SIDE), _SAMPLES // count)
         for value, layout in layouts.items()
         if min(count * layout.rows * layout.columns, _SAMPLES) >= _SAMPLES_PER_CHANNEL * layout.channels
     }
-    scores = defaultdict[Value, list[float]](list)
+
+    def learn(value: Value, tensor: torch.Tensor) -> None:
+        if value in decoders and tensor.shape == layouts[value].shape:
+            decoders[value].learn(tensor, picture if in_colour else picture.mean(0, keepdim=True))
+
+    for seed in range(count if decoders else 0):
+        picture = _drawn(made_up_picture, seed, size)
+        show(picture, learn)
+    return {
+        v: one for v, one in decoders.items() if one.samples >= _SAMPLES_PER_CHANNEL * one.layout.channels
+    }
+
+
+def rebuild(show: Show, decoders: dict[Value, Decoder], picture: torch.Tensor) -> dict[Value, torch.Tensor]:
+    """Runs the model on a picture, and returns what each decoder gets back."""
+    rebuilt = {}
 
     def watch(value: Value, tensor: torch.Tensor) -> None:
-        decoder = decoders.get(value)
-        if decoder is None or tensor.shape != decoder.layout.shape:
-            return
-        if seed < count:
-            decoder.learn(tensor, brightness)
-        elif decoder.samples >= _SAMPLES_PER_CHANNEL * decoder.layout.channels:
-            # The squared correlation, since a picture that comes back too dark or too pale is still seen.
-            both = torch.cat([decoder.rebuild(tensor), decoder.resized(brightness)]).flatten(1)
-            scores[value].append(torch.corrcoef(both)[0, 1].item() ** 2)
+        if value in decoders and tensor.shape == decoders[value].layout.shape:
+            rebuilt[value] = decoders[value].rebuild(tensor)
 
-    scale = max(_SIDE // max(size), 1)  # a small picture is drawn large and shrunk, as a photo is
-    for seed in range(count + count // 4 if decoders else 0):
-        drawn = (made_up_picture if seed < count else textured_picture)(
-            seed, size[0] * scale, size[1] * scale
-        )
-        picture = functional.avg_pool2d(drawn, scale)
-        brightness = picture.mean(0, keepdim=True)
-        show(picture, watch)
+    show(picture, watch)
+    return rebuilt
+
+
+def rebuilt_shares(show: Show, size: tuple[int, int], layouts: dict[Value, Layout]) -> dict[Value, float]:
+    """Scores each value's decoder on textured pictures. A value that cannot be scored is left out.
+
+    Scored on flat shapes, they would get far more back from a transformer's late layers than they do of a photo.
+    """
+    decoders, count = fit_decoders(show, size, layouts), _picture_count(size)
+    scores = defaultdict[Value, list[float]](list)
+    for seed in range(count, count + count // 4 if decoders else 0):
+        picture = _drawn(textured_picture, seed, size)
+        for value, rebuilt in rebuild(show, decoders, picture).items():
+            # The squared correlation, since a picture that comes back too dark or too pale is still seen.
+            both = torch.cat([rebuilt, decoders[value].resized(picture.mean(0, keepdim=True))]).flatten(1)
+            scores[value].append(torch.corrcoef(both)[0, 1].item() ** 2)
     return {value: fmean(found) for value, found in scores.items() if all(map(math.isfinite, found))}

@@ -7,13 +7,15 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from dag.bundle.manifest import CALIBRATION, DAG
 from dag.bundle.reader import Bundle
 from dag.graph.cuts import cut_names
 from dag.graph.dagfile import DagFile, is_flatten, read_dag
 from dag.graph.nodes import INPUT, OUTPUT, Graph, Value
 from dag.planning.costs import Costs, Machine, Payload
-from dag.tables.profiles import FORMAT_VERSION, UNMEASURED
+from dag.tables.profiles import FORMAT_VERSION, OUTPUTS, UNMEASURED, Output
 from dag.tables.sheet import Row, Sheet, from_cell
 from shared.calibration import Calibration
 from shared.codecs import CODECS
@@ -42,6 +44,7 @@ class _Side:
     edge: str = ""
     call_ms: float = 0
     leaks: dict[Value, list[str]] | None = None
+    outputs: dict[str, list[Output]] = field(default_factory=dict)  # of the layers that list theirs
 
 
 def read_costs(dag: Path, costs: Path | None, device_costs: Path | None, server_costs: Path | None) -> Costs:
@@ -66,7 +69,7 @@ def read_costs(dag: Path, costs: Path | None, device_costs: Path | None, server_
         )
 
     fuller = server if server.fingerprint and not device.fingerprint else device
-    graph = Graph(nodes.graph().args, fuller.aliases)
+    graph, payloads = _values(nodes.graph(), fuller)
     for layer in graph.layers:
         if layer not in server.time_ms:
             raise BadInput(
@@ -76,14 +79,36 @@ def read_costs(dag: Path, costs: Path | None, device_costs: Path | None, server_
         graph,
         Machine({Engine(): graph.charged_to(device.time_ms)}, device.codecs, device.call_ms),
         Machine({Engine(): graph.charged_to(server.time_ms)}, server.codecs, server.call_ms),
-        {(node, 0): payload for node, payload in fuller.payloads.items()},
+        payloads,
         graph.charged_to(fuller.weight_bytes),
         _calibration_beside(dag, fuller.fingerprint),
         device.offered,
         dag.resolve().parent.name if dag.name == DAG else dag.stem,
         device.edge,
+        input_names=[one.name for one in fuller.outputs.get(INPUT, ())],
         leaks=device.leaks or server.leaks,
     )
+
+
+def _values(plain: Graph, side: _Side) -> tuple[Graph, dict[Value, Payload]]:
+    """Returns the graph and the payloads, with each output that the table lists as a value of its own."""
+    payloads = {(node, 0): payload for node, payload in side.payloads.items() if node not in side.outputs}
+    for node, outputs in side.outputs.items():
+        payloads |= {
+            (node, index): Payload(one.size_bytes, one.packed_bytes, one.exposes_input)
+            for index, one in enumerate(outputs)
+            if one.users or node == INPUT
+        }
+
+    def read_by(user: str, node: str) -> list[Value]:
+        if node not in side.outputs:
+            return [(node, 0)]
+        return [(node, index) for index, one in enumerate(side.outputs[node]) if user in one.users]
+
+    args = {
+        user: [value for node, _ in fed for value in read_by(user, node)] for user, fed in plain.args.items()
+    }
+    return Graph(args, side.aliases), payloads
 
 
 def _calibration_beside(dag: Path, fingerprint: str) -> Calibration | None:
@@ -189,8 +214,18 @@ def _own_side(sheet: Sheet, dag: DagFile) -> _Side:
         )
         side.weight_bytes[node] = sheet.number(row, "weight_bytes")
         side.aliases |= {from_cell(alias): node for alias in sheet.text(row, "ends_blocks").split()}
+        if sheet.has("outputs") and (listed := sheet.text(row, "outputs")):
+            try:
+                side.outputs[node] = OUTPUTS.validate_json(listed)
+            except ValidationError:
+                raise BadInput(
+                    f"{sheet.path}, line {row.line}: its outputs are damaged. Run cutline profile --csv again."
+                ) from None
     if sheet.has("leaks_input"):
         side.leaks = {(node, 0): [INPUT] * sheet.flag(row, "leaks_input") for node, row in rows.items()}
+        side.leaks |= {
+            (node, i): one.leaked for node, own in side.outputs.items() for i, one in enumerate(own)
+        }
     first = rows[INPUT]
     side.fingerprint, side.edge = (from_cell(sheet.text(first, column)) for column in ("fingerprint", "edge"))
     side.call_ms = sheet.number(first, "call_ms") if sheet.has("call_ms") else 0

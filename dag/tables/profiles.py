@@ -6,16 +6,48 @@ import csv
 import io
 from typing import Any
 
+from pydantic import BaseModel, TypeAdapter
+
 from dag.bundle.reader import Bundle
 from dag.graph.cuts import cut_names
 from dag.graph.nodes import INPUT, OUTPUT
 from dag.planning.costs import bundle_costs
 from dag.tables.sheet import as_cell
 from shared.messages import CodecSpeed, Profile
+from shared.options import NonNegative
 
 FORMAT_VERSION = 1
 UNMEASURED = "unmeasured"  # a word, so that a cell that was cleared by accident is an error
 _TIMES = ("time_ms", "median_ms", "spread_ms", "load_ms")
+
+
+class Output(BaseModel):
+    """One of a layer's outputs. The column `outputs` lists them where the other columns would lump them together."""
+
+    size_bytes: NonNegative
+    packed_bytes: dict[str, NonNegative]
+    exposes_input: bool
+    leaked: list[str]  # the inputs that it does not hide
+    users: list[str]  # the layers that read it
+    name: str = ""  # only an input has one
+
+
+OUTPUTS = TypeAdapter(list[Output])
+
+
+def _outputs_cell(bundle: Bundle, layer: str) -> str:
+    """Returns the layer's outputs as JSON, or nothing if it has one and the model has one input."""
+    infos, names = bundle.manifest.nodes[layer].outputs, bundle.manifest.signature.names
+    outputs = [
+        Output(
+            **info.model_dump(include=set(Output.model_fields)),
+            leaked=info.leaked,
+            users=bundle.graph.consumers.get((layer, index), []),
+            name=names[index] if layer == INPUT and index < len(names) else "",
+        )
+        for index, info in enumerate(infos)
+    ]
+    return OUTPUTS.dump_json(outputs, exclude_defaults=True).decode() * (len(infos) > 1 or len(names) > 1)
 
 
 def profile_csv(profile: Profile, bundle: Bundle) -> str:
@@ -53,6 +85,7 @@ def profile_csv(profile: Profile, bundle: Bundle) -> str:
                 "device": profile.device,
                 "threads": profile.threads,
                 "edge": as_cell(profile.edge),
+                "outputs": _outputs_cell(bundle, name),
             }
         )
         if bundle.manifest.is_measured:

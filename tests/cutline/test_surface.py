@@ -15,7 +15,8 @@ ACCESS = "server model edge token ca-file"
 MODEL = "weights num-classes random-weights"
 LINK = "link bandwidth-mbps rtt-ms downlink-mbps"
 STUDIED = (
-    f"slowdown codec engine device source trust-code {MODEL} input-shape example size mean std outputs depth"
+    f"slowdown server-speedup codec engine device source trust-code {MODEL} "
+    "input-shape example size mean std outputs depth"
 )
 COMMANDS = {
     "demo": "",
@@ -27,7 +28,7 @@ COMMANDS = {
     "infer": f"{ACCESS} {GOAL} source {MODEL} cut codec engine device deadline-ms fallback version "
     "top fps out min-score classes draw json",
     "profile": f"{ACCESS} source {MODEL} engine device max-memory-mb repeats csv json",
-    "plan": f"{ACCESS} {GOAL} {LINK} {STUDIED} cut dag costs device-costs server-costs json",
+    "plan": f"{ACCESS} {GOAL} {LINK} {STUDIED} cut cuts dag costs device-costs server-costs csv plot report json",
     "bench": f"{ACCESS} {GOAL} {LINK} {STUDIED} trace cuts inputs repeats csv plot report json",
     "calibrate": "cuts codecs metric max-samples engine device precision all json",
     "memory": "batch size input-shape dtype weights num-classes random-weights json",

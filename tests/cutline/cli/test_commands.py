@@ -138,9 +138,7 @@ def test_profile_then_plan_with_and_without_a_server(cli, tiny, tiny_at, tmp_pat
     )
     assert (served["cut"], served["codec"], served["edge"]) == ("input", "pixels", "desk")
     assert (offline["cut"], offline["codec"]) == ("input", "pixels")
-    assert (
-        "Running everything on the device" in cli("plan", *tiny_at, "--edge", "desk", "--link", "4g").stdout
-    )
+    assert "All on the device" in cli("plan", *tiny_at, "--edge", "desk", "--link", "4g").stdout
 
 
 def test_a_plans_layer_map_names_its_cut_in_every_command(cli, tiny_at):

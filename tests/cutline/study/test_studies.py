@@ -24,15 +24,7 @@ from cutline.calibration.samples import samples_from
 from cutline.cli import app
 from cutline.models.example import PHOTO
 from cutline.server_process import ServerProcess
-from cutline.study.links import Scenario
-from cutline.study.verdict import verdict_for
-from dag.graph.nodes import INPUT, OUTPUT, Graph
-from dag.planning.costs import Costs, Machine, Payload
-from dag.planning.planner import Planner
-from dag.planning.report import make_plan
-from dag.planning.timing import Conditions
-from shared.messages import Engine
-from shared.options import LINKS, Goal
+from shared.options import LINKS
 from tests import zoo
 
 
@@ -61,7 +53,10 @@ def test_bench_takes_a_source_leads_with_the_verdict_and_leaves_nothing(cli, sou
     assert "not run" in ran.stdout and "Both ends are this machine." in ran.stdout
     html = page.read_text(encoding="utf-8")
     assert all(line in unescape(html) for line in verdicts) and "Hardware and method" in html
-    assert re.findall(r'(?:src|href)="(.{5})', html) == ["data:"]
+    assert (
+        re.findall(r'(?:src|href)="(.{5})', html).count("data:") == html.count("<img") > 4
+        and "href" not in html
+    )
     assert not [path for path in fresh_home.rglob("*") if path.is_file()]
 
 
@@ -89,22 +84,6 @@ def test_plan_answers_for_every_link(cli, tiny):
     found = cutline.plan(tiny, link=["3g"], keep_input=True)
     assert found.verdicts[0].plan == "all on the device" and "ruled out by keep_input" in repr(found)
     assert pd.DataFrame(found)["chosen"].sum() == 1
-
-
-def test_the_verdict_gives_the_bandwidth_at_which_the_ends_are_level():
-    """The device takes 200 ms. The server takes 50 ms and a round trip of 50, so 100 kB must go in 100 ms."""
-    graph = Graph({INPUT: [], "net": [(INPUT, 0)], OUTPUT: [("net", 0)]})
-    machines = (Machine({Engine(): {"net": ms}}) for ms in (200, 50))
-    planner = Planner(Costs(graph, *machines, {(INPUT, 0): Payload(1e5), ("net", 0): Payload(0)}), Goal())
-
-    def verdict(mbps):
-        link = LINKS["4g"].model_copy(update={"bandwidth_mbps": mbps})
-        return verdict_for(Scenario("x", link), lambda one: make_plan(planner, Conditions(one)), {})
-
-    slow, fast = verdict(2), verdict(80)
-    assert (slow.cut, slow.below_mbps, slow.gain_on_remote) == ("output", None, 2.5)
-    assert (fast.cut, fast.above_mbps, fast.time_ms, fast.local_ms) == ("input", None, 110, 200)
-    assert [slow.above_mbps, fast.below_mbps] == pytest.approx([8, 8], rel=0.04)
 
 
 def test_the_advice_for_a_missing_profile_works_when_it_is_followed(cli, server):

@@ -176,3 +176,31 @@ def test_profiles_that_do_not_belong_together_are_refused(tmp_path, bundle):
         read(tmp_path, whole, whole.replace(bundle.fingerprint, "f" * 64), dag=dag)
     with pytest.raises(BadInput, match="no memory limit"):
         read(tmp_path, whole, profile_csv(profile(bundle, 1, count=2), bundle), dag=dag)
+
+
+class TwoInputs(nn.Module):
+    """Its inputs are read by different layers, and so are the outputs of `pool`."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.pool = nn.Conv2d(3, 4, 3, 2), nn.MaxPool2d(2, return_indices=True)
+        self.act, self.fc = nn.ReLU(), nn.Linear(50, 7)
+
+    def forward(self, image, extra):
+        pooled, places = self.pool(self.act(self.conv(image)))
+        return pooled.mean() + self.fc(extra).sum() + places.sum()
+
+
+@pytest.mark.parametrize("save", [str, german])
+def test_each_input_and_each_output_of_a_layer_is_charged_by_itself(tmp_path, save):
+    example = torch.rand(1, 3, 32, 32), torch.rand(1, 50)
+    bundle = build_bundle(TwoInputs().eval(), example, {}, tmp_path / "two", Recipe())
+    profiles = profile(bundle, 0.5), profile(bundle, 0.0625)
+    tables = [save(profile_csv(one, bundle)) for one in profiles]
+    offline, online = read(tmp_path, *tables, dag=bundle.folder / "dag"), bundle_costs(bundle, *profiles)
+    assert offline.payloads == online.payloads and offline.graph.consumers == online.graph.consumers
+    for mbps in (0.01, 1, 1000):
+        for goal in ({}, {"earliest_cut": "pool"}, {"keep_input": True, "may_send": ["extra"]}):
+            assert plan(offline, mbps, **goal) == plan(online, mbps, **goal)
+    with pytest.raises(BadInput, match="line 2: its outputs are damaged"):
+        read(tmp_path, tables[0].replace("users", "x"), tables[1], dag=bundle.folder / "dag")
