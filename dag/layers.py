@@ -1,4 +1,4 @@
-"""The layer that holds whatever is not a stock `torch.nn` module: operator names and arguments, as data.
+"""Defines the layer that stores operator calls as data, for whatever is not a stock `torch.nn` module.
 
 Stored bundles name `dag.layers.OpLayer`, so that path must always resolve.
 """
@@ -39,7 +39,7 @@ Argument = Callable[[list[Any], Shapes, torch.device], Any]
 
 
 def find_operator(name: str) -> Callable[..., Any]:
-    """Only operators that compute a result from their arguments: none that write, or touch files."""
+    """Returns the operator of this name. Raises ValueError for one that writes to its arguments or touches files."""
     if name in PYTHON_OPERATORS:
         return PYTHON_OPERATORS[name]
     namespace, packet, overload = name.split(".")
@@ -132,6 +132,7 @@ class OpLayer(nn.Module):
             self.register_buffer(f"weight{index}", weight)
 
     def check(self) -> None:
+        """Raises ValueError if the program uses an operator that is missing here or is not allowed."""
         try:
             _compile(self.program)
         except (AttributeError, LookupError, TypeError, ImportError, RuntimeError) as error:

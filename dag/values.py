@@ -1,4 +1,4 @@
-"""A call's values are NumPy arrays or torch's tensors. torch is imported only to meet or to make a tensor."""
+"""Converts a call's values between NumPy arrays and tensors. torch is imported only to read or make a tensor."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def is_array(value: Any) -> bool:
 
 
 def to_array(value: Any) -> Any:
-    """Tagged where an array alone does not describe it. It may share the tensor's memory."""
+    """Returns a tensor as an array, or as a `Tagged` one if NumPy cannot describe it. They may share memory."""
     return _adapter().to_array(value) if is_tensor(value) else value
 
 
@@ -38,7 +38,7 @@ def to_tensor(value: Any) -> Any:
 
 
 def to_numpy(value: Any) -> Any:
-    """A plain array, as a caller gets it. NumPy has no bfloat16, so that is widened."""
+    """Returns a value as the plain array that a caller gets. NumPy has no bfloat16, so that becomes float32."""
     value = to_array(value)
     if not isinstance(value, Tagged):
         return value
@@ -48,7 +48,7 @@ def to_numpy(value: Any) -> Any:
 
 
 def like(values: Iterable[Any], inputs: Sequence[Any]) -> list[Any]:
-    """Tensors on the device of the first tensor among `inputs`, or arrays if there is none."""
+    """Returns the values as tensors on the device of the first tensor in `inputs`, or as arrays if there is none."""
     first = next(filter(is_tensor, inputs), None)
     if first is None:
         return list(map(to_numpy, values))
@@ -60,5 +60,6 @@ def copied(leaf: Any) -> Any:
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """Returns a nested value with `change` applied to each of its tensors and arrays."""
     leaves, structure = flatten(value, arrays=True)
     return unflatten(structure, list(map(change, leaves)))

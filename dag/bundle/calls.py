@@ -1,4 +1,4 @@
-"""A call of the model as a flat list of tensors, checked against what the bundle can honour."""
+"""Turns a call of the model into a flat list of tensors and back, and checks that the bundle can answer it."""
 
 from __future__ import annotations
 
@@ -21,15 +21,16 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def by_parameter(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a call's arguments by the names of the forward method's parameters."""
     known = signature.positional
     named = {known[i] if i < len(known) else f"args[{i}]": value for i, value in enumerate(args)}
     for name in kwargs.keys() & named.keys():
-        raise BadInput(f"The argument {name!r} was given twice.")
+        raise BadInput(f"The argument {name!r} was given twice. Pass it by position or by name.")
     return {**named, **kwargs}
 
 
 def _ordered_like(value: Any, node: Structure) -> Any:
-    """`value` with its plain dicts in the example's order, and its lists and tuples of the example's kind."""
+    """Returns `value` with its plain dicts in the example's order, and its lists and tuples of the example's type."""
     if not isinstance(node, dict) or "type" in node:
         return value
     kind, items = node.get("kind"), node.get("items", ())
@@ -41,7 +42,7 @@ def _ordered_like(value: Any, node: Structure) -> Any:
 
 
 def bind(manifest: Manifest, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """The tensors of a call that the captured graph answers exactly as the model would."""
+    """Returns a call's tensors. Raises BadInput unless the captured graph answers that call as the model would."""
     signature = manifest.signature
     named = as_prepared(manifest, by_parameter(signature, args, kwargs))
     leaves, structure = flatten(_ordered_like(named, signature.arguments), arrays=True)
@@ -58,13 +59,13 @@ def bind(manifest: Manifest, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 
 def unbind(signature: Signature, leaves: Sequence[Any]) -> Arguments:
-    """The arguments that `leaves` stand for, passed as the example passed them."""
+    """Returns the call that has these tensors, with its arguments passed as the example passed them."""
     named = list(unflatten(signature.arguments, leaves).items())
     return tuple(value for _, value in named[: signature.by_position]), dict(named[signature.by_position :])
 
 
 def as_example_takes(manifest: Manifest, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
-    """A file's arrays, nested and typed as the example's were. A file can say neither "a list" nor "bfloat16"."""
+    """Gives a file's arrays the example's nesting, ranks and dtypes. A file cannot say "a list" or "bfloat16"."""
     signature, infos = manifest.signature, manifest.inputs
     given = dict(zip(signature.names, args, strict=False)) | dict(kwargs)
     if len(args) + len(kwargs) != len(given):
@@ -79,19 +80,20 @@ def as_example_takes(manifest: Manifest, args: Sequence[Any], kwargs: Mapping[st
 
 
 def _with_rank(leaf: np.ndarray, info: ValueInfo, inputs: int) -> np.ndarray:
-    """With a batch axis of one added or removed. A free batch may be named after any of the model's `inputs`."""
+    """Adds or removes a batch axis of one, so that `leaf` has the rank of `info`. The model has `inputs` tensors."""
     if leaf.ndim == len(info.shape) + 1 and len(leaf) == 1:  # detectors take images with no batch axis
         return leaf[0, ...]
-    batches = [1, *(["dim", index, 0] for index in range(inputs))]
+    batches = [1, *(["dim", index, 0] for index in range(inputs))]  # a free batch may follow any input's
     return leaf[None] if leaf.ndim == len(info.shape) - 1 and info.shape[0] in batches else leaf
 
 
 def photo_arguments(manifest: Manifest, image: Image.Image) -> Arguments:
+    """Returns the call that gives the model this photo, preprocessed."""
     return as_example_takes(manifest, (preprocessed(needed(manifest.preprocess), image),), {})
 
 
 def _cast(leaf: np.ndarray, dtype: str) -> Any:
-    """NumPy's default float64, and int32 from Windows; never integers for floats, which may be raw pixels."""
+    """Casts floats to the model's float type, and integers to int64. Integers never become floats: they may be pixels."""
     if leaf.dtype.kind == "f" and dtype == "bfloat16":
         return Tagged(from_float32(leaf.astype(np.float32), dtype), dtype)
     fits = dtype in FLOATS if leaf.dtype.kind == "f" else dtype == "int64" and leaf.dtype.kind in "biu"
@@ -99,9 +101,12 @@ def _cast(leaf: np.ndarray, dtype: str) -> Any:
 
 
 def check_shapes(manifest: Manifest, shapes: Shapes) -> None:
+    """Raises BadInput unless the captured graph holds for inputs of these shapes."""
     names, infos = manifest.signature.names, manifest.inputs
     if len(shapes) != len(infos):
-        raise BadInput(f"The model takes {len(infos)} input tensors, not {len(shapes)}.")
+        raise BadInput(
+            f"The model takes {len(infos)} input tensors, not {len(shapes)}. Pass them as the example did."
+        )
     ranks_match = all(len(shape) == len(info.shape) for shape, info in zip(shapes, infos, strict=True))
     for index, (shape, info) in enumerate(zip(shapes, infos, strict=True)):
         if len(shape) != len(info.shape) or (ranks_match and not has_shape(info, shape, shapes)):
@@ -119,7 +124,7 @@ def check_shapes(manifest: Manifest, shapes: Shapes) -> None:
 
 
 def _check_length(manifest: Manifest, shapes: Shapes) -> None:
-    """Says so if the first input is a row of tokens, and only its length is at fault."""
+    """Raises an error that gives the longest text, if the first input is tokens and only its length is at fault."""
     if manifest.inputs[0].dtype not in ("int64", "int32") or len(shapes[0]) != 2:
         return
 
@@ -145,6 +150,7 @@ def has_shape(info: ValueInfo, shape: Sequence[int], shapes: Shapes) -> bool:
 
 
 def describe_input(manifest: Manifest, index: int) -> str:
+    """Returns an input's dtype and shape as text, such as `float32 (any, 3, 224, 224)`."""
     info = manifest.inputs[index]
     sizes = [
         "any" if size in (None, ["dim", index, axis]) else describe(size, manifest.signature.names)

@@ -1,4 +1,4 @@
-"""The last operator of an output that says what its values are. Names are torch's or ONNX's."""
+"""Follows the operators that lead to an output, to tell logits from probabilities. Names are torch's or ONNX's."""
 
 from __future__ import annotations
 
@@ -22,10 +22,13 @@ _KEEP_LOGITS = ("add", "radd", "sub", "mul", "rmul", "div", "truediv")  # a bias
 
 
 class Ending(NamedTuple):
+    """The last operator that changed what a tensor's values mean, such as a softmax."""
+
     operator: str = ""
     layer: str = ""  # the name of the last weight or layer on the way
 
     def then(self, operator: str) -> Ending:
+        """Returns the ending of the tensor that `operator` makes from this one."""
         name = operator.lower().removeprefix("special_").replace("_", "")
         if name in _NEUTRAL or (self.operator == LINEAR and name in _KEEP_LOGITS):
             return self

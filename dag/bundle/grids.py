@@ -1,4 +1,4 @@
-"""Recognising YOLO's output, which has no names to go by. What cannot be read for certain is refused."""
+"""Recognises YOLO's output by its shape and values, since it has no names. What is not certain is refused."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _EXTRAS = "has more than scores after each box, such as a mask's weights, keypoi
 
 
 class _UnknownHead(Exception):
-    """Its message continues a sentence that starts with the output's name."""
+    """An output that cannot be read as boxes. The message continues a sentence that starts with the output's name."""
 
 
 def grid_meaning(
@@ -29,9 +29,9 @@ def grid_meaning(
     is_named: bool,
     head_classes: int | None = None,
 ) -> Meaning | None:
-    """Reads the first output as a grid of cells, or as an end-to-end head's list of boxes.
+    """Reads the first output as a grid of cells, or as an end-to-end head's list of boxes. Returns None for neither.
 
-    Unless the task `is_named`, the output must look like YOLO's, and one that cannot be read is left as tensors.
+    `is_named` says that the user asked for detection. An unreadable head is then an error, and otherwise a warning.
     """
     name, values = next(iter(outputs.items()), ("", np.zeros(0)))
     if values.ndim != 3 or values.dtype.kind != "f" or len(input_shape) != 4 or not values.size:
@@ -57,18 +57,20 @@ def grid_meaning(
         logging.getLogger("cutline").warning("%s", cause)
         return None
     if labels and meaning.classes not in (None, len(labels)):
-        raise BadOption(f"There are {len(labels)} labels, but the model scores {meaning.classes} classes.")
+        raise BadOption(
+            f"There are {len(labels)} labels, but the model scores {meaning.classes} classes. Name each once."
+        )
     return meaning.model_copy(update={"output": name, "labels": labels or None})
 
 
 def anchors_in(count: int, size: Sequence[int]) -> int | None:
-    """How many boxes each cell has, if `count` boxes fill YOLO's usual grids for an input of this size."""
+    """Returns how many boxes each cell has, if `count` boxes fill YOLO's usual grids for an input of this size."""
     cells = [sum(math.ceil(size[0] / s) * math.ceil(size[1] / s) for s in strides) for strides in _STRIDES]
     return next((anchors for anchors in (1, 3) if count / anchors in cells), None)
 
 
 def _has_cells_last(shape: Sequence[int], size: Sequence[int]) -> bool:
-    """The cells lie along the axis that fits the usual grids, or else along the longer one."""
+    """Whether the cells lie along the last axis. Theirs is the axis that fits the usual grids, or else the longer."""
     first, last = ((anchors_in(count, size) is not None, count) for count in shape)
     return last > first
 
@@ -78,7 +80,7 @@ def _are_shares(values: np.ndarray) -> bool:
 
 
 def _are_pixels(rows: np.ndarray) -> bool:
-    """Shares of the input's sides, and offsets that are not decoded yet, stay below the size of one cell."""
+    """Whether the boxes are in pixels. Shares of the input's sides and raw offsets stay below the size of a cell."""
     return bool(rows[:, :4].max() > _STRIDES[0][0])
 
 
@@ -89,7 +91,7 @@ def _are_corners(rows: np.ndarray, share: float = 0.5) -> bool:
 
 
 def _is_list(rows: np.ndarray, size: Sequence[int]) -> bool:
-    """Whether each row has a score and then a class's index. Where a grid could look so too, the best must be first."""
+    """Whether each row is a final box, with a score and a class's index. If it may be a grid, the rows must be ranked."""
     if rows.shape[1] < _LIST_WIDTH or not _are_shares(scores := rows[:, 4]):
         return False
     has_indices = (rows[:, 5] == np.abs(rows[:, 5].round())).all()
@@ -99,7 +101,7 @@ def _is_list(rows: np.ndarray, size: Sequence[int]) -> bool:
 
 
 def _list_meaning(rows: np.ndarray, labels: list[str] | None, classes: int | None) -> Meaning:
-    """YOLO lists corners in pixels, and RT-DETR centres and sides in shares of the input."""
+    """Describes a list of boxes. YOLO lists corners in pixels, and RT-DETR centres and sides in shares of the input."""
     if rows.shape[1] > _LIST_WIDTH:
         raise _UnknownHead(_EXTRAS)
     if not rows[:, :4].any():
@@ -109,7 +111,7 @@ def _list_meaning(rows: np.ndarray, labels: list[str] | None, classes: int | Non
         raise _UnknownHead("lists neither corners in pixels, nor centres and sides in shares of the input")
     if labels and not classes and (highest := int(rows[:, 5].max())) >= len(labels):
         raise BadOption(
-            f"There are {len(labels)} labels, but the model scores {highest + 1} classes or more."
+            f"There are {len(labels)} labels, but the model scores {highest + 1} classes or more. Name each once."
         )
     grid = Grid(objectness=False, cells_last=False, end_to_end=True, relative=is_relative)
     return Meaning(task="detection", scoring="sigmoid", scored=True, classes=classes, grid=grid)
@@ -118,7 +120,7 @@ def _list_meaning(rows: np.ndarray, labels: list[str] | None, classes: int | Non
 def _cells_meaning(
     cells: np.ndarray, cells_last: bool, size: Sequence[int], labels: list[str] | None, stated: int | None
 ) -> Meaning:
-    """The layout says whether there is an objectness, so that a wrong number of labels cannot change it."""
+    """Describes a grid. Where the layout shows an objectness, a wrong number of labels cannot change that."""
     scores, anchors = cells[:, 4:], anchors_in(len(cells), size)
     if not _are_pixels(cells):
         raise _UnknownHead("has boxes that are not in the input's pixels")
@@ -140,7 +142,7 @@ def _cells_meaning(
 
 
 def _has_objectness(scores: np.ndarray, labels: list[str] | None, stated: int | None) -> bool:
-    """One row for each cell is YOLOX's layout, which has an objectness, and a transposed v8's, which has none."""
+    """Tells YOLOX's grid, which has an objectness, from a transposed v8's, which has the same layout and has none."""
     width, sure = scores.shape[1], scores > 0.5
     if width == 1 or (stated and stated <= width):
         return (stated or 1) < width
@@ -152,7 +154,7 @@ def _has_objectness(scores: np.ndarray, labels: list[str] | None, stated: int | 
 
 
 def as_trained(preprocess: Preprocess | None, grid: Grid) -> Preprocess | None:
-    """YOLO's photo keeps its shape in a grey frame, and RT-DETR's is stretched. One that says how to resize is kept."""
+    """Adds the resize that the detector was trained with, unless one is set: a grey frame, or RT-DETR's stretch."""
     if not preprocess or preprocess.resize or preprocess.aspect:
         return preprocess
     if "interpolation" in preprocess.model_fields_set:

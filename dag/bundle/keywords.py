@@ -1,4 +1,4 @@
-"""A call whose keywords differ from the example's, in ways that `prepare` found to change nothing."""
+"""Accepts a call whose keywords differ from the example's, where `prepare` found that they change nothing."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from shared.errors import BadInput
 
 
 def _changes_nothing(signature: Signature, name: str, value: Any) -> bool:
-    """Whether passing it is as good as leaving it out."""
+    """Whether passing `value` for this keyword gives the same answer as leaving the keyword out."""
     if is_tensor(value) or isinstance(value, np.ndarray):
         neutral = signature.neutrals.get(name)
         return neutral is not None and (neutral.value is None or bool((value == neutral.value).all()))
@@ -25,7 +25,7 @@ def _changes_nothing(signature: Signature, name: str, value: Any) -> bool:
 
 
 def _in_place_of(manifest: Manifest, name: str, prepared: Any, named: Mapping[str, Any]) -> Any:
-    """What the example's argument must be for a call that leaves it out."""
+    """Returns the value to pass for an argument that the example had and this call leaves out."""
     signature = manifest.signature
     if prepared in signature.defaults.get(name, ()):
         return unflatten(prepared, [])
@@ -41,7 +41,7 @@ def _in_place_of(manifest: Manifest, name: str, prepared: Any, named: Mapping[st
 
 
 def as_prepared(manifest: Manifest, named: dict[str, Any]) -> dict[str, Any]:
-    """The same call with the example's arguments, or an error that names one that would change the answer."""
+    """Returns the call with exactly the example's keywords. Raises BadInput for one that may change the answer."""
     signature = manifest.signature
     expected = dict(zip(signature.arguments["keys"], signature.arguments["items"], strict=True))
     for name, value in named.items():

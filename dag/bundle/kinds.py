@@ -1,4 +1,4 @@
-"""What differs between a captured model and a replayed one, for code that should not ask which it has."""
+"""Keeps the differences between captured and replayed models in one place."""
 
 from __future__ import annotations
 

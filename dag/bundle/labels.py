@@ -1,4 +1,4 @@
-"""The names of a model's classes, as a list by index."""
+"""Turns the names of a model's classes into a list by index."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def _is_index(value: Any) -> bool:
 
 
 def by_index(labels: Labels) -> list[str]:
-    """From a list, `{index: name}` or `{name: index}`. An index that has no name is its own."""
+    """Returns the names from a list, `{index: name}` or `{name: index}`. A class with no name is called by its index."""
     if isinstance(labels, str | bytes | os.PathLike | Set) and not isinstance(labels, type({}.keys())):
         raise BadOption(f"labels is a list of names or a dict, not a {type(labels).__name__}.")
     if not isinstance(labels, Mapping):
@@ -33,7 +33,7 @@ def by_index(labels: Labels) -> list[str]:
     for index, name in pairs:
         if not (_is_index(index) and 0 <= int(index) < _MOST_CLASSES):
             raise BadOption(
-                f"Each of the {len(pairs)} labels needs an index from 0 up, and {index!r} is none."
+                f"Each of the {len(pairs)} labels needs an index from 0 up, and {index!r} is none. Correct that entry."
             )
         if int(index) in names:
             raise BadOption(
@@ -45,7 +45,7 @@ def by_index(labels: Labels) -> list[str]:
 
 
 def published(config: Mapping[str, Any], count: int) -> list[str] | None:
-    """A Hugging Face model's own names for the indices below `count`, unless they are placeholders."""
+    """Returns a Hugging Face model's names for its first `count` classes, or None if they are placeholders."""
     names = {int(index): name for index, name in (config.get("id2label") or {}).items()}
     if all(name == f"LABEL_{index}" for index, name in names.items()):
         return None

@@ -1,4 +1,4 @@
-"""`manifest.json`: everything about a bundle except its edges and its weights."""
+"""The schema of `manifest.json`, which holds everything about a bundle except its edges and its weights."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ Task = Literal["classification", "multi-label", "detection", "segmentation", "em
 
 
 class ValueInfo(BaseModel):
+    """What is known of one output of one node."""
+
     dtype: str | None = None  # None for a Python number
     shape: list[Any] = []  # size expressions; None where a size depends on the data
     size_bytes: int = 0  # this and `packed_bytes` are for the example
@@ -38,7 +40,7 @@ class ValueInfo(BaseModel):
 
     @property
     def leaked(self) -> list[str]:
-        """The inputs that it does not hide."""
+        """The names of the inputs that can be rebuilt from this value."""
         return [name for name, share in (self.leaks or {}).items() if share > _MOST_LEAKED]
 
 
@@ -57,6 +59,8 @@ class Neutral(BaseModel):
 
 
 class Signature(BaseModel):
+    """How the model is called, and how its result is nested."""
+
     names: list[str]  # of the input tensors
     positional: list[str]  # the forward method's parameters, so that either way of passing one works
     arguments: Any  # the structure of the call, by parameter
@@ -69,12 +73,12 @@ class Signature(BaseModel):
     neutrals: dict[str, Neutral] = {}
 
     def identity(self) -> dict[str, Any]:
-        """Without what only describes the model further, so that its fingerprint is the same in every release."""
+        """Returns the fields that go into the fingerprint. Later additions are left out, so that it never changes."""
         return self.model_dump(exclude={"outputs", "defaults", "neutrals"})
 
 
 class Outline(BaseModel):
-    """What code around the model may read from it, for a module that stands in for it."""
+    """The attributes that code around a model may read from it. A module that stands in for the model has them too."""
 
     class_name: str = "Model"
     main_input: str = "input"
@@ -109,6 +113,7 @@ class Meaning(BaseModel):
     max_tokens: int | None = None  # the publisher embeds no more of a text
 
     def label(self, index: int) -> str:
+        """Returns the name of a class, or its index as text if it has none."""
         return self.labels[index] if self.labels and 0 <= index < len(self.labels) else str(index)
 
     def __str__(self) -> str:
@@ -122,6 +127,8 @@ class ReplayCut(BaseModel):
 
 
 class Replay(BaseModel):
+    """How to split a model that could not be captured."""
+
     reason: str  # why the model could not be captured
     units: list[str]  # the modules whose calls are traced
     cuts: dict[str, ReplayCut]
@@ -162,7 +169,7 @@ class Manifest(BaseModel):
 
     @property
     def is_measured(self) -> bool:
-        """Whether `leaks` was measured, which Cutline 0.2 and earlier did not do."""
+        """Whether every value has its `leaks`. Cutline 0.2 and earlier did not measure them."""
         return all(info.leaks is not None for node in self.nodes.values() for info in node.outputs)
 
     @property

@@ -1,6 +1,6 @@
-"""Reading a manifest of format 1, which has `aspect` and `labels` at its top, and does not say what the answer means.
+"""Brings the manifest of an older bundle up to date as it is opened. The folder is never changed.
 
-A YOLO head that a manifest of format 2 describes is checked here too.
+Format 1 has `aspect` and `labels` at its top and no `meaning`. Early format 2 took every YOLO head for a grid.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class StoredBundle(Protocol):
 
 
 def upgraded(fields: dict[str, Any]) -> dict[str, Any]:
-    """`complete` finishes it, from the bundle's other files."""
+    """Moves the fields of a format 1 manifest to their places in today's. `migrate` then fills in the meaning."""
     preprocess = fields.get("preprocess") and {"aspect": fields.get("aspect")} | fields["preprocess"]
     return fields | {
         "format_version": FORMAT_VERSION,
@@ -96,7 +96,9 @@ def _head_meaning(bundle: StoredBundle) -> Meaning:
     _, rows, width, *_ = outputs[stored.output or ""].shape
     anchors = anchors_in(rows, shapes[0][2:])
     if bundle.example_outputs() is not None:
-        stated = stored.classes if anchors == 1 and width != 6 else None  # values leave that layout open
+        stated = (
+            stored.classes if anchors == 1 and width != 6 else None
+        )  # the values cannot settle that layout
         return grid_meaning(outputs, shapes[0], stored.labels, True, stated) or stored
     # The result was too large to keep, so only its shape tells, and of a replayed model not even that.
     if width == 6 and not anchors:
@@ -109,7 +111,7 @@ def _head_meaning(bundle: StoredBundle) -> Meaning:
 
 
 def _outputs(bundle: StoredBundle, shapes: list[Any]) -> dict[str, np.ndarray]:
-    """A result that was too large to keep is zeros here. Of a replayed model's, not even the shape is known."""
+    """Returns the stored example's outputs by name. Zeros stand in for a result that was too large to store."""
     names, stored = leaf_names(bundle.manifest.signature.result), bundle.example_outputs()
     if not bundle.manifest.replay:
         infos = {name: bundle.info(bundle.graph.outputs[index]) for index, name in names.items()}
@@ -136,7 +138,7 @@ def _plain(leaf: Any) -> np.ndarray:
 
 
 def _endings(bundle: StoredBundle) -> dict[str, Ending]:
-    """From the ONNX graph. Without that, only a last layer's name can tell."""
+    """Finds each output's last operators in the ONNX graph, or without that graph, from the last layer's name."""
     names, graph = leaf_names(bundle.manifest.signature.result), bundle.graph
     if not bundle.has(ONNX):
         last = graph.layers[-1] if graph.layers else ""

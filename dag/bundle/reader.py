@@ -1,4 +1,4 @@
-"""An open bundle. Files are checked against the manifest before their first use."""
+"""Opens a bundle, and checks each of its files against the manifest before the first use."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def file_sha256(path: Path) -> str:
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:
-    """A copy that keeps the time of the last write still moves that of the last change."""
+    """Returns what changes when a file is written or replaced. It has ctime, since a copy may keep its mtime."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
@@ -44,7 +44,7 @@ def _damaged(folder: Path, why: str) -> BadBundle:
 
 
 def _parse_manifest(data: bytes, folder: Path) -> tuple[Manifest, bool]:
-    """The manifest, and whether it was stored in an earlier format."""
+    """Returns the manifest, and whether it was stored in an earlier format."""
     try:
         fields = json.loads(data)
         if fields["format_version"] > FORMAT_VERSION:
@@ -63,7 +63,7 @@ def _parse_manifest(data: bytes, folder: Path) -> tuple[Manifest, bool]:
 
 
 class Bundle:
-    """A prepared model in a folder."""
+    """A prepared model in a folder. It has a `name` and a `folder`, and can be used as a path."""
 
     def __init__(self, folder: Path, name: str | None = None) -> None:
         self.folder = self._files = folder.resolve()
@@ -95,6 +95,7 @@ class Bundle:
 
     @property
     def fingerprint(self) -> str:
+        """The digest of the model's graph and weights, which names this version of it."""
         return self.manifest.fingerprint
 
     @cached_property
@@ -103,7 +104,7 @@ class Bundle:
 
     @cached_property
     def architecture(self) -> str:
-        """Equal for bundles that differ only in their weights' values, and so take the same time to run."""
+        """A digest that is equal for bundles that differ only in their weights' values, and so run equally fast."""
         example_bytes = [self.info(value).size_bytes for value in self.inputs]
         nodes = {
             name: (node.weight_bytes, [(one.dtype, one.shape) for one in node.outputs])
@@ -113,7 +114,7 @@ class Bundle:
 
     @property
     def cuts(self) -> list[str]:
-        """Cut names in order, `input` first and `output` last."""
+        """The names of the cuts in order, with `input` first and `output` last."""
         return cut_names(self.graph)
 
     @cached_property
@@ -127,20 +128,21 @@ class Bundle:
         return self.manifest.preprocess is not None and len(self.inputs) == 1 and not is_returned
 
     def cut(self, spec: str | Mapping[str, int]) -> Cut:
+        """Returns the cut that a name or a layer map stands for, or raises UnknownCut."""
         return self._named_cut(spec) if isinstance(spec, str) else resolve_cut(self.graph, spec)
 
     def info(self, value: Value) -> ValueInfo:
         return self.manifest.nodes[value[0]].outputs[value[1]]
 
     def by_row(self, values: Iterable[Value]) -> bool:
-        """Whether each row of these depends on that row of the inputs alone."""
+        """Whether each row of these values depends only on the same row of the inputs."""
         return all(self.info(value).rowwise for value in (*self.inputs, *values))
 
     def layer_files(self, nodes: Iterable[str]) -> list[str]:
         return [file for node in nodes if (file := self.manifest.nodes[node].file)]
 
     def read(self, file: str) -> bytes:
-        """The checked bytes of a file that the manifest lists. A mapping of it would show later writes."""
+        """Returns the checked bytes of a file that the manifest lists. They are a copy, so later writes do not show."""
         try:
             with (self._files / file).open("rb") as source:
                 data, identity = source.read(), _identity(os.fstat(source.fileno()))
@@ -150,7 +152,7 @@ class Bundle:
         return data
 
     def path(self, file: str) -> Path:
-        """The path of such a file, which matched its checksum just now."""
+        """Checks a file that the manifest lists against its checksum, and returns its path."""
         path = self._files / file
         try:
             self._verify(file, _identity(path.stat()), partial(file_sha256, path))
@@ -167,28 +169,28 @@ class Bundle:
             self._verified[file] = identity
 
     def has(self, file: str) -> bool:
-        """Whether it can be read without a download."""
+        """Whether the file can be read without a download."""
         return file in self.manifest.files
 
     def fetch(self, files: Iterable[str]) -> None:
-        """Make sure that these can be read without waiting."""
+        """Makes sure that these files can be read without waiting."""
         for file in files:
             self.path(file)
 
     def derived(self, name: str, make: Callable[[], bytes]) -> bytes:
-        """Something that is slow to make from the bundle, which a device keeps for its next start."""
+        """Returns `make()`, which is slow. A device's bundle keeps the result under `name` for its next start."""
         return make()
 
     def trust(self, file: str) -> None:
-        """Record that the caller has just checked or written `file`. That holds until the file changes."""
+        """Records that the caller has just checked or written `file`, so that it is not hashed until it changes."""
         self._verified[file] = _identity((self._files / file).stat())
 
     def example_inputs(self) -> list[Any]:
-        """The stored example's inputs, as arrays. They have the real example's shapes, and not its values."""
+        """Returns the stored example's inputs as arrays. They have the real example's shapes, and made-up values."""
         return codecs.decode(self._example["inputs"])
 
     def example_outputs(self) -> list[Any] | None:
-        """The arrays that the original model returned for the example, unless they were too large to keep."""
+        """Returns the model's outputs for the stored example as arrays, or None if they were too large to store."""
         records = self._example["result"]
         return None if records is None else codecs.decode(records)
 
@@ -197,6 +199,7 @@ class Bundle:
         return msgpack.unpackb(self.read(EXAMPLE))
 
     def calibration(self) -> Calibration | None:
+        """Reads the bundle's calibration, or returns None if it has none."""
         path = self.folder / CALIBRATION
         if not path.exists():
             return None
@@ -209,7 +212,7 @@ class Bundle:
         return calibration
 
     def read_fit(self, digest: str) -> bytes:
-        """The checked bytes of a file that the calibration names."""
+        """Returns the checked bytes of one of the fitted codec's files."""
         path = self.folder / FITS / digest
         with suppress(OSError):
             if hashlib.sha256(data := path.read_bytes()).hexdigest() == digest:
@@ -219,7 +222,7 @@ class Bundle:
         )
 
     def encoders(self, cut: str) -> list[Transform | None]:
-        """For each value that crosses a cut at which the codec `fitted` is calibrated."""
+        """Returns the fitted codec's encoder for each value that crosses a calibrated cut, or None where it has none."""
         if cut not in self._encoders:
             calibration = self.calibration()
             assert calibration is not None

@@ -1,4 +1,4 @@
-"""Where the weights lie in layer files, so that ONNX Runtime can use them and a device fetches tied ones once."""
+"""Finds the weights' bytes in layer files, so that ONNX Runtime can use them and a device fetches tied ones once."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _WORTH_A_REQUEST_BYTES = 2**14
 
 
 def _entries(path: Path, over_bytes: int) -> Iterator[tuple[int, int, int]]:
-    """The offset, size and CRC of each tensor's bytes in a torch file, which is an uncompressed zip."""
+    """Yields the offset, size and CRC of each larger tensor in a torch file, which is an uncompressed zip."""
     with zipfile.ZipFile(path) as archive, path.open("rb") as file:
         for entry in archive.infolist():
             if entry.file_size > over_bytes and PurePosixPath(entry.filename).parent.name == "data":
@@ -32,11 +32,12 @@ def _content(path: Path, offset: int, size_bytes: int) -> Content:
 
 
 def offsets_by_digest(path: Path, over_bytes: int) -> dict[str, int]:
+    """Maps the SHA-256 of each tensor of more than `over_bytes` to its offset in the file."""
     return {_content(path, offset, size).sha256: offset for offset, size, _ in _entries(path, over_bytes)}
 
 
 def shared_pieces(layers: Mapping[str, Path]) -> dict[str, list[Content]]:
-    """The files that hold a weight that another holds too, each parted around those weights."""
+    """Splits each file that shares a weight with another into pieces, so that the weight is a piece of its own."""
     entries = {file: list(_entries(path, _WORTH_A_REQUEST_BYTES)) for file, path in layers.items()}
     copies = Counter(entry[1:] for held in entries.values() for entry in held)
     pieces = {}

@@ -1,4 +1,4 @@
-"""Whether a new version of a model can take over an application's calls from an old one."""
+"""Checks whether a new version of a model can take over an application's calls from an old one."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from shared.errors import BadInput
 
 
 def check_successor(old: Bundle, new: Bundle, shapes: Shapes, takes_photos: bool) -> None:
-    """`shapes` are those of a recent call, if there was one."""
+    """Raises BadInput with the reason if `new` cannot replace `old`. `shapes` are those of a recent call, if any."""
     before, after = old.manifest, new.manifest
     leaves = new.kind.leaves_of(unbind(before.signature, old.example_inputs()))
     if len(shapes) == len(leaves) and new.kind.has_layers:
@@ -31,7 +31,7 @@ def check_successor(old: Bundle, new: Bundle, shapes: Shapes, takes_photos: bool
 
 
 def _check_meaning(before: Meaning, after: Meaning) -> None:
-    """An index or a score must mean what it did. Classes may be added at the end, and nameless ones may get names."""
+    """Checks that indices and scores keep their meaning. Classes may be added at the end, and may gain names."""
     if before.task and str(before) != str(after):
         raise BadInput(f"Its task is {after}, and not {before}.")
     if before.classes and after.classes and after.classes < before.classes:

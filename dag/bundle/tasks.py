@@ -1,4 +1,4 @@
-"""Deciding, once, what a model's answer means: from the user's word, the publisher's, and the model's last operators."""
+"""Decides what a model's answer means, from what the user and the publisher say and from its last operators."""
 
 from __future__ import annotations
 
@@ -47,18 +47,19 @@ class Evidence(NamedTuple):
 
 
 def task_named(name: str) -> Task:
+    """Returns the task that `name` stands for, in Cutline's or Hugging Face's spelling, or raises BadOption."""
     if task := _SPELLINGS.get(re.sub(r"[-_\s]", "", str(name).lower())):
         return task
     raise BadOption(f"There is no task {name!r}. {suggest(str(name), TASKS)}")
 
 
 def has_rows(values: Any) -> bool:
-    """Whether each sample has one flat row of them."""
+    """Whether each sample has one flat row of values, and not a map or a sequence."""
     return all(size == 1 for size in values.shape[2:])
 
 
 def decide(seen: Evidence, task: Task | None, labels: list[str] | None) -> Meaning:
-    """With `labels` None, the publisher's are taken. Raises if the outputs fit neither the task nor the labels."""
+    """Returns the meaning, or raises if the task or the labels do not fit. Labels of None mean the publisher's."""
     names = seen.outputs.keys()
     if task in (None, "detection") and (names >= _QUERIES or names >= _LISTS):
         return _detector(seen, labels)
@@ -96,7 +97,7 @@ def decide(seen: Evidence, task: Task | None, labels: list[str] | None) -> Meani
         ending = _operator(seen, output)
         if task == "multi-label" and ending in (SOFTMAX, LOG_SOFTMAX):
             raise BadOption(
-                "The model ends in a softmax, which picks one class, so it cannot be multi-label."
+                "The model ends in a softmax, which picks one class, so it cannot be multi-label. Use classification."
             )
         is_alone = task == "multi-label" or width == 1 or ending == SIGMOID
         meaning.scoring, meaning.scored = "sigmoid" if is_alone else "softmax", ending in (SOFTMAX, SIGMOID)
@@ -104,7 +105,7 @@ def decide(seen: Evidence, task: Task | None, labels: list[str] | None) -> Meani
 
 
 def _width(seen: Evidence, output: str) -> int:
-    """A model may have squeezed either axis away."""
+    """Returns how many values each sample has. The model may have squeezed away the batch's axis or the classes'."""
     shape = seen.outputs[output].shape
     if len(shape) > 1:
         return shape[1]
@@ -121,7 +122,7 @@ def _fits(task: Task, seen: Evidence, output: str) -> bool:
 
 
 def _operator(seen: Evidence, output: str) -> str:
-    """Shares that add up to one are a softmax, however the model spells it."""
+    """Returns the output's last operator. Shares that add up to one count as a softmax, however they were made."""
     values, operator = seen.outputs[output], seen.endings.get(output, Ending()).operator
     if operator in (SOFTMAX, LOG_SOFTMAX, SIGMOID, LINEAR) or values.ndim < 2 or values.shape[1] < 2:
         return operator
@@ -133,7 +134,7 @@ def _are_ones(values: np.ndarray) -> bool:
 
 
 def _likely_task(seen: Evidence, output: str, has_labels: bool) -> tuple[Task | None, bool]:
-    """The task, and whether it is only an assumption."""
+    """Returns the task that the output suggests, and whether that is only an assumption."""
     values, width, operator = seen.outputs[output], _width(seen, output), _operator(seen, output)
     layer = seen.endings.get(output, Ending()).layer.lower()
     if values.dtype.kind != "f" or not values.size or output == "start_logits":
@@ -143,7 +144,7 @@ def _likely_task(seen: Evidence, output: str, has_labels: bool) -> tuple[Task | 
     if not has_rows(values):
         if values.ndim != 4:
             return None, False
-        # A picture that is made of a picture has the input's channels, or three.
+        # A model that makes a picture, such as a denoiser, gives one channel, three, or as many as its input.
         is_picture = width in (1, 3, *seen.input_shape[1:2])
         is_map = list(values.shape[2:]) == list(seen.input_shape[2:]) and not is_picture
         is_named = width > 1 and (output in _SCORES or (values.min() >= 0 and _are_ones(values.sum(1))))
@@ -165,7 +166,7 @@ def _likely_task(seen: Evidence, output: str, has_labels: bool) -> tuple[Task | 
 
 
 def _detector(seen: Evidence, labels: list[str] | None) -> Meaning:
-    """DETR has one more score than classes, for no object. Its successors score each class by itself."""
+    """Describes a detector with named outputs. DETR has one more score, for no object, and its successors have not."""
     if "logits" not in seen.outputs:
         if classes := seen.listed_classes:
             _check_count(labels, classes)

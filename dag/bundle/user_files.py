@@ -1,4 +1,4 @@
-"""What a bundle's folder holds that `prepare` did not write, and that must outlive the bundle."""
+"""Keeps the user's own files in a bundle's folder when `prepare` replaces the bundle."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from shared.errors import BadBundle, BadOption
 
 
 def _written(folder: Path) -> dict[Path, str]:
-    """The checksums of the files that `prepare` put there, in any version of the format."""
+    """Returns the checksums of the files that `prepare` put in the folder, in any version of the format."""
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         files = json.loads((folder / MANIFEST).read_bytes())["files"]
         listed = {folder / name: info["sha256"] for name, info in files.items()}
@@ -24,7 +24,7 @@ def _written(folder: Path) -> dict[Path, str]:
 
 
 def keep_user_files(out: Path, draft: Path) -> list[str]:
-    """Gives the draft all else that `out` holds. Returns a sentence for each thing that had to change its name."""
+    """Copies the user's files from `out` into its replacement `draft`. Returns a notice for each that was renamed."""
     written, notices = _written(out), []
 
     def set_aside(source: Path, target: Path, why: str) -> Path:

@@ -1,4 +1,4 @@
-"""Writing a bundle so that the folder is either whole and verified, or as it was."""
+"""Writes a bundle so that its folder ends up either whole and verified, or as it was."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _MAX_RESULT_BYTES = 4 * 2**20  # every device with its own model downloads the e
 
 @contextmanager
 def staged(out: Path) -> Iterator[Path]:
-    """An empty folder that takes the place of `out` if the block ends well. Until then `out` is only read."""
+    """Yields an empty folder, which takes the place of `out` if the block ends well. Until then `out` is only read."""
     if out.exists() and not (out.is_dir() and (_is_bundle(out) or not any(out.iterdir()))):
         raise BadOption(f"{out} exists and is not a bundle, so it is left alone. Choose another folder.")
     out = out.resolve()
@@ -45,7 +45,7 @@ def staged(out: Path) -> Iterator[Path]:
             if working.is_relative_to(out):
                 os.chdir(working)
     except OSError as error:
-        raise BadOption(f"Cannot write {out}: {one_line(error)}.") from error
+        raise BadOption(f"Cannot write {out}: {one_line(error)}. Choose another folder.") from error
     for notice in notices:
         logging.getLogger("cutline").warning("%s", notice)
 
@@ -55,7 +55,7 @@ def _is_bundle(folder: Path) -> bool:
 
 
 def layer_file(name: str, taken: set[str]) -> str:
-    """A file name that is legal everywhere, and unique even where letter case is ignored."""
+    """Returns a layer's file name, which is legal everywhere and unique even where letter case is ignored."""
     stem = quote(name, safe="@")
     if re.match(_WINDOWS_DEVICE, stem, re.IGNORECASE):
         stem = f"_{stem}"
@@ -75,7 +75,7 @@ def write_example(folder: Path, inputs: Iterable[Any], result: Sequence[Any]) ->
 
 
 def seal(folder: Path, graph: Graph, manifest: Manifest, programs: Mapping[str, str]) -> Bundle:
-    """Write the dag and the manifest, with the checksums of whatever the folder now holds.
+    """Writes the dag and the manifest, with the checksums of whatever the folder now holds, and opens the bundle.
 
     `programs` describes what each layer computes. The fingerprint takes that in place of the files'
     bytes, so that preparing one model twice gives one fingerprint.

@@ -1,4 +1,4 @@
-"""`prepare` from end to end: capture, write, verify, and fall back to replay where capture is impossible."""
+"""Runs `prepare` from end to end: captures, writes and verifies a model, or falls back to replay."""
 
 from __future__ import annotations
 
@@ -56,6 +56,8 @@ _PHOTO_SHAPES = ((480, 640), (1001, 333))  # a model that cannot take both gets 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The options of one `prepare`."""
+
     depth: int = -1
     closed: Collection[str] = ()  # modules that stay one layer at any depth
     preprocess: Preprocess | None = None
@@ -65,17 +67,19 @@ class Recipe:
     on_step: Callable[[str], None] = lambda step: None
     outputs: Sequence[str] | None = None
     task: str | None = None
-    public_example: bool = False  # it is Cutline's own, and is stored as it is
+    public_example: bool = False  # the example is Cutline's own, so it is stored unchanged
     embedding: Mapping[str, Any] | None = None  # the publisher's pooling, as fields of `Meaning`
 
 
 class Prepared(Bundle):
-    """What `prepare` returns. Its caller has torch, so it gives the stored example as tensors too."""
+    """The bundle that `prepare` returns. It can give its stored example as tensors."""
 
     def example(self) -> list[Any]:
+        """Returns the stored example's inputs as tensors."""
         return to_tensors(self.example_inputs())
 
     def example_result(self) -> list[Any] | None:
+        """Returns the model's outputs for that example as tensors, or None if they were too large to store."""
         outputs = self.example_outputs()
         return outputs and to_tensors(outputs)
 
@@ -83,6 +87,7 @@ class Prepared(Bundle):
 def build_bundle(
     model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], out: Path, recipe: Recipe
 ) -> Prepared:
+    """Writes the model as a bundle in `out`, from one example call, and leaves the model as it was."""
     if recipe.depth < -1:
         raise BadOption(f"depth is -1 (open every module) or a number of levels, not {recipe.depth}.")
     if isinstance(model, torch.jit.ScriptModule):
@@ -122,9 +127,9 @@ def build_bundle(
 
 
 def _run_example(model: nn.Module, manifest: Manifest, example: Leaves, recipe: Recipe) -> tuple[Case, Case]:
-    """The real example and the one to store, once the model is known to give the same answer on every call.
+    """Checks that the model always gives one answer, and returns the real example and the one to store.
 
-    The manifest gets what the answer means, and what identifies the model's state.
+    It also fills in the manifest's meaning, and the digests of the model's weights, hooks and other state.
     """
     before, signature, outputs = other_state(model), manifest.signature, recipe.outputs
 
@@ -143,7 +148,8 @@ def _run_example(model: nn.Module, manifest: Manifest, example: Leaves, recipe: 
     except Exception as error:
         shapes = [tuple(leaf.shape) for leaf in example]
         raise BadInput(
-            f"The model itself fails on the example of shape {shapes}: {one_line(error)}"
+            f"The model itself fails on the example of shape {shapes}: {one_line(error).rstrip('.')}. "
+            "Give an example that it takes."
         ) from error
     check_history(model, signature, example, first)
     with preserved(model, parameters=False):
@@ -155,7 +161,9 @@ def _run_example(model: nn.Module, manifest: Manifest, example: Leaves, recipe: 
     with preserved(model, parameters=False), TensorsRead() as read:
         probes.try_model(model, signature, probes.varied(example, seed=1))
     leaves = example if recipe.public_example else made_up(model, manifest, example)
-    with read:  # the one call whose traces stay, as a model may tidy its weights as it runs
+    with (
+        read
+    ):  # this call is not undone, so the digests below see any weights that the model tidies as it runs
         stored = Case(leaves, probes.call_model(model, signature, leaves))
     manifest.weights_digest = weights_digest(model)
     manifest.hooks = hook_digests(model)
@@ -165,7 +173,7 @@ def _run_example(model: nn.Module, manifest: Manifest, example: Leaves, recipe: 
 
 
 def _attempts(model: nn.Module, manifest: Manifest, example: Leaves) -> Iterator[tuple[Leaves, list[Axis]]]:
-    """Inputs to trace, and their free axes: from the most general capture to the example's sizes alone."""
+    """Yields inputs to trace and their free axes, from the most general capture to the example's sizes alone."""
     wide = probes.widened(model, manifest.signature, example)
     batched = [[*w.shape[:1], *e.shape[1:]] for w, e in zip(wide, example, strict=True)]
     tried = []
@@ -257,7 +265,7 @@ def _stretch_photos_if_needed(manifest: Manifest, shapes: list[list[int]]) -> No
 def _add_onnx(
     bundle: Bundle, traced: Traced, lowered: Lowered, cases: list[Case], programs: dict[str, str]
 ) -> str | None:
-    """Write the ONNX graph and check it on every case. Returns the reason if it cannot be used."""
+    """Writes the ONNX graph and checks it on every case. Returns the reason if it cannot be used."""
     try:
         earlier_guards, rounds = traced.symbols.guards(), rounds_sizes(traced)
         nonempty = resize_guards(traced)

@@ -1,4 +1,4 @@
-"""Tracing a model with `torch.export` into a functional graph, and noting where hooks see its tensors."""
+"""Traces a model with `torch.export` into a functional graph, and notes where hooks see its tensors."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from dag.pytorch.modules import submodules, watching
 from shared.errors import CaptureError, CutlineError, one_line
 
 ROOT = "model"  # the traced model's name inside the wrapper
-_MAX_GUARDS = 10  # of those with a remainder in them
+_MAX_GUARDS = 10  # counting only the guards that take a remainder
 
 
 @dataclass
@@ -88,7 +88,7 @@ class _Flat(nn.Module):
 
 
 def _check_tractable(fake: Any) -> None:
-    """Shifted windows over a free height and width make guards that take sympy many minutes. Give those up early."""
+    """Gives up a trace that has many guards with remainders, as Swin's has. sympy would take many minutes on them."""
     guards = fake.fake_mode.shape_env.guards
     if len(guards) > _MAX_GUARDS and sum(map(_is_intricate, guards)) > _MAX_GUARDS:
         raise Intricate("its sizes are too intricate to leave free")
@@ -100,7 +100,7 @@ def _is_intricate(guard: Any) -> bool:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """The exporters print graphs and advice, and record stack traces, for their own developers."""
+    """Hides the graphs and advice that the exporters print, and stops them from recording stack traces."""
     # torch 2.11 has no such setting.
     before = logging.root.manager.disable, getattr(fx_config, "do_not_emit_stack_traces", False)
     logging.disable(logging.CRITICAL)
@@ -117,7 +117,7 @@ def quietly() -> Iterator[None]:
 def trace(
     model: nn.Module, signature: Signature, leaves: Sequence[torch.Tensor], free: Collection[tuple[int, int]]
 ) -> Traced:
-    """Trace a call. `free` lists the (input, axis) pairs whose size may vary if the model allows."""
+    """Traces one call. `free` lists the (input, axis) pairs whose size may vary if the model allows."""
     found: dict[str, Any] = {}
     dims = tuple({axis: Dim.AUTO for i, axis in free if i == index} for index in range(len(leaves)))
     try:
@@ -153,15 +153,15 @@ def trace(
 
 
 class Stateful(CaptureError):
-    """No way of splitting can give this model's answers."""
+    """The model's answer depends on earlier calls or on chance, so neither capture nor replay can match it."""
 
 
 class Intricate(CaptureError):
-    """Only the batch size can be left free."""
+    """Tracing with free image sizes would take too long, so only the batch size can be left free."""
 
 
 class ValueBranch(CaptureError):
-    """Fixing more sizes would not help."""
+    """The model branches on a tensor's value, so no other trace is worth trying."""
 
 
 def _user_inputs(program: ExportedProgram) -> list[fx.Node]:
@@ -170,7 +170,7 @@ def _user_inputs(program: ExportedProgram) -> list[fx.Node]:
 
 
 def _explain(error: Exception) -> CaptureError:
-    """Name the innermost module that was running, and the cause."""
+    """Returns an error that names the cause of a failed export, and the innermost module that was running."""
     where = "the model"
     for frame, line in traceback.walk_tb(error.__traceback__):
         owner = frame.f_locals.get("self")

@@ -1,4 +1,4 @@
-"""Finding the layers that a model keeps in float32 on purpose, so that a lower precision leaves them alone.
+"""Finds the layers that a model keeps in float32 on purpose, so that a lower precision leaves them alone.
 
 A trace in float32 does not show them: `.float()` changes nothing there, and neither does turning autocast off.
 So the model runs once more, and is told that autocast is on.
@@ -33,8 +33,8 @@ class _Watch(TorchFunctionMode):
 
     def __init__(self, captured_at: str | None) -> None:
         super().__init__()
-        self.own: set[str] = set()  # whose own code does
-        self.around: set[str] = set()  # and those that called them
+        self.own: set[str] = set()  # the modules whose own code does so
+        self.around: set[str] = set()  # the same, and the modules that called them
         self._paths, self._casts, self._captured_at = [""], WeakIdKeyDictionary(), captured_at
 
     def follow(self, call: ModuleCall, when: When, _: Any) -> None:

@@ -1,4 +1,4 @@
-"""Making a traced graph free of writes, so that any cut can copy its values.
+"""Removes the in-place writes from a traced graph, so that any cut can copy its values.
 
 torch's own functionalisation traces the model a second time, which is half of what `prepare` costs, and breaks
 some in-place activations into a dozen primitives. Most models only overwrite tensors that nothing else can
@@ -35,7 +35,7 @@ def functionalised(program: ExportedProgram) -> ExportedProgram:
 
 
 def _fill_from_tensors(graph: fx.Graph) -> None:
-    """`torch.full(size, tensor)` is traced through a Python number, which no ONNX slice can hold. Expand it instead."""
+    """Turns `torch.full(size, tensor)` into an expand. It is traced through a Python number, which ONNX cannot hold."""
     aten = torch.ops.aten
     for node in list(graph.nodes):
         if node.target not in (aten.full.default, aten.new_full.default):
@@ -50,7 +50,7 @@ def _fill_from_tensors(graph: fx.Graph) -> None:
 
 
 def _overwrites_unseen(node: fx.Node) -> bool:
-    """Whether the tensor is new and has no other use, and the result would have its dtype anyway."""
+    """Whether an in-place operator writes to a new tensor that nothing else uses, with operands of the same dtype."""
     target, *others = node.all_input_nodes
     return (
         bool(_MAKES_NEW_TENSOR.fullmatch(str(target.target)))

@@ -1,4 +1,4 @@
-"""Grouping a traced graph's operators into named layers."""
+"""Groups a traced graph's operators into named layers."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _COPIES = ("clone", "alias", "detach", "lift_fresh_copy", "contiguous", "detach_
 
 @dataclass(eq=False)
 class Group:
+    """The operators that make up one layer."""
+
     name: str
     call: ModuleCall  # of the module that its operators belong to
     closed: bool  # that module is not opened, so this is all of the call
@@ -57,6 +59,7 @@ class Grouping:
         self._group(self._live_nodes())
 
     def source(self, node: Any) -> Any:
+        """Returns the node that `node` is a copy of, or else `node` itself."""
         return self._source.get(node, node)
 
     def is_size(self, node: fx.Node) -> bool:
@@ -65,6 +68,7 @@ class Grouping:
         return isinstance(value, (*SYMBOLIC, int, float)) and self.traced.symbols.of(value) is not None
 
     def operands(self, node: fx.Node) -> Iterator[fx.Node]:
+        """Yields the nodes whose values `node` reads. Sizes are left out, and copies are replaced by their sources."""
         if not self.is_size(node):
             yield from (self.source(operand) for operand in node.all_input_nodes if not self.is_size(operand))
 
@@ -134,14 +138,14 @@ class Grouping:
         return self.groups[-1]
 
     def _owner(self) -> tuple[ModuleCall, bool]:
-        """The outermost closed call under way, or else the innermost open one."""
+        """Returns the outermost closed call under way, or else the innermost call, and whether that is closed."""
         for call in self._calls:
             if self._is_closed(call[0]):
                 return call, True
         return self._calls[-1], False
 
     def _unique(self, base: str) -> str:
-        """`base`, then `base@1` and so on."""
+        """Returns the first free name among `base`, `base@1` and so on, and takes it."""
         name = base
         while name in self._taken:
             self._repeats[base] += 1
@@ -151,7 +155,7 @@ class Grouping:
 
 
 def _as_written(node: fx.Node) -> str:
-    """The operator's name before functionalisation, which turns `flatten` into `view`, for one."""
+    """Returns the operator's name in the model's code. Functionalisation turns `flatten` into `view`, for one."""
     origins = [origin.target.split(".") for origin in node.meta.get("from_node", ())]
     return next((parts[1] for parts in origins if parts[0] == "aten"), op_name(node)).strip("_")
 

@@ -1,4 +1,4 @@
-"""What a model keeps between calls: refusing one whose answers depend on that, and emptying its caches for a trace."""
+"""Deals with what a model keeps between calls: refuses answers that depend on it, and empties caches for a trace."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dag.capture.probes import Leaves
 from dag.pytorch.compare import difference
 from dag.pytorch.state import holders, preserved
 
-_MUCH_LATER = 10**6  # calls
+_MUCH_LATER = 10**6  # added to the model's counters, as if that many calls had passed
 _STRICT = 0.01  # of the usual tolerance, since a slow average moves the answer only a little in a few calls
 
 
@@ -22,7 +22,7 @@ def _values(model: nn.Module) -> dict[tuple[str, Any], tuple[Any, Any]]:
 
 
 def check_history(model: nn.Module, signature: Signature, example: Leaves, answer: Any) -> None:
-    """Each input must get the same `answer` after others as it got from the model as it stands."""
+    """Raises Stateful if an input's answer changes after other inputs. `answer` is the example's first one."""
     other = probes.varied(example, seed=6)
     louder = [leaf * 3 if leaf.is_floating_point() else leaf for leaf in probes.varied(example, seed=7)]
     with preserved(model, parameters=False):

@@ -1,4 +1,4 @@
-"""Finding which keywords a call may add or leave out, and the longest text, without changing the model's answer."""
+"""Finds the keywords that a call may add or leave out without changing the answer, and the longest text."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def _without(named: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 
 def find_harmless_keywords(model: nn.Module, signature: Signature, example: Leaves, answer: Any) -> None:
-    """Fill in the signature's `defaults` and `neutrals`."""
+    """Fills in the signature's `defaults` and `neutrals`. `answer` is the model's result for the example."""
     parameters, trial = inspect.signature(model.forward).parameters, _Model(model, signature)
     named = unflatten(signature.arguments, example)
     for name, parameter in parameters.items():
@@ -102,7 +102,7 @@ def _find_neutral(
 
 
 def limit_text_length(model: nn.Module, signature: Signature, example: Leaves) -> None:
-    """A table of positions limits a text's length, which a trace does not show where the table is indexed."""
+    """Adds a guard for the longest text that the model's table of positions allows, which a trace does not show."""
     most, first = getattr(getattr(model, "config", None), "max_position_embeddings", None), example[0]
     if not isinstance(most, int) or most > _MAX_TRIED_TOKENS or first.is_floating_point() or first.ndim != 2:
         return

@@ -1,4 +1,4 @@
-"""Turning groups of traced operators into layers, a graph, and the manifest's account of each value."""
+"""Turns groups of traced operators into layers, a graph, and the manifest's account of each value."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ def _exposing_nodes(grouping: Grouping) -> set[fx.Node]:
 
 
 def _shape(node: fx.Node) -> str:
-    """As text, because comparing symbolic sizes would add guards."""
+    """Returns a node's shape as text, because comparing symbolic sizes would add guards."""
     return str(getattr(node.meta["val"], "shape", None))
 
 
@@ -115,7 +115,7 @@ def _keeps_batch(grouping: Grouping) -> bool:
 
 
 class _Program:
-    """The JSON program of one group."""
+    """Builds the JSON program of one group."""
 
     def __init__(self, grouping: Grouping, group: Group) -> None:
         self._grouping, self._group = grouping, group
@@ -178,7 +178,7 @@ class _Program:
         raise CaptureError(f"the layer {self._group.name!r} has an argument of type {type(value).__name__}")
 
     def _size(self, expression: Any) -> Any:
-        """Read from the layer's own inputs where they show it, so that most layers can be called alone."""
+        """Encodes a size. It is read from the layer's own inputs if they show it, so most layers can be called alone."""
         if not isinstance(expression, list):
             return expression
         for slot, node in enumerate(self.inputs):

@@ -1,4 +1,4 @@
-"""The example that a bundle stores. Every device downloads it, so it has none of the real example's values.
+"""Makes up the example that a bundle stores. Every device downloads it, so it has none of the real one's values.
 
 It keeps the real one's shapes and dtypes, each tensor's sign and power of two, and how well a picture compresses.
 """
@@ -21,14 +21,14 @@ from dag.pytorch.state import preserved
 from dag.pytorch.tensors import to_array
 from shared.errors import BadInput
 
-_MASKED = -1e4  # and below, in a mask that is added to scores
+_MASKED = -1e4  # a mask that is added to scores hides a place with this value or a lower one
 _MOST_SIZES = 16  # in a tensor that describes the shapes of the others
 _NOISE_STEPS = 7
 _REFUSED, _DIFFERS, _ALIKE = range(3)
 
 
 def made_up(model: nn.Module, manifest: Manifest, real: Leaves) -> list[torch.Tensor]:
-    """Inputs that the model takes. Where any do, they take the real ones' path through it, and give numbers."""
+    """Returns inputs that the model accepts. It prefers those that run the same modules as `real`, with no new NaN."""
     config, generator = manifest.outline.config or {}, torch.Generator().manual_seed(0)
     special = [n for key, n in config.items() if key.endswith(("token_id", "token_index")) and type(n) is int]
     wanted = _behaviour(model, manifest, real)
@@ -58,7 +58,7 @@ def made_up(model: nn.Module, manifest: Manifest, real: Leaves) -> list[torch.Te
 
 
 def _behaviour(model: nn.Module, manifest: Manifest, leaves: Leaves) -> Any:
-    """The modules that run, the result's structure, and whether it has a NaN. None if the model refuses."""
+    """Returns the modules that run, the result's structure and whether it has a NaN, or None if the model refuses."""
     with preserved(model, parameters=False):
         result, calls = probes.try_watched(model, manifest.signature, leaves, lambda _: None)
     tensors, structure = flatten(result)
@@ -67,13 +67,13 @@ def _behaviour(model: nn.Module, manifest: Manifest, leaves: Leaves) -> Any:
 
 
 def _holds_sizes(leaf: torch.Tensor, leaves: Leaves) -> bool:
-    """Such as the grid of a picture's patches, or the lengths of packed sequences."""
+    """Whether `leaf` looks like sizes of the other inputs, such as a grid of patches or the lengths of sequences."""
     largest = max((size for other in leaves if other is not leaf for size in other.shape), default=0)
     return not leaf.is_floating_point() and leaf.numel() <= _MOST_SIZES and bool((leaf <= largest).all())
 
 
 def _stand_ins(leaf: torch.Tensor, special: list[int], generator: torch.Generator) -> Iterator[torch.Tensor]:
-    """The most lifelike first."""
+    """Yields made-up tensors of the shape and dtype of `leaf`, with the most lifelike first."""
     values = (leaf.dequantize() if leaf.is_quantized else leaf.real if leaf.is_complex() else leaf).double()
     noise = torch.rand(leaf.shape, generator=generator, dtype=torch.float64)
     sizes = values.abs().nan_to_num(0, 0, 0)
@@ -103,7 +103,7 @@ def _stand_ins(leaf: torch.Tensor, special: list[int], generator: torch.Generato
 
 
 def _picture(leaf: torch.Tensor, low: float, high: float, generator: torch.Generator) -> torch.Tensor:
-    """Waves in 8-bit levels, with as much noise as packs to the real picture's size, for `bench` to send."""
+    """Draws waves in 8-bit levels, with enough noise to compress as the real picture does. `bench` sends them."""
 
     def packed_bytes(tensor: torch.Tensor) -> int:
         measure(info := ValueInfo(exposes_input=True), to_array(tensor))

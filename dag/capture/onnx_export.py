@@ -1,4 +1,4 @@
-"""Exporting the traced graph to ONNX once, in a form that can be sliced at any cut.
+"""Exports the traced graph to ONNX once, in a form that can be sliced at any cut.
 
 Every layer's output is a named value, and the ONNX optimiser is left off: slicing after it fails.
 """
@@ -35,7 +35,7 @@ _INLINE_BYTES = 256  # ONNX Runtime's shape inference needs small constants in t
 
 
 def write_onnx(bundle: Bundle, traced: Traced, lowered: Lowered) -> None:
-    """Changes `traced`, which is of no further use."""
+    """Writes the bundle's `graph.onnx`. It changes `traced`, which cannot be used afterwards."""
     _check_suitable(bundle, traced)
     nodes = lowered.traced_nodes
     values = [(layer, index) for layer in nodes if layer != INPUT for index in range(len(nodes[layer]))]
@@ -71,7 +71,7 @@ def _check_suitable(bundle: Bundle, traced: Traced) -> None:
 
 
 def export_values(traced: Traced, outputs: list[torch.fx.Node]) -> ir.Model:
-    """A graph whose outputs are these values, which the rewrites keep."""
+    """Exports and rewrites a graph whose outputs are these nodes' values."""
     program = traced.program
     program.graph.output_node().args = (tuple(outputs),)
     program.graph.eliminate_dead_code()
@@ -101,7 +101,7 @@ def export_values(traced: Traced, outputs: list[torch.fx.Node]) -> ir.Model:
 
 
 def _feed_shapes(graph: ir.Graph, bundle: Bundle, named: dict[Value, ir.Value]) -> dict[ir.Value, list[Any]]:
-    """Replace each look at a layer's shape, which may be on the other side of a cut, by a graph input."""
+    """Makes each read of a layer's shape a graph input, since that layer may be across a cut. Returns those inputs."""
     fed: dict[str, ir.Value] = {}
     for value, tensor in named.items():
         for node in tensor.consumers():
@@ -130,7 +130,7 @@ def _operands(node: ir.Node) -> Iterator[ir.Value]:
 def _assign_layers(
     graph: ir.Graph, bundle: Bundle, named: dict[Value, ir.Value], sizes: set[ir.Value]
 ) -> dict[ir.Value, list[str]]:
-    """Name each ONNX node after its layer, and drop the rest. Returns the layers that use each weight.
+    """Names each ONNX node after its layer, and drops the rest. Returns the layers that use each weight.
 
     A layer that reaches back past its own arguments could not be sliced, so that is an error.
     """
@@ -166,6 +166,7 @@ def _assign_layers(
 def _point_at_layer_files(
     graph: ir.Graph, bundle: Bundle, users: dict[ir.Value, list[str]]
 ) -> dict[str, dict[str, int]]:
+    """Replaces large weights by their places in the layer files. Returns each one's offset in each layer's file."""
     homes: dict[str, dict[str, int]] = {}
     offsets = cache(lambda layer: offsets_by_digest(bundle.path(*bundle.layer_files([layer])), _INLINE_BYTES))
     for name, weight in list(graph.initializers.items()):

@@ -1,4 +1,4 @@
-"""What in a trace keeps a model off ONNX Runtime, or limits the sizes that it gets."""
+"""Finds what in a trace keeps a model off ONNX Runtime, or limits the sizes that it may run there."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _EXACT_FRACTIONS = (0.125, 0.25, 0.5, 1.5)
 
 
 def node_key(node: fx.Node) -> tuple[str, str] | None:
-    """None unless it makes a tensor of the model's."""
+    """Returns a node's entry in the list of trusted operators, or None if it makes none of the model's tensors."""
     made = list(tensors_in(node.meta.get("val")))
     if not made or not private.is_operator(node.target) or str(node.target).startswith("cutline."):
         return None
@@ -26,7 +26,7 @@ def node_key(node: fx.Node) -> tuple[str, str] | None:
 
 
 def _varying(traced: Traced) -> Iterator[fx.Node]:
-    """The others give the same on every call, so checking them once is proof."""
+    """Yields the nodes that depend on the inputs. The others never change, so one check of them is enough."""
     found = set(traced.inputs)
     for node in traced.program.graph.nodes:
         if found.intersection(node.all_input_nodes):
@@ -35,12 +35,13 @@ def _varying(traced: Traced) -> Iterator[fx.Node]:
 
 
 def untrusted(traced: Traced) -> str | None:
+    """Returns why the first untrusted operator that the inputs reach is refused, or None if there is none."""
     keys = filter(None, map(node_key, _varying(traced)))
     return next(filter(None, map(objection, keys)), None)
 
 
 def resize_guards(traced: Traced) -> list[Expression]:
-    """torch refuses to shrink an image to nothing."""
+    """Returns guards that no resized image is empty, since torch refuses to shrink an image to nothing."""
     resized = (node.meta["val"] for node in _varying(traced) if "upsample" in str(node.target))
     sizes = (traced.symbols.of(size) for image in resized for size in image.shape[2:])
     return [[">", size, 0] for size in sizes if isinstance(size, list)]

@@ -1,4 +1,4 @@
-"""Local changes to the exporter's ONNX, where it is wrong, cannot be sliced, or keeps ONNX Runtime from fusing."""
+"""Rewrites patterns in the exporter's ONNX that are wrong, cannot be sliced, or keep ONNX Runtime from fusing."""
 
 from __future__ import annotations
 
@@ -39,32 +39,32 @@ def _insert(before: Any, op_type: str, *operands: ir.Value | None, **attributes:
 
 
 def _source(node: ir.Node | None, position: int, op_type: str) -> ir.Node | None:
-    """The node that makes one of `node`'s operands, if it is an `op_type`."""
+    """Returns the node that makes one of `node`'s operands, if that is an `op_type`."""
     operand = node.inputs[position] if node is not None and position < len(node.inputs) else None
     maker = operand.producer() if operand is not None else None
     return maker if maker is not None and maker.op_type == op_type else None
 
 
 def _operator_of(node: ir.Node | None) -> str:
-    """The exporter's note of the torch call that `node` is a part of."""
+    """Returns the exporter's note of the torch call that `node` is a part of."""
     return node.metadata_props.get("pkg.torch.onnx.fx_node", "") if node is not None else ""
 
 
 def _plain_cast(node: ir.Node) -> None:
-    """CastLike ties a constant to an activation, which stops batch norm from fusing and spoils slices."""
+    """Turns CastLike into Cast. It ties a constant to an activation, which spoils slices and batch norm's fusing."""
     like = node.inputs[1]
     if like is not None and like.dtype is not None:
         become(node, "Cast", node.inputs[0], to=int(like.dtype))
 
 
 def _drop_made_up_bias(node: ir.Node) -> None:
-    """The exporter expands a zero into a bias for a convolution that has none, and in 3D gets its shape wrong."""
+    """Removes the bias of zeros that the exporter gives a convolution with none. In 3D its shape is wrong."""
     if _source(node, 2, "Expand") is not None:
         node.resize_inputs(2)
 
 
 def _exact_integer_sum(node: ir.Node) -> None:
-    """ONNX Runtime adds int64 up as float64, so the high and the low bits are added apart."""
+    """Adds up the high and the low bits of int64 values apart, since ONNX Runtime sums them as float64."""
     values, *axes = node.inputs
     if values is None or ir.DataType.INT64 not in (values.dtype, node.outputs[0].dtype):
         return
@@ -77,7 +77,7 @@ def _exact_integer_sum(node: ir.Node) -> None:
 
 
 def _fusable_gelu(node: ir.Node) -> None:
-    """ONNX Runtime knows GELU as (x * (erf + 1)) * 0.5, and the exporter writes x * (0.5 * (erf + 1))."""
+    """Reorders the exporter's GELU, x * (0.5 * (erf + 1)), into (x * (erf + 1)) * 0.5, which ONNX Runtime fuses."""
     halving = _source(node, 1, "Mul")
     division = _source(_source(_source(halving, 1, "Add"), 0, "Erf"), 0, "Div")
     if halving is None or division is None or division.inputs[0] is not node.inputs[0]:
@@ -89,7 +89,7 @@ def _fusable_gelu(node: ir.Node) -> None:
 
 
 def _masked_rows(softmax: ir.Node) -> None:
-    """Attention gives zeros for a query that may see nothing, as under left padding.
+    """Makes attention give zeros for a query that a boolean mask hides everything from, as under left padding.
 
     The exporter masks with a finite number and then replaces NaNs, which costs a tenth of the attention,
     gives such a query the mean of all values, and hides real NaNs. A factor per row replaces that.
@@ -110,7 +110,7 @@ def _masked_rows(softmax: ir.Node) -> None:
 
 
 def _rows_of_minus_infinity(product: ir.Node) -> None:
-    """The same for a mask of floats, where the exporter leaves such a query the NaNs of its softmax."""
+    """Makes attention give zeros for a query whose mask of floats is all minus infinity. The exporter gives NaNs."""
     softmax = _source(product, 0, "Softmax")
     biased = _source(softmax, 0, "Add")
     if softmax is None or biased is None:

@@ -1,4 +1,4 @@
-"""Operators that the exporter spells in a way that rounds differently from torch, spelt as torch computes them."""
+"""Translates to ONNX the operators that the exporter rounds differently from torch."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 
 
 def _alike(a: Any, b: Any) -> tuple[Any, Any, Callable[[float], Any]]:
-    """Both as tensors of one type, and a maker of its constants. The exporter has already promoted them."""
+    """Returns both operands as tensors of one type, and a function that makes constants of that type."""
     dtype: Any = next(one.dtype for one in (a, b) if isinstance(one, ir.Value))
 
     def constant(number: float) -> Any:
@@ -32,7 +32,7 @@ def _is_float(*operands: Any) -> bool:
 
 
 def _quotient(a: Any, b: Any, is_float: bool) -> Any:
-    """Dividing the lowest integer by -1 would kill the process."""
+    """Divides, truncating integers. It never divides by -1, which kills the process for the lowest integer."""
     if is_float or b.dtype == ir.DataType.UINT8:
         return op.Div(a, b)
     one, minus_one = (op.Cast(op.Constant(value_int=number), to=b.dtype) for number in (1, -1))
@@ -41,13 +41,13 @@ def _quotient(a: Any, b: Any, is_float: bool) -> Any:
 
 
 def _rest(a: Any, b: Any, zero: Any, is_float: bool) -> tuple[Any, Any]:
-    """The remainder with the sign of `a`, and where flooring must go one further than truncating."""
+    """Returns the remainder with the sign of `a`, and where flooring must go one further than truncating."""
     rest = op.Mod(a, b, fmod=1) if is_float else op.Sub(a, op.Mul(_quotient(a, b, is_float), b))
     return rest, op.And(op.Not(op.Equal(rest, zero)), op.Xor(op.Less(rest, zero), op.Less(b, zero)))
 
 
 def _divide(self: Any, other: Any, rounding_mode: str | None = "floor") -> Any:
-    """The exporter divides integers as float32, and floors a rounded quotient, which makes 1 // 0.1 ten."""
+    """Divides as torch does. The exporter divides integers as float32, and makes 1 // 0.1 ten."""
     is_float, (a, b, constant) = _is_float(self, other), _alike(self, other)
     quotient, zero = _quotient(a, b, is_float), constant(0)
     if rounding_mode is None or (rounding_mode == "trunc" and not is_float):
@@ -67,13 +67,13 @@ def _remainder(self: Any, other: Any) -> Any:
 
 
 def _nearest(offset: float) -> Callable[..., Any]:
-    """Resize divides by the ratio where torch multiplies by its inverse, so at some sizes it picks the next pixel."""
+    """Returns a translation of nearest upsampling that picks torch's pixels. At some sizes, Resize picks the next."""
 
     def translate(
         input: Any, output_size: Sequence[Any] | None, scale_factors: Sequence[float] | None
     ) -> Any:
         rank = len(input.shape)
-        # Exact, and quicker.
+        # For these factors, Resize is exact and quicker.
         if scale_factors and all(factor in (1, 2, 4, 8, 16, 32) for factor in scale_factors):
             scales = op.Constant(value_floats=[1.0, 1.0, *map(float, scale_factors)])
             return op.Resize(

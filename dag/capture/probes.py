@@ -1,4 +1,4 @@
-"""Inputs other than the example, made from it, on which a capture is checked."""
+"""Makes other inputs from the example, and runs the model on them, so that a capture can be checked."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ def arguments(signature: Signature, leaves: Leaves) -> Arguments:
 
 
 def whole_result(model: nn.Module, signature: Signature, leaves: Leaves) -> Any:
+    """Runs the model in eval mode, and returns its result with every field."""
     args, kwargs = arguments(signature, leaves)
     with evaluating(model, signature.autocast), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -38,7 +39,7 @@ def whole_result(model: nn.Module, signature: Signature, leaves: Leaves) -> Any:
 
 
 def kept_result(whole: Any, signature: Signature) -> Any:
-    """A copy, since a result may be the model's own scratch space, which its next call overwrites."""
+    """Returns a copy of the wanted fields. The model's next call may overwrite the tensors that it returned."""
     leaves, structure = flatten(result := only_fields(whole, signature.outputs))
     return unflatten(structure, [leaf.clone() for leaf in leaves]) if leaves else result
 
@@ -48,7 +49,7 @@ def call_model(model: nn.Module, signature: Signature, leaves: Leaves) -> Any:
 
 
 def try_model(model: nn.Module, signature: Signature, leaves: Leaves) -> tuple[Any] | None:
-    """The model's result in a tuple, or None if it refuses this input."""
+    """Returns the model's result in a tuple, or None if it refuses this input."""
     try:
         return (call_model(model, signature, leaves),)
     except Exception:
@@ -67,7 +68,7 @@ def try_watched(
 
 
 def resized(leaves: Leaves, shapes: Shapes) -> list[torch.Tensor]:
-    """The leaves cropped or tiled to `shapes`, so that ids and masks stay valid."""
+    """Crops or tiles the leaves to `shapes`, so that ids and masks stay valid."""
     result = []
     for leaf, shape in zip(leaves, shapes, strict=True):
         for axis, size in enumerate(shape):
@@ -78,7 +79,7 @@ def resized(leaves: Leaves, shapes: Shapes) -> list[torch.Tensor]:
 
 
 def varied(leaves: Leaves, seed: int) -> list[torch.Tensor]:
-    """Other values of the same kind: shuffled, and for floating point mixed with noise within their range."""
+    """Returns other values of the same kind: integers are shuffled, and floats mixed with noise within their range."""
     generator = torch.Generator().manual_seed(seed)
     result = []
     for leaf in leaves:
@@ -92,7 +93,7 @@ def varied(leaves: Leaves, seed: int) -> list[torch.Tensor]:
 
 
 def padded(leaves: Leaves) -> list[torch.Tensor]:
-    """Each mask with its last position flipped. torch's own encoder treats trailing padding specially in eager mode."""
+    """Flips the last position of each mask. torch's own encoder treats trailing padding specially in eager mode."""
     result = [leaf.clone() for leaf in leaves]
     for leaf in result:
         if leaf.dtype == torch.bool and leaf.ndim and leaf.shape[-1] > 1:
@@ -101,7 +102,7 @@ def padded(leaves: Leaves) -> list[torch.Tensor]:
 
 
 def widened(model: nn.Module, signature: Signature, leaves: Leaves) -> list[torch.Tensor]:
-    """The example with each axis of size 1 doubled where the model allows, since export fixes such axes."""
+    """Doubles each axis of size 1 where the model allows, since export would fix such an axis."""
     wide = list(leaves)
     for axis in range(max((leaf.ndim for leaf in leaves), default=0)):
         shapes = [[2 if (i, n) == (axis, 1) else n for i, n in enumerate(leaf.shape)] for leaf in wide]
@@ -111,12 +112,13 @@ def widened(model: nn.Module, signature: Signature, leaves: Leaves) -> list[torc
 
 
 def free_axes(manifest: Manifest) -> list[Axis]:
+    """Returns the axes of the inputs whose sizes a call may choose."""
     shapes = enumerate(info.shape for info in manifest.inputs)
     return [(i, axis) for i, shape in shapes for axis, size in enumerate(shape) if size == ["dim", i, axis]]
 
 
 def shapes_with(manifest: Manifest, base: Shapes, sizes: dict[Axis, int]) -> list[list[int]] | None:
-    """As `following`, or None if the guards forbid the result."""
+    """Returns the shapes that `following` gives, or None if the guards forbid them."""
     try:
         shapes = following(manifest, base, sizes)
         check_shapes(manifest, shapes)
@@ -126,7 +128,7 @@ def shapes_with(manifest: Manifest, base: Shapes, sizes: dict[Axis, int]) -> lis
 
 
 def admitting_ones(guards: Sequence[Expression], shapes: Shapes) -> list[Expression]:
-    """`guards`, with those that `shapes` break rewritten to take its sizes of 1 for 2.
+    """Returns `guards`, with those that `shapes` break rewritten to treat its sizes of 1 as 2.
 
     Operators often assume "not 1" while tracing and then compute the same thing for 1. Whether they do
     is for the caller to verify.
@@ -143,13 +145,13 @@ def admitting_ones(guards: Sequence[Expression], shapes: Shapes) -> list[Express
 
 
 def following(manifest: Manifest, base: Shapes, sizes: dict[Axis, int]) -> list[list[int]]:
-    """`base` with some free axes changed, and the axes that depend on them following."""
+    """Returns `base` with some free axes set to `sizes`, and the axes that depend on those changed to match."""
     changed = [[sizes.get((i, axis), n) for axis, n in enumerate(shape)] for i, shape in enumerate(base)]
     return [[evaluate(size, changed) for size in info.shape] for info in manifest.inputs]
 
 
 def other_shapes(manifest: Manifest, base: Shapes) -> Iterator[list[list[int]]]:
-    """A larger and a smaller set of shapes that the guards admit, with every free axis moved if it can be."""
+    """Yields a larger and a smaller set of shapes that the guards admit, with every free axis moved if it can be."""
     for sign in (1, -1):
         sizes: dict[Axis, int] = {}
         for order, (i, axis) in enumerate(free_axes(manifest)):

@@ -1,4 +1,4 @@
-"""Keeping recurrent layers whole during export, which would otherwise unroll them and fix their length."""
+"""Keeps recurrent layers whole during export, which would otherwise unroll them and fix their length."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ _STAND_INS = {getattr(torch, kind): getattr(torch.ops.cutline, kind) for kind in
 
 
 class WholeRecurrence(TorchFunctionMode):
+    """Swaps torch's recurrent functions for operators that export does not look inside."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # The overload for packed sequences has its list of weights one place later.
         if func in _STAND_INS and isinstance(args[3], bool):

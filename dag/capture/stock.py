@@ -1,4 +1,4 @@
-"""Stock `torch.nn` layers stay themselves in a bundle, where they reproduce the traced values."""
+"""Stores stock `torch.nn` layers as their own classes, where those reproduce the traced values."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from dag.pytorch.tensors import dense_copy
 
 
 def _plain_copy(module: nn.Module) -> nn.Module | None:
-    """A copy that holds nothing but settings and weights, or None if the module holds more."""
+    """Returns a copy that holds nothing but settings and weights, or None if the module holds more."""
     fields = {name: value for name, value in vars(module).items() if name not in private.MODULE_TABLES}
     hooked = any(private.hook_tables(module))
     if type(module) not in STOCK_LAYERS or hooked or not all(map(is_plain, fields.values())):

@@ -1,4 +1,4 @@
-"""From torch's symbolic sizes and guards to the bundle's size expressions."""
+"""Translates torch's symbolic sizes and guards into the bundle's size expressions."""
 
 from __future__ import annotations
 
@@ -78,14 +78,14 @@ class Symbols:
                     self._axis_of.setdefault(private.first_symbol(size), ["dim", index, axis])
 
     def of(self, size: Any) -> Expression | None:
-        """None for a size that depends on the data."""
+        """Returns a size as an expression over the inputs' shapes, or None if it depends on the data."""
         if not isinstance(size, SYMBOLIC):
             return size
         expression = size.node.expr
         return self._translate(expression) if expression.free_symbols <= self._axis_of.keys() else None
 
     def guards(self) -> list[Expression]:
-        """What the capture assumed of the sizes, the model's own branches included."""
+        """Returns every condition on the sizes that the trace assumed, with the model's own branches."""
         if self._env is None:
             return []
         assumed = [guard.expr for guard in self._env.guards]
@@ -102,7 +102,7 @@ class Symbols:
         return guards
 
     def conditions(self, assumed: Sequence[Any]) -> list[Expression]:
-        """Those of `assumed` that still depend on the inputs' sizes."""
+        """Translates those of torch's conditions that still depend on the inputs' sizes."""
         known = (self._env.replace(guard) for guard in assumed)
         open_guards = (g for g in known if g.free_symbols and g.free_symbols <= self._axis_of.keys())
         return [self._translate(guard) for guard in dict.fromkeys(open_guards)]

@@ -1,4 +1,4 @@
-"""Checking a written bundle against the original model, and measuring its values on the way."""
+"""Checks a written bundle against the original model, and measures its values on the way."""
 
 from __future__ import annotations
 
@@ -33,12 +33,13 @@ class Case(NamedTuple):
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    """Evenly spread elements: enough to tell two tensors apart without keeping them."""
+    """Returns evenly spread elements of a tensor, which are enough to tell it from another without keeping it."""
     flat = tensor.detach().to_dense().reshape(-1)
     return flat[:: len(flat) // 512 | 1].clone()
 
 
 def mismatch(bundle: Bundle, part: Part, case: Case, **options: Any) -> str | None:
+    """Runs the whole model as `part`, and returns how its answer differs from the case's, or None."""
     try:
         leaves = part(case.leaves, shapes_of(case.leaves), **options)
     except LayerFailed as error:
@@ -55,7 +56,10 @@ class Verifier:
         self.cases: list[Case] = []
 
     def check(self, example: Leaves, branches: list[Expression], keeps_batch: bool) -> None:
-        """`branches` are the model's own tests of sizes, which are never relaxed."""
+        """Raises CaptureError if the layers differ from the model on the example, or on other values and sizes.
+
+        `branches` are the model's own tests of sizes, which are never relaxed.
+        """
         base, manifest, signature = shapes_of(example), self._manifest, self._manifest.signature
 
         def admit(shapes: Shapes) -> None:
@@ -63,7 +67,7 @@ class Verifier:
             signature.guards = relaxed + [branch for branch in branches if branch not in relaxed]
 
         def try_ones(axes: list[probes.Axis]) -> bool | None:
-            """Admit these at size 1 if the answer is right. False if it is wrong, and None if it cannot be tried."""
+            """Admits size 1 on these axes if the answer is right, and returns whether it is. None means untried."""
             single = probes.following(manifest, base, dict.fromkeys(axes, 1))
             if single == base:
                 return None
@@ -106,7 +110,7 @@ class Verifier:
             )
 
     def _run(self, leaves: Leaves, is_example: bool = False) -> str | None:
-        """Compare one call. A hook site that does not show its value in the real model is forgotten."""
+        """Compares one call and returns the problem, if any. Forgets each hook site that does not show its value."""
 
         def note(value: Any) -> dict[int, tuple[torch.Size, torch.Tensor]]:
             return {i: (t.shape, _sample(t)) for i, t in enumerate(tensors_in(value)) if not t.is_nested}
@@ -135,7 +139,7 @@ class Verifier:
         return problem
 
     def _find_independent_rows(self, example: Leaves) -> None:
-        """Mark the values whose rows are the same in a batch as alone, which the server needs for batching."""
+        """Marks the values whose rows are the same in a batch as alone, which the server needs for batching."""
         shapes = probes.shapes_with(self._manifest, shapes_of(example), {(0, 0): 2})
         single = probes.shapes_with(self._manifest, shapes_of(example), {(0, 0): 1})
         if not (shapes and single and all(info.shape[:1] == [_BATCH] for info in self._manifest.inputs)):

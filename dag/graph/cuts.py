@@ -1,4 +1,4 @@
-"""Cuts: which layers run on the device, what they are called, and which values cross."""
+"""Cuts of a graph: which layers run on the device, what each cut is called, and which values cross it."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ _WANTED_CUTS = 8
 
 @dataclass(frozen=True)
 class Cut:
+    """One way to divide a model's layers between the device and the server."""
+
     name: str
     key: str  # the canonical name: equal cuts have equal keys
     device: frozenset[str]  # closed under predecessors; holds `input`, and no constant node
@@ -22,20 +24,22 @@ class Cut:
 
     @property
     def local(self) -> bool:
+        """Whether the device makes every output, so that the server is not asked."""
         return not self.returned
 
     @property
     def head_values(self) -> tuple[Value, ...]:
+        """The values that the device must compute: those that cross, and then the outputs that it keeps."""
         return tuple(dict.fromkeys(self.crossing + self.kept))
 
 
 def cut_names(graph: Graph) -> list[str]:
-    """Every prefix of the stored order. The one that ends at the last layer is `output`."""
+    """Returns the cut after each layer in the stored order, starting with `input`. The last is called `output`."""
     return [INPUT, *graph.layers[:-1], OUTPUT]
 
 
 def block_cuts(graph: Graph) -> list[str]:
-    """Both end cuts and the ends of the outermost blocks, opened until there are eight cuts."""
+    """Returns both end cuts and the ends of the outermost blocks, which are opened until there are enough cuts."""
     inner = set(graph.layers[:-1])
     names = [*graph.aliases, *(layer for layer in graph.layers if "@" not in layer)]
     # A layer's own name is preferred to that of a Dropout or Identity behind it.
@@ -51,7 +55,7 @@ def block_cuts(graph: Graph) -> list[str]:
 
 
 def make_cut(graph: Graph, layers: Iterable[str]) -> Cut:
-    """The cut that runs `layers`, which must be closed under predecessors, on the device."""
+    """Returns the cut that runs `layers` on the device. They must include every layer that they need."""
     device = frozenset((INPUT, *layers))
     name = _canonical_name(graph, device)
     outputs = tuple(dict.fromkeys(graph.outputs))
@@ -79,7 +83,7 @@ def _canonical_name(graph: Graph, device: Collection[str]) -> str:
 
 
 def resolve_cut(graph: Graph, spec: str | Mapping[str, int]) -> Cut:
-    """The cut for a layer's or block's name, a frontier `a+b`, or a map from layer to 0, 1 or 2."""
+    """Returns the cut for a layer's or block's name, for a frontier such as `a+b`, or for a map of `layer_states`."""
     if not isinstance(spec, str):
         return _from_states(graph, spec)
     if "+" not in spec or spec in graph.args or spec in graph.aliases:
@@ -110,7 +114,7 @@ def _from_states(graph: Graph, states: Mapping[str, int]) -> Cut:
     for name, state in states.items():
         if state == 2 and name in device and name != INPUT:
             raise UnknownCut(
-                f"The layer map puts {name!r} on the server, but a layer on the device needs it."
+                f"The layer map puts {name!r} on the server, but a layer on the device needs it. Give it 0 or 1."
             )
     # Layers that the map leaves out go to the server, unless it ships nothing.
     if not any(states.values()):
@@ -119,12 +123,13 @@ def _from_states(graph: Graph, states: Mapping[str, int]) -> Cut:
 
 
 def layer_states(graph: Graph, cut: Cut) -> dict[str, int]:
+    """Maps each layer to 0 if it runs on the device, 1 if its output is also sent, or 2 if the server runs it."""
     shipped = {value[0] for value in cut.crossing}
     return {node: 1 if node in shipped else 0 if node in cut.device else 2 for node in (INPUT, *graph.layers)}
 
 
 def block_names(graph: Graph) -> dict[str, str]:
-    """For each layer that ends a block, the outermost such block."""
+    """Maps each layer that ends a block to the outermost such block."""
     return {layer: name for name, layer in sorted(graph.aliases.items(), key=lambda pair: -len(pair[0]))} | {
         graph.aliases.get(name, name): name for name in block_cuts(graph)
     }

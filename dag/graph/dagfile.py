@@ -1,4 +1,4 @@
-"""The `dag` file: a line per node, `name successor successor ...`. A name alone is an output."""
+"""Reads and writes the `dag` file, which has a line for each node: `name successor successor ...`."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ class DagFile:
     line_of: dict[str, int] = field(default_factory=dict)
 
     def graph(self) -> Graph:
-        """The graph in which each node has one output, as in a hand-written file."""
+        """Returns the graph in which each node has one output. A node with no successor is an output of the model."""
         ends = [node for node, after in self.successors.items() if not after and node != OUTPUT]
         feeds = {**self.predecessors, OUTPUT: self.predecessors.get(OUTPUT, []) + ends}
         order = [*(node for node in self.predecessors if node != OUTPUT), OUTPUT]
         return Graph({node: [(before, 0) for before in feeds[node]] for node in order})
 
     def check_connected(self) -> None:
-        """In a hand-written file, a node that nothing feeds is a slip. In a bundle's, it is a constant."""
+        """Refuses a node that nothing feeds. That is a slip in a hand-written file, though a constant in a bundle's."""
         for node, before in self.predecessors.items():
             if not before and node != INPUT:
                 raise BadInput(
@@ -40,7 +40,7 @@ class DagFile:
 
 
 def is_flatten(node: str) -> bool:
-    """pytorchtool saves and measures modules only, so a hand-written flatten has no file and no costs."""
+    """Whether a node is named like a flatten. pytorchtool saves only modules, so such a node has no file or costs."""
     return bool(re.fullmatch(r"(.*\.)?flatten_?\d*", node))
 
 
@@ -61,7 +61,7 @@ def read_dag(path: Path) -> DagFile:
 
 
 def parse_dag(text: str, path: Path) -> DagFile:
-    """Nodes come back in the order of their lines, as far as their edges allow."""
+    """Parses a `dag` file. Nodes keep the order of their lines, as far as their edges allow."""
     dag = DagFile(path)
     edges: list[tuple[str, str, int]] = []
     for number, (node, *successors) in _node_lines(text, path):

@@ -1,4 +1,4 @@
-"""Keeping only the wanted fields of a model's result."""
+"""Keeps only the wanted fields of a model's result."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from shared.errors import BadOption, suggest
 
 
 def _is_per_sample(result: Any) -> bool:
-    """As torchvision's detectors answer: a list with a dict for each picture."""
+    """Whether the result is a list with a dict for each picture, as torchvision's detectors give."""
     return type(result) is list and bool(result) and all(isinstance(item, dict) for item in result)
 
 
@@ -25,6 +25,7 @@ def _field_names(result: Any) -> list[str]:
 
 
 def check_fields(result: Any, wanted: Collection[str]) -> None:
+    """Raises BadOption unless `wanted` names one or more fields of the result."""
     known = _field_names(result)
     if not known:
         raise BadOption("The model's result has no fields to choose from. Leave outputs out.")
@@ -36,7 +37,7 @@ def check_fields(result: Any, wanted: Collection[str]) -> None:
 
 
 def only_fields(result: Any, wanted: Collection[str] | None) -> Any:
-    """The result in its own type. A dict loses its other keys; other places and attributes become None."""
+    """Returns the result with only the wanted fields. A dict loses its other keys, and other types hold None there."""
     if wanted is None:
         return result
     if _is_per_sample(result):

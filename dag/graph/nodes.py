@@ -50,7 +50,7 @@ class Graph:
         return sorted({value[0] for value in self.args[node]}, key=self.position.__getitem__)
 
     def between(self, given: Collection[Value], wanted: Iterable[Value]) -> list[str]:
-        """The nodes that must run to get `wanted` from `given`, in order."""
+        """Returns the nodes that must run to get `wanted` from `given`, in order."""
         have, needed = set(given), set()
         pending = list(wanted)
         while pending:
@@ -61,7 +61,7 @@ class Graph:
         return sorted(needed, key=self.position.__getitem__)
 
     def charged_to(self, amounts: Mapping[str, float]) -> dict[str, float]:
-        """Amounts per layer, with each constant node's added to the first layer that needs it."""
+        """Returns the amount for each layer, with each constant node's added to the first layer that needs it."""
         totals = {layer: amounts[layer] for layer in self.layers if layer in amounts}
         counted: set[str] = set()
         for layer in totals:

@@ -57,6 +57,7 @@ def evaluate(expression: Expression, shapes: Shapes) -> Any:
 
 
 def holds(guard: Expression, shapes: Shapes) -> bool:
+    """Whether a guard is true for inputs of these shapes. One that cannot be computed is false."""
     try:
         return bool(evaluate(guard, shapes))
     except (ArithmeticError, ValueError):
@@ -64,6 +65,7 @@ def holds(guard: Expression, shapes: Shapes) -> bool:
 
 
 def describe(expression: Expression, input_names: Sequence[str]) -> str:
+    """Returns an expression as text for an error message."""
     if not isinstance(expression, list):
         return str(expression)
     head, *operands = expression
@@ -74,6 +76,7 @@ def describe(expression: Expression, input_names: Sequence[str]) -> str:
 
 
 def dims_in(expression: Expression) -> set[tuple[int, int]]:
+    """Returns the (input, axis) pairs that an expression reads."""
     if not isinstance(expression, list):
         return set()
     if expression[0] == "dim":

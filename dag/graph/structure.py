@@ -1,4 +1,4 @@
-"""Nested arguments and results as tensors plus a JSON description, and back with their types.
+"""Flattens nested arguments and results into tensors and a JSON description, and rebuilds them with their types.
 
 A description is a JSON constant, or a map with one of the keys `leaf`, `dtype`, `device`, `float` or `kind`.
 """
@@ -31,13 +31,13 @@ _seen_types: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionar
 
 
 def is_torch(value: Any, *classes: str) -> bool:
-    """Where torch was never imported, no value can be of one of its classes."""
+    """Whether the value is of one of torch's classes with these names. It never imports torch."""
     torch = sys.modules.get("torch")
     return torch is not None and any(isinstance(value, getattr(torch, name)) for name in classes)
 
 
 def _constant(key: str, name: str) -> Any:
-    """Without torch, a dtype or a device stays its name."""
+    """Rebuilds a float, a dtype or a device from its name. Without torch, a dtype or a device stays its name."""
     if key == "float":
         return float(name)
     if (torch := sys.modules.get("torch")) is None:
@@ -48,7 +48,7 @@ def _constant(key: str, name: str) -> Any:
 
 
 def flatten(value: Any, arrays: bool = False) -> tuple[list[Any], Structure]:
-    """With `arrays`, NumPy's stand for tensors. A model's own arrays cannot be traced, and are refused."""
+    """Returns a value's tensors and its description. NumPy arrays count as tensors with `arrays`, or are refused."""
     leaves: list[Any] = []
     return leaves, _describe(value, leaves, arrays, 0)
 
@@ -106,7 +106,7 @@ def _register(cls: type) -> str:
 
 
 def unflatten(node: Structure, leaves: Sequence[Any]) -> Any:
-    """No constructor runs: the object is allocated and filled."""
+    """Rebuilds a value from its description and its tensors. Objects are filled in without running a constructor."""
     if not isinstance(node, dict):
         return node
     if "kind" not in node:
@@ -155,13 +155,13 @@ def _find_type(name: str) -> type | None:
 
 @cache
 def _stand_in(name: str, base: type, fields: tuple[str, ...]) -> type:
-    """A type of the same name and shape, for a device that lacks the model's code."""
+    """Makes a type of the same name and fields, for a device that lacks the model's code."""
     short = name.replace(":", ".").rpartition(".")[2]
     return namedtuple(short, fields) if fields else type(short, (base,), {})
 
 
 def leaf_names(node: Structure, place: tuple[str, ...] = ()) -> dict[int, str]:
-    """Each leaf's keys, fields and indices, joined by dots. A lone tensor is `output`."""
+    """Names each leaf by its keys, fields and indices, joined by dots. A lone tensor is called `output`."""
     if not isinstance(node, dict):
         return {}
     if "leaf" in node:
@@ -175,7 +175,7 @@ def leaf_names(node: Structure, place: tuple[str, ...] = ()) -> dict[int, str]:
 
 
 def type_names(node: Any) -> set[str]:
-    """Every class that a description, or a list of them, would instantiate."""
+    """Returns every class that a description, or a list of them, would instantiate."""
     if isinstance(node, list):
         return set().union(*map(type_names, node))
     if isinstance(node, dict):
@@ -184,7 +184,7 @@ def type_names(node: Any) -> set[str]:
 
 
 def tensors_in(value: Any, arrays: bool = False, depth: int = 0) -> Iterator[Any]:
-    """The tensors in plain containers, skipping anything else: what a hook can take from a module."""
+    """Yields the tensors in nested tuples, lists and dicts, and skips everything else."""
     if is_torch(value, "Tensor") or (arrays and isinstance(value, np.ndarray)):
         yield value
     elif isinstance(value, tuple | list | dict) and depth < MAX_DEPTH:

@@ -1,1 +1,1 @@
-"""What every part that uses torch needs of it."""
+"""Helpers for inspecting and running torch's models and tensors."""

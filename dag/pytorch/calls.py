@@ -1,4 +1,4 @@
-"""What torch adds to a call: the signature of a forward method, and autocast."""
+"""Describes a call of a torch model: the signature of its forward method, and its autocast."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from dag.pytorch.tensors import DTYPES
 
 
 def sign(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Signature, list[Any]]:
-    """The signature of one example call, and that call's tensors."""
+    """Returns the signature of one example call, and that call's tensors."""
     parameters = inspect.signature(model.forward).parameters.values()
     positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     signature = Signature(names=[], positional=positional, arguments=None, by_position=len(args))
@@ -32,4 +32,5 @@ def sign(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tu
 
 
 def autocast(dtype: str | None, device_type: str = "cpu") -> AbstractContextManager[Any]:
+    """Returns a context that casts to `dtype`, or that turns autocast off if that is None."""
     return torch.autocast(device_type, DTYPES[dtype] if dtype else None, enabled=dtype is not None)

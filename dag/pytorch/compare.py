@@ -1,4 +1,4 @@
-"""What "the same answer" means: equal structure, dtypes and shapes, and values within rounding."""
+"""Compares two answers. They are the same if structure, dtypes and shapes are equal, and values within rounding."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _FLOAT32_TOLERANCE = 2e-4
 
 
 def difference(expected: Any, actual: Any, slack: float = 1) -> str | None:
-    """How two results differ, or None if they are the same answer."""
+    """Returns how two results differ, or None if they are the same answer. `slack` multiplies the tolerance."""
     (wanted, wanted_structure), (got, got_structure) = flatten(expected), flatten(actual)
     if wanted_structure != got_structure:
         return "the results differ in their structure, or in a value that is not a tensor"
@@ -23,6 +23,7 @@ def difference(expected: Any, actual: Any, slack: float = 1) -> str | None:
 
 
 def leaf_difference(wanted: Sequence[Any], got: Sequence[Any], slack: float = 1) -> str | None:
+    """Returns how two lists of tensors differ, or None if they are the same within rounding."""
     if len(wanted) != len(got):
         return f"there are {len(got)} tensors instead of {len(wanted)}"
     for index, (first, second) in enumerate(zip(wanted, got, strict=True)):

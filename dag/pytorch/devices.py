@@ -1,4 +1,4 @@
-"""The torch device that a server or a tool computes on, and the precision that torch computes at."""
+"""Sets the torch device that a server or a tool computes on, and the precision that torch computes at."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def torch_device(name: str) -> torch.device:
 
 @contextmanager
 def at_precision(name: str, device: torch.device | str) -> Iterator[None]:
-    """torch allows TF32 in convolutions by default, which changes answers, so it is set either way."""
+    """Computes at this precision within the block. TF32 is off unless it is named, though torch allows it by default."""
     with ExitStack() as stack:
         stack.callback(precision.reset, precision.set(name))
         stack.enter_context(_tf32(name == "tf32"))
@@ -37,9 +37,10 @@ def at_precision(name: str, device: torch.device | str) -> Iterator[None]:
 
 @contextmanager
 def _tf32(allowed: bool) -> Iterator[None]:
-    """From torch 2.9 on, kernels obey `fp32_precision`, and reading `allow_tf32` raises if the two disagree.
+    """Allows or forbids TF32 within the block, and then restores the host program's settings.
 
-    So the old flag is set along with the new ones wherever the host program has left it readable.
+    From torch 2.9 on, kernels obey `fp32_precision`, and reading the older `allow_tf32` raises if the two disagree.
+    So the old flag is set along with the new ones wherever it is readable.
     """
     matmul, cudnn = cast(Any, (torch.backends.cuda.matmul, torch.backends.cudnn))
     settings = ([matmul], [cudnn.conv, cudnn.rnn]) if hasattr(cudnn, "conv") else ([], [])
@@ -61,7 +62,7 @@ def _tf32(allowed: bool) -> Iterator[None]:
 
 
 def _restore(setting: Any, value: str) -> None:
-    """A value that was inherited from the backend's setting goes on following it."""
+    """Puts a setting back to `value`. One that was inherited from the backend's setting goes on following it."""
     setting.fp32_precision = "none"
     if setting.fp32_precision != value:
         setting.fp32_precision = value
@@ -69,6 +70,7 @@ def _restore(setting: Any, value: str) -> None:
 
 @contextmanager
 def plain_arithmetic(kind: str) -> Iterator[None]:
+    """Turns off autocast and TF32 within the block, for this kind of device."""
     with ExitStack() as stack:
         if current_autocast(kind):
             stack.enter_context(torch.autocast(kind, enabled=False))
@@ -78,6 +80,6 @@ def plain_arithmetic(kind: str) -> Iterator[None]:
 
 
 def use_device(device: torch.device) -> None:
-    """The current device is per thread, and new tensors go to it."""
+    """Makes a CUDA device the current one of this thread, so that new tensors go to it."""
     if device.type == "cuda":
         torch.cuda.set_device(device)

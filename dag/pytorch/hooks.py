@@ -1,4 +1,4 @@
-"""The forward hooks on a user's model, described so that `prepare` and a device can compare theirs."""
+"""Describes the forward hooks on a user's model, so that `prepare` and a device can compare theirs."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ class _Muted(NamedTuple):
 
 
 def tables_of(model: nn.Module) -> dict[str, list[Table]]:
+    """Returns torch's tables of hooks, the global ones and each module's, under names that a message can show."""
     own = {f"{HOOKS} {path or 'the model'}": private.hook_tables(one) for path, one in model.named_modules()}
     return {GLOBAL_HOOKS: private.global_hook_tables(), **own}
 
@@ -45,11 +46,12 @@ def _entries(tables: list[Table]) -> Iterator[tuple[Table, int, Any]]:
 
 
 def hooks_in(tables: list[Table]) -> list[Any]:
+    """Returns the hooks in these tables that may change an answer."""
     return [hook for _, _, hook in _entries(tables)]
 
 
 def _traits(hook: Any) -> list[Any]:
-    """Its name, and the names and constants in it. Bytecode would differ between versions of Python."""
+    """Returns a hook's name, and the names and constants in it. Its bytecode would differ between Pythons."""
     if isinstance(hook, partial):
         return [*_traits(hook.func), *filter(is_plain, [*hook.args, *hook.keywords.items()])]
     if code := getattr(hook, "__code__", None):
@@ -70,7 +72,7 @@ def hook_digests(model: nn.Module) -> dict[str, list[str]]:
 
 @contextmanager
 def only_hooks(model: nn.Module, digests: Mapping[str, list[str]]) -> Iterator[None]:
-    """The model's other hooks do not fire on this thread."""
+    """Mutes, on this thread and within the block, each hook of the model that is not among `digests`."""
     muted = []
     for name, tables in tables_of(model).items():
         wanted = list(digests.get(name, ()))

@@ -1,4 +1,4 @@
-"""What a live model's answer means, from one call in which its operators are watched."""
+"""Finds what a live model's answer means, from one call in which its operators are watched."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _COUNTS = {"cls_score": "out_features", "classification_head": "num_classes num_
 
 
 class _Endings(torch.overrides.TorchFunctionMode):
-    """It sees a model that cannot be captured as well as one that can."""
+    """Follows the `Ending` of each tensor as the model runs. It needs no trace, so it works for replay too."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ def meaning_of(
     task: str | None,
     labels: Labels | None,
 ) -> Meaning:
-    """`call` runs the model, and returns its result."""
+    """Returns what the model's answer means. `call` runs the model once, and returns its result."""
     wanted, names = None if task is None else task_named(task), None if labels is None else by_index(labels)
     with evaluating(model), _Endings(model) as endings:
         result = call()

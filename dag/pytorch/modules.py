@@ -1,4 +1,4 @@
-"""Borrowing the user's own model object: run it as it was prepared, watch it, and leave no trace."""
+"""Runs, watches and inspects the user's own model object, and leaves it as it was."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ _INSTALLED = tuple(sysconfig.get_path(place) for place in ("stdlib", "purelib", 
 
 
 def weights_of(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Returns the model's parameters and buffers by name. A tied one appears under each of its names."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     return parameters | dict(model.named_buffers(remove_duplicate=False))
 
@@ -43,13 +44,14 @@ def weights_digest(model: nn.Module) -> str:
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a tensor's values as a flat tensor of bytes."""
     flat = (tensor.dequantize() if tensor.is_quantized else tensor).detach()
     flat = flat.to_dense().resolve_conj().contiguous()
     return flat.as_strided([flat.numel()], [1]).view(torch.uint8)
 
 
 def settings_of(model: nn.Module) -> dict[str, str]:
-    """The modules' public numbers, flags and names, such as a detector's score threshold."""
+    """Returns the modules' public numbers, flags and names as text, such as a detector's score threshold."""
     return {
         f"{path}.{name}".lstrip("."): repr(value)
         for path, module in model.named_modules()
@@ -59,6 +61,7 @@ def settings_of(model: nn.Module) -> dict[str, str]:
 
 
 def is_plain(value: Any) -> bool:
+    """Whether the value is None, a number, a string, or a tuple or list of those."""
     if type(value) in (tuple, list):
         return all(map(is_plain, value))
     return value is None or type(value) in (bool, int, float, str)
@@ -102,7 +105,7 @@ def evaluating(model: nn.Module, dtype: str | None = None, device_type: str = "c
 
 
 def _set_to_eval(model: nn.Module) -> ExitStack:
-    """Closing the result undoes it. A `train` of the model's own may merge weights, which rounding cannot take back."""
+    """Sets eval mode until the result is closed. That also restores weights that a module's own `train` merges."""
     modes, undo = [(module, module.training) for module in model.modules()], ExitStack()
     if any(training for _, training in modes):
         own = [module for module, _ in modes if type(module).train is not nn.Module.train]
@@ -123,7 +126,7 @@ def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
 
 @contextmanager
 def watching(modules: Iterable[tuple[str, nn.Module]], watcher: Watcher) -> Iterator[None]:
-    """Show `watcher` the arguments and the result of each call that this thread's pass makes of `modules`."""
+    """Shows `watcher` the arguments and the result of each call of `modules` that this thread's pass makes."""
     owner = getcurrent()
     counts: Counter[tuple[str, When]] = Counter()
 
@@ -148,6 +151,6 @@ def watching(modules: Iterable[tuple[str, nn.Module]], watcher: Watcher) -> Iter
 
 
 def submodules(model: nn.Module) -> dict[str, nn.Module]:
-    """The modules that can take hooks, by path. TorchScript modules cannot."""
+    """Returns the modules that can take hooks, by path. TorchScript modules cannot."""
     modules = model.named_modules()
     return {path: one for path, one in modules if path and not isinstance(one, torch.jit.ScriptModule)}

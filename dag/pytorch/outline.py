@@ -1,4 +1,4 @@
-"""A model's outline: its class's name, its configuration and its plain attributes, as data."""
+"""Reads a model's outline: its class's name, its configuration and its plain attributes, as data."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def outline_of(model: nn.Module) -> Outline:
 
 
 def _config_of(model: Any) -> dict[str, Any] | None:
-    """Without its name, which may be a folder on this machine."""
+    """Returns a Hugging Face model's configuration, without its name, which may be a folder on this machine."""
     with suppress(AttributeError, TypeError, ValueError):
         text = model.config.to_json_string(use_diff=False)
         return json.loads(
@@ -41,7 +41,7 @@ def _config_of(model: Any) -> dict[str, Any] | None:
 
 
 def _plain_attributes(module: nn.Module) -> dict[str, Any]:
-    """Numbers and containers of them. Text is left out, since it may be a path or a secret."""
+    """Describes the attributes that are numbers or containers of them. Text may be a secret, so it is left out."""
     found = {}
     for name, value in vars(module).items():
         is_public = not name.startswith("_") and name != "training"

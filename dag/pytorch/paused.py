@@ -28,7 +28,7 @@ class ForwardPass:
         return not self._pass.dead
 
     def finish(self) -> Any:
-        """The pass's own result."""
+        """Resumes the pass if it is paused, and returns the model's result."""
         return self._pass.switch() if self.paused else self.value
 
     def __enter__(self) -> ForwardPass:

@@ -22,7 +22,7 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The module's live table, in which an unset entry is None. So are the next two."""
+    """Returns the module's live table, in which an unset entry is None. The next two functions do the same."""
     return module._parameters
 
 
@@ -43,17 +43,17 @@ def global_hook_tables() -> list[dict[int, Any]]:
 
 
 def unpacked(packed: Any) -> Any:
-    """What pickling would store of a TorchScript object, such as a quantised layer's weights."""
+    """Returns what pickling would store of a TorchScript object, such as a quantised layer's weights."""
     return packed.__getstate__() if packed._has_method("__getstate__") else None
 
 
 def intercept(module: nn.Module, call: Callable[..., Any]) -> None:
-    """Put `call(real, *args, **kwargs)` in place of the module's forward and all its hooks."""
+    """Puts `call(real, *args, **kwargs)` in place of the module's forward and all its hooks."""
     module._call_impl = partial(call, module._call_impl)  # type: ignore[method-assign]
 
 
 def layout_versions(state: Mapping[str, Any]) -> Any:
-    """A state dict's version number for each module, or None."""
+    """Returns a state dict's version number for each module, or None."""
     return getattr(state, "_metadata", None)
 
 
@@ -66,7 +66,7 @@ write_count = attrgetter("_version")
 
 
 def with_scale(integers: torch.Tensor, scale: Any, zero: Any, axis: int | None = None) -> torch.Tensor:
-    """The quantised tensor that holds exactly these integers."""
+    """Returns the quantised tensor that holds exactly these integers."""
     if axis is None:
         return torch._make_per_tensor_quantized_tensor(integers, scale, zero)
     scales = torch.tensor(scale, dtype=torch.float64)
@@ -74,19 +74,19 @@ def with_scale(integers: torch.Tensor, scale: Any, zero: Any, axis: int | None =
 
 
 def hollow_tensor(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
-    """An instance of the tensor subclass `cls` that has no storage."""
+    """Returns an instance of the tensor subclass `cls` that has the shape of `like` and no storage."""
     return torch.Tensor._make_wrapper_subclass(
         cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device
     )
 
 
 def is_operator(target: Any) -> bool:
-    """Whether it is one overload of a registered operator."""
+    """Whether the target is one overload of a registered operator."""
     return isinstance(target, torch._ops.OpOverload)
 
 
 def is_higher_order(target: Any) -> bool:
-    """Whether it is an operator that takes graphs, such as `cond`."""
+    """Whether the target is an operator that takes graphs, such as `cond`."""
     return isinstance(target, torch._ops.OperatorBase) and not is_operator(target)
 
 
@@ -95,19 +95,19 @@ def schema_of(operator: Any) -> Any:
 
 
 def first_symbol(size: torch.SymInt) -> Any:
-    """The size's expression before the trace replaced any of its symbols."""
+    """Returns the size's expression from before the trace replaced any of its symbols."""
     return size.node._expr
 
 
 def size_oblivious() -> AbstractContextManager[Any]:
-    """Tracing in which a branch on "is this size 1?" becomes a guard, where it would be assumed false."""
+    """Returns a context in which a traced test for size 1 becomes a guard. torch would assume that it is false."""
     from torch.fx.experimental import _config  # here, since a device's torch may be older
 
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
 def abandon_capture(stream: torch.cuda.Stream, pool: Any) -> None:
-    """After a failed capture of a CUDA graph, the allocator still fills its pool, and frees no memory at all."""
+    """Releases the pool of a CUDA graph whose capture failed. The allocator would go on filling it, and free nothing."""
     with suppress(RuntimeError):  # the capture had ended well, so the graph frees its pool itself
         torch._C._cuda_endAllocateToPool(stream.device.index, pool)
         torch._C._cuda_releasePool(stream.device.index, pool)

@@ -1,4 +1,4 @@
-"""What a model holds besides its code: finding it, putting it back as it was, and comparing it between machines."""
+"""Finds what a model holds besides its code, puts that back as it was, and compares it between machines."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ Sketch = tuple[float, float]  # a tensor's norm, and its product with a fixed pa
 
 
 class Holder(NamedTuple):
+    """A named place where a model keeps values: an object's attributes, or a container."""
+
     name: str
     items: Any  # a mapping, list, set or deque
     is_object: bool  # it is the attributes of a module or of a configuration
@@ -34,7 +36,7 @@ class Holder(NamedTuple):
 
 
 def configuration(value: Any) -> Mapping[str, Any] | None:
-    """Its attributes, if it is one."""
+    """Returns the attributes of a value that looks like a configuration, and otherwise None."""
     named = isinstance(value, Namespace | SimpleNamespace) or "Config" in type(value).__name__
     is_one = (named or dataclasses.is_dataclass(value)) and not callable(value)
     return getattr(value, "__dict__", None) if is_one else None
@@ -45,7 +47,7 @@ def holders(
     attributes: Callable[[Any], Mapping[str, Any] | None] = configuration,
     others: Iterable[Holder] = (),
 ) -> Iterator[Holder]:
-    """Each module's attributes and the containers and objects among them, without torch's own tables."""
+    """Yields each module's attributes, and the containers and objects among them. `attributes` opens an object."""
     seen: dict[int, Any] = {}
 
     def within(holder: Holder, depth: int) -> Iterator[Holder]:
@@ -67,6 +69,7 @@ def holders(
 
 
 def is_dense(value: Any) -> bool:
+    """Whether the value is an ordinary tensor: not a subclass, and not sparse, quantised, nested or meta."""
     if type(value) not in (torch.Tensor, nn.Parameter):
         return False
     return value.layout == torch.strided and not (value.is_quantized or value.is_meta or value.is_nested)
@@ -74,7 +77,7 @@ def is_dense(value: Any) -> bool:
 
 @contextmanager
 def preserved_values(tensors: Iterable[Any]) -> Iterator[None]:
-    """Whatever is written to these tensors is undone, without autograd seeing a write."""
+    """Undoes whatever the block writes to these tensors, without autograd seeing a write."""
     kept = [(one, one.data, one.data.clone()) for one in dict.fromkeys(filter(is_dense, tensors))]
     try:
         yield
@@ -89,7 +92,7 @@ def preserved_values(tensors: Iterable[Any]) -> Iterator[None]:
 
 @contextmanager
 def preserved(model: nn.Module, parameters: bool = True) -> Iterator[None]:
-    """Whatever running the model does to its attributes, weights and hooks is undone. That takes a copy of them."""
+    """Undoes whatever the block does to the model's attributes, buffers and hooks, and optionally its parameters."""
     tables = [vars(module).get(name) for module in model.modules() for name in private.MODULE_TABLES]
     found = [holder.items for holder in holders(model)]
     found += [table for table in tables if isinstance(table, dict | set)]
@@ -137,9 +140,9 @@ class TensorsRead(torch.overrides.TorchFunctionMode):
 
 
 def other_state(model: nn.Module, read: TensorsRead | None = None) -> dict[str, Sketch]:
-    """By name and shape, the tensors that are neither parameters nor buffers, such as a quantised layer's packed weights.
+    """Sketches each tensor that is neither a parameter nor a buffer, such as a quantised layer's packed weights.
 
-    With `read`, plain ones that it did not see are left out. They are notes, such as a loss from training.
+    The keys are names and shapes. With `read`, tensors that it did not see in use are left out, such as an old loss.
     """
     sketches = {}
     for holder in holders(model):
@@ -157,7 +160,7 @@ def other_state(model: nn.Module, read: TensorsRead | None = None) -> dict[str, 
 
 
 def first_difference(ours: Mapping[str, Sketch], theirs: Mapping[str, Sketch]) -> str | None:
-    """A tensor that only one has, or has at another size, is a cache."""
+    """Returns the name of the first tensor that differs. One that only one side has at that size is taken for a cache."""
     for name, (norm, product) in ours.items():
         pairs = zip((norm, product), theirs.get(name, ()), strict=False)
         if not all(math.isclose(a, b, abs_tol=_SKETCH_TOLERANCE * norm) for a, b in pairs):

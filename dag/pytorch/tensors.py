@@ -1,4 +1,4 @@
-"""The adapter between torch's tensors and the arrays of the layers below."""
+"""Converts between torch's tensors and the arrays that the codecs and the ONNX engine use."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def to_array(value: Any) -> Any:
-    """A tensor on any device as an array, tagged where it must be. It may share the tensor's memory."""
+    """Returns a tensor as an array, or as a `Tagged` one if NumPy cannot describe it. They may share memory."""
     if not isinstance(value, torch.Tensor):
         return value
     if value.dtype in _NATIVE and value.layout == torch.strided and value.is_contiguous():
@@ -53,7 +53,7 @@ def _scale_of(tensor: torch.Tensor) -> list[Any]:
 
 
 def to_tensor(value: Any) -> Any:
-    """The inverse of `to_array`, on the CPU."""
+    """Returns the tensor that `to_array` was given, on the CPU."""
     if isinstance(value, np.ndarray):
         return torch.from_numpy(value if value.flags.carray else value.copy())
     if not isinstance(value, Tagged):
@@ -76,11 +76,11 @@ def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def moved(leaves: Iterable[Any], device: torch.device | str) -> list[Any]:
-    """The leaves, with the tensors among them on `device`."""
+    """Returns the leaves, with the tensors among them on `device`."""
     return [leaf.to(device) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
 
 
 def decode_tensors(records: Any, max_bytes: int = MAX_DECODED_BYTES) -> list[Any]:
-    """The values of untrusted records, with tensors in place of arrays."""
+    """Decodes records from an untrusted message into tensors."""
     with untrusted(records, max_bytes):
         return to_tensors(map(decode_one, records))

@@ -1,1 +1,1 @@
-"""Splitting a model that cannot be captured, at the boundaries of its modules."""
+"""Splits a model that cannot be captured at the boundaries of its modules."""

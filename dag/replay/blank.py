@@ -18,7 +18,7 @@ _VALUE_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_sh
 
 
 class Leak(BaseException):
-    """Not an Exception, so that the model's own handlers cannot hide it."""
+    """Raised when a blank's values are needed. It is no Exception, so that the model's own handlers cannot hide it."""
 
     def __init__(self, origins: set[ModuleCall]) -> None:
         self.origins = origins
@@ -70,5 +70,6 @@ class Blank(torch.Tensor):
 
 
 def check_real(leaves: list[Any]) -> None:
+    """Raises Leak if any of the leaves is a blank."""
     if origins := set().union(*(leaf.origins for leaf in leaves if isinstance(leaf, Blank))):
         raise Leak(origins)

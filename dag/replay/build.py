@@ -1,4 +1,4 @@
-"""Making a replay bundle: choosing module boundaries, and keeping those that verify on other inputs."""
+"""Makes a replay bundle: chooses boundaries between modules, and keeps those that verify on other inputs."""
 
 from __future__ import annotations
 
@@ -54,7 +54,9 @@ def write_replay_bundle(
     checker = _Checker(model, units, signature, case, pickle.loads(stored))
     cuts = {INPUT: ReplayCut(call=ARGUMENTS, blank=[])}
     if checker.verify(cuts[INPUT]) is None:
-        raise CaptureError(f"The model cannot be captured ({why}), and a copy of it gives other answers.")
+        raise CaptureError(
+            f"The model cannot be captured ({why}), and a copy of it gives other answers. Make it survive pickling."
+        )
     results, signature.result = flatten(case.expected)
     inputs = [
         _measured(leaf, dtype=dtype_name(leaf.dtype), shape=[None] * leaf.ndim, exposes_input=True)
@@ -111,7 +113,7 @@ def _total(tensors: list[Any], exposes_input: bool = False) -> ValueInfo:
 
 
 def _pickle_model(model: nn.Module, code: ModuleType | None, reason: str) -> bytes:
-    """Installed packages are stored by name, and the user's own modules by value."""
+    """Pickles the model, with installed packages by name and the user's own modules by value."""
     sources = {sys.modules.get(type(module).__module__) for module in model.modules()} | {code}
     imported = [source for source in sources if source and sys.modules.get(source.__name__) is source]
     own = [source for source in imported if is_own_code(source.__name__)]
@@ -121,7 +123,7 @@ def _pickle_model(model: nn.Module, code: ModuleType | None, reason: str) -> byt
         return cloudpickle.dumps(model)
     except Exception as error:
         raise CaptureError(
-            f"The model cannot be captured ({reason}) or pickled for replay ({one_line(error)})."
+            f"The model cannot be captured ({reason}) or pickled for replay ({one_line(error)}). Remove either cause."
         ) from error
     finally:
         for source in own:
@@ -129,7 +131,7 @@ def _pickle_model(model: nn.Module, code: ModuleType | None, reason: str) -> byt
 
 
 def _choose_units(model: nn.Module, depth: int) -> list[str]:
-    """The model's children, with the heaviest opened until there are enough places to cut."""
+    """Returns the modules to cut between: the model's children, with large ones opened until there are enough."""
     modules = submodules(model)
     children: dict[str, list[str]] = defaultdict(list)
     for path in modules:

@@ -1,4 +1,4 @@
-"""Recording a call on the device, and replaying it on the server.
+"""Records a call on the device, and replays it on the server.
 
 The device records what each module returned, up to the cut. The server runs the model's own forward, with
 those modules answering from the record. A *trace* is a list of steps `[path, structure, tensors]`: the first
@@ -90,7 +90,7 @@ class Replayer:
 
     @classmethod
     def load(cls, bundle: Bundle, replay: Replay, device: torch.device) -> Replayer:
-        """This runs the code in the bundle, so the caller must have the operator's consent."""
+        """Unpickles the bundle's model. That runs code from the bundle, so the operator must have allowed it."""
         try:
             model = pickle.loads(bundle.read(MODEL))
         except CutlineError:
@@ -113,7 +113,7 @@ class Replayer:
         return value
 
     def finish(self, trace: Trace, tensors: Sequence[Any]) -> tuple[list[Any], Structure]:
-        """The result's tensors and structure. Raises Leak if it depends on a blank."""
+        """Replays a trace, and returns the result's tensors and structure. Raises Leak if it depends on a blank."""
         (_, (args, kwargs)), *steps = self._rebuild(trace, tensors)
         self._pending = steps[::-1]
         try:

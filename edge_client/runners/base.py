@@ -1,4 +1,4 @@
-"""What every way of running a head provides."""
+"""The interface of a runner, which runs the device's part of a model (its head) up to a cut."""
 
 from __future__ import annotations
 
@@ -22,23 +22,25 @@ from shared.messages import Profile
 
 
 class Call(NamedTuple):
+    """One call of the model, checked and ready to run."""
+
     arguments: Arguments
     leaves: list[Any]  # all arrays, or all tensors
     size: Size
     change: Change | None = None
-    deliver: Callable[[Any], Any] = lambda output: output  # as its caller expects it
+    deliver: Callable[[Any], Any] = lambda output: output  # converts the result for the caller
     is_redo: bool = False
 
 
 class Reply(NamedTuple):
-    """What the server made."""
+    """The outputs that the server made."""
 
     values: list[Any]
     structure: Structure
 
 
 class Head(NamedTuple):
-    """A call that has run up to its cut: what crosses, and the two ways to its result."""
+    """A call that has run up to its cut. It gets its result from the server's reply, or by finishing locally."""
 
     engine: str
     finish_locally: Callable[[], Any]
@@ -50,7 +52,7 @@ class Head(NamedTuple):
 
 class Runner(ABC):
     engine: str
-    # With the user's own model, it must see each reply before that counts, and runs only inside the user's calls.
+    # A runner of the user's own model runs only inside the user's calls, and checks its weights at each reply.
     has_own_model = False
     frugal = False  # whether loading one cut drops the others
 
@@ -59,11 +61,12 @@ class Runner(ABC):
 
     @property
     def stays_on_caller(self) -> bool:
-        """torch's MPS backend can kill the process when two threads use it, and one may be the application's."""
+        """Whether it must run on the caller's thread. torch's MPS backend can crash when two threads use it."""
         return self.device_kind == "mps"
 
     @property
     def may_run_aside(self) -> bool:
+        """Whether background threads, such as an audit's, may run it."""
         return not (self.has_own_model or self.stays_on_caller)
 
     @property
@@ -76,40 +79,41 @@ class Runner(ABC):
         return [OUTPUT]
 
     def as_taken(self, arguments: Arguments) -> Arguments:
-        """Arrays that were read from a file, as the model takes them."""
+        """Gives arrays that were read from a file the nesting and dtypes that the model takes."""
         return arguments
 
     def bind(self, arguments: Arguments) -> Call:
-        """Raises BadInput for a call that would not get the model's own answer."""
+        """Checks the arguments and returns them as a call. Raises BadInput if they would not get the model's answer."""
         return Call(arguments, [], Size())
 
     @abstractmethod
     def run(self, plan: Plan, call: Call, with_tail: bool) -> AbstractContextManager[Head]:
-        """`with_tail` says whether the head may be told to finish locally."""
+        """Runs the head of the plan's first pass. `with_tail` says whether it may then be told to finish locally."""
 
     def rows_of(self, call: Call, rows: Rows) -> Call:
-        """The call that redoes these rows."""
+        """Returns the call that redoes these rows."""
         return call._replace(is_redo=True)
 
     def is_loaded(self, one: Pass) -> bool:
         return True
 
     def files(self, cut: str, with_tail: bool) -> list[str]:
-        """Those of the bundle that `load` will need."""
+        """Returns the bundle's files that `load` needs for this cut."""
         return []
 
     def load(self, plan: Plan, with_tail: bool) -> None:  # noqa: B027 (most have nothing to load)
-        """Do whatever is slow about a first run of each of its passes. Other plans' calls may go on meanwhile."""
+        """Makes the engines for each of the plan's passes ahead of time. Calls of other plans may go on meanwhile."""
 
     def make_room(self) -> None:  # noqa: B027 (most have none to drop)
-        """Under a memory limit, drop the engines, since another version's are about to be made."""
+        """Drops the engines if there is a memory limit, since others are about to be made."""
 
     def settled(self, result: Any) -> Any:
-        """The result, once the GPU has made it."""
+        """Waits until the GPU has made the result, and returns it."""
         settle(self.device)
         return result
 
     def ended(self, engine: str, result: Any) -> Head:
+        """Returns the head of a call that has already ended on the device with this result."""
         self.settled(result)
         return Head(engine, lambda: result)
 
@@ -130,14 +134,14 @@ class BundleRunner(Runner):
         return self.bundle.kind.cuts_for(self.engine) or self.bundle.cuts
 
     def check(self, cut: Cut) -> None:
-        """Raise if this runner cannot stop at `cut`."""
+        """Raises an error if this runner cannot stop at `cut`."""
 
     def as_taken(self, arguments: Arguments) -> Arguments:
         return as_example_takes(self.bundle.manifest, *arguments)
 
     def bind(self, arguments: Arguments) -> Call:
         leaves = self.bundle.kind.leaves_of(arguments)
-        # On this runner's device, and on that of the inputs, where the model itself would have run.
+        # Autocast matters on this runner's device, and on the inputs', where the model itself would have run.
         kinds = {self.device_kind}
         if any(map(is_tensor, leaves)):
             leaves = list(map(to_tensor, leaves))
@@ -163,16 +167,16 @@ class BundleRunner(Runner):
         return super().rows_of(call if rows.indices is None else self._call_of(rows.take(call.leaves)), rows)
 
     def check_precisions(self, head: Cut) -> None:
-        """Try each lower precision on as much of `head` as was calibrated. Those that pass are `checked`."""
+        """Tries each lower precision on as much of `head` as was calibrated, and adds those that pass to `checked`."""
 
     @abstractmethod
     def profile(self, edge: str, head: Cut, repeats: int | None = None) -> Profile:
-        """Measure at least the layers of `head`."""
+        """Times at least the layers of `head`."""
 
     def _head(
         self, engine: str, cut: Cut, call: Call, values: Mapping[Value, Any], finish: Callable[[], Any]
     ) -> Head:
-        """For a captured model, from its head's values."""
+        """Returns the head of a captured model's call, from the values that the device has computed."""
 
         def assemble(reply: Reply) -> Any:
             return self._result({**values, **dict(zip(cut.returned, reply.values, strict=True))}, call)

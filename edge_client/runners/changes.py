@@ -1,4 +1,4 @@
-"""Noticing that the user has changed their model since `connect`, cheaply enough to look before every call."""
+"""Notices that the user has changed their model since `connect`, cheaply enough to look before every call."""
 
 from __future__ import annotations
 
@@ -25,17 +25,17 @@ _BOOKKEEPING = private.MODULE_TABLES | {"training", "__slotnames__", "__annotati
 
 
 class Setting(NamedTuple):
-    """An attribute, or everything in a container."""
+    """The value of one attribute, or everything in one container."""
 
     held: list[Any]
-    values: list[Any]  # the same, as they compare
+    values: list[Any]  # what is compared of each: a tensor's checksum, a container's type, or the value
 
 
 Settings = dict[str, Setting]
 
 
 def _own_keys(holder: Holder) -> dict[str, Any]:
-    """By name. Whether a module is in training mode makes no difference to Cutline."""
+    """Maps the full name of each of an object's attributes to its key, leaving out torch's and Python's own."""
     keys = (key for key in list(holder.items) if key not in _BOOKKEEPING)
     return {f"{holder.name}.{key}".lstrip("."): key for key in keys}
 
@@ -52,6 +52,7 @@ def _setting(values: Iterable[Any]) -> Setting:
 
 
 def settings_now(model: nn.Module) -> Settings:
+    """Returns everything but the weights that the model's answer may depend on, by name."""
     found = {name: _setting(hooks_in(tables)) for name, tables in tables_of(model).items()}
     for path, module in model.named_modules():
         found[f"the class of {path or 'the model'}"] = _setting([type(module)])
@@ -64,6 +65,8 @@ def settings_now(model: nn.Module) -> Settings:
 
 
 def differing(old: Settings, new: Settings, or_rewritten: bool = False) -> list[str]:
+    """Returns the names of the settings that differ. With `or_rewritten`, an equal but new object differs too."""
+
     def same(a: Any, b: Any) -> bool:
         if isinstance(a, list) and isinstance(b, list):
             return _pairwise(same, a, b)
@@ -78,13 +81,15 @@ def differing(old: Settings, new: Settings, or_rewritten: bool = False) -> list[
 
 
 def is_within(name: str, others: Collection[str]) -> bool:
+    """Whether the dotted name is one of `others`, or lies below one of them."""
     return name in others or ("." in name and is_within(name.rpartition(".")[0], others))
 
 
 def caches(old: Settings, new: Settings, read: Collection[int]) -> set[str]:
-    """The settings that look like a table that the model has grown, or like the length that it keeps beside one.
+    """Returns the settings that look like a table that the model has grown, or like the length kept beside one.
 
-    `read` has the ids of the tensors that the example uses. It did without any that is new, so that is no cache.
+    `read` has the ids of the tensors that the example now uses. A new tensor among them is no cache, since
+    the example ran without it before.
     """
 
     def sizes(settings: Settings, name: str) -> int:
@@ -101,7 +106,7 @@ def caches(old: Settings, new: Settings, read: Collection[int]) -> set[str]:
 
 
 class Watch:
-    """The model at one moment, by the identity of what it holds. `ignored` settings are those that it writes itself."""
+    """A snapshot of which objects the model holds. It skips the `ignored` settings, which the model writes itself."""
 
     def __init__(self, model: nn.Module, ignored: Collection[str]) -> None:
         modules = list(model.modules())
@@ -128,7 +133,7 @@ class Watch:
         return list(chain.from_iterable([read() for read in self._readers]))
 
     def weights_changed(self) -> bool:
-        """Or a module was replaced. Writes that torch does not count are left to `Weights`."""
+        """Whether a weight was written, or a weight or module replaced. `Weights` finds writes that torch misses."""
         return not _pairwise(is_, list(chain(*self._tables)), self._parts) or self._weights.written()
 
     def settings_changed(self) -> bool:
@@ -149,7 +154,7 @@ class _Tensors:
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
         self._dense = list(filter(is_dense, tensors))
         self._counted = [one for one in tensors if not one.is_inference()]
-        # So that no address is used again.
+        # Holding the storages keeps a new tensor from getting an old one's address.
         self._storages = [tensor.untyped_storage() for tensor in self._dense]
         self.values = [value for value in values if isinstance(value, torch.Tensor | np.ndarray)]
         self._places = self._read_places()

@@ -1,4 +1,4 @@
-"""Noticing a write that torch does not count, such as one through `.data` or NumPy, by reading every byte."""
+"""Notices a write that torch does not count, such as one through `.data` or NumPy, by reading every byte."""
 
 from __future__ import annotations
 
@@ -28,14 +28,14 @@ def _multipliers(device: torch.device) -> torch.Tensor:
 
 
 def weighted_sums(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """A checksum that is computed where the tensor is. Odd multipliers show any change to one word."""
+    """Computes a checksum on the tensor's own device. Its odd multipliers show any change to one word."""
     flat = bytes_of(tensor)
     words = flat if len(flat) % 4 or flat.storage_offset() % 4 else flat.view(torch.int32)
     return [(part * _multipliers(flat.device)[: len(part)]).sum() for part in words.split(_CHUNK)]
 
 
 def checksum(values: list[Any]) -> int:
-    """Of arrays and tensors. It lets other threads run meanwhile."""
+    """Returns a checksum of arrays and tensors. Other threads can run meanwhile."""
     digest, sums = xxhash.xxh3_64(), []
     for value in values:
         if isinstance(value, np.ndarray):
@@ -59,7 +59,7 @@ def checksum(values: list[Any]) -> int:
 
 
 class Weights:
-    """A model's weights as they were at one moment."""
+    """The checksum of a model's weights at one moment, to compare with later ones."""
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
         self._tensors, self._lock = tensors, threading.Lock()
@@ -68,7 +68,7 @@ class Weights:
         self._first = self._last = checksum(tensors)
 
     def _written(self, since: float) -> bool:
-        """One reading serves every call that began before it, so the frames of a stream share them."""
+        """Whether the weights differ from the first reading. A reading made after `since` is reused, as in a stream."""
         with self._lock:
             if self._read_at <= since:
                 self._read_at, self._last = time.perf_counter(), checksum(self._tensors)
@@ -76,7 +76,7 @@ class Weights:
 
     @contextmanager
     def reading(self, on_caller: bool) -> Iterator[Callable[[], bool]]:
-        """Reads them while the block waits for something else. The function says whether any was written."""
+        """Reads the weights while the block waits for the server. Yields a function that says whether any has changed."""
         written = partial(self._written, time.perf_counter())
         if on_caller or self._is_small:
             yield written

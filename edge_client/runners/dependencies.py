@@ -1,4 +1,4 @@
-"""What a model's answer may depend on: its attributes and classes, and the objects and globals of the user's code."""
+"""Finds what a model's answer may depend on: its attributes and classes, and the globals of the user's code."""
 
 from __future__ import annotations
 

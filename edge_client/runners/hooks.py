@@ -1,4 +1,4 @@
-"""Running the head on the user's own model object, with hooks. The model runs only inside the user's calls."""
+"""Runs the head on the user's own model object, with hooks. The model runs only inside the user's calls."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def _blaming_input(call: Call) -> Iterator[None]:
 
 
 def _with_tensors(bind: Callable[[Arguments], Call], arguments: Arguments, device: str) -> Call:
-    """The model gets copies of any arrays. A call with nothing but arrays is answered with arrays."""
+    """Binds the call with tensors in place of any arrays. A call with nothing but arrays is answered with arrays."""
 
     def placed(array: Any) -> Any:
         return to_tensor(copied(array)).to(device)
@@ -66,7 +66,7 @@ def _with_tensors(bind: Callable[[Arguments], Call], arguments: Arguments, devic
 
 
 class WholeModelRunner(Runner):
-    """For as long as the server has never been reached, so that nothing is known of the model's cuts."""
+    """Runs the user's whole model until the server is first reached, since no cut is known before that."""
 
     engine = "hooks"
 
@@ -84,6 +84,8 @@ class WholeModelRunner(Runner):
 
 
 class HookRunner(BundleRunner):
+    """Runs the user's model up to a cut, after checking that it is still the model that the server has."""
+
     engine, has_own_model = "hooks", True
 
     def __init__(self, bundle: Bundle, model: nn.Module) -> None:
@@ -101,7 +103,7 @@ class HookRunner(BundleRunner):
         self._follow_changes(weights_changed=False)
 
     def _prepared_hooks(self) -> dict[str, list[str]]:
-        """Those whose effect is in the server's answer."""
+        """Returns the digests of the hooks whose effect is in the server's answer."""
         return self.bundle.manifest.hooks or {}
 
     def _other_hooks(self) -> list[str]:
@@ -116,7 +118,7 @@ class HookRunner(BundleRunner):
         return [leaf.clone() for leaf in flatten(answer)[0]]
 
     def _check_model(self) -> Any:
-        """Its answer to the example. That runs first, as in `prepare`, since a model may tidy its weights as it runs."""
+        """Runs the example, checks the weights and the answer against the bundle, and returns the answer."""
         self._hooked = Hooked(self._model, self.bundle.manifest.signature)
         try:
             with only_hooks(self._model, self._prepared_hooks()):
@@ -127,6 +129,7 @@ class HookRunner(BundleRunner):
             return self._checked_example()
 
     def _checked_example(self) -> Any:
+        """Runs the example before it checks the weights, as `prepare` does. A model may tidy its weights as it runs."""
         try:
             answer = self._run_example()
         finally:
@@ -146,14 +149,14 @@ class HookRunner(BundleRunner):
         self._weights, self._weights_in_doubt = weights, False
 
     def _follow_changes(self, weights_changed: bool) -> None:
-        """The example cannot show that a flag or a hook changes no answer, so the device must run whatever has one."""
+        """Sets `change` if a setting or a hook differs from the server's. No example can prove that harmless."""
 
         def changes() -> list[str]:
             names = differing(self._settings, settings_now(self._model))
             since = [n for n in names if n not in self._unprepared and not is_within(n, self._self_written)]
             return self._other_hooks() + since
 
-        # First, so that the next call sees whatever changes meanwhile.
+        # The snapshot comes first, so that the next call sees whatever changes during this check.
         watch = Watch(self._model, self._self_written)
         with evaluating(self._model):
             if weights_changed:
@@ -175,7 +178,7 @@ class HookRunner(BundleRunner):
             )
 
     def _runs_on_device(self, changes: list[str], key: str) -> bool:
-        """Whether they are all hooks that have fired before any tensor of the cut is taken."""
+        """Whether the changes all take effect on the device: the cut is local, or they are hooks that fire before it."""
         cut = self.bundle.cut(key)
         sites = [self.bundle.info(value).site for value in cut.head_values]
         taken = min((self._moments.get(site[:3], 0) if site else 0 for site in sites), default=0)
@@ -186,7 +189,7 @@ class HookRunner(BundleRunner):
         return cut.local or (early and not any(is_within(name, changes) for name in served))
 
     def _check_answer(self, answer: Any) -> None:
-        """Equal weights do not prove equal code."""
+        """Compares the example's answer with the stored one, since equal weights do not prove equal code."""
         pairs = zip(to_tensors(self.bundle.example_outputs() or ()), answer, strict=False)
         floats = [(a, b) for a, b in pairs if getattr(a, "is_floating_point", bool)()]
         slack = _OTHER_CPU if self.device_kind == "cpu" else _GPU

@@ -1,4 +1,4 @@
-"""Running layers that were fetched from the server."""
+"""Runs the layers that were fetched from the server."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class _Loaded(NamedTuple):
 
 
 class LayerRunner(BundleRunner):
-    """Any cut's head and tail together are the whole model, so running locally needs nothing more."""
+    """Runs fetched layers on a backend. It runs the whole model as the head and the tail of any loaded cut."""
 
     def __init__(self, backend: Backend, frugal: bool = False) -> None:
         super().__init__(backend.bundle, backend.device)
@@ -74,7 +74,7 @@ class LayerRunner(BundleRunner):
         return tuple((one.cut.key, one.precision) for one in self._loaded)
 
     def is_loaded(self, one: Pass) -> bool:
-        # On the caller's thread, the first call that needs it loads it.
+        # A runner that must stay on the caller's thread loads a cut in the first call that needs it.
         return self.stays_on_caller or self._find(one.cut, one.precisions.device) is not None
 
     def check_precisions(self, head: Cut) -> None:
@@ -119,14 +119,14 @@ class LayerRunner(BundleRunner):
                 self._load(cut, precision, with_tail, [one.cut for one in plan.passes])
 
     def _usable(self, cut: str, precision: str, with_tail: bool) -> _Loaded | None:
-        """Under a memory limit, a tail that this call has no room for must go."""
+        """Returns a cut's loaded parts if they suit this call. Under a memory limit, an unwanted tail makes them unfit."""
         found = self._find(cut, precision)
         if found is None or cut == OUTPUT or precision != FLOAT32 or bool(found.tail) == with_tail:
             return found
         return found if found.tail and not self.frugal else None
 
     def _load(self, key: str, precision: str, with_tail: bool, beside: Sequence[str] = ()) -> _Loaded:
-        """Each cut may hold a copy of the weights, so only the whole model, the cut in use and those `beside` it stay."""
+        """Loads a cut. Each may copy the weights, so only the whole model, the cut in use and those `beside` stay."""
         with self._loading:
             if found := self._usable(key, precision, with_tail):
                 return found

@@ -1,4 +1,4 @@
-"""The device's side of a model that is split by replay."""
+"""Runs the device's side of a model that is split by replay."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ class ReplayRunner(HookRunner):
         super().__init__(bundle, model)
 
     def _prepared_hooks(self) -> dict[str, list[str]]:
-        """The server's copy of the model came without the global ones."""
+        """Leaves out the global hooks, which the server's copy of the model came without."""
         return {name: hooks for name, hooks in super()._prepared_hooks().items() if name != GLOBAL_HOOKS}
 
     def _check_answer(self, answer: Any) -> None:
-        """A detector's boxes come and go with the last bit, so its settings are compared and not its answer."""
+        """Compares the model's settings in place of its answer, since a detector's boxes vary with the last bit."""
         own = settings_of(self._model)
         for name, theirs in self._replay.settings.items():
             if own.get(name, theirs) != theirs:
@@ -39,7 +39,7 @@ class ReplayRunner(HookRunner):
                 )
 
     def check(self, cut: Cut) -> None:
-        """Every cut of a replay bundle was verified."""
+        """Accepts every cut, since `prepare` verified each one of a replay bundle."""
 
     def _forward(self, cut: Cut, call: Call, pause: Pause) -> Any:
         units, cuts, signature = self._replay.units, self._replay.cuts, self.bundle.manifest.signature

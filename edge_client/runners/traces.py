@@ -1,4 +1,4 @@
-"""Sending a replayed model's call to the server, which needs neither the model nor torch."""
+"""Sends a replayed model's call to the server. This module needs neither the model nor torch."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from shared.messages import Profile
 
 
 def traced(engine: str, call: Call, trace: list[Any], tensors: list[Any], finish: Callable[[], Any]) -> Head:
+    """Returns the head of a replayed model's call, which sends this trace and its tensors."""
+
     def assemble(reply: Reply) -> Any:
         return unflatten(reply.structure, like(reply.values, call.leaves))
 
@@ -27,7 +29,7 @@ def traced(engine: str, call: Call, trace: list[Any], tensors: list[Any], finish
 
 
 class InputOnlyRunner(BundleRunner):
-    """Without the model's code, a device can only send the input."""
+    """Sends the input of a replayed model, which is all that a device can do without the model's code."""
 
     engine = "walker"
     can_finish = False
