@@ -79,7 +79,8 @@ def evaluate(
             rows = list(evaluation.rows(routes, lambda: bar.advance(task)))
     if as_json:
         return show.print_json({"samples": count, "metric": evaluation.metric, "rows": rows})
-    show.print_rows([_cells(row, bool(level)) for row in rows], left=2)
+    cells = [_cells(row, bool(level)) for row in rows]
+    show.out.print(show.table(list(cells[0]), ([*one.values()] for one in cells), left=2))
     return show.out.print(
         f"{count:,} samples. The first row is the unsplit model. Agreement is {_MEASURES[evaluation.metric]}. "
         f"Bytes and times are {'means' if level else 'medians'} per sample."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -51,12 +51,6 @@ def table(
     for row in rows:
         built.add_row(*map(plain, row))
     return built
-
-
-def print_rows(rows: Sequence[Mapping[str, str]], left: int = 1) -> None:
-    """Prints a table whose headers are the rows' keys. It prints nothing if there are no rows."""
-    if rows:
-        out.print(table(list(rows[0]), (list(row.values()) for row in rows), left=left))
 
 
 def print_json(value: Any) -> None:
