@@ -1,4 +1,4 @@
-"""Cutline's packages have plain names, which a module of the application's can hide."""
+"""Raises on import if one of the application's modules hides one of Cutline's packages, which have plain names."""
 
 from importlib.util import find_spec
 from pathlib import Path

@@ -18,6 +18,8 @@ def _key(name: str) -> str:
 
 
 class Classes:
+    """Finds a classifier's output index from a label, one of its synonyms, or a number."""
+
     def __init__(self, count: int, labels: Sequence[str] | None) -> None:
         self.count, self._labels = count, labels if labels and len(labels) == count else ()
         whole: dict[str, set[int]] = {}

@@ -28,6 +28,8 @@ _HELD_OUT = 0.2
 
 @dataclass(frozen=True, eq=False)
 class Sample:
+    """One input of a dataset, and its class if it has one."""
+
     source: Path | np.ndarray  # a file, or CIFAR's pixels
     label: int | None = None  # the model's output index
 

@@ -1,4 +1,4 @@
-"""Global magnitude pruning of convolution weights, and fine-tuning with the masks held."""
+"""Prunes the smallest convolution weights across a model, and fine-tunes it with those held at zero."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from shared.errors import BadInput, BadOption, one_line, require
 
 
 class Pruning:
-    """Changes `source.model` in place. `held_out` is all of the data unless some of it is trained on."""
+    """Prunes `source.model` in place. Its error is measured on `held_out`, which is the data that it does not train on."""
 
     def __init__(
         self, source: Source, device: torch.device, data: Path | None, steps: int, tick: Callable[[], None]
@@ -55,14 +55,14 @@ class Pruning:
                 )
             if steps and self._meaning.scoring != "softmax":
                 raise BadOption(
-                    f"--steps trains a softmax classifier, and this model's task is {self._meaning}."
+                    f"--steps trains a softmax classifier, and this model's task is {self._meaning}. Leave it out."
                 )
             self.training, self.held_out = (
                 read_training_split(data, classes) if steps else ([], read_dataset(data, classes))
             )
 
     def stages(self, rate_percent: float, batch_size: int, learning_rate: float) -> Iterator[dict[str, Any]]:
-        """A row for the model as given, once pruned, and once fine-tuned. It ends with plain weights."""
+        """Yields a row for the model as given, once pruned, and once fine-tuned. The model ends with plain weights."""
         yield self._row("original")
         weights = [(module, "weight") for module in self._convolutions]
         prune.global_unstructured(weights, prune.L1Unstructured, amount=rate_percent / 100)

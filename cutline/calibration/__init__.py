@@ -1,1 +1,1 @@
-"""Measuring what lossy codecs cost in agreement, on the user's own inputs."""
+"""Measures how often each lossy codec and lower precision keeps the unsplit model's answer."""

@@ -1,4 +1,4 @@
-"""A detector's agreement: the share of the sure boxes, of both answers, that the other answer has too."""
+"""Measures a detector's agreement, which is the share of each answer's sure boxes that the other answer has too."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def sure_score(pictures: Iterable[Detections]) -> float:
 
 
 class BoxTally(Tally):
-    """A photo in which neither answer has a sure box shows nothing, and is not counted."""
+    """Tallies a detector's draft. A photo in which neither answer has a sure box is not counted."""
 
     def __init__(self, meaning: Meaning, sure_score: float = SURE_SCORE) -> None:
         self._meaning, self._sure_score = meaning, sure_score
@@ -49,6 +49,6 @@ class BoxTally(Tally):
     def estimate(self) -> Estimate:
         if not self._boxes:
             return Estimate(0, 0, 0, 1)
-        # As for class scores, the count must vouch for it too, with one more photo that is all wrong.
+        # The lower end is at most what one more photo with every box wrong would leave.
         found = bootstrapped(np.array(self._scores), np.array(self._boxes))
         return found._replace(low=min(found.low, found.observed * most_certifiable(len(self._scores))))

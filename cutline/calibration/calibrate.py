@@ -1,4 +1,4 @@
-"""Calibrating a bundle, and saying which drafts that makes worth using."""
+"""Calibrates a bundle, and reports which drafts are then worth using."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Draft:
 
 @dataclass(repr=False)
 class Calibrated(Study):
-    """Its rows are the trials."""
+    """What `cutline.calibrate` returns: a row for each trial, and in `verdicts` the drafts that will be used."""
 
     verdicts: list[Draft] = field(default_factory=list)
     trials: list[str | Table] = field(default_factory=list)  # the full table
@@ -60,6 +60,7 @@ class Calibrated(Study):
 
 
 def calibrate(folder: Path, samples: Any, options: Mapping[str, Any], on_progress: Progress) -> Calibrated:
+    """Calibrates the bundle in `folder`, and stores the result there. `options` are those of `cutline.calibrate`."""
     placement, bundle = build(Placement, **options), Bundle(folder)
     metric, precision, at_most = options["metric"], options["precision"], options["max_samples"]
     for name, value, known in (
@@ -116,6 +117,7 @@ def calibrate(folder: Path, samples: Any, options: Mapping[str, Any], on_progres
 
 
 def _drafts(backend: Backend, found: Calibration, placement: Placement, served_at: str) -> list[Draft]:
+    """Profiles this machine, and returns the draft that the planner picks for each usual link and slowdown."""
     bundle, level = Bundle(backend.bundle.folder), Goal(min_agreement=_LEVEL)
     if not any(trial.low >= _LEVEL or _redone(trial, found) is not None for trial in found.trials):
         return []
@@ -171,7 +173,7 @@ def _drafts_table(drafts: list[Draft]) -> Table:
 
 
 def _redone(trial: Trial, found: Calibration) -> float | None:
-    """The share of calls, at the usual level. None if the trial cannot reach that."""
+    """Returns the share of calls that are redone at the summary's level, or None if the trial cannot reach it."""
     enough = (check.redo_share for check in trial.checks if sure_agreement([check], found.rows) >= _LEVEL)
     return 0 if trial.low >= _LEVEL else next(enough, None)
 

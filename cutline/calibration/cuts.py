@@ -1,4 +1,4 @@
-"""The cuts that are worth calibrating."""
+"""Chooses the cuts that are worth calibrating."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ _SMALL_BYTES = 4096  # nothing is gained by rounding less than this
 
 
 def promising_cuts(bundle: Bundle) -> list[str]:
-    """Block boundaries and the first cut after each drop in size, less those that a free step would shrink.
+    """Returns the block boundaries and the first cut after each drop in size.
 
-    The first of them that `keep_input` allows is always kept.
+    A cut gives way to the next if that sends less for almost no work. The first that `keep_input` allows is always kept.
     """
     if "pred_boxes" in leaf_names(bundle.manifest.signature.result).values():
         return _detector_cuts(bundle)
@@ -62,10 +62,9 @@ def promising_cuts(bundle: Bundle) -> list[str]:
 
 
 def _without_repeats(passes: list[Pass], is_next_door: Callable[[Pass, Pass], bool]) -> list[str]:
-    """A cut that sends about as much as the one before can win only where a limit rules that out.
+    """Thins out each run of cuts that send about as much, since a later one wins only where a limit asks for it.
 
-    Of a run of them, as in a transformer, the first, third, seventh and so on are kept. So is the last before the size
-    changes, since it ends a stage, and people name those.
+    It keeps a run's first, third, seventh and so on, and also its last, which ends a stage that people may name.
     """
     runs = [passes[:1]]
     for before, one in itertools.pairwise(passes):
@@ -84,7 +83,7 @@ def _without_repeats(passes: list[Pass], is_next_door: Callable[[Pass, Pass], bo
 
 
 def _detector_cuts(bundle: Bundle) -> list[str]:
-    """A trial takes seconds for each photo, so only the ends of modules that send about as little as the photo."""
+    """Returns the ends of modules that send at most twice the photo, since a detector's trial takes seconds a photo."""
 
     def sent_bytes(name: str) -> int:
         infos = map(bundle.info, bundle.cut(name).crossing)

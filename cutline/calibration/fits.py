@@ -37,7 +37,7 @@ _FEWEST_BLOCKS = 3  # over all samples, for each value in a block
 _FLOOR = 0.005  # of the mean weight, for the directions in which no gradient was seen
 _FIRST_LOSS = 0.003  # of the weighted variance, where the search for the step starts
 _SEARCHES, _NEAR, _FARTHEST = 4, 2, 6  # factors between the error that is wanted and the one that was found
-# What the finest rate aims at, in the units of `Fitter._error`, and how many times more each further rate does.
+# The error that the finest rate aims at, in the units of `Fitter._error`. Each further rate's grows by a factor.
 _FINEST_ERRORS = {"top1": 0.035, "pixels": 0.003, "boxes": 0.015, "labels": 0.004, "l2": 0.004}
 _ERROR_GROWTH, _POWERS = 1.9, (0.6, 1.5)  # an error grows as some power of the step between these
 _BEST = 6  # scores or boxes, whose changes are averaged

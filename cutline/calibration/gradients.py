@@ -1,4 +1,4 @@
-"""Where a model looks: the gradient of its answer at every cut, from one backward pass for each sample."""
+"""Finds the gradient of a model's answer at every cut, with one backward pass for each sample."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _is_float(leaf: Any) -> bool:
 
 
 class Gradients:
-    """Runs the bundle's layers in torch. It raises what torch does where they have no derivative."""
+    """Runs the bundle's layers in torch with gradients on. A layer that has no derivative raises torch's own error."""
 
     def __init__(self, bundle: Bundle, cuts: Sequence[Cut], metric: Metric, device: str) -> None:
         graph = bundle.graph
@@ -48,7 +48,7 @@ class Gradients:
         self._chance = torch.Generator().manual_seed(0)
 
     def of(self, leaves: Sequence[torch.Tensor]) -> Iterator[tuple[Crossing, np.ndarray, np.ndarray]]:
-        """Each crossing value that has a gradient for this sample, with its array and that gradient."""
+        """Yields each crossing value that has a gradient for this sample, with its array and that gradient."""
         bundle, shapes = self._bundle, [leaf.shape for leaf in leaves]
         values = {
             value: leaf.to(self._device, copy=True) for value, leaf in zip(bundle.inputs, leaves, strict=True)
@@ -72,7 +72,7 @@ class Gradients:
                 yield (cut, value), array, gradient
 
     def _mix(self, outputs: list[Any]) -> Any:
-        """A random mix of what the metric reads: the gaps between the best scores, or else every output."""
+        """Returns a random mix of what the metric reads: the gaps between the best scores, or else every output."""
         if self._metric in ("top1", "pixels"):
             manifest = self._bundle.manifest
             scores = main_tensor(unflatten(manifest.signature.result, outputs), manifest.meaning)

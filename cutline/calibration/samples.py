@@ -1,4 +1,4 @@
-"""A calibration's samples, from files, arrays or a DataLoader."""
+"""Reads a calibration's samples from files, arrays or a DataLoader."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Named = dict[str, Any]  # arrays, by the names of the model's inputs
 
 
 def samples_from(bundle: Bundle, given: Any, at_most: int) -> list[list[torch.Tensor]]:
-    """Each is one call's tensors. A folder or a stack is sampled evenly, and of anything else the first are taken."""
+    """Returns each sample as one call's tensors. It picks evenly from a folder or a stack, and otherwise the first."""
     is_one = isinstance(given, str | os.PathLike | Mapping | np.ndarray | torch.Tensor | Image.Image)
     if not (is_one or hasattr(given, "__iter__") or hasattr(given, "__getitem__")):
         raise BadInput(f"The samples are a {type(given).__name__}. Give a folder, arrays or a DataLoader.")
@@ -37,7 +37,7 @@ def samples_from(bundle: Bundle, given: Any, at_most: int) -> list[list[torch.Te
 
 
 def _batches(bundle: Bundle, item: Any, at_most: int) -> Iterator[Named]:
-    """Whatever comes with the inputs, such as a DataLoader's labels, is left out."""
+    """Yields an item's batches as named arrays. Whatever else it holds, such as a DataLoader's labels, is left out."""
     names, preprocess = bundle.manifest.signature.names, bundle.manifest.preprocess
     if isinstance(item, str | os.PathLike):
         for args, kwargs in read_samples(Path(item), preprocess, at_most):
@@ -52,7 +52,7 @@ def _batches(bundle: Bundle, item: Any, at_most: int) -> Iterator[Named]:
     first = item[names[0]]
     if len(names) == 1 and isinstance(
         first, list | tuple
-    ):  # as a detector's loader gives pictures of several sizes
+    ):  # a detector's loader lists pictures of several sizes
         yield from (named for one in first for named in _batches(bundle, one, at_most))
     elif isinstance(first, Image.Image):
         yield {names[0]: photo_array(preprocess, first)}
@@ -61,15 +61,16 @@ def _batches(bundle: Bundle, item: Any, at_most: int) -> Iterator[Named]:
 
 
 def _as_array(name: str, value: Any) -> np.ndarray:
-    """A copy of a tensor, since a loader may fill the same memory again."""
+    """Returns the value as an array. A tensor is copied, since a loader may fill the same memory again."""
     if isinstance(value, torch.Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True).copy()
     if not isinstance(value, np.ndarray):
-        raise BadInput(f"A sample's {name!r} is a {type(value).__name__}, and not a tensor or an array.")
+        raise BadInput(f"A sample's {name!r} is a {type(value).__name__}. Give a tensor or an array.")
     return value
 
 
 def _rows(bundle: Bundle, named: Named, at_most: int) -> Iterator[Named]:
+    """Splits a batch or a stack into at most so many single calls. Anything else is yielded whole."""
     first, takes = next(iter(named.values())), bundle.info(bundle.inputs[0]).shape
     count = len(first) if first.ndim else 0
     is_stack = first.ndim == len(takes) + 1

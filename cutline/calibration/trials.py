@@ -17,7 +17,7 @@ from dag.graph.nodes import OUTPUT
 from shared.calibration import FLOAT32, INT7, INT8, Calibration, Precisions, Trial
 from shared.codecs import CODECS, RAW, Codec, Fitted
 
-_CUTS_AT_ONCE = 16  # share their backward passes. Each holds up to 17 MB of sums for each of its values.
+_CUTS_AT_ONCE = 16  # that share their backward passes. Each of their values holds up to 17 MB of sums.
 
 
 class Calibrator:

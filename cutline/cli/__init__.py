@@ -71,7 +71,7 @@ def _common(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # redirected on Windows, it would lack most letters
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a redirected stdout cannot encode most letters
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     log_to_stderr()
     heap.own_process()

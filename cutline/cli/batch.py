@@ -1,4 +1,4 @@
-"""Running many files, of which a bad one fails alone."""
+"""Runs many files for `infer`, so that a bad file fails alone."""
 
 from __future__ import annotations
 
@@ -19,15 +19,17 @@ from shared.errors import BadInput, CutlineError, LayerFailed, MissingExtra, Rep
 from shared.media.preprocess import Preprocess
 from shared.messages import Audited
 
-# These spoil one file, not the run.
+# These errors fail one file, and the run goes on.
 OWN_FAULTS = (BadInput, LayerFailed, TooLarge, ReplayDiverged, MissingExtra)
 
 
 class FileSplit(Split):
+    """A split that also runs files of arrays, and tells `infer` what the model's answers mean."""
+
     _own: tuple[Preprocess | None, Meaning] | None = None
 
     def meaning(self, of_own_model: Callable[[], tuple[Preprocess | None, Meaning]]) -> Meaning:
-        """The user's own model must tell, for as long as the server, which has the bundle, has never been reached."""
+        """Returns what the answers mean. Until the server's bundle is reached, `of_own_model` says that."""
         self._own = None if self._session.bundle else of_own_model()
         return self._described()[1]
 
@@ -41,7 +43,7 @@ class FileSplit(Split):
     def predict_files(
         self, paths: list[Path], wanted: Wanted, saved_as: str | None
     ) -> Iterator[Prediction | CutlineError]:
-        """`saved_as` is the suffix of the files that the outputs will go to."""
+        """Yields each file's prediction or error, in order. `saved_as` is the suffix of the outputs' files."""
 
         def run(path: Path, slot: Slot) -> Prediction | CutlineError:
             try:

@@ -1,3 +1,5 @@
+"""The command `cutline cache`."""
+
 from __future__ import annotations
 
 from datetime import datetime

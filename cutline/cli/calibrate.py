@@ -1,3 +1,5 @@
+"""The command `cutline calibrate`."""
+
 from __future__ import annotations
 
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What every command's --help has: an example, and plain names for its values."""
+"""Gives every command's --help an example, and plain names for its values."""
 
 from __future__ import annotations
 
@@ -34,9 +34,7 @@ def _named(parameters: list[Any]) -> list[Any]:
     for parameter in parameters:
         name, is_flag = parameter.name or "", getattr(parameter, "is_flag", False)
         parameter.metavar = "" if is_flag else parameter.metavar or _METAVARS.get(name, name.upper())
-        if (
-            parameter.param_type_name == "argument"
-        ):  # newer releases of typer would show Python's type beside it
+        if parameter.param_type_name == "argument":  # typer would show Python's type beside it
             parameter.display_type_rich = lambda ctx: None
     return parameters
 
@@ -47,7 +45,7 @@ class Group(TyperGroup):
 
 
 class Command(TyperCommand):
-    """What follows "Example:" in a command's docstring goes below its options, one command to a line."""
+    """A command that shows what follows "Example:" in its docstring below its options, one example to a line."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -1,3 +1,5 @@
+"""The command `cutline prepare`."""
+
 from __future__ import annotations
 
 from pathlib import Path

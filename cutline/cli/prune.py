@@ -1,3 +1,5 @@
+"""The command `cutline prune`."""
+
 from __future__ import annotations
 
 import io

@@ -1,4 +1,4 @@
-"""How commands print: results on stdout, everything else on stderr, and users' text always as plain text."""
+"""Prints for the commands: results go to stdout, the rest to stderr, and users' text is never read as markup."""
 
 from __future__ import annotations
 
@@ -31,14 +31,14 @@ out, err = _console(False), _console(True)
 
 
 def plain(text: object) -> str:
-    """Without control characters, which a label or a file name could use to drive the terminal."""
+    """Replaces control characters, with which a label or a file name could drive the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "?", str(text))
 
 
 def table(
     headers: Sequence[str], rows: Iterable[Sequence[Any]], title: str | None = None, left: int = 1
 ) -> Table:
-    """The first `left` columns are names, and the rest are figures."""
+    """Builds a table whose first `left` columns are names, and whose others are figures."""
     built = Table(
         title=title and plain(title),
         title_justify="left",
@@ -59,6 +59,7 @@ def print_json(value: Any) -> None:
 
 
 def progress(below_results: bool = False) -> Progress:
+    """Returns a progress bar on stderr. With `below_results`, it stays under the lines that are printed meanwhile."""
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -75,7 +76,7 @@ def progress(below_results: bool = False) -> Progress:
 
 @contextmanager
 def progress_of(title: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar that appears at its first step."""
+    """Yields a function that takes the steps done and their total. The bar appears at its first call."""
     with ExitStack() as stack:
         bar = progress()
         task = bar.add_task(title)

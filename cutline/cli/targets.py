@@ -1,4 +1,4 @@
-"""Where `infer` writes each input's output and picture."""
+"""Decides where `infer` writes each input's output and picture."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _WRITTEN_VIDEOS = (".mp4", ".mkv", ".mov")
 
 
 def output_files(names: list[str], out: Path) -> dict[str, Path]:
+    """Returns the file that `--out` means for each input."""
     if any(map(is_video, names)):
         raise BadOption(
             "For a video, --out takes one .npz file for an embedding model's vectors. Use --json for other answers."
@@ -31,6 +32,7 @@ def output_files(names: list[str], out: Path) -> dict[str, Path]:
 
 
 def picture_files(names: list[str], draw: Path) -> dict[str, Path]:
+    """Returns the file that `--draw` means for each input."""
     if draw.suffix.lower() in VIDEOS and not draw.is_dir():
         if len(names) > 1 or not is_video(names[0]) or draw.suffix.lower() not in _WRITTEN_VIDEOS:
             raise BadOption(

@@ -1,1 +1,1 @@
-"""The files that users bring and take away: inputs, labels and outputs."""
+"""Reads users' inputs, labels and traces, and writes their outputs and pictures."""

@@ -1,4 +1,4 @@
-"""Photos and NumPy files as a model's arguments."""
+"""Finds the inputs in a folder, and reads photos and NumPy files as a model's arguments."""
 
 from __future__ import annotations
 
@@ -33,12 +33,12 @@ _NAMED = 3  # skipped files in a warning
 
 
 def expand(paths: Iterable[Path], videos: bool = False) -> list[Path]:
-    """Replace each folder by the inputs under it. A named file is kept unread, so that it fails alone."""
+    """Replaces each folder by the inputs under it. A named file is kept unread, so that it can fail alone later."""
     return [file for path in paths for file in (_inputs_under(path, videos) if path.is_dir() else [path])]
 
 
 def _inputs_under(folder: Path, videos: bool) -> list[Path]:
-    """Whatever else the folder holds is counted in a warning, unless it is hidden."""
+    """Returns the inputs under a folder, and warns of the other files there that are not hidden."""
     found, skipped = list[Path](), list[Path]()
     for path in sorted(folder.rglob("*")):
         is_searched = path.is_dir() and not path.is_symlink() and os.access(path, os.R_OK)
@@ -63,7 +63,7 @@ def is_input(path: Path) -> bool:
 
 
 def is_video(given: str) -> bool:
-    """Whether it is an address, a camera's number or device, or a file whose picture moves."""
+    """Returns whether it is an address, a camera's number or device, or a file whose picture moves."""
     if address_in(given) or is_camera(given):
         return True
     path = Path(given)
@@ -80,7 +80,7 @@ def is_video(given: str) -> bool:
 
 
 def _has_frames(path: Path, count: int) -> bool:
-    """Whether FFmpeg finds that many. Text, a song's cover and a damaged photo are no video."""
+    """Returns whether FFmpeg finds that many frames. Text, a song's cover and a damaged photo count as none."""
     with suppress(Exception), open_video(path) as container:
         stream, kind = container.streams.video[0], container.format.name
         is_still = stream.disposition & type(stream.disposition).attached_pic or (
@@ -102,7 +102,7 @@ def is_arrays(path: Path) -> bool:
 
 
 def read_input(path: Path, preprocess: Preprocess | None) -> Arguments:
-    """The (args, kwargs) in a file. Arrays are passed as they are: only photos are preprocessed."""
+    """Returns the (args, kwargs) in a file. Photos are preprocessed, and arrays are passed as they are."""
     refuse_address(path)
     if is_arrays(path):
         named = _read_arrays(path)
@@ -118,7 +118,7 @@ def read_input(path: Path, preprocess: Preprocess | None) -> Arguments:
 
 
 def read_samples(path: Path, preprocess: Preprocess | None, at_most: int) -> Iterator[Arguments]:
-    """The readable inputs under `path`, spread evenly over it. The others are skipped with a warning."""
+    """Yields at most so many inputs, spread evenly over `path`. Unreadable ones are skipped with a warning."""
     files = expand([path])
     picked = files if len(files) <= at_most else [files[i * len(files) // at_most] for i in range(at_most)]
     failures = 0

@@ -1,4 +1,4 @@
-"""Class names from a list, a table or JSON. Position in the result is the model's output index."""
+"""Reads class names from a list, a table or JSON."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ _LABEL_TITLE = re.compile(
 
 
 def read_labels(path: Path) -> list[str]:
+    """Returns the file's labels, in the order of the model's output indices."""
     text, suffix = read_text(path, "list of labels").replace("\xa0", " "), path.suffix.lower()
     lines = {number: line for number, line in enumerate(text.split("\n"), 1) if re.search(r'[^\s,;"]', line)}
     try:
@@ -102,7 +103,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _under_header(lines: Lines) -> list[tuple[int, str]]:
-    """The rows of a table whose header names the column of the labels."""
+    """Returns the indices and labels of a table whose header names the labels' column, or else nothing."""
     for start, delimiter in ((number, one) for number in list(lines)[:10] for one in _DELIMITERS):
         titles = _cells(lines[start], delimiter)
         named = [column for column, title in enumerate(titles) if _LABEL_TITLE.fullmatch(title)]
@@ -127,7 +128,7 @@ def _under_header(lines: Lines) -> list[tuple[int, str]]:
 
 
 def _index_column(titles: list[str], columns: list[list[str]], label: int) -> list[int | None]:
-    """The one that is headed so, or else a first one that counts from 0 or 1, or else the rows' own order."""
+    """Returns the rows' indices: the column so headed, a first column that counts from 0 or 1, or the rows' order."""
     numbers = [
         [int(found["index"]) if (found := re.fullmatch(_INDEX, cell)) else None for cell in one]
         for one in columns
@@ -148,7 +149,7 @@ def _index_column(titles: list[str], columns: list[list[str]], label: int) -> li
 
 
 def _numbered(lines: Lines) -> list[tuple[int, str]]:
-    """Lines of an index and a label, below any title. Labels may hold numbers of their own, as in "20 km/h"."""
+    """Reads lines of an index and a label, below any title. It returns nothing if the numbers belong to the labels."""
     for pattern in _NUMBERED:
         found = {
             number: row for number, line in lines.items() if (row := pattern.fullmatch(line.strip(" \t,;|")))
@@ -185,7 +186,7 @@ def _numbered(lines: Lines) -> list[tuple[int, str]]:
 
 
 def _count_columns(line: str, delimiter: str) -> int:
-    """A comma or a semicolon before a space is part of a name, as in "tench, Tinca tinca"."""
+    """Counts a line's cells. A comma or a semicolon before a space is part of a name, as in "tench, Tinca tinca"."""
     return len(_cells(re.sub('[,;] +(?!")', " ", line), delimiter))
 
 
@@ -195,7 +196,7 @@ def _has_third_column(rows: list[re.Match[str]], delimiter: str) -> bool:
 
 
 def _may_be_counts(indices: list[int], names: list[str]) -> bool:
-    """With only a space beside the number, as in "0 people, 1 person, 2 people", or beside a second number."""
+    """Returns whether the numbers could be part of the labels, as in "0 people", "1 person" and "2 people"."""
     named = [
         name for name in names if not re.fullmatch(r"(?i)n/?a|none|unused|unknown|other|background|\W+", name)
     ]

@@ -1,4 +1,4 @@
-"""Writing results. A model's output becomes a file that loads without Cutline or the model's classes."""
+"""Writes results. A model's output becomes a file that loads without Cutline or the model's classes."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ SUFFIXES = (".npy", ".npz", ".pt")
 
 
 def save(path: Path, data: str | bytes) -> None:
+    """Writes the file whole or not at all, and makes its folder."""
     try:
         with naming_shortages(path):
             write_atomically(path, data.encode(errors="replace") if isinstance(data, str) else data)
@@ -28,7 +29,7 @@ def save(path: Path, data: str | bytes) -> None:
 
 
 def save_output(output: object, path: Path) -> None:
-    """Write one tensor to `.npy`, tensors under dotted keys to `.npz`, or the nesting itself to `.pt`."""
+    """Writes one tensor to `.npy`, tensors under dotted keys to `.npz`, or the nested output itself to `.pt`."""
     if path.suffix.lower() not in SUFFIXES:
         raise BadOption(f"Cannot tell the format of {path}. End its name with {', '.join(SUFFIXES)}.")
     _write(_plain(output, path), file := io.BytesIO(), path)
@@ -55,6 +56,7 @@ def _write(plain: Any, file: IO[bytes], path: Path) -> None:
 
 
 def _plain(value: Any, path: Path) -> Any:
+    """Returns the output in built-in containers, with its tensors on the CPU."""
     if is_array(value):
         return to_tensor(value) if path.suffix.lower() == ".pt" else value
     if is_tensor(value):

@@ -1,4 +1,4 @@
-"""A photo with its boxes, its masks or its best label drawn on it."""
+"""Draws an answer's boxes, masks or best label on its photo."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _MASK_OPACITY = 130
 
 
 def _colour(index: int) -> Colour:
-    """Steps of the golden ratio keep neighbouring classes far apart."""
+    """Returns a class's colour. Steps of the golden ratio keep neighbouring classes far apart."""
     red, green, blue = colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.6, 1)
     return round(255 * red), round(255 * green), round(255 * blue)
 
@@ -27,7 +27,7 @@ class _Canvas:
         self._font, self.tag_height = ImageFont.load_default(6 * self.line), 8 * self.line
 
     def tint(self, mask: np.ndarray, colour: Colour) -> None:
-        """`mask` covers the model's input, at any resolution."""
+        """Colours the pixels of a mask, which covers the model's input at any resolution."""
         left, top, right, bottom = (
             self._view.in_photo(np.array([0, 0, 1, 1]), True).round().astype(int).tolist()
         )
@@ -40,7 +40,7 @@ class _Canvas:
         )
 
     def tag(self, x: float, y: float, text: str, colour: Colour) -> None:
-        """It is moved inside the picture."""
+        """Writes a label at this point, or as near to it as fits inside the picture."""
         width, height = self._draw.textlength(text, self._font) + 2 * self.line, self.tag_height
         x, y = max(min(x, self.image.width - width), 0), max(min(y, self.image.height - height), 0)
         self._draw.rectangle((x, y, x + width, y + height), colour)

@@ -1,4 +1,4 @@
-"""Recorded uplinks, in Mahimahi's format: each line is a millisecond at which one packet may pass."""
+"""Reads a recorded uplink in Mahimahi's format, where each line is a millisecond at which one packet may pass."""
 
 from __future__ import annotations
 
@@ -17,10 +17,12 @@ def read_trace(path: Path) -> list[int]:
             continue
         whole = re.fullmatch(r"(\d{1,12})(?:[.,]0{1,2})?", text)
         if not whole:
-            raise BadInput(f"{path}, line {number}: {text[:40]!r} is not a whole number of milliseconds.")
+            raise BadInput(
+                f"{path}, line {number}: {text[:40]!r} is not a whole number of milliseconds. Fix or remove it."
+            )
         if times and int(whole[1]) < times[-1]:
             raise BadInput(
-                f"{path}, line {number}: the time {whole[1]} is before the one above it, {times[-1]}."
+                f"{path}, line {number}: the time {whole[1]} is before the one above it, {times[-1]}. Sort the lines."
             )
         times.append(int(whole[1]))
     if not times or not times[-1]:

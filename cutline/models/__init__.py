@@ -1,1 +1,1 @@
-"""Where models, their weights and their preprocessing come from."""
+"""Loads models, with their weights and their preprocessing, from the sources that `prepare` takes."""

@@ -1,4 +1,4 @@
-"""Read the checkpoints that people have, without running code from them, and fit them to a model."""
+"""Reads a checkpoint without running code from it, and fits its weights to a model."""
 
 from __future__ import annotations
 
@@ -39,17 +39,17 @@ class _Skipped:
 
 
 def load_weights(model: nn.Module, path: Path, averaged: bool = False) -> None:
-    """Fill every weight of `model` from the file, or raise. After an error the model is partly filled."""
+    """Fills every weight of `model` from the file, or raises. After an error the model is partly filled."""
     fill(model, read_state(model, path, averaged), path)
 
 
 def read_state(model: nn.Module, path: Path, averaged: bool = False) -> dict[str, Any]:
-    """The file's weights, as `renamed` gives them."""
+    """Returns the file's weights under the model's own names."""
     return renamed(model, _unwrapped(model, saved_weights(path, averaged)), path)
 
 
 def saved_weights(path: Path, averaged: bool = False) -> Mapping[str, Any]:
-    """`averaged` says which to take from a file that has the last weights and their moving average."""
+    """Returns the weights in a checkpoint. With `averaged`, it prefers their moving average to the last ones."""
     saved, nests = _read(path), _AVERAGED + _NESTS if averaged else _NESTS + _AVERAGED
     while isinstance(saved, Mapping):
         nest = next((key for key in nests if isinstance(saved.get(key), Mapping)), None)
@@ -66,7 +66,7 @@ def saved_weights(path: Path, averaged: bool = False) -> Mapping[str, Any]:
 
 
 def _unwrapped(model: nn.Module, saved: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Lightning saves the module that holds the model, so every key starts with the name of that attribute."""
+    """Removes a prefix that every key has and the model lacks. Lightning adds one, as it saves the model's holder."""
     keys = [_plain(str(key)) for key in saved]
     prefixes = {key.partition(".")[0] for key in keys}
     own = set(map(_plain, model.state_dict()))
@@ -76,7 +76,7 @@ def _unwrapped(model: nn.Module, saved: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def renamed(model: nn.Module, saved: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """Saved weights under the model's own names, with pruning masks applied."""
+    """Returns saved weights under the model's own names, with pruning masks applied."""
     own = model.state_dict()
     names = {_plain(name): name for name in own}
     state: Any = OrderedDict()
@@ -104,7 +104,7 @@ def renamed(model: nn.Module, saved: Mapping[str, Any], path: Path) -> dict[str,
 
 
 def misshapen(model: nn.Module, state: Mapping[str, Any]) -> dict[str, tuple[torch.Size, torch.Size]]:
-    """The shape in `state` and the shape in the model, for each weight where they differ."""
+    """Returns the shape in `state` and the shape in the model, for each weight where they differ."""
     return {
         name: (state[name].shape, own.shape)
         for name, own in model.state_dict(keep_vars=True).items()
@@ -115,13 +115,17 @@ def misshapen(model: nn.Module, state: Mapping[str, Any]) -> dict[str, tuple[tor
 
 
 def fill(model: nn.Module, state: dict[str, Any], path: Path) -> None:
+    """Loads `state` into the model, and raises if any weight is missing, misshapen or left over."""
     wrong = misshapen(model, state)
     for name in wrong:
         del state[name]
     try:
         missing, unexpected = model.load_state_dict(state, strict=False)
     except (RuntimeError, ValueError) as error:
-        raise BadInput(f"{path} does not fit the model: {' '.join(str(error).split())[:400]}") from error
+        cause = " ".join(str(error).split())[:400]
+        raise BadInput(
+            f"{path} does not fit the model ({cause}). Check that it is of this architecture."
+        ) from error
     own = model.state_dict(keep_vars=True)
     filled = {id(own[name]) for name in own.keys() - missing}  # safetensors stores a tied weight once
     buffers = dict(model.named_buffers())  # those that are not persistent are rebuilt by the model
@@ -140,6 +144,7 @@ def check_fit(
     unexpected: Collection[str],
     wrong: Mapping[str, tuple[torch.Size, torch.Size]],
 ) -> None:
+    """Raises an error that lists the weights that do not fit, if there are any."""
     missing = [name for name in missing if not name.endswith(_COUNTERS)]
     unexpected = [name for name in unexpected if not name.endswith(_COUNTERS)]
     shapes = [f"{name} is {tuple(got)}, not {tuple(want)}" for name, (got, want) in wrong.items()]

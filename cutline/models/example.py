@@ -1,4 +1,4 @@
-"""The example input and the preprocessing that `prepare` stores, from a source and the user's flags."""
+"""Applies the user's flags to a source, and makes the example input that `prepare` traces."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def with_flags(source: Source, how: Preparing) -> Source:
 def example_for(
     source: Source, preprocess: Preprocess | None, file: Path | None, shape: Sequence[int] | None
 ) -> Arguments:
-    """A real photo where the model takes one, because the planner's byte counts come from the example."""
+    """Returns one call's arguments. They are a real photo where possible, since the planner's sizes come from them."""
     if file:
         refuse_address(file)
         if preprocess or is_arrays(file):

@@ -1,4 +1,4 @@
-"""`file.py:factory`: a function in the user's own file that takes no arguments and returns a module."""
+"""Loads `file.py:factory`, a function in the user's own file that takes no arguments and returns a module."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def _import(path: Path) -> ModuleType:
 
 @contextmanager
 def _blaming(path: Path) -> Iterator[None]:
-    """Report a failure at the innermost line that the user wrote."""
+    """Turns any failure into an error that names the innermost line that the user wrote."""
     try:
         yield
     except (Exception, SystemExit) as error:

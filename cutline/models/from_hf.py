@@ -1,4 +1,4 @@
-"""`hf:REPO`: a Hugging Face model for pictures, text or speech, from the hub or a folder. Its own code never runs."""
+"""Loads `hf:REPO`, a Hugging Face model for pictures, text or speech. The repository's own code never runs."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from shared.media.photos import read_photo
 
 _PRETRAINING = re.compile("For(MaskedLM|PreTraining|MaskedImageModeling)")
 _GENERATES = re.compile("CausalLM|LMHead|Generation|ForSpeechToText|EncoderDecoderModel")
-# One is for training, and the other's output is left out.
+# Weights that may be missing: the first only serves training, and the pooler's output is left out.
 _NOT_NEEDED = re.compile(r"(^|\.)masked_spec_embed$|^pooler\.")
 # What checkpoints keep from pretraining, and tables that a model makes for itself. No answer reads them.
 _LEFT_OVER = re.compile(
@@ -32,7 +32,7 @@ _LEFT_OVER = re.compile(
     r"|(^|\.)pooler\.|\.(attn|attention)\.(masked_)?bias$"
     r"|(_ids|_index|_idxs|inv_freq|num_batches_tracked|mask_token|masked_spec_embed)$"
 )
-# Of unequal length, so that the example has padding and its mask is checked.
+# The sentences differ in length, so that the example has padding and its mask is checked.
 _SENTENCES = [
     "The camera at the gate saw a grey cat asleep on the warm bonnet of a delivery van.",
     "It stayed there.",
@@ -79,7 +79,7 @@ def load(repo: str, request: Request) -> Source:
 
 
 def _class_of(transformers: Any, config: Any, request: Request) -> tuple[Any, str]:
-    """The class that loads it, and the name of the one that saved it."""
+    """Returns the class that loads the model, and the name of the class that saved it."""
     named = (config.architectures or [""])[0]
     bare = not named or named.endswith("Model") or _PRETRAINING.search(named)
     generates = _GENERATES.search(named)
@@ -96,7 +96,9 @@ def _class_of(transformers: Any, config: Any, request: Request) -> tuple[Any, st
         if request.num_classes or fine_tuned or (not named and config.num_labels):
             return transformers.AutoModelForImageClassification, named
     if bare and request.num_classes:
-        raise BadOption(f"{request.spec} is an encoder with no classifier, so --num-classes does not apply.")
+        raise BadOption(
+            f"{request.spec} is an encoder with no classifier, so --num-classes does not apply. Leave it out."
+        )
     if not _PRETRAINING.search(named):
         # A subclass of the publisher's own, or a former spelling, is tried as the class of its task.
         for name in (named, "AutoModelFor" + named.rpartition("For")[2]):
@@ -114,6 +116,7 @@ def _labels(published: dict[int, str]) -> Labels | None:
 
 
 def _for_photos(transformers: Any, repo: str, source: Source) -> Source:
+    """Adds the publisher's preprocessing of photos, or the reason why a bundle cannot have it."""
     side = getattr(config := source.model.config, "image_size", None)
     channels = getattr(config, "num_channels", 3)
     source = replace(source, input_shape=(1, channels, side, side) if isinstance(side, int) else None)
@@ -134,7 +137,7 @@ def _for_photos(transformers: Any, repo: str, source: Source) -> Source:
 
 
 def _with_example(transformers: Any, repo: str, source: Source) -> Source:
-    """Two sentences or a few seconds of a rising tone, through the publisher's tokenizer or feature extractor."""
+    """Adds an example from the publisher's tokenizer or feature extractor: two sentences, or a rising tone."""
     model, is_text = source.model, source.model.main_input_name == "input_ids"
     try:
         if is_text:
@@ -161,7 +164,7 @@ def _taken(model: Any, inputs: Any) -> dict[str, Any]:
 def _model(
     kind: Any, repo: str, config: Any, request: Request, new_head: bool, beheaded: bool
 ) -> tuple[Any, list[str]]:
-    """The model, and those of its weights that are random and not needed."""
+    """Returns the model, and the names of its weights that are random and that no answer needs."""
     options = {"config": config, "output_loading_info": True, "ignore_mismatched_sizes": True}
     if request.pretrained:
         try:
@@ -211,13 +214,13 @@ def _unexpected(report: dict[str, Any]) -> list[str]:
 
 
 def _mismatched(report: dict[str, Any]) -> list[str]:
-    """Some releases of transformers report each name alone, and others with its shapes."""
+    """Returns the names of misshapen weights, which some releases of transformers report with their shapes."""
     return [entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]]
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Hide the library's advice, and its progress bars unless someone is watching."""
+    """Hides the library's advice, and its progress bars unless stderr is a terminal."""
     bars = require("transformers.utils.logging", "models")
     hide_bars = bars.is_progress_bar_enabled() and not sys.stderr.isatty()
     before = logging.root.manager.disable

@@ -1,4 +1,4 @@
-"""`timm:NAME`, with or without the tag of a set of pretrained weights."""
+"""Loads `timm:NAME`, with or without the tag of a set of pretrained weights."""
 
 from __future__ import annotations
 
@@ -36,5 +36,5 @@ def load(name: str, request: Request) -> Source:
 
 
 def _is_tagged(timm: Any, name: str) -> bool:
-    """Whether timm knows the name though it lists it nowhere: a former name, or a tag with no weights."""
+    """Returns whether timm knows a name that it does not list, such as a former name or a tag with no weights."""
     return timm.is_model(name) and ("." not in name or name in timm.list_models(include_tags=True))

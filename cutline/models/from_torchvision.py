@@ -1,4 +1,4 @@
-"""`torchvision:NAME` or `NAME.TAG`: classification, segmentation, video and detection models."""
+"""Loads `torchvision:NAME` or `NAME.TAG`, a model for classification, segmentation, video or detection."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def load(name: str, request: Request) -> Source:
 
 
 def _tag(sets: Any, tag: str, request: Request) -> str:
-    """The name of the weights that the model has or started from, or empty if nothing says."""
+    """Returns the name of the weights that the model has or started from, which is empty if nothing says."""
     if tag in _UNPUBLISHED and request.pretrained:
         raise BadOption(f"{request.spec} says where your own training started, so it needs --weights FILE.")
     if tag and tag not in (known := [*sets.__members__, *_UNPUBLISHED]):
@@ -114,7 +114,7 @@ def _download(published: Any, request: Request) -> Any:
 
 
 def _options(name: str, task: str, published: Any, tag: str) -> dict[str, Any]:
-    """What torchvision's builders set only when they load the published weights themselves."""
+    """Returns the settings that torchvision's builders choose only when they load the published weights themselves."""
     if name in _TRANSFORM_INPUT:
         return {"transform_input": tag not in _UNPUBLISHED, "aux_logits": True, "init_weights": False}
     if name.startswith("vit_"):
@@ -134,7 +134,7 @@ def _freeze_norms(backbone: nn.Module, eps: float) -> None:
 
 
 def _widen_tail(zoo: Any, model: Any, classes: int) -> None:
-    """SSDLite as it is built on the ImageNet backbone, which its builder would have to download."""
+    """Gives SSDLite the wider layers that it has on an ImageNet backbone, which its builder would have to download."""
     norm, parts = partial(nn.BatchNorm2d, eps=0.001), zoo.detection.ssdlite
     model.backbone = parts.SSDLiteFeatureExtractorMobileNet(zoo.mobilenet_v3_large().features, 13, norm)
     anchors = model.anchor_generator.num_anchors_per_location()
@@ -142,7 +142,7 @@ def _widen_tail(zoo: Any, model: Any, classes: int) -> None:
 
 
 def _drop_unsaved_aux_heads(model: Any, state: dict[str, Any]) -> None:
-    """Auxiliary heads only help training: fine-tuning often removes them, or leaves their old class count."""
+    """Removes the auxiliary heads that the checkpoint does not fit. They only help training."""
     wrong = checkpoints.misshapen(model, state)
     for head in _AUX_HEADS:
         saved = [key for key in state if key.startswith(f"{head}.")]

@@ -1,4 +1,4 @@
-"""One of pytorchtool's `.pkl` files: a whole module, perhaps pickled by a much older torch."""
+"""Reads one of pytorchtool's `.pkl` files, which is a whole module that a much older torch may have pickled."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from shared.errors import BadBundle, BadInput, one_line
 
 
 def read_layer(path: Path, trust_code: bool) -> nn.Module:
-    """On the CPU, in eval mode, and leaving its input as it is, since another layer may read that too."""
+    """Returns the layer on the CPU and in eval mode. It never works in place, since others may read its input."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # old files warn that each class's source has changed
         layer = _load_trusted(path) if trust_code else _load_restricted(path)

@@ -1,4 +1,4 @@
-"""Files that torch saved before 1.6, rewritten as zip files, the only kind that its restricted loading still takes.
+"""Rewrites a file that torch saved before 1.6 as a zip file, the only kind that its restricted loading takes.
 
 Such a file is three pickles of header, the pickle of the saved object, a pickled list of storage keys, and the storages.
 Nothing is unpickled here.
@@ -20,7 +20,7 @@ _PLACEHOLDER = b"ccollections\nOrderedDict\n"
 
 
 def as_zip(file: BinaryIO) -> BinaryIO:
-    """The file itself if it is a zip file, or else a copy in that format. Raises ValueError if it is in neither."""
+    """Returns a zip file as it is, and converts an older one. It raises ValueError for any other file."""
     is_zip = file.read(4) == b"PK\x03\x04"
     file.seek(0)
     if is_zip:
@@ -47,7 +47,7 @@ def as_zip(file: BinaryIO) -> BinaryIO:
 
 
 def _rewritten(data: bytes, stream: BinaryIO) -> tuple[bytes, dict[str, int]]:
-    """The next pickle with its references as a zip file has them, and the size of each storage that it refers to.
+    """Returns the next pickle with its references as a zip file has them, and the size of each of its storages.
 
     `("module", class, file, source)` becomes the class. `("storage", type, key, device, count, None)` loses the None.
     """

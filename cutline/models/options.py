@@ -1,4 +1,4 @@
-"""How a named model is loaded and prepared. Importing this needs no torch."""
+"""The options that say how a named model is loaded and prepared. Importing this needs no torch."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from shared.options import Options
 
 
 def model_path(spec: str | None) -> Path | None:
-    """The file or folder that a MODEL is read from, if it is on this machine."""
+    """Returns the file or folder that a MODEL is read from, if it is on this machine."""
     found = re.fullmatch(r"hf:(.+)|(.+\.py)(?::.*)?", spec or "")
     path = Path(found[1] or found[2]).expanduser() if found else None
     return path if path and path.exists() else None

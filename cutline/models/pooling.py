@@ -1,4 +1,4 @@
-"""How the publisher of a sentence-transformers model makes one vector of its tokens.
+"""Reads how the publisher of a sentence-transformers model makes one vector of its tokens.
 
 Each setting is followed, or is known to change no vector. With any other, the model gives no embedding.
 """
@@ -35,7 +35,7 @@ class _NotFollowed(Exception): ...
 
 
 def _published(repo: str, file: str) -> Any:
-    """The contents of one of the repository's JSON files, or None if it has no such file."""
+    """Returns the contents of one of the repository's JSON files, or None if it has no such file."""
     hub = require("transformers.utils.hub", "models")
     path = hub.cached_file(
         repo, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
@@ -47,6 +47,7 @@ def _published(repo: str, file: str) -> Any:
 
 
 def with_pooling(repo: str, source: Source) -> Source:
+    """Adds the publisher's pooling to the source, or the reason why it cannot be followed."""
     try:
         if not (modules := _published(repo, "modules.json")):
             return source
@@ -61,7 +62,7 @@ def with_pooling(repo: str, source: Source) -> Source:
 
 
 def _fields(repo: str, modules: list[dict[str, Any]], config: Any) -> dict[str, Any]:
-    """Those of `Meaning`."""
+    """Returns the pooling as fields of `Meaning`."""
     for module, kind in zip(modules, ["Transformer", "Pooling", *["Normalize"] * len(modules)], strict=False):
         name = module.get("type", "")
         if not (name.startswith("sentence_transformers.") and name.endswith(f".{kind}")):
@@ -86,7 +87,7 @@ def _fields(repo: str, modules: list[dict[str, Any]], config: Any) -> dict[str, 
 
 
 def _settings(repo: str, file: str, free: set[str], fixed: dict[str, Any]) -> dict[str, Any]:
-    """Any other setting must be unset: false, null or empty."""
+    """Returns a file's settings. It raises for a `fixed` one that differs, and for any unknown one that is set."""
     settings = _published(repo, file) or {}
     for key, value in settings.items():
         if key not in free and (value != fixed[key] if key in fixed else value):
@@ -105,7 +106,7 @@ def _modes(repo: str, file: str) -> list[str]:
 
 
 def _max_tokens(repo: str, folder: str, config: Any) -> int | None:
-    """Where `encode` cuts a text off. The user tokenises, so lower case counts only if the tokenizer makes it."""
+    """Returns the length at which the publisher cuts a text off. It raises for lower-casing that the tokenizer lacks."""
     tokenizer = _published(repo, "tokenizer_config.json") or {}
     free = _ENCODER_FREE | ({"do_lower_case"} if tokenizer.get("do_lower_case") else set())
     files = (f"{folder}sentence_{name}_config.json" for name in _ENCODERS)

@@ -1,4 +1,4 @@
-"""From a loaded source to its bundle."""
+"""Makes the bundle of a loaded source, as the user's flags say."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`--layers DIR --dag FILE`: one model from pytorchtool's layer files and hand-written DAG."""
+"""Builds one model from pytorchtool's layer files and hand-written DAG, for `--layers DIR --dag FILE`."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ _PASS_THROUGH = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout
 
 
 class _Unchanged(nn.Module):
-    """A Dropout in eval mode. Capture drops those but keeps a view, so the node stays a layer and a cut."""
+    """Stands in for a Dropout. Capture would drop that but keeps a view, so the node stays a layer and a cut."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x.view(x.shape)
 
 
 class _Parent(nn.Module):
-    """A layer whose name also begins other layers' names, as `block` does `block.conv`."""
+    """Holds a layer whose name also begins other layers' names, as `block` does `block.conv`."""
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class _Parent(nn.Module):
 
 
 class DagModel(nn.Module):
-    """Each node is the submodule at its name. A node with several inputs gets them as one list."""
+    """Runs a DAG whose nodes are its submodules. A node with several inputs gets them as one list."""
 
     def __init__(self, dag: DagFile, layers: dict[str, nn.Module]) -> None:
         super().__init__()
@@ -69,6 +69,7 @@ class DagModel(nn.Module):
         return results[0] if len(results) == 1 else results
 
     def _missing_flatten(self, node: str, given: list[Any]) -> str | None:
+        """Returns the lines to change in the DAG, if the node failed for want of a flatten before it."""
         first, x, dag = first_weighted(self.get_submodule(node)), given[0], self._dag
         is_map = len(given) == 1 and isinstance(x, torch.Tensor) and x.ndim > 2
         if not (is_map and isinstance(first, nn.Linear) and x.shape[1:].numel() == first.in_features):

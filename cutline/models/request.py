@@ -1,4 +1,4 @@
-"""What a model family is asked for and what it gives back, with the rules that all families share."""
+"""The request that each family's loader takes, and the source that it returns."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ Labels = list[str] | dict[int, str]  # by index: a dict where the indices are no
 
 @dataclass(frozen=True)
 class Source:
+    """A loaded model, with what its publisher says of its input and its answer."""
+
     model: nn.Module
     preprocess: Preprocess | None = None
     labels: Labels | None = None
@@ -37,7 +39,7 @@ class Source:
     is_random: bool = False
 
     def for_photos(self, transform: Any, channels: int | None = None) -> Source:
-        """With the publisher's whole preprocessing, or with none and the reason."""
+        """Returns the source with the publisher's preprocessing, or with the reason why a bundle cannot hold it."""
         try:
             return replace(self, preprocess=describe(transform, channels), input_shape=None, example=None)
         except Unstorable as error:
@@ -48,6 +50,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Request:
+    """Which model and weights the user asked for, with the rules about them that all families share."""
+
     spec: str
     weights: Path | None
     num_classes: int | None
@@ -61,7 +65,7 @@ class Request:
         return self.num_classes not in (None, published_classes)
 
     def labels(self, published: Labels | None) -> Labels | None:
-        """The publisher's labels, unless they cannot belong to the weights."""
+        """Returns the publisher's labels, unless they cannot belong to these weights."""
         return (
             None if not published or self.random_weights or self.changes_head(len(published)) else published
         )

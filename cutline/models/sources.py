@@ -1,4 +1,4 @@
-"""A model from its name on the command line."""
+"""Loads a model from its name on the command line."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _FAMILIES = {"torchvision": from_torchvision.load, "timm": from_timm.load, "hf":
 def load_model(
     spec: str, *, weights: Path | None = None, num_classes: int | None = None, random_weights: bool = False
 ) -> Source:
-    """Load `torchvision:NAME`, `timm:NAME`, `hf:REPO` or `file.py:factory`, in eval mode.
+    """Loads `torchvision:NAME`, `timm:NAME`, `hf:REPO` or `file.py:factory`, in eval mode.
 
     Whatever is random is seeded, so a device and a server that load the same spec get the same model.
     """
@@ -55,7 +55,7 @@ def load_model(
 
 
 def _balance(model: nn.Module) -> None:
-    """Keep an untrained model's activations from vanishing or exploding in eval mode.
+    """Sets an untrained model's weights so that its activations neither vanish nor explode in eval mode.
 
     Initialisers count on batch statistics, which eval mode does not use. Measuring them with a forward
     pass would give each kind of CPU slightly different weights.

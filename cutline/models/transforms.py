@@ -1,4 +1,4 @@
-"""Other libraries' image transforms, and the command line's options, as a `Preprocess`."""
+"""Turns other libraries' image transforms, and the command line's flags, into a `Preprocess`."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ _SETTINGS = re.compile(
 
 
 class Unstorable(BadOption):
-    """Any stand-in would give the model other pixels, so the only advice is to send tensors."""
+    """A bundle cannot hold this preprocessing. A stand-in would give other pixels, so the advice is to send tensors."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"{cause.rstrip('.')}. Apply it yourself, and send the tensors or .npy files.")
 
 
 def describe(preprocess: Any, channels: int | None = None) -> Preprocess:
-    """The `Preprocess` that gives the same tensor. A library's transform is run once to prove it."""
+    """Returns the `Preprocess` that gives the same tensor. A library's transform is run beside it to prove that."""
     if isinstance(preprocess, Preprocess):
         return preprocess
     if isinstance(preprocess, Mapping):
@@ -63,7 +63,7 @@ def override(
     std: Sequence[float] | None = None,
     input_shape: Sequence[int] | None = None,
 ) -> Preprocess | None:
-    """`base` as changed by --size, --mean, --std and --input-shape; None if the model takes no photo."""
+    """Returns `base` as --size, --mean, --std and --input-shape change it, or None if the model takes no photo."""
     channels = None
     if input_shape:
         shape = "--input-shape " + ",".join(map(str, input_shape))
@@ -103,7 +103,7 @@ def override(
 
 
 def _build(given: Mapping[str, Any], channels: int | None = None) -> Preprocess:
-    """Validate loose fields. A bare number serves every channel; lists of one make the photo grey."""
+    """Makes a `Preprocess` of loose fields. A bare number serves every channel, and lists of one make the photo grey."""
     if unknown := [key for key in given if key not in Preprocess.model_fields]:
         raise BadOption(
             f"preprocess has no {unknown[0]!r}. {suggest(str(unknown[0]), Preprocess.model_fields)}"
@@ -121,7 +121,9 @@ def _build(given: Mapping[str, Any], channels: int | None = None) -> Preprocess:
     try:
         return Preprocess(**fields)
     except ValidationError as error:
-        raise BadOption(f"Cannot preprocess photos that way: {one_line(error)}.") from error
+        raise BadOption(
+            f"Cannot preprocess photos that way: {one_line(error)}. Correct that setting."
+        ) from error
 
 
 def _numbers(value: Any) -> tuple[Any, ...]:
@@ -241,6 +243,7 @@ def _processor_levels(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _proven(fields: dict[str, Any], run: Callable[[Image.Image], Any], name: str) -> Preprocess:
+    """Returns the `Preprocess` of these fields if it gives the same tensors as `run`, and otherwise raises Unstorable."""
     differs = Unstorable(
         f"{name} does more than a bundle can, which is to resize, crop or pad, and normalise"
     )

@@ -1,1 +1,1 @@
-"""What a model's outputs mean for each task, and how far two of them agree."""
+"""Reads a model's outputs for each task, and measures how far two of them agree."""

@@ -1,4 +1,4 @@
-"""How far one answer is from another. Calibration measures with this, and so do the audits."""
+"""Measures how far one answer is from another, for calibration, the audits and `evaluate`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SAMPLED_ROWS = 24
 
 
 def agreement(metric: str, meaning: Meaning, exact: Any, other: Any, sure_score: float = SURE_SCORE) -> float:
-    """From 0 to 1, for one call's outputs. For boxes and pixels, either may be postprocessed."""
+    """Returns how well one call's two outputs agree, from 0 to 1. For boxes and pixels, either may be postprocessed."""
     if metric == "l2":
         return l2_agreement(exact, other)
     if metric == "pixels":
@@ -46,7 +46,7 @@ def agreement(metric: str, meaning: Meaning, exact: Any, other: Any, sure_score:
 
 
 def mask_agreement(first: dict[int, np.ndarray], second: dict[int, np.ndarray]) -> float:
-    """The share of pixels that have the same classes in both."""
+    """Returns the share of pixels that have the same classes in both sets of masks."""
     differing = [
         first.get(index, False) != second.get(index, False) for index in first.keys() | second.keys()
     ]
@@ -54,7 +54,7 @@ def mask_agreement(first: dict[int, np.ndarray], second: dict[int, np.ndarray]) 
 
 
 def count_sure_boxes(first: Detections, second: Detections, sure_score: float) -> tuple[int, int]:
-    """How many sure boxes of either answer the other has too, however unsure it is of them, and how many there are."""
+    """Returns how many of the two answers' sure boxes the other answer has too, and how many are sure in all."""
     agreeing = sure = 0
     for ours, theirs in ((first, second), (second, first)):
         shares = (
@@ -70,7 +70,7 @@ def count_sure_boxes(first: Detections, second: Detections, sure_score: float) -
 
 
 def l2_agreement(reference: Any, output: Any) -> float:
-    """Of the output tensor that agrees least, so that a large one cannot hide a small one's error."""
+    """Returns 1 minus the relative L2 error of the worst output tensor, so that a large one cannot hide a small one."""
     worst = 1.0
     for pair in zip(flatten(reference, arrays=True)[0], flatten(output, arrays=True)[0], strict=True):
         exact, lossy = (np.asarray(leaf, np.result_type(leaf, np.float64)) for leaf in map(to_numpy, pair))
@@ -86,14 +86,14 @@ def l2_agreement(reference: Any, output: Any) -> float:
 
 
 def margins_in(scores: Any) -> np.ndarray:
-    """How far each row's best class leads the next. It is 0 where the scores are not numbers."""
+    """Returns how far each row's best class leads the next. It is 0 where the scores are not numbers."""
     best = np.partition(to_numpy(scores).astype(np.float32, copy=False), -2, axis=1)[:, -2:]
     with np.errstate(invalid="ignore"):
         return np.minimum(np.fmax(best[:, 1] - best[:, 0], 0), np.finfo(np.float32).max)
 
 
 def margin_errors(exact: Any, draft: Any) -> np.ndarray:
-    """How far a draft has moved each row's best class against the runner-up, or against the class that it chose instead."""
+    """Returns how far a draft moved each row's best class against the runner-up, or the class that it chose instead."""
     exact, draft = (to_numpy(one).astype(np.float64) for one in (exact, draft))
     second, best = np.argpartition(exact, -2, axis=1)[:, -2:].T
     rows, rival = np.arange(len(exact)), np.where(draft.argmax(1) == best, second, draft.argmax(1))
@@ -103,7 +103,7 @@ def margin_errors(exact: Any, draft: Any) -> np.ndarray:
 
 
 def input_traits(leaves: Sequence[Any]) -> list[float]:
-    """A few numbers that move when the kind of input does: its level, contrast, grain, sharpness and colour."""
+    """Returns an input's level, contrast, grain, sharpness and colour, which move when the kind of input does."""
     first = to_numpy(leaves[0][:1] if leaves[0].shape else leaves[0])
     if first.dtype.kind != "f" or first.ndim < 2 or first.shape[-1] < 8 or not first.size:
         return []
@@ -118,11 +118,12 @@ def input_traits(leaves: Sequence[Any]) -> list[float]:
 
 
 def score_traits(scores: Any) -> list[float]:
+    """Returns the log of the spread of the first row's class scores, which also moves with the kind of input."""
     with np.errstate(all="ignore"):
         return _finite([math.log(_spread(to_numpy(scores)[0].astype(float)) + 1e-9)])
 
 
-# These run in every call. On a slow device NumPy's own `mean`, `std` and `nan_to_num` cost a tenth of a small model.
+# These replace NumPy's `mean`, `std` and `nan_to_num`, which in every call would cost a tenth of a small model's time.
 
 
 def _mean(values: np.ndarray) -> float:

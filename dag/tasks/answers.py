@@ -1,4 +1,4 @@
-"""A model's result for one sample as classes, boxes, segments or an embedding, whichever its bundle says it is."""
+"""Reads a model's result for one sample as classes, boxes, segments or an embedding, as its bundle says."""
 
 from __future__ import annotations
 
@@ -19,24 +19,27 @@ FOUND_TASKS = ("detection", "segmentation")
 
 
 class View(NamedTuple):
-    """Where a model's input lies in the upright photo."""
+    """Says where a model's input lies in the upright photo."""
 
     photo: tuple[int, int]  # its height and width
     window: Window
 
     @classmethod
     def of(cls, height: int, width: int, preprocess: Preprocess | None) -> View:
-        """Without preprocessing, the input is the photo."""
+        """Returns the view of a photo of this size. Without preprocessing, the input is the whole photo."""
         size = height, width
         return cls(size, preprocess.window(*size) if preprocess else Window(size, (0, 0), size))
 
     def in_photo(self, boxes: np.ndarray, relative: bool) -> np.ndarray:
+        """Converts boxes from the input's pixels, or from shares of its sides if `relative`, to the photo's pixels."""
         photo, resized, start, size = (np.tile(pair[::-1], 2) for pair in (self.photo, *self.window))
         return (boxes * (size if relative else 1) + start) * photo / resized
 
 
 @dataclass(frozen=True)
 class ClassScore:
+    """A class and its score."""
+
     index: int
     label: str
     score: float
@@ -44,12 +47,16 @@ class ClassScore:
 
 @dataclass(frozen=True)
 class Box(ClassScore):
+    """An object that a detector found."""
+
     box: list[float]  # x0, y0, x1, y1 in the upright photo's pixels
     mask: np.ndarray | None = field(default=None, repr=False, compare=False)  # over the model's input
 
 
 @dataclass(frozen=True)
 class Segment:
+    """The pixels that a segmenter gave to one class."""
+
     index: int
     label: str
     share: float  # of the pixels
@@ -58,7 +65,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class Answer:
-    """Each list has the best first. What the task does not give is None, or for `top` empty."""
+    """What a model found in one sample, with the best first. What the task does not give is None, or for `top` empty."""
 
     top: Sequence[ClassScore] = ()
     boxes: Sequence[Box] | None = None
@@ -85,7 +92,7 @@ class Postprocessed(NamedTuple):
 
 
 def postprocess(output: Any, meaning: Meaning, min_score: float) -> Postprocessed:
-    """They are empty for a batch of several."""
+    """Cuts a detector's or a segmenter's output down to its boxes or masks. A batch of several gives no arrays."""
     if meaning.task == "detection":
         found, *others = detections_in(output, meaning, min_score)
         return Postprocessed([] if others else [np.asarray(part) for part in found if part is not None])
@@ -105,7 +112,7 @@ def read_answer(
     mask: np.ndarray | None = None,
     classes: Collection[int] | None = None,
 ) -> Answer:
-    """A detector needs the `view`, and pooled tokens their attention `mask`.
+    """Returns the answer in one sample's output. A detector needs the `view`, and pooled tokens their `mask`.
 
     With `classes`, only those are listed. The answer is empty for a batch of several, and where the task is unknown.
     """

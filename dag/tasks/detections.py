@@ -1,4 +1,4 @@
-"""The boxes in a detector's result."""
+"""Reads the boxes in a detector's result."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _SAME_OBJECT = {True: 0.45, False: 0.7}  # the overlap at which v5, which has ob
 
 
 class Detections(NamedTuple):
-    """One picture's, the surest first."""
+    """The boxes of one picture, with the surest first."""
 
     boxes: np.ndarray  # rows of x0, y0, x1, y1
     scores: np.ndarray
@@ -25,7 +25,7 @@ class Detections(NamedTuple):
 
 
 def detections_in(output: Any, meaning: Meaning, min_score: float = MIN_SCORE) -> list[Detections]:
-    """For each picture. Hugging Face's detectors score a fixed number of queries, and torchvision's list their boxes."""
+    """Returns each picture's boxes, from a YOLO head, torchvision's lists or Hugging Face's queries."""
     if meaning.grid:
         read = _from_rows if meaning.grid.end_to_end else _from_grid
         return [read(cells, meaning, min_score) for cells in to_numpy(main_tensor(output, meaning))]
@@ -58,7 +58,7 @@ def _corners(centred: np.ndarray) -> np.ndarray:
 
 
 def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Each pair's intersection over union."""
+    """Returns the intersection over union of each box in `first` with each in `second`."""
     sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
     shared = sides.clip(0).prod(-1)
     one, other = ((boxes[:, 2:] - boxes[:, :2]).prod(-1) for boxes in (first, second))
@@ -66,7 +66,7 @@ def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def _from_grid(cells: np.ndarray, meaning: Meaning, min_score: float) -> Detections:
-    """Neighbouring cells find the same object, so each box drops the less sure ones of its class that overlap it."""
+    """Reads a YOLO grid. Neighbouring cells find the same object, so a box drops less sure ones of its class under it."""
     assert meaning.grid is not None
     objectness, cells = meaning.grid.objectness, cells.T if meaning.grid.cells_last else cells
     scores = probabilities(cells[:, 4 + objectness :].max(1), meaning)
@@ -85,7 +85,7 @@ def _from_grid(cells: np.ndarray, meaning: Meaning, min_score: float) -> Detecti
 
 
 def _from_rows(rows: np.ndarray, meaning: Meaning, min_score: float) -> Detections:
-    """An end-to-end head finds each object once, so nothing is suppressed. Rows of zeros only fill its list."""
+    """Reads an end-to-end head, which finds each object once and pads its list with rows of zeros."""
     assert meaning.grid is not None
     rows = rows[_surest(rows[:, 4], min_score)].astype(float)
     rows = rows[rows.any(1)]

@@ -1,4 +1,4 @@
-"""The scores in a model's result, of tensors or of arrays, read as its bundle says."""
+"""Reads the class scores or the embedding in a model's result, which may hold tensors or arrays."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ def named_tensors(output: Any) -> dict[str, Any]:
 
 
 def main_tensor(output: Any, meaning: Meaning | None = None) -> Any:
-    """The one that holds the answer, or else the first."""
+    """Returns the output tensor that holds the answer, or else the first."""
     named = named_tensors(output)
     return named.get((meaning and meaning.output) or "", next(iter(named.values()), None))
 
 
 def probabilities(values: Any, meaning: Meaning, axis: int = 1) -> np.ndarray:
-    """Or the values themselves, where they have no score function or the model has applied it."""
+    """Applies the model's softmax or sigmoid, unless it has none or has applied it itself."""
     values = to_numpy(values).astype(float)
     if meaning.scored or meaning.scoring == "none":
         return values
@@ -38,7 +38,7 @@ def probabilities(values: Any, meaning: Meaning, axis: int = 1) -> np.ndarray:
 
 
 def class_scores(output: Any, meaning: Meaning, both_sides: bool = False) -> np.ndarray:
-    """Of shape (batch, classes), or a segmenter's (batch, classes, height, width).
+    """Returns probabilities of shape (batch, classes), or a segmenter's (batch, classes, height, width).
 
     One logit scores two classes, no and yes, if it has two labels or `both_sides` asks for them.
     """
@@ -54,7 +54,7 @@ def class_scores(output: Any, meaning: Meaning, both_sides: bool = False) -> np.
 
 
 def embedding_in(output: Any, meaning: Meaning, mask: np.ndarray | None = None) -> np.ndarray | None:
-    """One sample's vector, pooled and normalised as its bundle says. None for a batch, or for tokens with no pooling."""
+    """Returns one sample's vector, pooled and normalised as its bundle says. It is None for a batch or bare tokens."""
     values = to_numpy(main_tensor(output, meaning)).astype(np.float32)
     if values.ndim > 1 and len(values) != 1:
         return None
@@ -75,11 +75,12 @@ def embedding_in(output: Any, meaning: Meaning, mask: np.ndarray | None = None) 
 
 
 def chosen(scores: np.ndarray, meaning: Meaning) -> np.ndarray:
-    """Which of `class_scores` the model says yes to."""
+    """Returns a mask of the `class_scores` that the model says yes to."""
     if meaning.scoring == "sigmoid" and (meaning.task != "classification" or scores.shape[1] == 1):
         return scores >= MIN_SCORE
     return np.arange(scores.shape[1]).reshape(-1, *[1] * (scores.ndim - 2)) == scores.argmax(1)[:, None]
 
 
 def ranked(row: np.ndarray, count: int | None = None) -> list[int]:
+    """Returns the indices of the largest values, from the largest down."""
     return np.argsort(-row, kind="stable")[:count].tolist()
