@@ -91,13 +91,11 @@ def open_video(video: Video, name: str | None = None) -> Any:
 def _check_address(address: str) -> None:
     """Raises for an address with no host or a wrong port, which FFmpeg would report as a camera that is down."""
     with suppress(ValueError):
-        parts = urlsplit(address)
+        parts = urlsplit(re.sub("://[^/?#]*@", "://", address, count=1))
         host = re.fullmatch(r"[\w.:%-]+", parts.hostname or "")
         if parts.port != 0 and (host or not parts.scheme.startswith(("rtsp", "rtmp", "http"))):
             return
-    raise BadInput(
-        f"A camera's address is malformed. Write it as {address.partition(':')[0]}://user:password@host:port/path."
-    )
+    raise BadInput(f"The address of {name_of(address)} is malformed. Check its @, its host and its port.")
 
 
 def _ways_to_open(video: Video) -> list[dict[str, Any]]:

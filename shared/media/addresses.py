@@ -34,7 +34,7 @@ def name_of(source: str | int | os.PathLike[str]) -> str:
     if isinstance(source, int):
         return f"the camera {source}"
     if address := address_in(source):
-        return re.sub(r"(?s)(\w+://)(?:.*@)?([^/?#]*).*", r"\1\2", address)
+        return re.sub(r"(?s)(\w+://)(?:.*@)?(\[.*?\]|[^/?#:]*)(:\d+(?![^/?#]))?.*", r"\1\2\3", address)
     return re.sub(r"(?s)[^\s/\\:]{2,}:.*@", "", os.fsdecode(source))  # an address with a mistyped beginning
 
 

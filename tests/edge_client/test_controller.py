@@ -452,6 +452,14 @@ def test_cameras_on_a_slow_link_are_answered_soon_and_nearly_as_often_as_by_the_
     assert {one.result.codec for one in watched if not one.result.ran_locally} <= {"source"}
 
 
+def test_live_frames_do_not_queue_for_a_device_that_has_lost_its_server(connect):
+    world = connect(1.1, **LIVE)
+    world.watch(SCENES["four that it carries"], 5)
+    world.scenario.failure = failing(Unavailable("Gone."), "call", "probe")
+    watched = world.watch(SCENES["four that it carries"], 10)[8:]
+    assert all(one.result.ran_locally and one.late_s < 0.45 for one in watched) and len(watched) > 20
+
+
 @pytest.mark.parametrize("frame_bytes", [300, 9_000])
 def test_a_round_trip_that_grows_under_a_stream_is_not_taken_for_a_slow_link(connect, frame_bytes):
     world = connect(19, rtt_ms=20, local_ms=430, server_ms=90, frame_bytes=lambda index: frame_bytes)

@@ -127,7 +127,7 @@ def assert_watched(server, clip, address):
         assert all(one.image in expected for one in itertools.islice(frames, 3))
 
 
-@pytest.mark.parametrize("password", ["s3#cret", "s3/cr?et", "s3@cr#et"])
+@pytest.mark.parametrize("password", ["s3#cret", "s3/cr?et", "s3@cr#et", "s3[cret"])
 def test_a_password_may_hold_any_sign(server, clip, port, password):
     with camera(port, clip, password=password):
         assert_watched(server, clip, f"rtsp://ann:{password}@127.0.0.1:{port}/door")
