@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shared.errors import BadOption, require, suggest
-from shared.options import ClientOptions, Serving, build
+from shared.options import ClientOptions, Serving, as_list, build
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -59,11 +59,7 @@ def prepare(
         depth=depth,
         preprocess=None if preprocess is None else describe(preprocess),
         labels=labels,
-        outputs=None
-        if outputs is None
-        else [outputs]
-        if isinstance(outputs, str)
-        else list(map(str, outputs)),
+        outputs=None if outputs is None else list(map(str, as_list(outputs))),
         task=task,
     )
     bundle = capture.build_bundle(
@@ -121,12 +117,7 @@ def create_app(*bundles: StrPath | Iterable[StrPath], **options: Any) -> FastAPI
     defaults to CUTLINE_TOKEN.
     """
     refuse_unknown(options, Serving.model_fields)
-    given = [
-        one
-        for entry in bundles
-        for one in (entry if isinstance(entry, Iterable) and not isinstance(entry, str) else [entry])
-    ]
-    if not given:
+    if not (given := [one for entry in bundles for one in as_list(entry)]):
         raise BadOption("Name at least one bundle folder to serve.")
     settings = build(Serving, **{**options, "token": options.get("token") or os.environ.get("CUTLINE_TOKEN")})
     return require("cloud_server.app", "server").create_app([Path(one) for one in given], settings)

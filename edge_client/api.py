@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from edge_client.network.remote import NO_DEADLINE, Remote
 from shared.errors import BadOption, NoProfile
 from shared.messages import Profile
-from shared.options import ClientOptions, Connection
+from shared.options import ClientOptions, Connection, as_list
 
 if TYPE_CHECKING:
     from torch import nn
@@ -63,7 +63,7 @@ def open_split(
 
     if not options.placement.runs_own_model:
         backend_named(options.placement.engine)
-    listed = [urls] if isinstance(urls, str) or not isinstance(urls, Iterable) else list(urls)
+    listed = as_list(urls)
     if not 0 < len(listed) <= _MAX_SERVERS:
         raise BadOption(f"Give the addresses of 1 to {_MAX_SERVERS} servers, not of {len(listed)}.")
     with ExitStack() as failing:

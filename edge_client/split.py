@@ -220,10 +220,8 @@ class Split:
             result, given = self._call(bind, slot, exact)
         finally:
             picture.done()
-        bundle = given.bundle
-        preprocess, meaning = (
-            (bundle.manifest.preprocess, bundle.manifest.meaning) if bundle else self._described()
-        )
+        manifest = given.bundle.manifest if given.bundle else None
+        preprocess, meaning = (manifest.preprocess, manifest.meaning) if manifest else self._described()
         view = View.of(*given.size, preprocess)
         answer = wanted.read(result.output, meaning, view)
         if isinstance(result.output, Postprocessed):
@@ -258,10 +256,8 @@ class Split:
 
         def call(arguments: Arguments) -> tuple[Any, Outline | None]:
             result, bundle = self._run(arguments, Slot()), self._session.bundle
-            return (
-                result.output,
-                bundle.manifest.outline if bundle and bundle.fingerprint == result.version else None,
-            )
+            outline = bundle.manifest.outline if bundle and bundle.fingerprint == result.version else None
+            return result.output, outline
 
         return require("edge_client.stand_in", "torch").stand_in(call, self._outline())
 

@@ -53,27 +53,22 @@ class Slot:
 
 
 class Feed(Generic[Frame]):
-    """The frames of one source. A live feed is read without pause, and only its newest frame waits for a place."""
+    """The frames of one source, and how far its stream has come with them.
+
+    A live feed is read without pause, and only its newest frame waits for a place.
+    """
 
     def __init__(self, frames: Iterable[Frame], is_live: bool = False) -> None:
-        self._frames, self.is_live = frames, is_live
+        self._frames, self.is_live, self.has_ended = frames, is_live, False
         self.stopped = threading.Event()  # set when its stream closes
+        self.waiting, self.flying = list[Frame](), deque[Future[Any]]()  # at most one frame waits
+        self.error: BaseException | None = None
+        self.skipped_at = math.inf  # when it first lost an answer as stale, since one was last handed over
 
     def __iter__(self) -> Iterator[Frame]:
         """Hands the frames over, so that a camera closes with its reader and not at a later garbage collection."""
         frames, self._frames = self._frames, ()
         return iter(frames)
-
-
-class _Lane(Generic[Frame]):
-    """A feed's state within a stream."""
-
-    def __init__(self, feed: Feed[Frame]) -> None:
-        self.feed, self.waiting = feed, list[Frame]()  # at most one frame waits
-        self.flying: deque[Future[Any]] = deque()
-        self.has_ended = False
-        self.error: BaseException | None = None
-        self.skipped_at = math.inf  # when it first lost an answer as stale, since one was last handed over
 
 
 class Stream(Generic[Frame, Answer]):
@@ -91,7 +86,7 @@ class Stream(Generic[Frame, Answer]):
     ) -> None:
         """`window` gives the most frames that all the feeds together may have in flight."""
         self._run, self._window = run, window
-        self._lanes = list(map(_Lane, feeds))  # in the order of their turns
+        self._feeds = list(feeds)  # in the order of their turns
         self._changed = threading.Condition()
         self._device, self._in_order, self._closed = threading.Lock(), threading.Lock(), threading.Event()
         self._jobs: queue.SimpleQueue[tuple[Frame, Use, Future[Answer]] | None] = queue.SimpleQueue()
@@ -99,17 +94,17 @@ class Stream(Generic[Frame, Answer]):
         self._workers: list[threading.Thread] = []
         self._allowed, self._growth = float(_FIRST_WINDOW), 1.0
         self._readers = [
-            threading.Thread(target=self._read, args=(lane,), name="cutline-frames", daemon=True)
-            for lane in self._lanes
+            threading.Thread(target=self._read, args=(one,), name="cutline-frames", daemon=True)
+            for one in feeds
         ]
 
     @property
     def _use(self) -> Use:
-        return "latest" if any(lane.feed.is_live for lane in self._lanes) else "stream"
+        return "latest" if any(feed.is_live for feed in self._feeds) else "stream"
 
     @property
     def _in_flight(self) -> int:
-        return sum(len(lane.flying) for lane in self._lanes)
+        return sum(len(feed.flying) for feed in self._feeds)
 
     def _slow_down(self) -> None:
         with self._changed:
@@ -117,13 +112,13 @@ class Stream(Generic[Frame, Answer]):
 
     def _launch(self) -> None:
         """Gives the free places to waiting frames, and wakes every thread that waits for a change."""
-        for lane in [one for one in self._lanes if one.waiting]:
+        for feed in [one for one in self._feeds if one.waiting]:
             if self._closed.is_set() or self._in_flight >= min(self._window(self._use), int(self._allowed)):
                 break
-            lane.flying.append(Future())
-            self._jobs.put((lane.waiting.pop(), self._use, lane.flying[-1]))
-            self._lanes.remove(lane)
-            self._lanes.append(lane)
+            feed.flying.append(Future())
+            self._jobs.put((feed.waiting.pop(), self._use, feed.flying[-1]))
+            self._feeds.remove(feed)
+            self._feeds.append(feed)
             if len(self._workers) < self._in_flight:
                 self._workers.append(threading.Thread(target=self._work, name="cutline-frame", daemon=True))
                 self._workers[-1].start()
@@ -149,33 +144,31 @@ class Stream(Generic[Frame, Answer]):
                 self._changed.notify_all()
             del job, frame, future
 
-    def _read(self, lane: _Lane[Frame]) -> None:
+    def _read(self, feed: Feed[Frame]) -> None:
         try:
-            for frame in lane.feed:
+            for frame in feed:
                 with self._changed:
-                    lane.waiting = [frame]
+                    feed.waiting = [frame]
                     self._launch()
-                    self._changed.wait_for(
-                        lambda: self._closed.is_set() or lane.feed.is_live or not lane.waiting
-                    )
+                    self._changed.wait_for(lambda: self._closed.is_set() or feed.is_live or not feed.waiting)
                     if self._closed.is_set():
                         return
         except BaseException as error:  # raised to the caller, after the feed's frames before it
-            lane.error = error
+            feed.error = error
         finally:
             with self._changed:
-                lane.has_ended = True
+                feed.has_ended = True
                 self._changed.notify_all()
 
-    def _next_lane(self) -> _Lane[Frame] | None:
-        """Waits for the lane whose answer has been ready longest. Returns None at the end, or raises a feed's error."""
+    def _next_feed(self) -> Feed[Frame] | None:
+        """Waits for the feed whose answer has been ready longest. Returns None at the end, or raises a feed's error."""
         while not (self._closed.is_set() and not self._in_flight):
-            drained = [one for one in self._lanes if one.has_ended and not (one.flying or one.waiting)]
+            drained = [one for one in self._feeds if one.has_ended and not (one.flying or one.waiting)]
             for error in filter(None, (one.error for one in drained)):
                 raise error
-            if ready := [one for one in self._lanes if one.flying and one.flying[0] in self._done]:
+            if ready := [one for one in self._feeds if one.flying and one.flying[0] in self._done]:
                 return min(ready, key=lambda one: self._done[one.flying[0]])
-            if len(drained) == len(self._lanes):
+            if len(drained) == len(self._feeds):
                 break
             self._changed.wait()
         return None
@@ -187,16 +180,16 @@ class Stream(Generic[Frame, Answer]):
                 reader.start()
             while not self._closed.is_set():
                 with self._changed:
-                    if not (lane := self._next_lane()):
+                    if not (feed := self._next_feed()):
                         break
-                    future, now_s = lane.flying.popleft(), time.monotonic()
+                    future, now_s = feed.flying.popleft(), time.monotonic()
                     answer, done_at = future.result(), self._done.pop(future)
-                    has_newer = lane.feed.is_live and (lane.flying or lane.waiting)
+                    has_newer = feed.is_live and (feed.flying or feed.waiting)
                     # A feed that loses an answer keeps its turn and its next answer, or a slow caller could starve it.
-                    if is_stale := has_newer and done_at < min(now_s - _STALE_S, lane.skipped_at):
-                        self._lanes.remove(lane)
-                        self._lanes.insert(0, lane)
-                    lane.skipped_at = min(lane.skipped_at, now_s) if is_stale else math.inf
+                    if is_stale := has_newer and done_at < min(now_s - _STALE_S, feed.skipped_at):
+                        self._feeds.remove(feed)
+                        self._feeds.insert(0, feed)
+                    feed.skipped_at = min(feed.skipped_at, now_s) if is_stale else math.inf
                     self._allowed += self._growth
                     self._launch()
                 if not is_stale:
@@ -208,8 +201,8 @@ class Stream(Generic[Frame, Answer]):
         """Cancels the frames in flight, stops the feeds, and waits for the threads."""
         with self._changed:
             self._closed.set()
-            for lane in self._lanes:
-                lane.feed.stopped.set()
+            for feed in self._feeds:
+                feed.stopped.set()
             self._changed.notify_all()
         for _ in self._workers:
             self._jobs.put(None)

@@ -263,3 +263,8 @@ def names_in(given: str | Iterable[str] | None) -> list[str]:
     """Returns the names in an option that may be repeated, or have commas between its names."""
     entries = [given] if isinstance(given, str) else given or ()
     return [name.strip() for entry in entries for name in entry.split(",") if name.strip()]
+
+
+def as_list(given: Any) -> list[Any]:
+    """Returns the values of an option that takes one value or several. A text is one value."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]

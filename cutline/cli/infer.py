@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 import signal
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -123,42 +122,36 @@ def _run(split: FileSplit, names: list[str], wanted: Wanted, fps: float | None, 
     from edge_client.media.container import may_be_camera
     from shared.media.addresses import distinct_names, name_of
 
-    def as_video(name: str) -> str | int:
-        return int(name) if name.isdecimal() else name
+    def run(inputs: list[str]) -> None:
+        if is_video(inputs[0]):
+            sources = dict(zip(distinct_names(list(map(_as_video, inputs))), inputs, strict=True))
+            videos = {source: _as_video(name) for source, name in sources.items()}
+            report.videos(sources, split.watch(videos, fps, **wanted._asdict()))
+        elif isinstance(prediction := next(predictions), CutlineError):
+            raise prediction
+        else:
+            report.file(inputs[0], prediction)
 
-    def watch(videos: list[str]) -> None:
-        sources = dict(zip(distinct_names(list(map(as_video, videos))), videos, strict=True))
-        named = {source: as_video(name) for source, name in sources.items()}
-        report.videos(sources, split.watch(named, fps, **wanted._asdict()))
+    failures, saved_as = 0, next((file.suffix.lower() for file in report.outputs.values()), None)
+    cameras = [name for name in dict.fromkeys(names) if may_be_camera(_as_video(name)) and is_video(name)]
+    turns = [[name] for name in names if name not in cameras] + [cameras] * bool(cameras)
+    for are_videos, group in itertools.groupby(turns, lambda inputs: is_video(inputs[0])):
+        alike = list(group)
+        predictions = split.predict_files(
+            [] if are_videos else [Path(*one) for one in alike], wanted, saved_as
+        )
+        for inputs in alike:
+            try:
+                run(inputs)
+            except OWN_FAULTS as error:
+                failures, shown = failures + 1, name_of(inputs[0])
+                place = "" if len(inputs) > 1 or shown in str(error) else f"{shown}: "
+                show.err.print(show.plain(f"error: {place}{error}"), style="red")
+    return failures
 
-    @contextmanager
-    def failing_alone(*inputs: str) -> Iterator[None]:
-        try:
-            yield
-        except OWN_FAULTS as error:
-            failures.append(error)
-            shown = name_of(inputs[0])
-            place = "" if len(inputs) > 1 or shown in str(error) else f"{shown}: "
-            show.err.print(show.plain(f"error: {place}{error}"), style="red")
 
-    failures: list[Exception] = []
-    saved_as = next((file.suffix.lower() for file in report.outputs.values()), None)
-    cameras = [name for name in dict.fromkeys(names) if may_be_camera(as_video(name)) and is_video(name)]
-    for are_videos, group in itertools.groupby((one for one in names if one not in cameras), is_video):
-        files = list(group)
-        predictions = split.predict_files([] if are_videos else list(map(Path, files)), wanted, saved_as)
-        for name in files:
-            with failing_alone(name):
-                if are_videos:
-                    watch([name])
-                elif isinstance(prediction := next(predictions), CutlineError):
-                    raise prediction
-                else:
-                    report.file(name, prediction)
-    if cameras:
-        with failing_alone(*cameras):
-            watch(cameras)
-    return len(failures)
+def _as_video(name: str) -> str | int:
+    return int(name) if name.isdecimal() else name
 
 
 def _own_meaning(source: Any, sample: Path) -> tuple[Preprocess | None, Meaning]:

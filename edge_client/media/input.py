@@ -39,10 +39,8 @@ class PictureInput(Input):
         bundle, self._picture, self._min_score = self.bundle, picture, None
         self._preprocess = needed(bundle.manifest.preprocess if bundle else preprocess, picture.name)
         self._decoded: Call | None = None
-        self._decoding_ms = 0.0
-        self._offer = offer = (
-            picture.offer(route.session.remote.url) if bundle and bundle.takes_photos else None
-        )
+        self._decoding_ms, self._server = 0.0, route.session.remote.url
+        self._offer = offer = picture.offer(self._server) if bundle and bundle.takes_photos else None
         if bundle and offer:
             self.size = offer.size  # the upright picture's height and width
             shape = 1, self._preprocess.channels, *self._preprocess.window(*offer.size).size
@@ -102,15 +100,15 @@ class PictureInput(Input):
             # Requests overtake each other, so the server waits for those that are ahead.
             if source.frame and cost:
                 patience_ms = min(round(link.rtt_ms + 2 * link.upload_ms(ahead_bytes)), wire.MAX_PATIENCE_MS)
-                source = source._replace(
-                    frame=source.frame._replace(patience_ms=patience_ms * bool(ahead_bytes))
+                frame = source.frame._replace(patience_ms=patience_ms if ahead_bytes else 0)
+                source, decoding_ms = (
+                    source._replace(frame=frame),
+                    len(source.data) * PACKET_SHARE * cost.server_ms,
                 )
-                wait_s += (
-                    link.upload_ms(ahead_bytes) + len(source.data) * PACKET_SHARE * cost.server_ms
-                ) / 1000
+                wait_s += (link.upload_ms(ahead_bytes) + decoding_ms) / 1000
             return ask(wait_s, source=source._replace(min_score=self._min_score))
 
-        reply = self._picture.send(self._route.session.remote.url, ask_for)
+        reply = self._picture.send(self._server, ask_for)
         self.size = reply.picture or self.size
         return reply
 

@@ -40,7 +40,7 @@ def _is_webp(path: str | os.PathLike[str]) -> bool:
     return False
 
 
-def _animation(path: str | os.PathLike[str]) -> Generator[tuple[float, Picture], None, None]:
+def _animation(path: str) -> Generator[tuple[float, Picture], None, None]:
     """Yields the times and the frames of a WebP file, which Pillow reads and FFmpeg does not."""
     at_s = 0.0
     try:
@@ -49,7 +49,7 @@ def _animation(path: str | os.PathLike[str]) -> Generator[tuple[float, Picture],
                 yield at_s, picture_from(frame)
                 at_s += frame.info.get("duration", 0) / 1000
     except OSError as error:
-        raise unreadable(os.fspath(path), error) from error
+        raise unreadable(path, error) from error
 
 
 def feeds_of(sources: Source | Mapping[str, Source], fps: float | None) -> list[Frames]:
@@ -76,17 +76,11 @@ class Frames(Feed[Picture]):
         self._fps, self._complaints = fps, BoundedLog(3)
         self.name, self._label = name, "the pictures"  # for predictions, and for messages
         if isinstance(source, str | int | os.PathLike):
-            self.name = self._label = name_of(source)
-            if name is not None:
-                self.name, self._label = (
-                    name,
-                    str(name) if self._label in str(name) else f"{name} ({self._label})",
-                )
-            self.is_live = is_camera(source)
-            if not isinstance(source, int) and _is_webp(source):
-                self._timed = _animation(source)
-            else:
-                self._timed = self._from_video(source)
+            shown, self.is_live = name_of(source), is_camera(source)
+            self.name = shown if name is None else name
+            self._label = str(self.name) if shown in str(self.name) else f"{name} ({shown})"
+            is_webp = not isinstance(source, int) and _is_webp(source)
+            self._timed = _animation(str(source)) if is_webp else self._from_video(source)
         elif (
             isinstance(source, bytes | bytearray)
             or not isinstance(source, Iterable)

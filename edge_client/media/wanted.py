@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from dag.bundle.manifest import Meaning
 from dag.tasks.answers import Answer, View, read_answer
 from shared.errors import BadOption, suggest
+from shared.options import as_list
 
 Classes = str | int | Iterable[str | int]
 
@@ -16,22 +17,18 @@ Classes = str | int | Iterable[str | int]
 class Wanted(NamedTuple):
     top: int
     min_score: float
-    classes: tuple[str | int, ...] | None = None
+    classes: list[str | int] | None = None
 
     @classmethod
     def of(cls, top: int, min_score: float, classes: Classes | None = None) -> Wanted:
         """Checks what can be checked without the model."""
         if top < 1 or not 0 <= min_score <= 1:
             raise BadOption(f"top must be 1 or more and min_score from 0 to 1, not {top} and {min_score}.")
-        if classes is None:
-            return cls(top, float(min_score))
-        listed = (
-            tuple(classes) if isinstance(classes, Iterable) and not isinstance(classes, str) else (classes,)
-        )
-        if not listed or any(isinstance(one, bool) or not isinstance(one, str | Integral) for one in listed):
-            raise BadOption(
-                f"classes takes one or more names or indices, such as ['person'], not {classes!r}."
-            )
+        listed = None if classes is None else as_list(classes)
+        if listed == [] or any(
+            type(one) is bool or not isinstance(one, str | Integral) for one in listed or ()
+        ):
+            raise BadOption(f"classes takes one or more names or indices, not {classes!r}.")
         return cls(top, float(min_score), listed)
 
     def indices(self, meaning: Meaning) -> set[int] | None:

@@ -16,9 +16,9 @@ _JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _START_OF_SCAN, _END, _JFIF, _ADOBE = 0xDA, 0xD9, 0xE0, 0xEE
 _PNG_PICTURE = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
 _START_CODE = b"\0\0\1"
-_RECOVERY_POINT = re.compile(
-    rb"\x06\x06[\x01-\x04].{1,4}\x80", re.DOTALL
-)  # H.264's mark of a keyframe that is no IDR
+_PARAMETER_UNITS = {"h264": (7, 8), "hevc": (32, 33, 34)}
+_PICTURE_UNITS = {"h264": (1, 2, 3, 4, 5, 10), "hevc": (*range(22), 36)}
+_RECOVERY_POINT = re.compile(rb"(?s)\x06\x06[\x01-\x04].{1,4}\x80")  # marks a keyframe that is no IDR
 
 
 def bare_photo(file: bytes) -> bytes:
@@ -83,12 +83,8 @@ def bare_packet(codec: str, packet: bytes) -> tuple[dict[int, bytes], bytes]:
     parameters, picture = dict[int, bytes](), []
     for unit in filter(None, (part.rstrip(b"\0") for part in packet.split(_START_CODE)[1:])):
         kind = unit[0] & 31 if codec == "h264" else unit[0] >> 1 & 63
-        if kind in ((7, 8) if codec == "h264" else (32, 33, 34)):
+        if kind in _PARAMETER_UNITS[codec]:
             parameters[kind] = parameters.get(kind, b"") + _START_CODE + unit
-        elif (
-            (1 <= kind <= 5 or kind == 10 or _RECOVERY_POINT.fullmatch(unit))
-            if codec == "h264"
-            else kind in (*range(22), 36)
-        ):
+        elif kind in _PICTURE_UNITS[codec] or (codec == "h264" and _RECOVERY_POINT.fullmatch(unit)):
             picture.append(_START_CODE + unit)
     return parameters, b"".join(picture)
