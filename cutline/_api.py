@@ -22,6 +22,7 @@ StrPath = str | os.PathLike[str]
 
 
 def refuse_unknown(options: Mapping[str, Any], known: Collection[str]) -> None:
+    """Raises for a keyword that is no option, and suggests the nearest one."""
     for name in options.keys() - set(known):
         raise BadOption(f"Unknown option {name!r}. {suggest(name, known)}")
 
@@ -42,7 +43,7 @@ def prepare(
     outputs: Sequence[str | int] | None = None,
     task: str | None = None,
 ) -> Prepared:
-    """Write `model` as a bundle in the folder `out`, checked against the original, which is left as it was.
+    """Writes `model` as a bundle in the folder `out`, and checks it against the original, which is left as it was.
 
     `args` and `kwargs` are one example call, whose values are not stored. `depth` limits how many
     levels of modules are opened into layers. `preprocess` says how photos become inputs: a torchvision,
@@ -93,7 +94,7 @@ def connect(
     version: str | None = None,
     may_send: Sequence[str] | None = None,
 ) -> Split:
-    """The model that the server at `url` serves as `name`, split and ready to run at full speed.
+    """Returns the model that the server at `url` serves as `name`, split and ready to run at full speed.
 
     Given several addresses, it uses the fastest of those that answer.
     With `model`, the head runs on that object through hooks; without, its layers are fetched and cached.
@@ -111,7 +112,7 @@ def connect(
 
 
 def create_app(*bundles: StrPath | Iterable[StrPath], **options: Any) -> FastAPI:
-    """The ASGI app that serves these bundle folders, loaded and warmed up.
+    """Returns the ASGI app that serves these bundle folders, loaded and warmed up.
 
     The options are those of `cutline serve`, such as `device` and `trust_code`, and `token`, which
     defaults to CUTLINE_TOKEN.

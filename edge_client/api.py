@@ -56,7 +56,7 @@ def open_split(
     options: ClientOptions,
     follow: bool = False,
 ) -> Opened:
-    """With `follow`, it switches to each new version of the model, if it can."""
+    """Connects to the servers. With `follow`, the split switches to each new version of the model."""
     from dag.engines.backend import backend_named
     from edge_client.client import reach
     from edge_client.versions import Versions
@@ -85,7 +85,7 @@ def open_folder(folder: Path, model: nn.Module | None, options: ClientOptions) -
 
 @contextmanager
 def open_device(url: str, name: str, model: nn.Module | None, options: ClientOptions) -> Iterator[Device]:
-    """For measuring this machine, and for several splits that share their layers."""
+    """Sets this machine up for a served model, to measure it or to share its layers among several splits."""
     from edge_client.cache.bundle import remember
     from edge_client.device import Device
     from edge_client.versions import find_bundle
@@ -100,7 +100,7 @@ def open_device(url: str, name: str, model: nn.Module | None, options: ClientOpt
 def split_on(
     device: Device, options: ClientOptions, tunnel: str | None = None, plan: Plan | None = None
 ) -> Iterator[Split]:
-    """Its calls go by way of the address `tunnel`, and its downloads directly. With a `plan`, it follows that alone."""
+    """Opens a split on a device. Calls go through `tunnel`, and downloads directly. With a `plan`, it runs no other."""
     from edge_client.client import Client
     from edge_client.connect import open_replica
     from edge_client.split import Split
@@ -113,5 +113,5 @@ def split_on(
 
 
 def patient_options(**values: Any) -> ClientOptions:
-    """For a split that always waits for the server, so that no answer can come from the device unnoticed."""
+    """Returns the options of a split that always waits for the server, so that the device never answers unnoticed."""
     return ClientOptions.of(**values, fallback=False, deadline_ms=600_000)

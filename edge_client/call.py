@@ -73,7 +73,7 @@ def run_call(
 
 
 def _run_pass(exchange: Exchange, given: Input, decision: Decision, record: Record) -> Any:
-    """The model's output, from the server or else from the device."""
+    """Runs one pass, and returns the model's output, from the server or else from the device."""
     record.attempts.append(attempt := Attempt(decision))
     running = given.head(decision)
     begun = time.perf_counter()
@@ -91,7 +91,7 @@ def _run_pass(exchange: Exchange, given: Input, decision: Decision, record: Reco
 
 
 def _ask_server(exchange: Exchange, given: Input, head: Head, attempt: Attempt) -> Reply | None:
-    """The server's part of the answer. If there is none, the attempt's error says why."""
+    """Returns the server's part of the answer. If there is none, the attempt's error says why."""
     begun = time.perf_counter()
     try:
         reply = given.send(head, attempt.decision, partial(exchange.ask, attempt))
@@ -118,7 +118,7 @@ def _decode(reply: wire.Reply, count: int | None) -> list[Any]:
 
 
 def _check(exchange: Exchange, given: Input, output: Any, record: Record) -> tuple[Any, bool]:
-    """The output with a draft's close rows redone, and whether that was every row."""
+    """Redoes a draft's close rows. Returns the output, and whether every row was redone."""
     (first,), route = record.attempts, exchange.route
     plan, bundle = first.decision.plan, route.session.bundle
     checked = Checked(*first.reply.checked) if first.reply and first.reply.checked else None

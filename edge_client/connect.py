@@ -32,7 +32,7 @@ _FIRST_PROBE_BYTES = (16_000, 64_000, 256_000)  # each only if the last was too 
 
 
 def replica_without_bundle(runner: Runner, remote: Remote, outage: CutlineError) -> Replica:
-    """The model as a graph with no layers, whose only cut is `output`."""
+    """Returns a replica for a server that was never reached. Its graph has no layers, and its only cut is `output`."""
     graph, machine = Graph({INPUT: [], OUTPUT: []}), Machine({Engine(runner.engine): {}})
     session = Session(runner, remote, Setup(Goal(), resolve_cut(graph, OUTPUT)))
     session.health.lose(outage)
@@ -49,9 +49,9 @@ def open_replica(
     is_late: bool = False,
     fixed: Plan | None = None,
 ) -> Replica:
-    """With an `outage`, finding the server is left to the controller. One that `is_late` is opened beside calls.
+    """Opens a session and its first plan. With an `outage`, the controller finds the server later.
 
-    A spare server is not the one that calls go to, so it may be away even if the device cannot finish by itself.
+    One that `is_late` is opened while calls go on. A spare server may be away even if the device cannot finish by itself.
     """
     (placement, goal, connection), runner = options, device.runner
     cut = None if placement.cut == "auto" else device.bundle.cut(placement.cut)
@@ -87,7 +87,7 @@ def open_replica(
 
 
 def _costs(device: Device, setup: Setup, is_online: bool, repeats: int | None) -> tuple[Costs, bool]:
-    """Measures as much of the device as the choices that are open need. Says too whether a stored profile served."""
+    """Measures as much of the device as the open choices need. Returns the costs, and whether a stored profile gave them."""
     # The limits need no profile, so one that nothing meets is reported before anything is downloaded.
     costs, may_draft = device.costs(None), setup.goal.min_agreement is not None
     Planner(costs, setup.goal, setup.cut, setup.codec).best(Conditions(LINKS["lan"]))
@@ -118,7 +118,7 @@ def reach_server(replica: Replica) -> None:
 
 
 def _time_device(device: Device, replica: Replica) -> None:
-    """A stored profile may be from a cooler or idler day."""
+    """Times the whole model on the device, since its stored profile may be from a cooler or idler day."""
     runner, local, estimates = device.runner, replica.choices["call"].planner.local, replica.estimates
     runner.load(local, with_tail=True)
     for _ in range(FEW):

@@ -46,7 +46,7 @@ _PROFILE_S = 5.0  # for fetching or registering a profile, which a device can do
 
 
 def default_edge() -> str:
-    """Clones share a host name and a disk, but not a network address; containers may share that, but not a disk."""
+    """Names this machine by its host name, a stored secret and its network address, which no two clones all share."""
     path, secret = home() / "edge-id", b""
     with if_possible("this device's name"):
         if not path.exists():
@@ -114,7 +114,7 @@ def _revision(served: ModelInfo) -> tuple[str, str | None]:
 
 
 class LocalDevice:
-    """With a bundle, and no server."""
+    """This machine, set up to run a bundle with no server."""
 
     def __init__(
         self,
@@ -130,7 +130,7 @@ class LocalDevice:
         self.largest_head, self._options = self._largest_head(), options
 
     def survey_engines(self) -> list[Candidate]:
-        """There are none to list for the user's own model."""
+        """Lists the engines that this machine could use. The user's own model has none."""
         if not isinstance(self.runner, LayerRunner) or self.runner.obstacle:
             return []
         is_auto = self._options.placement.engine == self._options.placement.device == "auto"
@@ -143,7 +143,7 @@ class LocalDevice:
         return self.bundle.cut(fitting[-1] if fitting else INPUT)
 
     def check_precisions(self, head: Cut | None = None) -> None:
-        """Those that pass are then in its profiles and plans."""
+        """Tests the lower precisions on this machine. Those that pass are then in its profiles and plans."""
         self.runner.check_precisions(head or self.largest_head)
 
     def measure_head(self, head: Cut, repeats: int | None = None) -> Profile:
@@ -154,7 +154,7 @@ class LocalDevice:
 
 
 class Device(LocalDevice):
-    """Its profile is kept under CUTLINE_HOME, and on the server."""
+    """This machine, set up for a served model. Its profile is kept under CUTLINE_HOME and on the server."""
 
     bundle: CachedBundle
 
@@ -165,7 +165,7 @@ class Device(LocalDevice):
         options: ClientOptions,
         others: Sequence[Device] = (),
     ) -> None:
-        """It shares the engines of any of the `others`, on other servers, that has the same version."""
+        """Shares the engines of any of the `others`, on other servers, that has the same version."""
         same = (one for one in others if _revision(one.bundle.served) == _revision(bundle.served))
         twin, name = next(same, None), bundle.served.token_name
         super().__init__(bundle, model, options, twin.runner if twin else None)
@@ -215,7 +215,7 @@ class Device(LocalDevice):
         return None
 
     def share(self) -> None:
-        """Register the profile if the server lacks it. The device plans without the server, so this may fail."""
+        """Registers the profile if the server lacks it. A failure is only logged, since the device plans by itself."""
         profile, self._unshared = self._unshared, None
         try:
             if profile:
@@ -224,7 +224,7 @@ class Device(LocalDevice):
             logging.getLogger("cutline").warning("This device's profile was not registered: %s", error)
 
     def costs(self, profile: Profile | None) -> Costs:
-        """At the precisions that it may use. Without a profile, its layers take no time."""
+        """Returns the costs at the precisions that the device may use. Without a profile, its layers take no time."""
         served, runner = self.bundle.served, self.runner
         costs = bundle_costs(self.bundle, profile, served.profile, served.calibration)
         times = {

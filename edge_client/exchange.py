@@ -54,7 +54,7 @@ class Exchange(NamedTuple):
             return traffic.left_s(request, allowance, slot.use == "stream", time.perf_counter(), ping)
 
         def first_try_s() -> float:
-            """Its connection may be dead where a new one or another server would work, so it gets a part of the time."""
+            """Gives the first try only a part of the time, since a new connection or another server may work better."""
             share_s = left_s(until=sent_at + (until - sent_at) / (1 + _RETRIES)) if until < math.inf else 0
             return min(left_s(), max(left_s(PINNED, math.inf), share_s))
 
@@ -83,7 +83,7 @@ class Exchange(NamedTuple):
     def _send_with_retries(
         self, body: bytes, first_try_s: Deadline, left_s: Deadline
     ) -> tuple[wire.Reply, Trip]:
-        """For a device that has no other way to an answer. It first pauses as an earlier Retry-After asked."""
+        """Sends until the deadline, for a device that cannot finish alone. It first pauses as a Retry-After asked."""
         remote, outage, slot = self.route.session.remote, self.route.outage, self.slot
         pause_s = outage.not_before - time.perf_counter() if outage else 0
         failure: Unavailable = Overloaded(
@@ -108,7 +108,7 @@ class Exchange(NamedTuple):
 
 
 def _send(remote: Remote, body: bytes, deadline: Deadline) -> tuple[wire.Reply, Trip]:
-    """No checksum covers the method, the address or the token, so a refusal of those counts only the second time."""
+    """Sends a request, and once more if it is refused, since no checksum covers its method, address or token."""
     try:
         return remote.infer(body, deadline)
     except (Unavailable, TooLarge, *ABOUT_THE_INPUT):

@@ -19,7 +19,7 @@ Ask = Callable[..., wire.Reply]
 
 
 class Input:
-    """The model's own arguments. A picture is an input too, and differs only in how it does these things."""
+    """The model's own arguments. `PictureInput` is the subclass for a picture."""
 
     def __init__(self, runner: Runner, call: Call) -> None:
         self.runner, self.call = runner, call
@@ -34,7 +34,8 @@ class Input:
         first = decision.plan.first
         if len(head.crossing) > wire.MAX_TENSORS:
             raise TooLarge(
-                f"The cut {first.cut!r} sends {len(head.crossing):,} tensors; the limit is {wire.MAX_TENSORS:,}."
+                f"The cut {first.cut!r} sends {len(head.crossing):,} tensors; the limit is {wire.MAX_TENSORS:,}. "
+                "Choose another cut."
             )
 
         def send_as(each: Iterable[codecs.Codec]) -> wire.Reply:

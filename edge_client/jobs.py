@@ -1,4 +1,4 @@
-"""Background work, each piece on a thread that lasts only as long, and the bell that wakes the controller."""
+"""Running background jobs, each on a thread of its own, and waking the controller when one ends."""
 
 from __future__ import annotations
 

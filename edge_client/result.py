@@ -13,7 +13,7 @@ from shared import codecs
 
 @dataclass(frozen=True)
 class Result:
-    """`cut`, `codec` and `engines` are those of the first pass. The bytes and the times include a redo's."""
+    """A call's output, with the cut, codec and engines of its first pass, and the bytes and times of all its passes."""
 
     output: Any
     cut: str

@@ -1,4 +1,4 @@
-"""One version of a model on one server: the parts that a call runs through, and the requests that are no call's."""
+"""One version of a model on one server: the parts that a call runs through, and the background requests."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ ENGINE_S = 120.0  # for the server to make an engine
 
 
 class Session:
-    """It plans nothing and has no thread. There is no `device` for as long as the server has never been reached."""
+    """One version of a model on one server. It has no `device` for as long as the server has never been reached."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Session:
     ) -> None:
         self.runner, self.remote, self.setup, self.traffic = runner, remote, setup, Traffic()
         self.device, self.deadline_ms, self.health = device, deadline_ms, Health()
-        self.probes: deque[Trip] = deque()  # that the controller has not had yet
+        self.probes: deque[Trip] = deque()  # until the controller takes them
         self.bundle: CachedBundle | None = device.bundle if device else None
         self.limit = RequestLimit()
         # How long the server takes to make an engine for the whole model.

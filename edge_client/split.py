@@ -1,4 +1,4 @@
-"""The object that `cutline.connect` returns, which owns all else that a client has."""
+"""The object that `cutline.connect` returns, with the calls, streams and predictions that users make on it."""
 
 from __future__ import annotations
 
@@ -69,11 +69,11 @@ class Split:
         return self._client.controller.used.session
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """What the model itself returns for these arguments. NumPy arrays in give arrays out."""
+        """Returns what the model itself returns for these arguments. NumPy arrays in give arrays out."""
         return self._run((args, kwargs), Slot()).output
 
     def run(self, /, *args: Any, **kwargs: Any) -> Result:
-        """The same answer, with how it was made."""
+        """Calls the model, and returns its output in a `Result` that says how it was made."""
         return self._run((args, kwargs), Slot())
 
     def _run(self, arguments: Arguments, slot: Slot) -> Result:
@@ -128,7 +128,7 @@ class Split:
     def stream(
         self, inputs: Iterable[Any], latest: bool = False, results: bool = False
     ) -> Generator[Any, None, None]:
-        """The output for each input, in order, with the device, the link and the server working at once.
+        """Yields the output for each input, in order, with the device, the link and the server working at once.
 
         An input is a tensor or an array, a tuple of positional arguments or a dict of keywords. With `latest`, inputs
         that arrive while there is no room are skipped for newer ones. With `results`, each output comes in its `Result`.
@@ -235,12 +235,12 @@ class Split:
             self._client.take_up_versions()
         if (bundle := self._session.bundle) is None:
             raise Unavailable(
-                "The preprocessing comes with the bundle, and the server has not been reached yet."
+                "The preprocessing comes with the bundle, and the server has not been reached yet. Try again once it is up."
             )
         return bundle.manifest.preprocess, bundle.manifest.meaning
 
     def preprocess(self, photo: Photo) -> Any:
-        """The model's input for a photo, in NumPy arrays."""
+        """Returns the model's input for a photo, in NumPy arrays."""
         array = photo_array(self._described()[0], photo)
         args, kwargs = self._session.runner.as_taken(((array,), {}))
         return args[0] if args else next(iter(kwargs.values()))
@@ -252,7 +252,7 @@ class Split:
         return list(bundle.manifest.labels) if bundle and bundle.manifest.labels else None
 
     def module(self) -> nn.Module:
-        """A module to put where the model was, such as in a pipeline or inside another model. It holds no weights."""
+        """Returns a module to put where the model was, such as in a pipeline or another model. It holds no weights."""
 
         def call(arguments: Arguments) -> tuple[Any, Outline | None]:
             result, bundle = self._run(arguments, Slot()), self._session.bundle
@@ -262,7 +262,7 @@ class Split:
         return require("edge_client.stand_in", "torch").stand_in(call, self._outline())
 
     def _outline(self) -> Outline:
-        """From the user's own model, for as long as the bundle is unknown."""
+        """Returns the bundle's outline, or that of the user's own model for as long as the bundle is unknown."""
         if bundle := self._session.bundle:
             return bundle.manifest.outline
         return require("dag.pytorch.outline", "torch").outline_of(self._client.versions[0].model)
@@ -273,7 +273,7 @@ class Split:
         return self._session.runner.cuts
 
     def close(self) -> None:
-        """Cancels what is in flight. It happens by itself at exit, and once nothing refers to this object."""
+        """Cancels what is in flight and ends the background work. Exit and garbage collection do so too."""
         if os.getpid() == self._pid and self._closing.acquire(blocking=False):
             if threading.current_thread().name == THREAD_NAME:  # the collector runs there, maybe under a lock
                 threading.Thread(target=self._close, daemon=True).start()

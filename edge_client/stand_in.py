@@ -20,7 +20,7 @@ Call = Callable[[Arguments], tuple[Any, Outline | None]]
 
 
 class StandIn(nn.Module):
-    """It has what code around a model usually reads. Moving or casting it changes only `device` and `dtype`."""
+    """Has the attributes that code around a model usually reads. Moving or casting it changes only `device` and `dtype`."""
 
     _marker: torch.Tensor
     _outline: Outline
@@ -62,7 +62,7 @@ class StandIn(nn.Module):
 
 
 def stand_in(call: Call, outline: Outline) -> nn.Module:
-    """Its class has the model's name, which is how a pipeline tells whether it suits the task."""
+    """Returns a stand-in whose class has the model's name, which is how a pipeline tells whether it suits the task."""
     return type(outline.class_name, (StandIn,), {})(call, outline)
 
 

@@ -35,7 +35,7 @@ class Slot:
         cancelled: threading.Event = _NEVER,
         slow_down: Callable[[], None] | None = None,
     ) -> None:
-        """`slow_down` tells the frame's stream that the server had no room for it."""
+        """Takes the stream's lock and its events. `slow_down` tells the stream that the server had no room for a frame."""
         self.use, self.cancelled, self.slow_down = use, cancelled, slow_down
         self._device, self._held = device, False
 
@@ -84,7 +84,7 @@ class Stream(Generic[Frame, Answer]):
         run: Callable[[Frame, Slot], Answer],
         window: Callable[[Use], int],
     ) -> None:
-        """`window` gives the most frames that all the feeds together may have in flight."""
+        """Takes a `window` that gives the most frames that all the feeds together may have in flight."""
         self._run, self._window = run, window
         self._feeds = list(feeds)  # in the order of their turns
         self._changed = threading.Condition()

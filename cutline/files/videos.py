@@ -17,7 +17,7 @@ _TICK = Fraction(1, 90_000)
 
 @contextmanager
 def video_writer(path: Path) -> Iterator[Callable[[Image.Image, float], None]]:
-    """Gives a function of a picture and its time in seconds. What was written before an error or Ctrl-C is kept."""
+    """Gives a function that writes a picture at a time in seconds. What was written before an error or Ctrl-C is kept."""
     av, partial = require("av", "video"), path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
     last_tick = -1
 
@@ -45,7 +45,9 @@ def video_writer(path: Path) -> Iterator[Callable[[Image.Image, float], None]]:
             if last_tick >= 0:
                 partial.replace(path)
     except av.FFmpegError as error:
-        raise BadOption(f"Cannot write {path}: {error.strerror or one_line(error)}.") from error
+        raise BadOption(
+            f"Cannot write {path}: {error.strerror or one_line(error)}. Choose another place."
+        ) from error
     finally:
         with suppress(OSError):
             partial.unlink()

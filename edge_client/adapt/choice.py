@@ -18,7 +18,7 @@ HORIZON_S = 10.0  # a gain is expected to last this long, plus as long as it has
 
 
 class Challenger:
-    """Whatever is cheaper than the present plan or server, and since when it has been."""
+    """Tracks which plan or server is cheaper than the present one, and for how long it has been."""
 
     def __init__(self) -> None:
         self._key: Hashable = None
@@ -41,7 +41,7 @@ def _state(now: Conditions) -> list[float]:
 
 
 class Choice:
-    """A search of every plan takes a slow device as long as a call, so between searches only a short list is priced."""
+    """The plan in use, and a short list of others that are ready. A search of every plan is too slow for each step."""
 
     def __init__(self, planner: Planner, plan: Plan) -> None:
         self.planner, self.plan = planner, plan
@@ -58,6 +58,7 @@ class Choice:
         return not is_like(self._searched_for, _state(now))
 
     def search(self, now: Conditions, suits: Test) -> None:
+        """Finds the best of all plans, and whether any link could make the server worth using."""
         planner, self._searched_for = self.planner, _state(now)
         self.best = planner.best(now)
         if not suits(self.best):

@@ -35,10 +35,10 @@ _HEADER_BYTES = 500  # a generous figure for one request and its reply
 
 
 class Controller:
-    """Calls read `routes` and `post` records. All else happens in `step`, which does no I/O and starts jobs for that."""
+    """Chooses the servers and the plans. Calls read `routes` and `post` records, and `step` does the rest with no I/O."""
 
     def __init__(self, replicas: Sequence[Replica], jobs: Jobs) -> None:
-        """A later replica is used first only if it is clearly faster."""
+        """Starts on the first replica that has a bundle, unless a later one is clearly faster."""
         self.replicas, self.jobs = list(replicas), jobs
         self.used = next((one for one in replicas if one.session.bundle), replicas[0])
         self.routes: dict[Use, tuple[Route, ...]] = {}  # in the order in which to try them
@@ -75,7 +75,7 @@ class Controller:
             self.jobs.wake()
 
     def takes_sample(self) -> bool:
-        """Whether a call's record is to hold its arrays, which it must then do."""
+        """Whether this call is due to put its arrays in its record, to be measured. If so, it must."""
         if is_due := time.perf_counter() >= self._sample_at:
             self._sample_at = math.inf
         return is_due
@@ -171,7 +171,7 @@ class Controller:
         return sorted(others, key=lambda one: (bool(one.session.health.outage), one.cost(self.use)))
 
     def _rival(self) -> tuple[Replica | None, float]:
-        """The best of those, and the cost of a call through it. That is infinite if calls would not reach it."""
+        """Returns the best spare server, and a call's cost there. That is infinite if calls would not reach it."""
         other = next(iter(self._others()), None)
         is_open = other and not (other.session.health.outage or other.choices[self.use].plan.first.local)
         return other, other.cost(self.use) if other and is_open else math.inf
@@ -197,7 +197,7 @@ class Controller:
     # The log
 
     def _note_fallback(self, replica: Replica, record: Record) -> None:
-        """Says when the device starts and stops answering by itself. A call that began before the last line is no news."""
+        """Logs when the device starts and stops answering by itself. Calls that began before the last line are ignored."""
         is_local = record.fallback is not None
         is_news = record.is_answered and is_local != self._is_local and record.started > self._noted_at
         if is_news and (is_local or not replica.session.health.outage):
@@ -232,7 +232,7 @@ class Controller:
         return math.inf
 
     def _next_probe(self, replica: Replica) -> tuple[float, int]:
-        """When to probe a server that is up, and with how many bytes. A link that calls use gets only pings."""
+        """Returns when to probe a server that is up, and with how many bytes. A link that calls use gets only pings."""
         choice, probed_at = replica.choices[self.use], replica.probed_at
         is_surprised = replica.estimates.is_surprised
         if not replica.session.setup.watches_link or (self.called_at <= probed_at and not is_surprised):

@@ -25,7 +25,7 @@ _SURPRISE = 2  # a sample that is this many times off may be a change, and is wo
 
 
 def is_like(old: Sequence[float], new: Sequence[float]) -> bool:
-    """Whether each figure is so near to its like that planning again would be waste."""
+    """Whether two lists of figures are so near to each other that planning again would be waste."""
     return len(old) == len(new) and all(a / ALIKE <= b <= a * ALIKE for a, b in zip(old, new, strict=True))
 
 
@@ -54,7 +54,7 @@ class Recent:
         self.value = self._average(samples) if samples else self.value
 
     def clear(self) -> None:
-        """The next sample is believed by itself."""
+        """Forgets the samples, so that the next one alone sets the value."""
         self._samples.clear()
 
 
@@ -77,7 +77,7 @@ class Estimates:
         self.is_surprised = False  # by the last one
 
     def conditions(self, size: Size, is_wary: bool = True) -> Conditions:
-        """A plan is wary of late uploads. A deadline is not, or each timeout would lengthen the next."""
+        """Returns the conditions. Only plans are wary of late uploads, or each timeout would lengthen the next."""
         byte_ms = max(self.byte_ms.value, self._late_byte_ms.value * is_wary)
         up, down = (
             max(8e-3 / one, _SLOWEST_MBPS) for one in (byte_ms, self.byte_ms.value * self._down_over_up.value)
@@ -103,7 +103,7 @@ class Estimates:
             one.expire()
 
     def add_attempt(self, attempt: Attempt, is_quiet: bool) -> None:
-        """Unless it `is_quiet`, background work shared the machines with it, and only the link is learnt."""
+        """Learns from one pass. Unless it `is_quiet`, background work slowed the machines, and only the link is learnt."""
         decision, trip, reply = attempt.decision, attempt.trip, attempt.reply
         one, factor = decision.plan.first, decision.size.factor
         if is_quiet and attempt.head_ms:
@@ -144,15 +144,15 @@ class Estimates:
             self._down_over_up.add(_nearest(expected_ms, trip.download_ms) / usual_ms)
 
     def _shows_round_trip(self, trip: Trip) -> bool:
-        """A proxy may hide a large body's upload from the server, so such a request can only lower the round trip."""
+        """Whether a request measures the round trip. A large one can only lower it, since a proxy may hide its upload."""
         return trip.sent_bytes < TIMED_BYTES or _rest_ms(trip) < self.rtt_ms.value
 
     def _upload_ms(self, trip: Trip) -> float:
-        """The server's view misses any buffering before it, so whatever the round trip leaves counts too."""
+        """Returns an upload's time, with what the round trip leaves, since the server misses buffering before it."""
         return max(trip.receive_ms, trip.network_ms - trip.download_ms - self.rtt_ms.value)
 
     def _busy_time(self) -> tuple[int, float, int]:
-        """The bytes of the overlapped requests, for how long the link was carrying any of them, and in how many spells.
+        """Returns the overlapped requests' bytes, how long the link was carrying any of them, and in how many spells.
 
         That gives the bandwidth however the link shared itself out.
         """

@@ -42,11 +42,11 @@ class Outage(NamedTuple):
 
 
 class Health:
-    """A server is lost when a request fails. It is back when it answers a call, or a look finds its engines ready."""
+    """Tracks one server. It is lost when a request fails, and back when it answers a call or has its engines ready again."""
 
     def __init__(self) -> None:
         self.outage: Outage | None = None
-        # The cut and precision of each that it has made, and whether the device has that cut's encoders too.
+        # The cut and precision of each engine that it has made, and whether the device has that cut's encoders too.
         self.engines = frozenset[tuple[str, str, bool]]()
         # A server may pass every look and still fail calls. Each of those costs a deadline, so its pause grows longer.
         self._looks, self._calls, self._look_at = Backoff(1), Backoff(4), -math.inf
@@ -88,7 +88,7 @@ class Health:
         self._record(error, is_refusal=False)
 
     def lose(self, error: CutlineError, is_refusal: bool = False) -> None:
-        """Takes the server out of use, after a request that was no call's has failed."""
+        """Takes the server out of use, after a background request has failed."""
         self._look_at = time.perf_counter() + self._looks.fail()
         self._record(error, is_refusal or isinstance(error, REFUSALS))
 

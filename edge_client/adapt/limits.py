@@ -62,7 +62,7 @@ class MemoryLimit:
         )
 
     def holds(self, plan: Plan, size: Size, with_tail: bool) -> bool:
-        """A draft's head is counted at its float32 size, on top of the float32 layers for its redo or a fallback."""
+        """Whether a plan fits. A draft's head counts at its float32 size, beside the layers for its redo or a fallback."""
         heads = {one.precisions.device: one.cut for one in plan.passes} | (
             {FLOAT32: OUTPUT} if with_tail else {}
         )
@@ -70,7 +70,7 @@ class MemoryLimit:
 
 
 class RequestLimit(NamedTuple):
-    """Learnt from refusals. A limit may be on a request's bytes as sent or as decoded, so both are avoided."""
+    """The sizes of request that the server has refused. Its limit may be on the bytes as sent or as decoded."""
 
     sent_bytes: float = math.inf
     raw_bytes: float = math.inf

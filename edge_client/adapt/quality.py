@@ -34,7 +34,7 @@ _METRICS = {"classification": "top1", "multi-label": "labels", "detection": "box
 
 
 class AuditPolicy(NamedTuple):
-    """What calls are to do so that the level holds."""
+    """Tells calls which drafts to use and how often to audit them, so that `min_agreement` holds."""
 
     level: float
     meaning: Meaning
@@ -51,7 +51,7 @@ class AuditPolicy(NamedTuple):
         return self.proven_at is None or self.proven_at < self.alarm.count
 
     def compare(self, exact: Any, draft: Any, trial: Trial | None, was_accepted: bool) -> Comparison:
-        """How one call's draft differs from its exact output."""
+        """Measures how one call's draft differs from its exact output."""
         calibration, meaning = self.calibration, self.meaning
         is_calibrated = calibration and calibration.metric != "none"
         metric = (
@@ -72,7 +72,7 @@ def scores_in(output: Any, meaning: Meaning) -> Any:
 
 
 def _stepped(factor: float) -> float:
-    """Rounded up to one of a few values, so that a drift seldom changes."""
+    """Rounds a factor up to one of a few values, so that a drift seldom changes."""
     return ALIKE ** math.ceil(math.log(min(factor, 1e6), ALIKE)) if factor > 1 else 1
 
 
@@ -81,7 +81,7 @@ def _beyond_chance(factor: float) -> float:
 
 
 class Auditor:
-    """Misses are too rare to count quickly, so it rescales the calibration by what calls show: errors and margins.
+    """Rescales the calibration by the errors and margins that calls show, since misses are too rare to count quickly.
 
     After a change, answers are exact until trials have proven the drafts again. The trials end as soon as their errors
     rule the drafts out. Each is paid for from a credit, which calls earn by the time that their drafts save.
@@ -110,7 +110,7 @@ class Auditor:
         self._unproven = SETTLING_CALLS
 
     def add(self, record: Record, saving: float) -> None:
-        """`saving` is the share of an exact call's time that the present plan saves."""
+        """Learns from a record. `saving` is the share of an exact call's time that the present plan saves."""
         if record.has_alarm:
             self._alarms += 1
             self._start_afresh()
@@ -137,7 +137,7 @@ class Auditor:
             self._start_afresh()  # only a draft can show that its errors have fallen
 
     def update(self) -> Drift:
-        """How many times worse the drafts do than on the samples, if the trials still to come show no error."""
+        """Returns how many times worse the drafts do than on the samples, if the trials still to come show no error."""
         if len(self._margins) >= SETTLING_CALLS:
             self._crowding = self._live_crowding()
         errors = _beyond_chance(sum(self._errors) / max(len(self._errors), SETTLING_CALLS))
@@ -167,7 +167,7 @@ class Auditor:
         return _beyond_chance(crowding)
 
     def policy(self, use: Use, plan: Plan, in_flight: int) -> AuditPolicy:
-        """For calls that follow this plan, of which so many are under way at once."""
+        """Returns the policy for calls that follow this plan, of which `in_flight` are under way at once."""
         trial, share = None, AUDITED_SHARE
         if plan.first.trial:
             self._drafts[use] = plan

@@ -33,7 +33,7 @@ class Size(NamedTuple):
 
 
 class Change(NamedTuple):
-    """The user's model is no longer the served one."""
+    """A way in which the user's model now differs from the served one."""
 
     reason: str
     is_before: Callable[[str], bool]  # whether, at this cut, the device runs all that has changed
@@ -50,7 +50,7 @@ class Decision(NamedTuple):
     is_aside: bool = False  # no caller waits for it, and a busy server may decline it
 
     def wait_s(self, size_bytes: int) -> float:
-        """From sending a request of this size to its reply, if it had the link and the server to itself."""
+        """Returns the time from sending a request of this size to its reply, if it had the link and the server to itself."""
         plan, now = self.plan, self.measured
         redo_ms = pass_times(plan.redo, now).server_ms if plan.redo and plan.redoes_on_server else 0
         return (now.link.upload_ms(size_bytes) + pass_times(plan.first, now).reply_ms + redo_ms) / 1000

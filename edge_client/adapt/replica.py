@@ -27,7 +27,7 @@ _PROBE_MS = 25  # a probe is as large as takes this long, which is enough to tim
 
 
 class Replica:
-    """It learns and plans, and sends nothing. Once a controller has it, only that changes it."""
+    """Learns and plans for one session, and sends nothing. Once a controller has it, only that controller changes it."""
 
     def __init__(self, session: Session, costs: Costs) -> None:
         self.session, self.costs, setup = session, costs, session.setup
@@ -46,7 +46,7 @@ class Replica:
     # Learning
 
     def learn(self, record: Record, is_quiet: bool) -> None:
-        """Unless it `is_quiet`, background work shared the machines with its passes."""
+        """Learns from a call's record. Unless it `is_quiet`, background work shared the machines with its passes."""
         session, health = self.session, self.session.health
         if record.is_answered:
             self.last_pass = record.attempts[0].decision.plan.first
@@ -126,7 +126,7 @@ class Replica:
         return self.session.suits(plan, self.size)
 
     def first_plan(self) -> Plan:
-        """Takes the best plan, whether or not it has its engines."""
+        """Takes the best plan to start with, whether or not its engines are made yet."""
         choice = self.choices["call"]
         if not self.session.setup.fixed:
             choice.search(self.now, self._suits)
@@ -201,6 +201,6 @@ class Replica:
         return min(max(round(_PROBE_MS / self.estimates.byte_ms.value), TIMED_BYTES), most_bytes)
 
     def remote_plans(self) -> list[Plan]:
-        """Those in use that need the server, or else the one that it starts with."""
+        """Returns the plans in use that need the server, or else the plan whose engine a server starts with."""
         plans = (choice.plan for choice in self.choices.values())
         return [plan for plan in plans if not all(one.local for one in plan.passes)] or [self._whole]

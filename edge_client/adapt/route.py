@@ -21,7 +21,7 @@ _WAITING_WEIGHT = 0.02  # of an audit's whole time, or it would fill an idle lin
 
 
 def cheapest(plans: Iterable[Plan], present: Plan, planner: Planner, now: Conditions) -> Plan:
-    """The plan to run among some that are ready. Another than the present one must be clearly better."""
+    """Returns the plan to run among some that are ready. To replace the present one, a plan must be clearly better."""
 
     def price(plan: Plan) -> float:
         # A stream has many frames on the link, so it sends their packets unless that is far slower.
@@ -34,7 +34,7 @@ def cheapest(plans: Iterable[Plan], present: Plan, planner: Planner, now: Condit
 
 @dataclass(frozen=True)
 class Route:
-    """The controller makes it. Its methods only compare the few plans that it holds, and change nothing."""
+    """The controller's latest choice for one server. Its methods only compare the few plans that it holds."""
 
     session: Session
     planner: Planner
@@ -53,7 +53,7 @@ class Route:
     backlog: float = math.inf  # with this many requests under way, the device takes the next frame itself
 
     def decide(self, size: Size, change: Change | None = None, exact: bool = False) -> Decision:
-        """The first pass of a call. With `exact`, or while the drafts are in doubt, it is no draft."""
+        """Chooses a call's first pass. With `exact`, or while the drafts are in doubt, that is no draft."""
         setup, local = self.session.setup, self.planner.local
         if self.outage and self.outage.is_refusal:
             raise self.outage.kind(self.outage.why)
@@ -71,14 +71,14 @@ class Route:
         return self._decision(plan, size, setup.can_finish_for(size), alone)
 
     def decide_redo(self, draft: Decision, size: Size, left_ms: float) -> Decision:
-        """`size` is that of the rows that were too close to call, and `left_ms` what remains of a fixed deadline."""
+        """Chooses the pass for rows of `size` that were too close to call. `left_ms` remains of a fixed deadline."""
         surer, local = draft.plan.passes[-1], self.planner.local
         is_late = pass_times(surer, _sized(self.measured, size)).total_ms > MARGIN * left_ms
         plan = local if draft.can_finish and is_late else Plan(surer)
         return self._decision(plan, size, draft.can_finish, local)
 
     def decide_audit(self, first: Decision, is_aside: bool) -> Decision | None:
-        """The pass to compare a call's first one with: a draft on trial for an exact pass, and an exact one for a draft.
+        """Chooses the pass to compare a call's first one with: a draft for an exact pass, and an exact one for a draft.
 
         If no caller waits for an exact pass, it goes where it takes least of the device, since a thread that computes there
         can hold the calls up for as long as it runs. A server gives it only the time that calls leave.

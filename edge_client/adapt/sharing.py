@@ -39,7 +39,7 @@ class Pace(NamedTuple):
 
 
 class SharingPlanner(Planner):
-    """For the objective `throughput`, where the device may run the whole model."""
+    """Plans for throughput where the device may run whole frames beside those that it sends."""
 
     def score(self, plan: Plan, now: Conditions) -> float:
         # An inner cut must be clearly better than `input`, whose engines both ends have.

@@ -119,7 +119,7 @@ class CodedFrame(Picture):
     def __init__(
         self, clip: Clip, key: int, packets: Sequence[bytes], number: int, decoded: Any = None
     ) -> None:
-        """`packets` begin with the keyframe `key`, and are enough to decode the frame of the packet `number`.
+        """Takes the `packets` from the keyframe `key` on that are needed to decode the frame of the packet `number`.
 
         If the device has `decoded` it already, a server must get the same frame from them, or it refuses them.
         """

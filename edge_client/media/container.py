@@ -132,7 +132,9 @@ class Container:
         self.stream = file.streams.best("video")
         if not (self.stream and self.stream.codec_context):
             self.close()
-            raise BadInput(f"Cannot read {name}: it holds no video that FFmpeg can decode.")
+            raise BadInput(
+                f"Cannot read {name}: it holds no video that FFmpeg can decode. Give a video or a camera."
+            )
         self.has_clock = not file.format.flags & _NO_TIMESTAMPS  # or FFmpeg makes the times up
         self._has_length = (file.size or 0) > 0
         self.is_live = is_live or bool(address_in(video) and not self._has_end())
@@ -142,7 +144,7 @@ class Container:
         self._file.close()
 
     def _has_end(self) -> bool:
-        """Whether an address gives a file. If it states no duration and no length, its pace tells."""
+        """Whether an address gives a file and not a camera. If it states no duration and no length, its pace tells."""
         file, until = self._file, time.monotonic() + _TRIAL_S
         if file.duration is not None or file.format.name in _LIVE_FORMATS:
             return file.duration is not None

@@ -55,7 +55,7 @@ class _Stamp(NamedTuple):
 
 
 def frames_in(container: Container, complain: Callable[[str], None]) -> Iterator[Shown]:
-    """Damage ends a file with an error. A camera goes on after it, and `complain` is told what was wrong."""
+    """Yields a video's frames. Damage ends a file with an error, whereas a camera goes on and `complain` is told."""
     frames = _Demuxer(container, complain).frames()
     return frames if container.is_live else _with_times_in_order(frames)
 

@@ -29,12 +29,12 @@ _LARGE_REPLY_BYTES, _BOXES_BYTES, _MASK_SHARE = 16_000, 500, 0.002
 
 
 class PictureInput(Input):
-    """Its `call` holds a blank of the right size for as long as the picture may be sent as it came."""
+    """A picture as a call's input. Its `call` holds a blank of the right size while the picture may be sent as it came."""
 
     def __init__(
         self, route: Route, picture: Picture, min_score: float | None, preprocess: Preprocess | None
     ) -> None:
-        """With no `min_score`, the whole output is wanted. `preprocess` is for as long as the bundle is unknown."""
+        """Prices the picture. With no `min_score`, all the output is wanted. `preprocess` is for an unknown bundle."""
         self.runner, self.bundle, self._route = route.session.runner, route.session.bundle, route
         bundle, self._picture, self._min_score = self.bundle, picture, None
         self._preprocess = needed(bundle.manifest.preprocess if bundle else preprocess, picture.name)

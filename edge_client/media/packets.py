@@ -28,7 +28,7 @@ class Packets:
         self.parameters = bare_packet(self.codec, extra)[0] if self.has_start_codes else {}
 
     def add(self, packet: Any) -> bool:
-        """Keeps the next packet, and says whether it is whole. One without start codes is emptied by this."""
+        """Keeps the next packet, and returns whether it is whole. Converting one that has no start codes empties it."""
         is_key, data = packet.is_keyframe, b"" if self._converter else bytes(packet)
         if self._converter:
             with suppress(av.FFmpegError):  # the decoder has the last word on damage

@@ -50,15 +50,15 @@ class Picture:
         self._read, self.name = read, name
 
     def decode(self, preprocess: Preprocess | None = None) -> Image.Image:
-        """For the model. A video's frame may come resized for `preprocess` already."""
+        """Returns the picture for the model. A video's frame may come resized for `preprocess` already."""
         return self._read(preprocess)
 
     def image(self) -> Image.Image:
-        """For the user, who asks later and may draw on it."""
+        """Returns the picture for the user, who asks later and may draw on it."""
         return self._read(None)
 
     def thumbnail(self) -> np.ndarray:
-        """Its red, green and blue planes, averaged over cells of 4 by 4 pixels."""
+        """Returns its red, green and blue planes, averaged over cells of 4 by 4 pixels."""
         return np.asarray(self.decode().reduce(4)).transpose(2, 0, 1)
 
     def offer(self, server: str) -> Offer | None:
@@ -69,10 +69,10 @@ class Picture:
         raise NotImplementedError
 
     def refused(self) -> None:
-        """The server would not decode it, though the device can."""
+        """Stops offering the source, since a server would not decode it."""
 
     def done(self) -> None:
-        """Its call has ended."""
+        """Frees what only its call needed."""
 
 
 class PhotoFile(Picture):

@@ -61,7 +61,7 @@ def feeds_of(sources: Source | Mapping[str, Source], fps: float | None) -> list[
     for name in sources:
         if not isinstance(name, str | int) or re.search("[@?=]", address_in(name) or ""):
             raise BadOption(
-                "A source's name is a text such as 'door'. It is shown in logs and predictions, so it must hold no password."
+                "Name each source with a text such as 'door', and with no password, since logs show it."
             )
     return [Frames(source, fps, name) for name, source in sources.items()]
 

@@ -63,7 +63,7 @@ class _Run:
 
 
 class Stills:
-    """For one source, whose frames enter in order, each with the device's slot.
+    """Reuses answers for one source, whose frames enter in order, each with the device's slot.
 
     An earlier frame's answer is a draft like any other, under the same auditor. It is used only if it was exact, and only
     for a frame that has changed no more than frames which were run too, and agreed.
@@ -79,7 +79,7 @@ class Stills:
         self._credit_s, self._entered_at = _FIRST_CREDIT_S, math.inf
 
     def answer(self, picture: Picture, slot: Slot, predict: Callable[[bool], Prediction]) -> Prediction:
-        """`predict` runs the frame, and takes whether the answer must be exact."""
+        """Returns an earlier frame's answer, or else runs `predict`, which takes whether the answer must be exact."""
         route, started = self._controller.routes[slot.use][0], time.perf_counter()
         policy, bundle = route.audits, route.session.bundle
         if not (policy and bundle and policy.level < 1):
@@ -131,7 +131,7 @@ class Stills:
         return run.answer.result()
 
     def _answer_of(self, run: _Run) -> Prediction | None:
-        """Waits for it. There is none if the call failed, or was answered by another version."""
+        """Waits for a run's answer. There is none if the call failed, or was answered by another version."""
         is_usable = run.answer.exception() is None and run.answer.result().result.version == self._version
         return run.answer.result() if is_usable else None
 
@@ -143,7 +143,7 @@ class Stills:
         return is_enough and bool((change <= np.max(proven, axis=0)).all())
 
     def _is_firm(self, prediction: Prediction, meaning: Meaning) -> bool:
-        """A camera's noise alone may change a class that barely leads."""
+        """Whether the best class leads by so much that a camera's noise would not change it."""
         scores = scores_in(prediction.result.output, meaning) if meaning.task == "classification" else None
         error = max((one for _, one in tuple(self._audits)), default=0)
         return scores is None or bool(margins_in(scores)[0] >= _SAFETY * error)

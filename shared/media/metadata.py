@@ -22,7 +22,7 @@ _RECOVERY_POINT = re.compile(rb"(?s)\x06\x06[\x01-\x04].{1,4}\x80")  # marks a k
 
 
 def bare_photo(file: bytes) -> bytes:
-    """Raises ValueError for another format, a file that is cut off, and a WebP that is animated or has a separate alpha."""
+    """Strips a photo's metadata. Raises ValueError unless it is a whole JPEG or PNG, or a WebP of one plain picture."""
     try:
         if file.startswith(b"\xff\xd8"):
             return b"".join(_jpeg_segments(file))

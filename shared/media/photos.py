@@ -46,7 +46,7 @@ TiffImagePlugin.OPEN_INFO.setdefault((b"MM", 1, (1,), 1, (12,), ()), ("I;16", "I
 
 class _Jpeg(JpegImagePlugin.JpegImageFile):
     def _read_dpi_from_exif(self) -> None:
-        """Pillow takes a JPEG for no picture at all if its resolution has certain wrong types."""
+        """Skips the resolution, since Pillow takes a JPEG for no picture at all if that has certain wrong types."""
 
 
 class _UnknownWhite(Exception): ...
@@ -169,7 +169,7 @@ def format_of(path: Path) -> tuple[str | None, bool]:
 
 
 def _load(image: Any) -> None:
-    """Given a file's name, Pillow maps it into memory, and scrambles a TIFF that lies on its side."""
+    """Loads an image without mapping its file into memory, which would scramble a TIFF that lies on its side."""
     name, image.filename = getattr(image, "filename", ""), ""
     try:
         image.load()
@@ -178,7 +178,7 @@ def _load(image: Any) -> None:
 
 
 def _orientation(image: Image.Image) -> int:
-    """Of a loaded image, whatever the tag's type. Viewers too show a photo as it is if its EXIF is damaged."""
+    """Returns a loaded image's EXIF orientation. A damaged one counts as upright, as it does in viewers."""
     with suppress(Exception):
         value = image.getexif()[_TAG.Orientation]
         return int(value[0] if isinstance(value, bytes | tuple) else value)
@@ -186,7 +186,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    """A new image, with the given one loaded."""
+    """Loads an image, and returns a new one in 8-bit RGB."""
     tags = getattr(image, "tag_v2", {})
     deep = 16 in tags.get(_TAG.BitsPerSample, ()) or any(
         ";16B" in str(tile[3]) for tile in getattr(image, "tile", ())
@@ -204,7 +204,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _in_srgb(image: Image.Image) -> Image.Image:
-    """Phones save HEIC photos in Display P3, whose values are duller than sRGB's for the same colours."""
+    """Converts a HEIC photo to sRGB. Phones save Display P3, whose values are duller for the same colours."""
     if (image.info.get("nclx_profile") or {}).get("transfer_characteristics") in _HDR_CURVES:
         raise ValueError("it is an HDR photo, with a PQ or HLG curve")
     if not (profile := image.info.get("icc_profile")) or image.mode not in ("RGB", "RGBA"):
@@ -257,7 +257,7 @@ def size_of(image: Image.Image) -> tuple[int, int]:
 
 
 def preprocessed(preprocess: Preprocess, image: Image.Image, name: str = "The photo") -> np.ndarray:
-    """A contiguous float32 array of shape (1, channels, *size)."""
+    """Returns the model's input for a picture, as a contiguous float32 array of shape (1, channels, *size)."""
     (height, width), (top, left), size = preprocess.window(*size_of(image))
     if height * width > 2 * MAX_SIDE**2:
         raise BadInput(f"{name} is too narrow to resize, at {image.width}x{image.height}. Crop it first.")

@@ -12,7 +12,7 @@ Level = Annotated[int, Field(ge=0, le=255)]
 
 
 class Aspect(BaseModel):
-    """The whole photo in its own shape. Its shorter side becomes `size`, unless its longer would pass `longest`."""
+    """A resize that keeps the photo's shape. Its shorter side becomes `size`, unless its longer would pass `longest`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 

@@ -31,7 +31,7 @@ _FULL_CHROMA = 0x2000  # slower, and right to the last level, which an HDR curve
 
 
 class BadFrame(BadInput):
-    """It spoils the frames up to the next keyframe."""
+    """A packet cannot be decoded, which spoils the frames up to the next keyframe."""
 
 
 def shown_size(frame: Any, display: Display) -> tuple[int, int]:
@@ -99,7 +99,7 @@ class Decoder:
         self._stop()
 
     def want(self, number: int) -> None:
-        """Keep this frame, should it come out on the way to another."""
+        """Keeps this frame, should it come out on the way to another."""
         self._wanted = [*self._wanted[1 - _MOST_WANTED :], number]
 
     def forget(self, number: int) -> None:
@@ -107,11 +107,11 @@ class Decoder:
 
     @property
     def held_bytes(self) -> int:
-        """The most that its frames may take."""
+        """The most memory that its frames may take."""
         return self._frame_bytes * (_FRAMES_INSIDE + len(self._ready))
 
     def frame(self, key: int, packets: Sequence[bytes], number: int, seconds: float = math.inf) -> Any:
-        """`packets` begin with the keyframe `key`, and go on as far as a decoder needs to let this frame out."""
+        """Decodes one frame. `packets` begin with the keyframe `key`, and go on as far as is needed to let the frame out."""
         with self._lock:
             try:
                 return self._decode(key, packets, number, seconds)
@@ -153,7 +153,7 @@ class Decoder:
         self._fed, self._inside = range(key, key), set()
 
     def _feed(self, data: bytes | None) -> list[Any]:
-        """The frames that the next packet lets out, with their numbers as `pts`. None lets out the rest, and ends it."""
+        """Decodes the next packet, and returns the frames that come out, numbered in `pts`. None flushes the decoder."""
         av, packet, number = require("av", "video"), None, self._fed.stop
         self._fed = range(0) if data is None else range(self._fed.start, number + 1)
         if data == b"":
