@@ -1,7 +1,8 @@
 """The part `live` of the benchmark `camera`: four RTSP cameras on loopback, one slowed device, and the link `3g`.
 
 Each camera is a process that plays a clip at ten frames a second. The clip is coded afresh as a camera would code it, with
-no B-frames and a keyframe every two seconds. A frame's age is counted from when its camera was due to make it.
+no B-frames and a keyframe every two seconds, at the clip's own bit rate.
+A frame's age is counted from when its camera was due to make it.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ from tests.clips import write_clip
 from tests.edge_client.rtsp import units_in
 
 _CAMERAS, _FPS, _KEY_GAP, _FRAMES = 4, 10, 20, 200
-_WARM_UP_S, _TIMED_S, _AFTER_FAULT_S = 4, 12, 6
+_WARM_UP_S, _TIMED_S, _AFTER_FAULT_S = 3, 10, 6
 _FIXED = {
     "source": {"cut": "input", "codec": "source"},
     "pixels": {"cut": "input", "codec": "pixels"},
@@ -61,10 +62,16 @@ def footage(clip: Path, start_s: float, out: Path) -> Path:
     with av.open(str(clip)) as container:
         ticks = itertools.groupby(container.decode(video=0), lambda frame: int((frame.time - start_s) * _FPS))
         kept = (next(frames).to_ndarray(format="rgb24") for tick, frames in ticks if tick > 0)
-        pictures = list(itertools.islice(kept, _FRAMES))
+        pictures, bit_rate = list(itertools.islice(kept, _FRAMES)), container.streams.video[0].bit_rate
     options = {"g": str(_KEY_GAP), "sc_threshold": "0", "tune": "zerolatency", "preset": "veryfast"}
     options["x264-params"] = "slice-max-size=60000"  # each unit must fit in one packet of RTP
-    coded = write_clip(out.with_suffix(".h264"), len(pictures), draw=pictures.__getitem__, **options)
+    coded = write_clip(
+        out.with_suffix(".h264"),
+        len(pictures),
+        draw=pictures.__getitem__,
+        settings={"bit_rate": bit_rate},
+        **options,
+    )
     out.write_bytes(pickle.dumps(units_in(coded)))
     return out
 
