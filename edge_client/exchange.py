@@ -58,7 +58,7 @@ class Exchange(NamedTuple):
             share_s = left_s(until=sent_at + (until - sent_at) / (1 + _RETRIES)) if until < math.inf else 0
             return min(left_s(), max(left_s(PINNED, math.inf), share_s))
 
-        with traffic.request(wait_s, sent_at) as request:
+        with traffic.request(wait_s, sent_at, decision.measured.link.upload_ms(len(body)) / 1000) as request:
             slot.release()
             try:
                 if decision.can_finish or has_spare:

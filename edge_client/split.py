@@ -150,7 +150,9 @@ class Split:
 
         def window(use: Use) -> int:
             controller.expect(use)
-            return min(controller.routes[use][0].window, max(_STREAMED_FRAMES // len(self._streams), 2))
+            route = controller.routes[use][0]
+            most = route.live_window() if use == "latest" else route.window
+            return min(most, max(_STREAMED_FRAMES // len(self._streams), 2))
 
         if self._session.runner.stays_on_caller:
             self._streams.add(turns := Stream(feeds, lambda frame, _: frame, lambda _: 1))

@@ -34,10 +34,11 @@ class Slot:
         device: threading.Lock | None = None,
         cancelled: threading.Event = _NEVER,
         slow_down: Callable[[], None] | None = None,
+        on_release: Callable[[], None] = lambda: None,
     ) -> None:
         """Takes the stream's lock and its events. `slow_down` tells the stream that the server had no room for a frame."""
         self.use, self.cancelled, self.slow_down = use, cancelled, slow_down
-        self._device, self._held = device, False
+        self._device, self._held, self._on_release = device, False, on_release
 
     def acquire(self) -> None:
         """Waits for the device, and raises if the stream has been closed meanwhile."""
@@ -50,6 +51,7 @@ class Slot:
         if self._device and self._held:
             self._held = False
             self._device.release()
+            self._on_release()
 
 
 class Feed(Generic[Frame]):
@@ -110,19 +112,27 @@ class Stream(Generic[Frame, Answer]):
         with self._changed:
             self._allowed, self._growth = max(min(self._allowed, self._in_flight / 2), 1), _SLOW_GROWTH
 
+    def _has_room(self) -> bool:
+        """Whether another frame may start. A live one is picked only once the device is free, so that it is the newest."""
+        use, count = self._use, self._in_flight
+        is_held_up = use == "latest" and count and (self._device.locked() or not self._jobs.empty())
+        return not (is_held_up or self._closed.is_set()) and count < min(
+            self._window(use), int(self._allowed)
+        )
+
     def _launch(self) -> None:
         """Gives the free places to waiting frames, and wakes every thread that waits for a change."""
-        for feed in [one for one in self._feeds if one.waiting]:
-            if self._closed.is_set() or self._in_flight >= min(self._window(self._use), int(self._allowed)):
-                break
-            feed.flying.append(Future())
-            self._jobs.put((feed.waiting.pop(), self._use, feed.flying[-1]))
-            self._feeds.remove(feed)
-            self._feeds.append(feed)
-            if len(self._workers) < self._in_flight:
-                self._workers.append(threading.Thread(target=self._work, name="cutline-frame", daemon=True))
-                self._workers[-1].start()
-        self._changed.notify_all()
+        with self._changed:
+            while (feed := next((one for one in self._feeds if one.waiting), None)) and self._has_room():
+                feed.flying.append(Future())
+                self._jobs.put((feed.waiting.pop(), self._use, feed.flying[-1]))
+                self._feeds.remove(feed)
+                self._feeds.append(feed)
+                if len(self._workers) < self._in_flight:
+                    worker = threading.Thread(target=self._work, name="cutline-frame", daemon=True)
+                    self._workers.append(worker)
+                    worker.start()
+            self._changed.notify_all()
 
     def _work(self) -> None:
         while True:
@@ -130,7 +140,7 @@ class Stream(Generic[Frame, Answer]):
                 if (job := self._jobs.get()) is None:
                     return
                 frame, use, future = job
-                slot = Slot(use, self._device, self._closed, self._slow_down)
+                slot = Slot(use, self._device, self._closed, self._slow_down, self._launch)
                 with suppress(Unavailable):
                     slot.acquire()  # first, since a frame's plan depends on what the server has in hand by then
             try:

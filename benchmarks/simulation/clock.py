@@ -74,5 +74,8 @@ class Turns:
             self._clock.wait(0.005)
         return True
 
+    def locked(self) -> bool:
+        return self._served < self._asked
+
     def release(self) -> None:
         self._served += 1

@@ -140,8 +140,9 @@ class World:
             watched.append(Watched(at, self.clock.now_s - start_s - index / camera.fps, result))
 
         while (now_s := self.clock.now_s - start_s) < seconds:
-            for at in [one for one in turns if int(now_s * cameras[one].fps) > newest[one]]:
-                if started - len(watched) < self.controller.routes["latest"][0].window:
+            for at in [one for one in turns if int(now_s * cameras[one].fps) > newest[one]][:1]:
+                window = 1 if self._turns.locked() else self.controller.routes["latest"][0].live_window()
+                if started - len(watched) < window:
                     newest[at], started = int(now_s * cameras[at].fps), started + 1
                     self.clock.spawn(partial(run, at, newest[at]))
                     turns.append(turns.pop(turns.index(at)))

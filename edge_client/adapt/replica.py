@@ -176,9 +176,7 @@ class Replica:
         alone = self.choices["call"].planner.alone
         may_share = isinstance(planner, SharingPlanner) and self.is_ready(planner.local)
         backlog = planner.pace(plan, now).backlog if may_share else math.inf  # type: ignore[attr-defined]
-        alone, health = alone if self.is_ready(alone) else planner.local, self.session.health
-        run = alone if use == "latest" and health.outage and self.session.setup.can_finish else plan
-        window = 1 if use == "call" else frames_in_flight(run, now, use == "latest", backlog < math.inf)
+        window = 1 if use == "call" else frames_in_flight(plan, now, use == "latest", backlog < math.inf)
         return Route(
             self.session,
             planner,
@@ -188,8 +186,8 @@ class Replica:
             measured=estimates.conditions(size, is_wary=False),
             ready=choice.ready,
             exact=choice.exact,
-            alone=alone,
-            outage=health.outage,
+            alone=alone if self.is_ready(alone) else planner.local,
+            outage=self.session.health.outage,
             audits=self.auditor.policy(use, plan, window) if self.auditor else None,
             decoding_factor=estimates.decoding.value,
             is_disturbed=is_disturbed,

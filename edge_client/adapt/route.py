@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -17,6 +18,7 @@ from shared.codecs import SOURCE
 from shared.errors import WeightsMismatch
 
 MARGIN = 0.9  # another plan must cost less than this share of the present one, so that ties do not flap
+_LEAD_S = 0.03  # a live frame may start this early, since nothing wakes its stream when the link comes free
 _WAITING_WEIGHT = 0.02  # of an audit's whole time, or it would fill an idle link with raw tensors
 
 
@@ -51,6 +53,13 @@ class Route:
     is_disturbed: bool = False  # an engine is being made, which may hold the server up
     window: int = 1  # how many of a stream's frames keep its slowest stage busy
     backlog: float = math.inf  # with this many requests under way, the device takes the next frame itself
+
+    def live_window(self) -> int:
+        """How many live frames may be in flight now. None joins another while it would only wait for the link."""
+        wait_s = self.session.traffic.uploaded_at - time.perf_counter() - _LEAD_S
+        return (
+            1 if wait_s > 0 and 1000 * wait_s > plan_times(self.plan, self.expected).busy_ms else self.window
+        )
 
     def decide(self, size: Size, change: Change | None = None, exact: bool = False) -> Decision:
         """Chooses a call's first pass. With `exact`, or while the drafts are in doubt, that is no draft."""

@@ -23,13 +23,14 @@ def most_in_flight(now: Conditions) -> int:
 
 
 def frames_in_flight(plan: Plan, now: Conditions, is_live: bool, is_shared: bool) -> int:
-    """How many of a stream's frames keep its slowest stage busy. A live frame that only waits would grow stale."""
+    """How many of a stream's frames keep its slowest stage busy. A live one would grow stale in the server's queue."""
     times = plan_times(plan, now)
     # A keyframe takes the link for many frames' time.
     if is_shared or (now.source and not is_live and now.queue_ms < times.server_ms):
         return most_in_flight(now)
     stages = math.ceil(MARGIN * times.total_ms / times.slowest_ms) if times.slowest_ms else 1
-    return min(stages + (not is_live), most_in_flight(now))
+    has_spare = not is_live or times.server_ms + times.queue_ms < times.slowest_ms
+    return min(stages + has_spare, most_in_flight(now))
 
 
 class Pace(NamedTuple):

@@ -40,10 +40,12 @@ class Traffic:
     def __init__(self) -> None:
         self.requests: set[Request] = set()
         self.heard_at = self.answered_at = -math.inf  # the last reply of any kind, and the last to a call
+        self.uploaded_at = -math.inf  # when the link is expected to have carried them all
 
     @contextmanager
-    def request(self, wait_s: float, now_s: float) -> Iterator[Request]:
+    def request(self, wait_s: float, now_s: float, upload_s: float = 0) -> Iterator[Request]:
         """Counts a request as under way for as long as the block runs."""
+        self.uploaded_at = (max(self.uploaded_at, now_s) if self.requests else now_s) + upload_s
         self.requests.add(request := Request(now_s, wait_s))
         crowd = tuple(self.requests)
         crowd_s = sum(one.wait_s for one in crowd)

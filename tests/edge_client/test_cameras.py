@@ -146,6 +146,19 @@ def test_a_free_place_goes_to_the_feed_that_has_waited_longest_with_its_newest_f
     assert all(index >= then[name] for (_, then), ((name, index), _) in itertools.pairwise(seen))
 
 
+def test_a_live_frame_is_picked_only_once_the_device_is_free_for_it():
+    def run(frame, slot):
+        before = len(made)
+        eventually(lambda: len(made) > before + 3)
+        return frame, len(made) - 2
+
+    made = []
+    camera = Feed((made.append(index) or index for _, index in endless("a", 0.001)), is_live=True)
+    with closing(Stream([camera], run, lambda _: 3).answers()) as answers:
+        seen = list(itertools.islice(answers, 8))
+    assert sum(index >= newest for (_, newest), (index, _) in itertools.pairwise(seen)) >= 5
+
+
 def test_a_slow_caller_starves_no_feed(monkeypatch):
     def run(frame, slot):
         slot.release()

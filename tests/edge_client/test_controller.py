@@ -447,7 +447,7 @@ def test_cameras_on_a_slow_link_are_answered_soon_and_nearly_as_often_as_by_the_
             return world.watch(SCENES[scene], 30)
 
     watched, fixed = watch(), [watch(cut="input", codec="source"), watch(cut="output")]
-    assert statistics.quantiles([one.late_s for one in watched], n=20)[-1] < (1.2 if "bursts" in scene else 1)
+    assert statistics.quantiles([one.late_s for one in watched], n=20)[-1] < 1
     assert len(watched) >= 0.9 * max(map(len, fixed))
     assert {one.result.codec for one in watched if not one.result.ran_locally} <= {"source"}
 
