@@ -64,7 +64,7 @@ def create_app(
     @app.exception_handler(HTTPException)
     async def refused(request: Request, error: HTTPException) -> Response:
         if isinstance(error, BodyRefused):
-            return cutline_error_response(state, request.scope, error.error)
+            return cutline_error_response(state, request.scope, error)
         code = _HTTP_CODES.get(error.status_code, "bad_message")
         return error_response(
             state, request.scope, code, error.status_code, f"{error.detail}.", error.headers

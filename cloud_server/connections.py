@@ -18,7 +18,7 @@ HEAD_TIMEOUT_S = 10
 _OTHER_FILES = 64  # for bundles, profiles and downloads
 
 
-def _most_connections() -> float:
+def most_connections() -> float:
     """It first raises the process's limit on open files as far as it may."""
     if sys.platform == "win32":
         return math.inf
@@ -39,11 +39,6 @@ class TimedProtocol(HttpToolsProtocol):
     _timer: asyncio.TimerHandle | None = None
     _in_body = False
     heard_at = 0.0
-
-    @classmethod
-    def within_limits(cls) -> type[TimedProtocol]:
-        cls.most = _most_connections()
-        return cls
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import math
 import re
@@ -70,8 +69,8 @@ def error_response(
     return JSONResponse(reply.model_dump() | extra, status, headers)
 
 
-def cutline_error_response(state: State, scope: Scope, error: CutlineError) -> Response:
-    headers = {}
+def cutline_error_response(state: State, scope: Scope, error: CutlineError | BodyRefused) -> Response:
+    error, headers = error.error if isinstance(error, BodyRefused) else error, {}
     if isinstance(error, Unavailable):
         headers["Retry-After"] = str(math.ceil(error.retry_after_s or 1))
     if error.status == 401:
@@ -95,9 +94,6 @@ class Guard:
     def __init__(self, app: ASGIApp, state: State, routes: Sequence[Any]) -> None:
         self._app, self._state = app, state
         self._access = Access(state.settings.token, partial(state.cluster.ask, Fleet.tokens), routes)
-        self._ids = (
-            f"{prefix}-{number}" for prefix in [secrets.token_hex(3)] for number in itertools.count(1)
-        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":  # so that a fault in the tokens is logged at the start
@@ -106,9 +102,8 @@ class Guard:
             return await self._app(scope, receive, send)
         headers = dict(scope["headers"])
         given_id = headers.get(b"x-request-id", b"")
-        scope["cutline.id"] = request_id = (
-            given_id.decode() if _CALLER_ID.fullmatch(given_id) else next(self._ids)
-        )
+        request_id = given_id.decode() if _CALLER_ID.fullmatch(given_id) else secrets.token_hex(6)
+        scope["cutline.id"] = request_id
         scope["cutline.path"] = path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
         binary = scope["method"] == "POST" and path.endswith(("/infer", "/predict", "/probe"))
         limit = int(self._state.settings.max_body_mb * 1e6) if binary else MAX_JSON_BYTES
@@ -174,9 +169,7 @@ class Guard:
             self._state.metrics.errors.labels("abandoned").inc()
             return None
         except (CutlineError, BodyRefused) as error:
-            response = cutline_error_response(
-                self._state, scope, error.error if isinstance(error, BodyRefused) else error
-            )
+            response = cutline_error_response(self._state, scope, error)
         except Exception:
             log.exception("%s failed", request_id)
             response = error_response(

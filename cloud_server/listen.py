@@ -16,7 +16,7 @@ import torch
 import uvicorn
 
 from cloud_server.app import create_app
-from cloud_server.connections import TimedProtocol
+from cloud_server.connections import TimedProtocol, most_connections
 from cloud_server.scheduler import Scheduler
 from dag.devices import usable_threads
 from shared.errors import BadOption, one_line
@@ -91,9 +91,10 @@ def serve(
         torch.set_num_threads(usable_threads())
         app = create_app(folders, settings)
         gc.freeze()  # a full collection over torch's objects would pause every request
+        TimedProtocol.most = most_connections()
         config = uvicorn.Config(
             app,
-            http=TimedProtocol.within_limits(),
+            http=TimedProtocol,
             log_level="warning",
             access_log=False,
             server_header=False,

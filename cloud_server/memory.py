@@ -74,15 +74,18 @@ class EngineCache:
 
     def _make_room(self, new: Key, size_bytes: int) -> None:
         """Before the new engine is made, so that the budget bounds the peak as well."""
-        evicted = set()
         with self._lock:
-            for key in [key for key in self._tails if key[:2] != new[:2]]:
-                if self._engine_bytes() + size_bytes > self._budget_bytes:
-                    del self._tails[key]
-                    evicted.add(key[0].engine_name)
-        if "replay" in evicted:
+            evicted = self._evict([key for key in self._tails if key[:2] != new[:2]], size_bytes)
+        if any(served.engine_name == "replay" for served, *_ in evicted):
             _collect()
         trim()
+
+    def _evict(self, keys: list[Key], more_bytes: int = 0) -> list[Key]:
+        """Drops these tails in turn until so many more bytes fit the budget, and returns those that went."""
+        for key in keys:
+            if self._engine_bytes() + more_bytes > self._budget_bytes:
+                del self._tails[key]
+        return [key for key in keys if key not in self._tails]
 
     def grew(self, tails: Collection[Any], grown_bytes: int) -> None:
         """Count what a large run left in these. They go last, and only if their growth is worth making them anew."""
@@ -90,14 +93,10 @@ class EngineCache:
             grown = [key for key, entry in self._tails.items() if entry.tail in tails]
             for key in grown:
                 self._tails[key].grown_bytes = max(self._tails[key].grown_bytes, grown_bytes)
-            if self._engine_bytes() <= self._budget_bytes:
-                return
             cuts = {key[:2] for key in grown}
             others = [key for key in self._tails if key[:2] not in cuts]
             large = [key for key in grown if grown_bytes > max(self._tails[key].size_bytes, _SLIGHT_BYTES)]
-            for key in others + large:
-                if self._engine_bytes() > self._budget_bytes:
-                    del self._tails[key]
+            self._evict(others + large)
 
     def _engine_bytes(self) -> int:
         return sum(entry.size_bytes + entry.grown_bytes for entry in self._tails.values())
@@ -132,10 +131,8 @@ class EngineCache:
             engines, engine_bytes = len(self._tails), self._engine_bytes()
         if device.type == "cuda":
             allocated, reserved = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
-            peak, total = (
-                torch.cuda.max_memory_allocated(device),
-                torch.cuda.get_device_properties(device).total_memory,
-            )
+            peak = torch.cuda.max_memory_allocated(device)
+            total = torch.cuda.get_device_properties(device).total_memory
         else:
             allocated = reserved = self.note_peak()
             peak, total = self._peak_bytes, psutil.virtual_memory().total

@@ -73,7 +73,8 @@ class State:
         self.metrics.queue_length.set_function(lambda: self.scheduler.waiting)
         self.metrics.queue_bytes.set_function(lambda: self.scheduler.bytes.total)
         for kind in ("allocated", "reserved", "peak", "total") if self.device.type == "cuda" else ():
-            self.metrics.gpu_memory.labels(kind).set_function(partial(self._memory_bytes, kind))
+            read = partial(lambda field: getattr(self.engines.report(), field), f"{kind}_bytes")
+            self.metrics.gpu_memory.labels(kind).set_function(read)
         failures = self._serve_each(found, lambda folder: self._add(self._open(folder)))
         if found and not self.versions.current:
             self.close()
@@ -81,9 +82,6 @@ class State:
         if not found:
             log.warning("There are no bundles yet. Add one, and then POST /models/NAME/reload.")
         threading.Thread(target=self._expire, name="cutline-versions", daemon=True).start()
-
-    def _memory_bytes(self, kind: str) -> int:
-        return getattr(self.engines.report(), f"{kind}_bytes")
 
     def _serve_each(self, folders: Mapping[str, Path], serve: Callable[[Path], None]) -> list[Exception]:
         """One model's failure does not stop the others. Returns the failures."""

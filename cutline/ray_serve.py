@@ -19,6 +19,7 @@ from typing import Annotated, Any
 import typer
 
 from cutline.cli import flags
+from cutline.cli.serve import Bundles, Host, Insecure
 from shared import heap
 from shared.errors import CutlineError, naming_shortages, require
 from shared.logs import log_to_stderr
@@ -104,7 +105,7 @@ def _start_ray(least_cpus: float) -> Iterator[Any]:
 
 @flags.with_options(Serving)
 def run(
-    bundles: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Bundles, or folders of bundles.")],
+    bundles: Bundles,
     options: dict[str, Any],
     replicas: Annotated[int, typer.Option(min=1)] = 2,
     cpus: Annotated[float, typer.Option(min=0, help="Cores for each replica.")] = 1,
@@ -112,13 +113,9 @@ def run(
         float | None,
         typer.Option(min=0, help="GPUs for each replica, such as 0.5. By default they share all."),
     ] = None,
-    host: Annotated[
-        str, typer.Option(help="0.0.0.0 listens to other machines, and needs a token.")
-    ] = "127.0.0.1",
+    host: Host = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
-    insecure: Annotated[
-        bool, typer.Option("--insecure", help="Listen beyond loopback with no token.")
-    ] = False,
+    insecure: Insecure = False,
 ) -> None:
     """Serve bundles from several Ray Serve replicas, until SIGTERM or Ctrl-C."""
     settings = build(Serving, **options)

@@ -150,8 +150,6 @@ def revoke_token(name: str) -> None:
             raise NotFound(
                 f"No device named {name[:64]!r} has a token in {tokens_path()}. {suggest(name, names)}"
             )
-        at, kept = _now(), [one for one in tokens.devices if one.name != name]
-        tokens.revoked += (
-            RevokedToken(name=name, sha256=one.sha256, at=at) for one in tokens.devices if one not in kept
-        )
-        tokens.devices = kept
+        for one in [one for one in tokens.devices if one.name == name]:
+            tokens.devices.remove(one)
+            tokens.revoked.append(RevokedToken(name=name, sha256=one.sha256, at=_now()))

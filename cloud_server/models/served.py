@@ -39,9 +39,8 @@ class Served(ABC):
         self.used_at = time.monotonic()
         self.calibration: Calibration | None = None
         self.calibration_id: str | None = None
-        self.checked: dict[
-            str, str
-        ] = {}  # the calibration's digest, for each precision that passed its check here
+        # The calibration's digest, for each precision that passed its check here.
+        self.checked: dict[str, str] = {}
         self._calibrated_at: int | None = None
 
     def take_profile(self, other: Served) -> bool:

@@ -69,16 +69,9 @@ def describe_model(
     name: str, http: Request, state: Server, who: Who, version: str | None = None
 ) -> ModelInfo | Response:
     """Compressed for a client that accepts zstd, since a calibration can be most of a slow link's first second."""
-    info = _describe(state, state.calibrated(name, version), who)
-    if not _accepts_zstd(http):
-        return info
-    packed = zstandard.ZstdCompressor(write_checksum=True).compress(info.model_dump_json().encode())
-    return Response(packed, 200, _ZSTD, "application/json")
-
-
-def _describe(state: State, served: Served, who: Caller) -> ModelInfo:
+    served = state.calibrated(name, version)
     manifest = served.bundle.manifest
-    return ModelInfo(
+    info = ModelInfo(
         **dict(summarise(state, served, who)),
         token_name=who.device.name if who.device else None,
         cuts=served.bundle.cuts,
@@ -93,6 +86,10 @@ def _describe(state: State, served: Served, who: Caller) -> ModelInfo:
         precision=served.precision,
         precision_agreement=served.precision_agreement,
     )
+    if not _accepts_zstd(http):
+        return info
+    packed = zstandard.ZstdCompressor(write_checksum=True).compress(info.model_dump_json().encode())
+    return Response(packed, 200, _ZSTD, "application/json")
 
 
 @router.get(
@@ -116,20 +113,15 @@ def download(name: str, file: str, http: Request, state: Server, version: str | 
                 f"The calibration of {name} has no {file[:200]!r}. GET /models/{name} gives it."
             )
         return Response(data, media_type=_OCTETS)
-    if file == MANIFEST:
-        path = None
-    elif file in served.bundle.manifest.files and file != MODEL:
-        path = served.bundle.path(file)
-    else:
+    if file not in _public_files(served):
         raise NotFound(f"{name} has no file {file[:200]!r}. GET /models/{name} lists its files.")
+    if file == MANIFEST:
+        data = served.bundle.served_manifest
+        packed = (zstandard.compress(data), 200, _ZSTD) if _accepts_zstd(http) else (data, 200, None)
+        return Response(*packed, _OCTETS)
     if _accepts_zstd(http):
-        chunks = _compressed(path) if path else [zstandard.compress(served.bundle.served_manifest)]
-        return StreamingResponse(chunks, media_type=_OCTETS, headers=_ZSTD)
-    return (
-        FileResponse(path, media_type=_OCTETS)
-        if path
-        else Response(served.bundle.served_manifest, media_type=_OCTETS)
-    )
+        return StreamingResponse(_compressed(served.bundle.path(file)), 200, _ZSTD, _OCTETS)
+    return FileResponse(served.bundle.path(file), media_type=_OCTETS)
 
 
 def _compressed(path: Path) -> Iterator[bytes]:

@@ -1,3 +1,5 @@
+"""The command `cutline serve`."""
+
 from __future__ import annotations
 
 import threading
@@ -12,20 +14,20 @@ from cutline.cli import flags
 from shared.errors import require
 from shared.options import Serving, build
 
+Bundles = Annotated[list[Path], typer.Argument(metavar="DIR...", help="Bundles, or folders of bundles.")]
+Host = Annotated[str, typer.Option(help="0.0.0.0 listens to other machines, and needs a token.")]
+Insecure = Annotated[bool, typer.Option("--insecure", help="Listen beyond loopback with no token.")]
+
 
 @flags.with_options(Serving)
 def serve(
-    bundles: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Bundles, or folders of bundles.")],
+    bundles: Bundles,
     options: dict[str, Any],
-    host: Annotated[
-        str, typer.Option(help="0.0.0.0 listens to other machines, and needs a token.")
-    ] = "127.0.0.1",
+    host: Host = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     tls_cert: Annotated[Path | None, typer.Option(help="Serve https with this PEM certificate.")] = None,
     tls_key: Annotated[Path | None, typer.Option(help="The certificate's private key.")] = None,
-    insecure: Annotated[
-        bool, typer.Option("--insecure", help="Listen beyond loopback with no token.")
-    ] = False,
+    insecure: Insecure = False,
     parent: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Serve bundles, finishing whatever part of each model a device leaves.

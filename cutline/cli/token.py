@@ -1,3 +1,5 @@
+"""The commands `cutline token add`, `list` and `revoke`."""
+
 from __future__ import annotations
 
 from typing import Annotated
