@@ -28,12 +28,14 @@ Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 
 def for_devices(endpoint: Endpoint) -> Endpoint:
-    """A device is still held to its own models in the path's `name`, and to itself in the path's `edge`."""
+    """Lets a device's token call this route, for its own models (the path's `name`) and as itself (the path's `edge`)."""
     _FOR_DEVICES.add(endpoint)
     return endpoint
 
 
 class Caller(NamedTuple):
+    """Whom a request is from: a device with its own token, or the operator."""
+
     device: DeviceToken | None  # None for the operator
     address: str
     sender: str  # whose share of the queue it uses
@@ -48,9 +50,11 @@ class Caller(NamedTuple):
         return self.device is None or edge == self.device.name
 
     def check(self, model: str | None, edge: str | None) -> None:
+        """Raises Forbidden if this is a device, and the model or the device's name is not its own."""
         if self.device and model is not None and not self.may_use(model):
             raise Forbidden(
-                f"The token of {self.device.name!r} is only for {', '.join(self.device.models or ())}."
+                f"The token of {self.device.name!r} is only for {', '.join(self.device.models or ())}. "
+                "On the server, cutline token add makes one for other models."
             )
         if self.device and edge is not None and not self.may_see(edge):
             raise Forbidden(f"This token is that of {self.device.name!r}, and cannot act for another device.")
@@ -64,18 +68,18 @@ Who = Annotated[Caller, Depends(_caller_of)]
 
 
 def address_of(scope: Scope, headers: Mapping[bytes, bytes]) -> str:
-    """For the log. What a proxy says of its own client is quoted, and never relied on."""
+    """Returns the client's address for the log. What a proxy says of its own client is quoted, and never relied on."""
     peer, forwarded = (scope.get("client") or ["an unknown address"])[0], headers.get(b"x-forwarded-for")
     return f"{peer} (for {forwarded[-80:].decode('latin-1')!r})" if forwarded else peer
 
 
 class Access:
-    """It belongs to the event loop. Once there has been a device's token, every request needs a token."""
+    """Checks each request's token, on the event loop. Once a device has had a token, every request needs one."""
 
     def __init__(
         self, operator_token: str | None, read: Callable[[], Awaitable[Tokens | None]], routes: Sequence[Any]
     ) -> None:
-        """`routes` are in the order in which they are matched."""
+        """Takes the `routes` in the order in which they are matched."""
         self._operator, self._read, self._routes = (operator_token or "").strip().encode(), read, routes
         self._devices: dict[str, DeviceToken] = {}
         self._revoked: dict[str, str] = {}  # the devices' names, by their tokens' hashes
@@ -83,6 +87,7 @@ class Access:
         self._read_at, self._reading = -math.inf, asyncio.Lock()
 
     async def identify(self, scope: Scope, headers: Mapping[bytes, bytes]) -> Caller:
+        """Returns the caller that a request's token stands for, or raises Unauthorized."""
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         token, device = token.strip() if scheme.lower() == b"bearer" else b"", None
         if not (self._operator and hmac.compare_digest(token, self._operator)):
@@ -100,12 +105,12 @@ class Access:
                     "The server needs a token, and this one is missing or wrong. Set CUTLINE_TOKEN."
                 )
         address = address_of(scope, headers)
-        # Clients that share the operator's token are told apart by their own word. No device's name has a slash.
+        # Clients that share the operator's token name themselves in a header. The slash keeps them apart from devices.
         sender = device.name if device else f"/{headers.get(_SENDER, b'')[:64].decode('latin-1') or address}"
         return Caller(device, address, sender)
 
     async def refresh(self, older_than_s: float = 0) -> None:
-        """Read the tokens again. While they cannot be read, only the operator is admitted."""
+        """Reads the devices' tokens again. While they cannot be read, only the operator is admitted."""
         if time.monotonic() - self._read_at < older_than_s:
             return
         async with self._reading:
@@ -127,6 +132,7 @@ class Access:
             self._revoked = {one.sha256: one.name for one in tokens.revoked}
 
     def check(self, caller: Caller, method: str, path: str) -> None:
+        """Raises Forbidden if a device calls a route that is not for it."""
         if caller.device is None:
             return
         for route in self._routes:

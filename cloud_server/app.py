@@ -26,6 +26,7 @@ _HTTP_CODES = {404: "not_found", 405: "method_not_allowed"}
 def create_app(
     folders: Sequence[Path], settings: Serving, cluster: Callable[[State], Cluster] = Cluster
 ) -> FastAPI:
+    """Loads and warms up the bundles in `folders`, and returns the ASGI app that serves them."""
     state = State(folders, settings, cluster)
 
     @asynccontextmanager

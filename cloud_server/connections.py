@@ -19,7 +19,7 @@ _OTHER_FILES = 64  # for bundles, profiles and downloads
 
 
 def most_connections() -> float:
-    """It first raises the process's limit on open files as far as it may."""
+    """Raises the process's limit on open files as far as it may, and returns how many connections that allows."""
     if sys.platform == "win32":
         return math.inf
     import resource
@@ -33,7 +33,7 @@ def most_connections() -> float:
 
 
 class TimedProtocol(HttpToolsProtocol):
-    """uvicorn times a connection only between its requests, so one that never completes a head would stay for good."""
+    """Closes connections that send no request. uvicorn only times one between requests, so those would stay for good."""
 
     most: ClassVar[float] = math.inf
     _timer: asyncio.TimerHandle | None = None

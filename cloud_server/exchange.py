@@ -37,7 +37,7 @@ _SMALL_BYTES = 32_000  # these are decoded in less time than it takes to wake a 
 
 
 class Exchange:
-    """Its body's bytes, and then its place in the queue, are held until the `with` block ends."""
+    """One inference request. It holds its body's bytes, and then its place in the queue, until the `with` block ends."""
 
     def __init__(self, name: str, http: Request) -> None:
         self._opened = self._arrived = time.perf_counter()
@@ -60,6 +60,7 @@ class Exchange:
         self._held_bytes += size_bytes
 
     async def receive(self) -> bytes:
+        """Reads the body, and raises Overloaded as soon as the queue has no room for it."""
         scheduler, sender, chunks = self._state.scheduler, self._sender, []
         scheduler.check_room(sender)
         async for chunk in self._http.stream():
@@ -82,6 +83,7 @@ class Exchange:
         )
 
     async def run(self, request: wire.Request, is_picture: bool = False) -> wire.Reply:
+        """Checks a request against its cut, makes any engine that it lacks, and waits for the scheduler's reply."""
         tail = exact_tail = None
         while tail is None or exact_tail is None:  # again only if the model was reloaded meanwhile
             served = self._state.model(self._name, request.fingerprint)
@@ -104,7 +106,7 @@ class Exchange:
         return reply
 
     async def _decode(self, request: wire.Request) -> list[Any]:
-        """The request's tensors. They wait in the queue decoded, so that size is what the request holds from now on."""
+        """Decodes the request's tensors. They wait in the queue decoded, so that size now counts against its limit."""
         scheduler, size_bytes = self._state.scheduler, sum(map(declared_bytes, request.tensors))
         if (more_bytes := size_bytes - self._held_bytes) > 0:
             scheduler.check_room(self._sender, more_bytes, places=0)
@@ -137,7 +139,7 @@ class Exchange:
         read: Callable[[Served], Arguments],
         write: Callable[[Served, list[Any], Structure], Value],
     ) -> Value:
-        """For a client that runs no layer. `read` and `write` may be slow, so they run off the event loop."""
+        """Runs the whole model for a client that runs no layer. `read` and `write` are called off the event loop."""
         served = self._state.model(self._name, version)
 
         def request() -> tuple[list[Any], wire.Request]:
@@ -154,7 +156,7 @@ class Exchange:
         return await self._convert(lambda: write(served, *served.whole_result(inputs, reply)))
 
     async def run_source(self, request: wire.Request, source: wire.Source) -> wire.Reply:
-        """As if the device had decoded the picture itself, and sent its tensor."""
+        """Decodes a photo or a video's frame, and answers as if the device had sent its tensor."""
         served = self._state.model(self._name, request.fingerprint)
         bundle, meaning = served.bundle, served.bundle.manifest.meaning
         is_found = source.min_score is not None
@@ -195,12 +197,12 @@ class Exchange:
         return (time.perf_counter() - self._arrived) * 1000
 
     def respond(self, body: bytes, media_type: str, headers: Mapping[str, str] | None = None) -> Response:
-        if self._reply:  # counted after it has left
+        if self._reply:  # it is counted once the reply has been sent
             counted = self._name, self._reply, self.received_bytes, len(body)
             asyncio.get_running_loop().call_soon(self._state.metrics.answered, *counted)
         return Response(body, headers=headers, media_type=media_type)
 
 
 def binary_schema(media_type: str) -> dict[str, Any]:
-    """For the OpenAPI document of a route that reads or writes its body itself."""
+    """Returns the OpenAPI description of a body that a route reads or writes by itself."""
     return {"content": {media_type: {"schema": {"type": "string", "format": "binary"}}}}

@@ -68,6 +68,7 @@ class _Row(BaseModel):
         )
 
     def describe(self, fingerprint: str, now: float) -> DeviceStatus:
+        """Returns the device's status now. `fingerprint` is that of its model's current version."""
         report, audited = self.report, self.report.audited
         status: Status = "active" if now < self.called_at + ACTIVE_S else "idle"
         problems = [f"Its source {name} is down." for name in report.sources_down]

@@ -37,11 +37,12 @@ _CALLER_ID = re.compile(rb"[\w.-]{1,64}")
 
 
 def _is_open(path: str) -> bool:
-    """The scripts that ask for the token must load without it."""
+    """Returns whether a path needs no token. The scripts that ask for the token must load without it."""
     return path in _OPEN_PATHS or path.startswith(f"{STATIC}/")
 
 
 def _check_version(headers: dict[bytes, bytes]) -> None:
+    """Refuses a request from a device that speaks another version of the wire."""
     if _VERSION in headers and headers[_VERSION] != _WIRE:
         raise wire.WireMismatch.between(headers[_VERSION].decode("latin-1"), wire.WIRE_VERSION)
 
@@ -56,6 +57,7 @@ def _without_slash(path: str, query: bytes) -> Response:
 def error_response(
     state: State, scope: Scope, code: str, status: int, message: str, headers: Any = None
 ) -> Response:
+    """Counts and logs an error, and returns it as JSON."""
     request_id = scope.get("cutline.id", "")
     state.metrics.errors.labels(code).inc()
     # An overloaded server has no time to log each refusal, and every new device asks for a profile that is not there.
@@ -70,6 +72,7 @@ def error_response(
 
 
 def cutline_error_response(state: State, scope: Scope, error: CutlineError | BodyRefused) -> Response:
+    """Returns the response for a Cutline error, with the headers that its status calls for."""
     error, headers = error.error if isinstance(error, BodyRefused) else error, {}
     if isinstance(error, Unavailable):
         headers["Retry-After"] = str(math.ceil(error.retry_after_s or 1))
@@ -89,7 +92,7 @@ class BodyRefused(HTTPException):
 
 
 class Guard:
-    """Plain ASGI, because Starlette's middleware class costs more than all the rest of a small request."""
+    """The middleware around every route. It is plain ASGI, since Starlette's class costs more than a small request."""
 
     def __init__(self, app: ASGIApp, state: State, routes: Sequence[Any]) -> None:
         self._app, self._state = app, state
@@ -112,7 +115,9 @@ class Guard:
 
         def check_size(size_bytes: int) -> None:
             if size_bytes > limit:
-                raise BodyRefused(TooLarge(f"The body is over the limit of {limit:,} bytes."))
+                raise BodyRefused(
+                    TooLarge(f"The body is over the limit of {limit:,} bytes. Send a smaller one.")
+                )
 
         async def receive_within_limits() -> Message:
             nonlocal received
@@ -121,7 +126,9 @@ class Guard:
             with anyio.move_on_after(_STALLED_BODY_S) as stall:
                 message = await receive()
             if stall.cancelled_caught:
-                raise BodyRefused(BadMessage(f"The body stalled for {_STALLED_BODY_S} seconds."))
+                raise BodyRefused(
+                    BadMessage(f"The body stalled for {_STALLED_BODY_S} seconds. Send it again.")
+                )
             received += len(message.get("body", b""))
             check_size(received)
             digest.update(message.get("body", b""))
@@ -130,12 +137,14 @@ class Guard:
                 checked = _CHECKSUM in headers or _VERSION in headers
                 if checked and headers.get(_CHECKSUM) != digest.hexdigest().encode():
                     raise BodyRefused(
-                        Damaged("The request was damaged on its way, and does not match its checksum.")
+                        Damaged(
+                            "The request was damaged on its way, and does not match its checksum. Send it again."
+                        )
                     )
             return message
 
         async def send_with_headers(message: Message) -> None:
-            """The head waits for the body's first part. A download comes in several, and has its SHA-256 instead."""
+            """Holds the head back to add the body's checksum. A download comes in parts, and has its SHA-256 instead."""
             nonlocal replying, head
             if message["type"] == "http.response.start":
                 head = message

@@ -19,13 +19,15 @@ from shared.errors import CutlineError, OutOfMemory, Unavailable, one_line, shor
 
 
 class DeviceBroken(Unavailable):
-    """After a CUDA assert or an illegal access, every later call fails until the process restarts."""
+    """The GPU has failed. After a CUDA assert or an illegal access, every call fails until the process restarts."""
 
     code = "device_broken"
 
 
 @dataclass(eq=False)
 class Job:
+    """A decoded request in the queue, with the engines that will run it."""
+
     served: Served
     cut: Cut
     request: wire.Request
@@ -54,7 +56,7 @@ class Job:
 
 
 def run_batch(jobs: list[Job]) -> None:
-    """Settle every job. One that makes a layer fail fails alone."""
+    """Runs the jobs, and gives each its reply or its error. One that makes a layer fail does not fail the others."""
     started = time.perf_counter()
     if len(jobs) > 1 and _run_together(jobs, started):
         return
@@ -68,6 +70,7 @@ def run_batch(jobs: list[Job]) -> None:
 
 
 def _run_together(jobs: list[Job], started: float) -> bool:
+    """Runs the jobs as one batch. Returns False, with none answered, if they must be run singly."""
     first = jobs[0]
     shapes = first.served.batched_shapes(first.cut, first.request.shapes, len(jobs))
     if shapes is None:
@@ -95,7 +98,7 @@ def _run(job: Job, tail: Any, request: wire.Request, inputs: list[Any]) -> tuple
 
 
 def _checked(job: Job, outputs: list[Any]) -> tuple[list[Any], Checked | None]:
-    """A draft's outputs, with its close rows redone exactly."""
+    """Returns a draft's outputs with its close rows redone exactly, and what the check found."""
     request, cut = job.request, job.cut
     if not request.check or job.tail is job.exact_tail:
         return outputs, None
@@ -134,7 +137,7 @@ def _fail(job: Job, error: Exception) -> None:
 
 
 def classify(error: Exception, device: torch.device) -> Exception:
-    """Tell the machine's failures, which are worth a retry or a restart, from the request's own."""
+    """Turns a lack of memory or a broken GPU into its Cutline error, and returns any other error as it is."""
     if isinstance(shortage(error), OutOfMemory):
         return OutOfMemory(
             "The server ran out of memory for this request. Send a smaller one, or try again.", 1

@@ -40,10 +40,11 @@ class _UntilBroken(uvicorn.Server):
 
 
 def check_exposure(host: str, settings: Serving, insecure: bool) -> None:
+    """Refuses to listen beyond loopback without a token, unless `insecure` is set."""
     try:
         addresses = {str(found[4][0]) for found in socket.getaddrinfo(host or "0.0.0.0", None)}
     except (OSError, UnicodeError) as error:
-        raise BadOption(f"Cannot listen on {host!r}: {one_line(error)}.") from error
+        raise BadOption(f"Cannot listen on {host!r}: {one_line(error)}. Choose another --host.") from error
     exposed = not all(ipaddress.ip_address(address).is_loopback for address in addresses)
     if exposed and not (settings.token or "").strip() and not insecure:
         raise BadOption(
@@ -53,7 +54,7 @@ def check_exposure(host: str, settings: Serving, insecure: bool) -> None:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Bound before the models load, so that a port in use is reported at once. It listens only later."""
+    """Binds the port before the models load, so that one in use is reported at once. It listens only later."""
     listener = socket.socket(
         socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP
     )
@@ -78,7 +79,7 @@ def serve(
     tls_key: Path | None,
     insecure: bool,
 ) -> None:
-    """Returns after SIGTERM or Ctrl-C, and raises after the GPU has failed, once the requests in flight are answered."""
+    """Serves until SIGTERM or Ctrl-C, or raises if the GPU fails. The requests in flight are answered first."""
     check_exposure(host, settings, insecure)
     if tls_cert or tls_key:
         try:

@@ -29,7 +29,7 @@ class _Entry:
 
 
 def _collect() -> None:
-    """Engines that were loaded at start-up may have been frozen, and a replayed model is a cycle."""
+    """Collects garbage, frozen objects included. Engines from the start are frozen, and a replayed model is a cycle."""
     frozen = gc.get_freeze_count()
     gc.unfreeze()
     gc.collect()
@@ -42,7 +42,7 @@ def _key(served: Served, cut: Cut, precision: str) -> Key:
 
 
 class EngineCache:
-    """The tails of recently used cuts. The newest cut's stay even over the budget, since one request may need two."""
+    """Keeps the tails of recently used cuts. The newest cut's stay even over the budget, since a request may need two."""
 
     def __init__(self, budget_bytes: int, device: torch.device) -> None:
         self._budget_bytes, self._device = budget_bytes, device
@@ -60,7 +60,7 @@ class EngineCache:
             return self._tails[key].tail
 
     def load(self, served: Served, cut: Cut, precision: str) -> Any:
-        """Slow unless the tail is cached. One thread at a time may call it."""
+        """Returns a tail, and makes it if it is not cached, which is slow. One thread at a time may call it."""
         if tail := self.find(served, cut, precision):
             return tail
         key, size_bytes = _key(served, cut, precision), served.tail_bytes(cut)
@@ -73,7 +73,7 @@ class EngineCache:
         return tail
 
     def _make_room(self, new: Key, size_bytes: int) -> None:
-        """Before the new engine is made, so that the budget bounds the peak as well."""
+        """Evicts other cuts' tails before a new one is made, so that the budget bounds the peak as well."""
         with self._lock:
             evicted = self._evict([key for key in self._tails if key[:2] != new[:2]], size_bytes)
         if any(served.engine_name == "replay" for served, *_ in evicted):
@@ -88,7 +88,7 @@ class EngineCache:
         return [key for key in keys if key not in self._tails]
 
     def grew(self, tails: Collection[Any], grown_bytes: int) -> None:
-        """Count what a large run left in these. They go last, and only if their growth is worth making them anew."""
+        """Counts the memory that a large run left in these tails. They are evicted last, and only if they grew much."""
         with self._lock:
             grown = [key for key, entry in self._tails.items() if entry.tail in tails]
             for key in grown:
@@ -102,11 +102,12 @@ class EngineCache:
         return sum(entry.size_bytes + entry.grown_bytes for entry in self._tails.values())
 
     def holders(self) -> set[Served]:
+        """Returns the versions that have a tail in the cache."""
         with self._lock:
             return {key[0] for key in self._tails}
 
     def release(self, versions: Collection[Served]) -> None:
-        """Forget their tails. A request that is running keeps its own until it ends."""
+        """Drops these versions' tails and frees their memory. A request that is running keeps its own until it ends."""
         with self._lock:
             for key in [key for key in self._tails if key[0] in versions]:
                 del self._tails[key]
@@ -116,6 +117,7 @@ class EngineCache:
             torch.cuda.empty_cache()
 
     def note_peak(self) -> int:
+        """Samples the process's resident bytes for the peak, and returns them."""
         resident = self._process.memory_info().rss
         self._peak_bytes = max(self._peak_bytes, resident)
         return resident

@@ -48,7 +48,7 @@ def as_text(families: Iterable[Metric], devices: Iterable[DeviceStatus]) -> byte
 
 
 class Metrics:
-    """What one process counts."""
+    """The counters, gauges and histograms of one server process."""
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()

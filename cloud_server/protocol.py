@@ -70,7 +70,7 @@ class TensorMetadata(BaseModel):
 
 
 def read_request(body: bytes, header_length: int | None) -> tuple[InferRequest, dict[str, Any]]:
-    """The request, and its inputs by name. The raw tensors follow the JSON, in the order of its inputs."""
+    """Parses a body into the request and its inputs by name. Raw tensors follow the JSON, in the order of its inputs."""
     length = len(body) if header_length is None else header_length
     if length > len(body):
         raise BadMessage(
@@ -100,6 +100,7 @@ def read_request(body: bytes, header_length: int | None) -> tuple[InferRequest, 
 
 
 def _read_tensor(tensor: Tensor, rest: memoryview) -> tuple[Any, memoryview]:
+    """Returns one input as an array, and the raw bytes that are left for the later ones."""
     if (dtype := _DTYPES.get(tensor.datatype)) is None:
         raise BadInput(
             f"The input {tensor.name!r} has the datatype {tensor.datatype!r}. Known: {', '.join(_DTYPES)}."
@@ -126,6 +127,7 @@ def _read_tensor(tensor: Tensor, rest: memoryview) -> tuple[Any, memoryview]:
 
 
 def _numbers(data: list[Any], dtype: str, what: str) -> np.ndarray:
+    """Converts a JSON list to a flat array, and refuses values that the dtype cannot hold."""
     try:
         given = np.array(data, object).ravel()
         if dtype in FLOATS and str in set(map(type, given)):
@@ -145,7 +147,7 @@ def _numbers(data: list[Any], dtype: str, what: str) -> np.ndarray:
 def write_response(
     request: InferRequest, model: str, version: str, results: Mapping[str, Any]
 ) -> tuple[bytes, int | None]:
-    """The body, and the length of its JSON if raw tensors follow it."""
+    """Returns the reply's body, and the length of its JSON if raw tensors follow it."""
     outputs, raw = [], []
     all_binary = (request.parameters or {}).get("binary_data_output", False)
     for name, wanted in {

@@ -26,7 +26,7 @@ _QUEUE_HALF_LIFE_S = 1.0
 
 
 class Scheduler:
-    """A batch is whatever compatible requests are already waiting, so a lone request never waits."""
+    """Runs the queued jobs. A batch is whatever compatible requests are already waiting, so a lone request never waits."""
 
     def __init__(
         self, settings: Serving, device: torch.device, on_batch: Callable[[list[Job]], None]
@@ -49,12 +49,13 @@ class Scheduler:
 
     @property
     def queue_ms(self) -> float:
-        """What a sender with nothing waiting should expect: a turn for each other, or the recent waits, which fade."""
+        """The wait that a new sender should expect: a turn for each other sender, or the recent waits if longer."""
         wait_ms, seen = self._wait
         faded = wait_ms * 0.5 ** ((time.perf_counter() - seen) / _QUEUE_HALF_LIFE_S)
         return max(faded if faded >= 1 else 0, self._jobs.senders * self._job_ms)
 
     def check_room(self, sender: str, more_bytes: int = 0, places: int = 1) -> None:
+        """Raises Overloaded if the sender may not hold so many more bytes and places."""
         if self.broken:
             raise DeviceBroken(str(self.broken), 5)
         settings = self._settings
@@ -66,7 +67,8 @@ class Scheduler:
             with self._wake:
                 self._jobs.overflowed(sender)
             raise Overloaded(
-                "The server's queue is full.", max(1, math.ceil(self.waiting * self._job_ms / 1000))
+                "The server's queue is full. Try again shortly.",
+                max(1, math.ceil(self.waiting * self._job_ms / 1000)),
             )
 
     def submit(self, job: Job) -> None:
@@ -75,9 +77,9 @@ class Scheduler:
             self._wake.notify()
 
     def submit_aside(self, job: Job) -> None:
-        """On a CPU it runs beside the queue, at a low priority so that no call waits.
+        """Runs a job that no caller waits for, such as an audit, or raises Declined if the server is busy.
 
-        A GPU takes one thread, and is quick.
+        On a CPU it runs beside the queue at a low priority. On a GPU, which only one thread may use, it is queued.
         """
         is_busy = self.waiting or self.queue_ms > self._job_ms / 2 or self._aside.locked()
         if is_busy or (self.running.locked() and job.served.place != "cpu"):
@@ -98,7 +100,7 @@ class Scheduler:
         return threading.Thread(target=work, name="cutline-aside", daemon=True).start()
 
     def withdraw(self, job: Job) -> bool:
-        """Drop a job that has not started."""
+        """Drops a job that has not started, and returns whether it did."""
         with self._wake:
             return self._jobs.remove(job)
 
@@ -113,6 +115,7 @@ class Scheduler:
             pass
 
     def _run_next(self) -> bool:
+        """Waits for a batch and runs it. Returns False once the scheduler is closed and empty."""
         with self._wake:
             while (pause_s := self._jobs.ready_in_s()) != 0:
                 if pause_s is None and self._closed:
@@ -164,7 +167,7 @@ class Scheduler:
             return False
         if job.expired:
             job.done.set_exception(
-                DeadlineExceeded("The request's deadline passed while it waited in the queue.", 1)
+                DeadlineExceeded("The request's deadline passed while it waited in the queue. Try again.", 1)
             )
             return False
         return True

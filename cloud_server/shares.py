@@ -26,9 +26,9 @@ Value = TypeVar("Value")
 
 
 class Room:
-    """Places or bytes that requests hold. It belongs to the event loop.
+    """Counts the places or bytes that each sender's requests hold. Only the event loop uses it.
 
-    Once it is full, those who hold less than an even share may fill as much again.
+    Once it is full, a sender that holds less than an even share is still admitted, up to twice the limit in all.
     """
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Room:
 
 
 class FairQueue:
-    """Start-time fair queueing: the next job is from the sender that has lately had least time. Its owner guards it."""
+    """A queue whose next job is from the sender that has lately had least time. The caller must hold a lock."""
 
     def __init__(self) -> None:
         self.length = 0
@@ -93,12 +93,13 @@ class FairQueue:
         return time.monotonic() - self._changed_at < _COMPANY_S
 
     def overflowed(self, sender: str) -> None:
+        """Notes that a request of this sender was refused because the queue was full."""
         if sender in self._waiting:
             self._overflowed_at[sender] = time.monotonic()
             self._refusals[sender] += 1
 
     def ready_in_s(self) -> float | None:
-        """None while nothing is waiting."""
+        """Returns the seconds until a job may be taken, or None if none is waiting."""
         now = time.monotonic()
         return min((max(self._rests_until.get(one, 0) - now, 0) for one in self._waiting), default=None)
 
@@ -115,7 +116,7 @@ class FairQueue:
         return job
 
     def companions(self, first: Job, is_costly: bool) -> list[Job]:
-        """Those that could run with it, one from each sender in turn.
+        """Returns the waiting jobs that could share a batch with `first`, one from each sender in turn.
 
         Where each row of a batch `is_costly`, nobody is made to wait for another's backlog.
         """
@@ -126,6 +127,7 @@ class FairQueue:
         return [job for turn in turns for job in turn if job and first.batches_with(job)]
 
     def charge(self, jobs: list[Job], each_ms: float) -> None:
+        """Adds each job's time to its sender's, and makes a sender that overflows the queue rest."""
         now = time.monotonic()
         for job in jobs:
             self._used_ms[job.sender] = self._used_ms.get(job.sender, self._now_ms) + each_ms

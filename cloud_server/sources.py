@@ -26,6 +26,8 @@ _RECENT_REQUESTS = 32  # their packets are kept, since requests overtake each ot
 
 
 class _Stream:
+    """The decoder and the recent packets of one sender's video."""
+
     def __init__(self, track: wire.Track, max_pixels: int) -> None:
         self.decoder, self.arrived = Decoder(track, max_pixels), asyncio.Event()
         self.packets: dict[int, bytes] = {}
@@ -60,7 +62,7 @@ class _Stream:
 
 
 class Sources:
-    """It belongs to the event loop. The functions that it returns are slow, and may run on any thread."""
+    """Keeps the streams' decoders within their limits. Only the event loop uses it."""
 
     def __init__(self, max_body_mb: float) -> None:
         self._max_pixels = int(max_body_mb * PIXELS_PER_MB)
@@ -70,6 +72,7 @@ class Sources:
     async def reader(
         self, source: wire.Source, sender: str, preprocess: Preprocess | None
     ) -> Callable[[], Image.Image]:
+        """Waits for a frame's packets, and returns a slow function that decodes the picture on any thread."""
         if (frame := source.frame) is None:
             return partial(self._photo, source)
         if not frame.key <= frame.number <= frame.last < frame.key + 2 * MAX_PACKETS:
@@ -119,7 +122,7 @@ class Sources:
         return _Stream(track, min(self._max_pixels, _MAX_FRAME_PIXELS))
 
     def _evict(self) -> None:
-        """The idle go first, and then the longest unused of the sender that holds the most."""
+        """Drops idle streams, and past the limits the longest unused ones of the sender that holds the most."""
         streams = self._streams
         if self._expiry:
             self._expiry.cancel()

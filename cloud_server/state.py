@@ -45,7 +45,7 @@ _LOGGED_ERRORS = 100  # of each kind in a minute
 
 
 class State:
-    """Construction checks, loads and warms up every bundle, so a server that answers is ready."""
+    """A server process's models, engines and threads. Making it warms up every bundle, so a server that answers is ready."""
 
     def __init__(
         self, folders: Sequence[Path], settings: Serving, cluster: Callable[[State], Cluster] = Cluster
@@ -54,7 +54,8 @@ class State:
         self.device = torch_device(tensor_device(settings.engine, settings.device))
         if settings.precision != "float32" and self.device.type != "cuda":
             raise BadOption(
-                f"The precision {settings.precision} needs a CUDA device; this server runs on the CPU."
+                f"The precision {settings.precision} needs a CUDA device; this server runs on the CPU. "
+                "Leave out --precision."
             )
         use_device(self.device)
         self._home = home()
@@ -84,7 +85,7 @@ class State:
         threading.Thread(target=self._expire, name="cutline-versions", daemon=True).start()
 
     def _serve_each(self, folders: Mapping[str, Path], serve: Callable[[Path], None]) -> list[Exception]:
-        """One model's failure does not stop the others. Returns the failures."""
+        """Calls `serve` on each folder, and returns the errors. One model's failure does not stop the others."""
         failures = []
         for name, folder in folders.items():
             try:
@@ -117,6 +118,7 @@ class State:
         return tail
 
     def _warm_up(self, served: Served) -> None:
+        """Makes the whole model's engine, profiles it unless another version's profile holds, and reads its calibration."""
         bundle = served.bundle
         whole = self._load_warm(served, bundle.cut(INPUT), served.precision)
         if not any(served.take_profile(one) for one in self.versions.every if one.bundle.name == bundle.name):
@@ -151,13 +153,14 @@ class State:
         return self.versions.use(name, version)
 
     def calibrated(self, name: str, version: str | None = None) -> Served:
-        """The model, once it has taken up any new calibration. That may take seconds."""
+        """Returns the model once it has taken up any new calibration, which may take seconds."""
         served = self.model(name, version)
         if reading := self.notice_calibration(served):
             reading.result()
         return served
 
     def notice_calibration(self, served: Served) -> Future[None] | None:
+        """Starts reading the model's calibration if it has changed, and returns that work."""
         return self.loader.submit(self._read_calibration, served) if served.calibration_changed() else None
 
     def _read_calibration(self, served: Served) -> None:
@@ -169,7 +172,7 @@ class State:
         return ProfileStore(bundle, self._home / "registered" / bundle.name / bundle.fingerprint)
 
     def load(self, served: Served, cut: Cut, precision: str) -> Any:
-        """On the loader's thread. None if `served` was let go while this waited for its turn."""
+        """Makes a tail, on the loader's thread. Returns None if `served` was let go while this waited for its turn."""
         if served not in self.versions.every:
             return None
         try:
@@ -183,7 +186,7 @@ class State:
 
     @contextmanager
     def _making_room(self) -> Iterator[None]:
-        """An old version whose last engine is evicted is let go, or it and the new one would evict each other."""
+        """Lets go of each old version whose last engine the block evicts, or it and the new one would evict each other."""
         before = self.engines.holders()
         yield
         evicted = before - self.engines.holders()
@@ -206,6 +209,7 @@ class State:
         self.engines.reset_peak()
 
     def unload(self, name: str) -> None:
+        """Frees a model's engines, and lets its old versions go."""
         current, *old = self.versions.of(name)
         self._let_go(self.versions.drop_old(old.__contains__), "the model was unloaded")
         self.release([current])
@@ -230,7 +234,7 @@ class State:
             self.release(replaced)
 
     def reload(self, name: str) -> bool:
-        """Read this model's folder again, and take up the bundles that have come or gone. False if it has gone.
+        """Reads a model's folder again, and takes up the bundles that have come or gone. Returns False if it has gone.
 
         The old version serves until the new one is ready, and stays if the new one is damaged.
         """
@@ -248,7 +252,7 @@ class State:
         self.loader.submit(self._add, self._open(folder)).result()
 
     def stage(self, folders: Mapping[str, Path]) -> None:
-        """Make these versions ready and answer requests that name them, so that other replicas may switch first."""
+        """Makes these versions ready, and answers requests that name them, so that other replicas may switch first."""
         with self._reloading:
             ready = {
                 one.bundle.folder for one in (*self.versions.current.values(), *self.versions.staged.values())
@@ -257,7 +261,7 @@ class State:
                 self.loader.submit(self._add, self._open(folder), True).result()
 
     def switch(self, folders: Mapping[str, Path]) -> None:
-        """Serve just these. Any other staged version is let go."""
+        """Makes these versions the current ones, and stops serving any model or staged version that is not among them."""
         self.stage(folders)
         with self._reloading:
             for name, served in self.versions.staged.items():

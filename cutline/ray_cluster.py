@@ -58,7 +58,7 @@ async def on_every_replica(method: str, *args: Any) -> list[Any]:
 
 
 class Hub:
-    """It runs on the machine that started the server, where the bundles and the tokens are."""
+    """The actor that holds the replicas' bundles and devices. It runs on the machine that started the server."""
 
     def __init__(self, folders: list[Path], home: Path, tokens_path: Path) -> None:
         os.environ["CUTLINE_HOME"] = str(home)
@@ -67,7 +67,7 @@ class Hub:
         self._number = 0
 
     async def _copies(self, name: str | None) -> dict[str, KeptBundle]:
-        """Of this model, and of those that are new. Another's failure leaves the rest served."""
+        """Copies this model's bundle and any new ones, and returns all that are kept. Only its own failure is raised."""
         found, kept, failures = self._folders.bundles(self._kept.keys()), {}, []
         for one, folder in found.items():
             try:
@@ -89,7 +89,7 @@ class Hub:
         return Rollout(self._number, {name: bundle.copy for name, bundle in self._kept.items()})
 
     async def reload(self, name: str) -> bool:
-        """Every replica can answer for the new version before any makes it the current one."""
+        """Reloads a model, and returns whether it is still served. Every replica has it ready before any switches to it."""
         async with self._reloading:
             try:
                 kept = await self._copies(name)
@@ -110,7 +110,7 @@ class Hub:
         return await asyncio.to_thread(method, self._fleet, *args)
 
     async def close(self) -> None:
-        """Deletes the copies."""
+        """Deletes the copies of the bundles."""
         self._kept = {}
 
 
@@ -125,7 +125,7 @@ class RayCluster(Cluster):
             return await asyncio.wait_for(self._hub.ask.remote(method, *args), _HUB_S)
 
     async def metrics(self) -> list[Metric]:
-        """Each sample names its replica, since a counter starts again when its replica does."""
+        """Merges the replicas' metrics. Each sample names its replica, since its counters restart with it."""
         merged: dict[str, Metric] = {}
         for replica, families in await on_every_replica("metrics"):
             for family in families:
@@ -146,7 +146,7 @@ class RayCluster(Cluster):
 
 
 class Replica:
-    """What `on_every_replica` calls."""
+    """The methods of a Ray Serve replica that `on_every_replica` calls."""
 
     hub: Any
     state: State
@@ -164,7 +164,7 @@ class Replica:
         return serve.get_replica_context().replica_id.unique_id, list(self.state.metrics.registry.collect())
 
     async def check_health(self) -> None:
-        """Ray replaces a replica that raises here. One that started during a rollout catches up here."""
+        """Raises if the GPU has failed, so that Ray replaces this replica. Also catches up with a rollout that it missed."""
         if self.state.scheduler.broken:
             raise RuntimeError(str(self.state.scheduler.broken))
         if (rollout := await self.hub.rollout.remote()).number > self.number:

@@ -30,7 +30,7 @@ from shared.tokens import tokens_path
 
 
 def _keep_replica_on_loopback() -> None:
-    """Once its app is built, a replica opens a port for other replicas on every interface. No option moves it."""
+    """Moves a replica's port for other replicas to loopback. Ray opens it on every interface, and has no option for that."""
     replica: Any = require("ray.serve._private.replica", "ray")
     add_port = replica.add_port_to_grpc_server
     replica.add_port_to_grpc_server = lambda server, address: add_port(
@@ -39,7 +39,7 @@ def _keep_replica_on_loopback() -> None:
 
 
 def application(hub: Any, settings: Serving, replicas: int, cpus: float, gpus: float) -> Any:
-    """For `serve.run`. A built app cannot be pickled, so each replica builds its own."""
+    """Returns the deployment for `serve.run`. A built app cannot be pickled, so each replica builds its own."""
     serve, private = require("ray.serve", "ray"), not os.environ.get("RAY_ADDRESS")
     from cutline.ray_cluster import DEPLOYMENT, RayCluster, Replica
 
@@ -70,7 +70,7 @@ def application(hub: Any, settings: Serving, replicas: int, cpus: float, gpus: f
 
 
 def gpu_share(device: str, replicas: int, gpu_count: int) -> float:
-    """Of one GPU, so that the replicas spread over them all. One that is named by its number is not Ray's to assign."""
+    """Returns each replica's share of one GPU, so that they spread over them all. It is 0 for a device like cuda:1."""
     if device not in ("auto", "cuda") or not gpu_count:
         return 0
     return math.floor(10_000 / math.ceil(replicas / gpu_count)) / 10_000  # Ray counts in such steps
@@ -78,7 +78,7 @@ def gpu_share(device: str, replicas: int, gpu_count: int) -> float:
 
 @contextmanager
 def _start_ray(least_cpus: float) -> Iterator[Any]:
-    """Join the cluster at RAY_ADDRESS, or start a private one that nobody else can join."""
+    """Joins the cluster at RAY_ADDRESS, or starts a private one that nobody else can join."""
     if os.environ.get("RAY_ADDRESS"):
         (ray := require("ray", "ray")).init()
         yield ray

@@ -28,7 +28,7 @@ _GOODBYE_S, _GOODBYE_IN_OUTAGE_S = 2.0, 0.5
 
 
 class Client:
-    """Without `versions` it is for measuring: it stays on its version, and reports to no one."""
+    """Runs a split's background work. One without `versions` is for measuring: it keeps its version and never reports."""
 
     def __init__(self, replicas: Sequence[Replica], versions: Sequence[Versions] = ()) -> None:
         self.controller, self.versions = Controller(replicas, Jobs()), versions
@@ -55,7 +55,7 @@ class Client:
         due_at = self._reported_at + every_s
         for versions in self.versions:
             if is_due:
-                # It promises the longer pause in good time, in case no call comes before the next report.
+                # It announces the idle pause early, since it may be idle before its next report.
                 is_ending = now_s + 2 * every_s - controller.called_at > ACTIVE_S
                 describe = partial(self._describe, versions, IDLE_REPORT_EVERY_S if is_ending else every_s)
                 controller.jobs.start(
@@ -90,7 +90,7 @@ class Client:
                     self._swapping.release()
 
     def catch_up(self, outdated: Session) -> None:
-        """For a call that the device cannot finish, and whose version has gone: it waits for the new one."""
+        """Waits for the new version and opens it, for a call whose version has gone and that the device cannot finish."""
         with self._swapping:
             for versions in (one for one in self.versions if one.replica.session is outdated):
                 if not versions.found:
@@ -140,7 +140,7 @@ def _devices(replicas: Iterable[Replica]) -> list[Device]:
 
 
 def reach(every: Sequence[Versions]) -> Client:
-    """One server that answers is enough, and the others are looked for later. With none, the device starts alone."""
+    """Connects to the servers. One that answers is enough, and with none the device starts alone if it can."""
     opened: list[Replica] = []
     failures: dict[Versions, CutlineError] = {}
     for versions in every:

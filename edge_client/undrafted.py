@@ -22,7 +22,7 @@ def warn_if_undrafted(planner: Planner, bundle: Bundle) -> None:
 
 
 def _why_undrafted(planner: Planner, bundle: Bundle) -> str | None:
-    """None if some draft through the server keeps every limit, whether or not it is the quickest plan."""
+    """Says why no draft through the server keeps every limit, or returns None if one does."""
     now, calibration = Conditions(LINKS["4g"]), planner.costs.calibration
     if not bundle.kind.has_layers or (calibration and calibration.metric == "none"):
         return "It cannot be calibrated."

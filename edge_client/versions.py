@@ -45,6 +45,7 @@ _PASSING = (Unavailable, NoStorage, NotFound, Unauthorized)  # these say nothing
 def find_bundle(
     remote: Remote, contact: Deadline = NO_DEADLINE, files: Deadline = NO_DEADLINE
 ) -> CachedBundle:
+    """Asks the server for its model, and returns that bundle in this device's cache."""
     info = remote.info(contact)
     if info.precision != "float32":
         log.warning(
@@ -56,9 +57,9 @@ def find_bundle(
 
 
 class Versions:
-    """One server's versions of the model: the `replica` that is open, and the bundle that was `found` to replace it.
+    """Follows the model on one server. It holds the `replica` that is open, and the bundle that was `found` to replace it.
 
-    `peers` are this device as it is set up for the other servers, with the one in use first.
+    In its methods, `peers` are this device as it is set up for the other servers, with the one in use first.
     """
 
     replica: Replica
@@ -88,7 +89,7 @@ class Versions:
         self._open(self._matching_device(find_bundle(self.remote, contact, files), peers), bool(peers))
 
     def open_alone(self, outage: CutlineError) -> bool:
-        """For a server that is away, it opens the user's model or else the cache's bundle. False if it has neither."""
+        """Opens the user's model or else the cache's bundle, for a server that is away. Returns whether it could."""
         if self._whole_model is not None:
             from edge_client.runners.hooks import WholeModelRunner
 
@@ -99,14 +100,14 @@ class Versions:
         return self._can_start_alone
 
     def _open(self, device: Device, is_spare: bool, outage: CutlineError | None = None) -> None:
-        """A version is remembered only once it runs, so that a start without the server finds its layers."""
+        """Opens a replica, and only then remembers its version, so that a start without the server finds its layers."""
         self.replica = open_replica(
             device, self.remote, self.options, outage, self._has_peers, is_spare, is_late=bool(self.found)
         )
         remember(self.remote, device.bundle.served)
 
     def _matching_device(self, cache: CachedBundle, peers: Sequence[Device]) -> Device:
-        """During a rollout, the user's own model may be a version that is old and still served."""
+        """Sets the device up for the bundle, or for the older version that the user's own model matches."""
         for peer in peers[:1] if self.model is None else ():
             try:
                 check_successor(peer.bundle, cache, (), self.takes_photos)
@@ -167,7 +168,7 @@ class Versions:
             )
 
     def _revision(self, served: ModelVersions) -> tuple[str, str | None]:
-        """New labels or preprocessing count as much as new weights, and so does a calibration that is used."""
+        """Returns what tells two versions apart for this client: the manifest, and the calibration if it uses one."""
         placement, goal, _ = self.options
         is_used = goal.min_agreement or isinstance(codec_named(placement.codec), Fitted)
         return served.manifest_sha256, served.calibration_id if is_used else None
@@ -178,7 +179,7 @@ class Versions:
 
     @property
     def fetch_at(self) -> float:
-        """When `fetch` is next due."""
+        """When `fetch` is next due, by perf_counter."""
         session = self.replica.session
         if self.found or (session.bundle and not self.remote.outdated.is_set()):
             return math.inf
@@ -233,6 +234,7 @@ class Versions:
             self.found = None
 
     def _adopt(self, cache: CachedBundle, peers: Sequence[Device]) -> None:
+        """Opens the first bundle of a server that was away at the start."""
         try:
             self._open(
                 self._matching_device(cache, peers), bool(peers), Unavailable("The server is not ready yet.")
@@ -244,6 +246,7 @@ class Versions:
             self.replica.session.health.lose(error, is_refusal=not isinstance(error, Unavailable | NoStorage))
 
     def _follow(self, present: CachedBundle, cache: CachedBundle, peers: Sequence[Device]) -> None:
+        """Switches to a new version, or declines it if it does not suit this client."""
         old, remote = self.replica, self.remote
         try:
             device = Device(cache, self.model, self.options, peers)

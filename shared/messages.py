@@ -19,7 +19,7 @@ _MAX_PLAN_CHARACTERS = 2000
 
 
 class Engine(NamedTuple):
-    """What computes a slice. Cost tables name no backend."""
+    """A backend and a precision, which together compute a slice. Cost tables name no backend."""
 
     backend: str = ""
     precision: str = FLOAT32
@@ -41,7 +41,7 @@ class LayerCost(BaseModel):
 
 
 class CodecSpeed(BaseModel):
-    """Time per megabyte of the tensor before encoding."""
+    """A codec's time for each megabyte of the tensor before encoding."""
 
     encode_ms_per_mb: NonNegative = 0
     decode_ms_per_mb: NonNegative = 0
@@ -77,6 +77,7 @@ class Profile(BaseModel):
 
     @property
     def warning(self) -> str | None:
+        """A warning if the machine was busy while it was measured, or else None."""
         if self.busy_share < _BUSY_SHARE:
             return None
         return (
@@ -116,6 +117,8 @@ class Stages(BaseModel):
 
 
 class PassSummary(BaseModel):
+    """One pass through the model: where it is cut, how that is sent, and each end's precision."""
+
     cut: str
     codec: str
     device_precision: str
@@ -123,7 +126,7 @@ class PassSummary(BaseModel):
 
     @property
     def label(self) -> str:
-        """Its codec, and the precision of each end that is not float32."""
+        """The pass's codec, and the precision of each end that is not float32."""
         ends = {"device": self.device_precision, "server": self.server_precision}
         others = [f"{precision} {end}" for end, precision in ends.items() if precision != "float32"]
         return ", ".join([self.codec] * (self.cut != "output" or not others) + others)
@@ -137,7 +140,7 @@ class RedoPass(PassSummary):
 
 
 class Choice(PassSummary):
-    """`cut` and `codec` are its first pass's. Its figures are the means over many calls, redos included."""
+    """A plan and its predicted means, redos included. `cut` and `codec` are those of its first pass."""
 
     redo: RedoPass | None
     redo_share: float = Field(description="The share of calls that are expected to be redone.")
@@ -161,6 +164,8 @@ class Crossing(BaseModel):
 
 
 class PlanReport(Choice):
+    """The planner's best plan, with its reason and its rivals."""
+
     model: str
     edge: str
     objective: Objective
@@ -209,7 +214,7 @@ Status = Literal["active", "idle", "stopped", "silent", "revoked"]
 
 
 class Audited(BaseModel):
-    """How the last few hundred accepted drafts that were also run exactly agreed."""
+    """How a device's last few hundred drafts agreed with the exact passes that they were compared with."""
 
     audits: int = Field(ge=0, le=10**6)
     agreement: Share | None = Field(description="Null before the first audit.")
@@ -294,7 +299,7 @@ class DeviceStatus(_DeviceState):
 
 
 class DeviceMemory(BaseModel):
-    """On a CPU, `allocated` and `reserved` are both the process's resident memory, and `peak` is sampled."""
+    """A server's memory. On a CPU, `allocated` and `reserved` are the process's resident memory, and `peak` is sampled."""
 
     device: str
     allocated_bytes: int

@@ -51,12 +51,12 @@ class Tokens(BaseModel, extra="forbid"):
 
 
 def digest(token: bytes) -> str:
-    """A token is 256 random bits, so a plain hash cannot be reversed."""
+    """Returns a token's SHA-256. A token is 256 random bits, so a plain hash cannot be reversed."""
     return hashlib.sha256(token).hexdigest()
 
 
 def tokens_path() -> Path:
-    """The file of tokens. One that version 0.2 left in the cache is first moved out of it."""
+    """Returns the path of the tokens' file. One that version 0.2 left in the cache is first moved out of it."""
     path, cached = state_home() / "tokens.json", home() / "tokens.json"
     if path == cached or not os.path.lexists(cached):
         return path
@@ -74,7 +74,7 @@ def tokens_path() -> Path:
 
 
 def _move(source: Path, target: Path) -> None:
-    """The source is deleted only once the target is whole. A link still points to the same file."""
+    """Moves a file, and deletes the source only once the target is whole. A link still points to the same file."""
     if source.is_symlink():
         target.symlink_to(source.resolve())
     else:
@@ -84,7 +84,7 @@ def _move(source: Path, target: Path) -> None:
 
 
 def _refuse_repeats(kind: str, names: Iterable[str]) -> None:
-    """Of two entries for one thing, the later could allow more than the earlier."""
+    """Raises ValueError for a name that is given twice, since the later entry could allow more than the earlier."""
     for name, count in Counter(names).items():
         if count > 1:
             raise ValueError(f"the {kind} {name!r} is given {count} times")
@@ -96,7 +96,7 @@ def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_tokens(path: Path) -> Tokens | None:
-    """None if no token was ever added. A file that is not wholly understood is refused."""
+    """Reads the tokens, or returns None if none was ever added. A file that is not wholly understood is refused."""
     try:
         tokens = Tokens.model_validate(json.loads(path.read_bytes(), object_pairs_hook=_json_object))
         _refuse_repeats("sha256", (one.sha256 for one in (*tokens.devices, *tokens.revoked)))

@@ -85,7 +85,7 @@ class CapturedModel(Served):
         self.profile = watching_load(profile)
 
     def warm_up(self, tail: Part, cut: Cut) -> None:
-        """On made-up values. They are not zeros, which a graph is captured on and must be checked against."""
+        """Runs a tail on made-up values. They are not zeros, since a CUDA graph is captured on zeros and then checked."""
         inputs = []
         for info in map(self.bundle.info, cut.crossing):
             shape: list[Any] = [evaluate(size, self._example_shapes) for size in info.shape]
@@ -114,14 +114,14 @@ class CapturedModel(Served):
         return cut.key
 
     def tail_bytes(self, cut: Cut) -> int:
-        """Its weights, and room for its largest tensors."""
+        """Estimates a tail's memory as its weights and room for its largest tensors."""
         bundle = self.bundle
         nodes = [bundle.manifest.nodes[node] for node in bundle.graph.between(cut.crossing, cut.returned)]
         largest = max((info.size_bytes for node in nodes for info in node.outputs), default=0)
         return sum(node.weight_bytes for node in nodes) + _TENSORS_HELD * largest + _ENGINE_BYTES
 
     def grown_bytes(self, cut: Cut, shapes: Shapes) -> int:
-        """A compiled part keeps the memory of its largest run."""
+        """Estimates what a run at these shapes leaves behind, since a compiled part keeps the memory of its largest run."""
         if not self._backend.compiles or shapes == self._example_shapes:
             return 0
         return _TENSORS_HELD * self._check_sizes(cut.key, tuple(map(tuple, shapes)))
@@ -194,7 +194,7 @@ class CapturedModel(Served):
 
 
 def _check_sizes(bundle: Bundle, max_body_mb: float, cut_key: str, shapes: FrozenShapes) -> int:
-    """The tail's largest tensor, in bytes. Small ones can ask for huge ones further on, which would kill the process."""
+    """Returns the bytes of the tail's largest tensor, and refuses shapes that would exhaust the memory."""
     check_shapes(bundle.manifest, shapes)
     cut, largest = bundle.cut(cut_key), 0
     for node in bundle.graph.between(cut.crossing, cut.returned):

@@ -46,13 +46,13 @@ def _holds_bundles(folder: Path) -> bool:
 
 
 class Folders:
-    """Each is a bundle, or a folder of bundles. Which of the two is settled at the start."""
+    """The folders to serve. Each is a bundle or a folder of bundles, and which of the two is settled at the start."""
 
     def __init__(self, folders: Iterable[Path]) -> None:
         self._given = [(folder.absolute(), _holds_bundles(folder)) for folder in folders]
 
     def bundles(self, served: Iterable[str] = ()) -> dict[str, Path]:
-        """By name. A folder that is `served` counts even without its manifest, since it may be in mid-copy."""
+        """Returns the bundles' folders by name. One that is `served` counts even without its manifest, as in mid-copy."""
         found: dict[str, Path] = {}
         for given, holds_bundles in self._given:
             for folder in _entries(given) if holds_bundles else [given]:
@@ -68,7 +68,7 @@ class Folders:
 
 
 def _listing(folder: Path) -> list[tuple[str, int, int]]:
-    """It differs once anything in the folder has been written, replaced or removed."""
+    """Lists a folder's files with their sizes and times, so that any change to them changes the result."""
     found = []
     for parent, _, names in os.walk(folder):
         for path in (Path(parent, name) for name in names):
@@ -81,7 +81,7 @@ class KeptBundle(Bundle):
     """One version with its calibration, read from a copy, since a rollout replaces the folder while it is in use."""
 
     def __init__(self, folder: Path, trust_code: bool = False) -> None:
-        """A folder that is being replaced is read again, until it holds one whole version."""
+        """Opens and copies a bundle. A folder that is being replaced is read again, until it holds one whole version."""
         self._copying, deadline = threading.RLock(), time.monotonic() + _REPLACING_S
         self._is_open = False
         while not self._is_open:
@@ -125,7 +125,7 @@ class KeptBundle(Bundle):
 
     @property
     def copy(self) -> Path:
-        """A bundle of the same name, which stays this version. It is the folder itself where no copy can be kept."""
+        """The folder of the copy, which stays this version. It is the original folder where no copy can be kept."""
         return self._files
 
     def read(self, file: str) -> bytes:
@@ -137,7 +137,7 @@ class KeptBundle(Bundle):
         return super().path(file)
 
     def restore(self, files: Iterable[str]) -> None:
-        """Copy the folder again, if any of these has been deleted from the copy."""
+        """Copies the folder again, if any of these files has been deleted from the copy."""
         with self._copying:
             if not self._is_open or self.copy == self.folder or all((self.copy / f).exists() for f in files):
                 return
@@ -159,7 +159,7 @@ class KeptBundle(Bundle):
             )
 
     def is_lost(self) -> bool:
-        """Whether neither the copy nor the folder holds this version."""
+        """Returns whether neither the copy nor the folder holds this version."""
         return not (self.copy / MANIFEST).exists() and not self.is_in_folder()
 
     def is_in_folder(self) -> bool:
@@ -176,12 +176,12 @@ class KeptBundle(Bundle):
         return 0
 
     def calibration_changed(self) -> bool:
-        """Once the folder holds another version, this one keeps the calibration that it had."""
+        """Returns whether the folder has a new calibration for this version. Once it holds another version, it has none."""
         may_be_mended = self._damaged_fits is not None and self._damaged_fits != _listing(self.folder / FITS)
         return (may_be_mended or self._calibration_stamp() != self.calibrated_at) and self.is_in_folder()
 
     def follow_calibration(self) -> None:
-        """Take up the folder's, unless it is damaged or is of other weights."""
+        """Takes up the folder's calibration, unless it is damaged or is of other weights."""
         if not self.calibration_changed():
             return
         stamp, found, self._damaged_fits = self._calibration_stamp(), self._calibration, None

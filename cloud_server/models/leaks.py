@@ -23,7 +23,7 @@ _STORED = TypeAdapter(list[dict[str, float] | None])  # each value's `leaks`, in
 
 
 def add_leaks(bundle: Bundle) -> None:
-    """Complete the open manifest. For a replayed model this runs the bundle's code, so it needs the operator's consent."""
+    """Adds what each cut hides to the open manifest. For a replayed model this runs its code, so it needs --trust-code."""
     manifest = bundle.manifest
     infos = [info for node in manifest.nodes.values() for info in node.outputs]
     path = home() / "leaks" / f"{hashlib.sha256(bundle.manifest_bytes).hexdigest()}.json"

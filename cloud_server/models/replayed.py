@@ -56,7 +56,7 @@ class ReplayedModel(Served):
     def warm_up(self, tail: Replayer, cut: Cut) -> None:
         arguments = unbind(self.bundle.manifest.signature, self.bundle.example_inputs())
         _, request = self.whole_request(arguments)
-        with suppress(LayerFailed):  # measuring says why
+        with suppress(LayerFailed):  # `measure` meets the same error, and reports it
             self.run(tail, cut, request, moved(decode_tensors(request.tensors), self.device))
 
     def tail_key(self, cut: Cut) -> str:
@@ -88,7 +88,7 @@ class ReplayedModel(Served):
         return codecs.decode(reply.tensors), reply.structure
 
     def output_infos(self) -> list[ValueInfo]:
-        """As for the example, if its result was kept. The model's code may give any size."""
+        """Gives the example's dtypes and ranks, if its result was kept. The model's code may give any size."""
         return [
             ValueInfo(dtype=dtype_name(leaf.dtype), shape=[None] * len(leaf.shape))
             if is_array(leaf)

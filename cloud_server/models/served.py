@@ -27,7 +27,7 @@ from shared.options import Serving
 
 
 class Served(ABC):
-    """A *tail* is the engine for everything after one cut, at one precision."""
+    """One version of a served model. A *tail* is its engine for everything after one cut, at one precision."""
 
     engine_name: str
     profile: Profile
@@ -44,7 +44,7 @@ class Served(ABC):
         self._calibrated_at: int | None = None
 
     def take_profile(self, other: Served) -> bool:
-        """From another version, if it holds for this one. Measuring would hold up that version's requests."""
+        """Takes another version's profile if it holds for this one, and returns whether it did."""
         same_weights = other.bundle.fingerprint == self.bundle.fingerprint
         theirs, ours = ((one.bundle.architecture, one.engine_name, one.precision) for one in (other, self))
         if theirs != ours or (self.precision != FLOAT32 and not same_weights):
@@ -55,19 +55,19 @@ class Served(ABC):
 
     @abstractmethod
     def measure(self, whole: Any) -> None:
-        """Profile this machine with `whole`, the tail of the `input` cut, which warms it up as well."""
+        """Profiles this machine with `whole`, the tail of the `input` cut, which warms it up as well."""
 
     @abstractmethod
     def warm_up(self, tail: Any, cut: Cut) -> None:
-        """Run a new tail on a GPU, whose first runs load kernels and take many times as long."""
+        """Runs a new tail on a GPU, whose first runs load kernels and take many times as long."""
 
     @abstractmethod
     def tail_key(self, cut: Cut) -> str:
-        """Equal for cuts that share their tails."""
+        """Returns a key that is equal for cuts that share their tails."""
 
     @abstractmethod
     def tail_bytes(self, cut: Cut) -> int:
-        """Roughly the memory that the tail holds."""
+        """Estimates the memory that a cut's tail holds."""
 
     @abstractmethod
     def make_tail(self, cut: Cut, precision: str) -> Any: ...
@@ -76,29 +76,29 @@ class Served(ABC):
     def run(
         self, tail: Any, cut: Cut, request: wire.Request, inputs: list[Any]
     ) -> tuple[list[Any], Structure]:
-        """The outputs, and their structure if the device cannot know it."""
+        """Runs a tail, and returns its outputs, with their structure if the device cannot know it."""
 
     @abstractmethod
     def _check_tensors(self, cut: Cut, request: wire.Request) -> None: ...
 
     @abstractmethod
     def whole_request(self, arguments: Arguments) -> tuple[list[Any], wire.Request]:
-        """A call's arrays, and what a device that runs no layer would send for it."""
+        """Returns a call's arrays, and the request that a device that runs no layer would send for it."""
 
     @abstractmethod
     def whole_result(self, inputs: list[Any], reply: wire.Reply) -> tuple[list[Any], Structure]:
-        """The arrays of the model's result, and how they nest."""
+        """Returns the arrays of the model's result for such a request, and how they nest."""
 
     @abstractmethod
     def output_infos(self) -> list[ValueInfo]:
-        """What is known of each of those arrays."""
+        """Returns what is known of each array of the model's result."""
 
     def _request_for(self, sent: list[Any], **fields: Any) -> wire.Request:
         tensors = [codecs.encode(array, codecs.RAW) for array in sent]
         return wire.Request(fingerprint=self.bundle.fingerprint, cut=INPUT, tensors=tensors, **fields)
 
     def grown_bytes(self, cut: Cut, shapes: Shapes) -> int:
-        """What a tail goes on holding, besides `tail_bytes`, once it has run inputs of these shapes."""
+        """Estimates what a tail goes on holding, besides `tail_bytes`, once it has run inputs of these shapes."""
         return 0
 
     def engine_of(self, tail: Any, shapes: Shapes) -> str:
@@ -108,14 +108,14 @@ class Served(ABC):
         return False
 
     def batched_shapes(self, cut: Cut, shapes: Shapes, count: int) -> list[list[int]] | None:
-        """The input shapes of `count` such requests run together, or None if the bundle forbids them."""
+        """Returns the input shapes of `count` such requests run together, or None if the bundle forbids them."""
         return None
 
     def calibration_changed(self) -> bool:
         return self.bundle.calibration_changed() or self._calibrated_at != self.bundle.calibrated_at
 
     def read_calibration(self, quiet: threading.Lock) -> None:
-        """So that calibrating needs no restart."""
+        """Takes up the folder's calibration and checks its precisions, so that calibrating needs no restart."""
         self.bundle.follow_calibration()
         stamp, calibration = self.bundle.calibrated_at, self.bundle.calibration()
         self.check_precisions(calibration, quiet)
@@ -123,16 +123,16 @@ class Served(ABC):
         self.calibration_id = wire.checksum(calibration.model_dump_json().encode()) if calibration else None
 
     def check_precisions(self, calibration: Calibration | None, quiet: threading.Lock) -> None:  # noqa: B027
-        """Check and profile the calibration's lower precisions, if it has any. Holding `quiet` pauses requests."""
+        """Checks and profiles the calibration's lower precisions, if it has any. Holding `quiet` pauses requests."""
 
     def precision_for(self, wanted: str | None, digest: str | None) -> str:
-        """One that this server cannot give, or not as the device's calibration knows it, becomes float32."""
+        """Returns the precision to run at. It is float32 if the wanted one was not checked with the device's calibration."""
         if wanted is None or wanted == self.precision:
             return self.precision
         return wanted if digest and self.checked.get(wanted) == digest else FLOAT32
 
     def check(self, request: wire.Request) -> Cut:
-        """The request's cut, once its records are known to be what that cut sends. Allocates nothing.
+        """Checks that a request's records are what its cut sends, without allocating them, and returns that cut.
 
         Each fitted record is given its decoder, which it keeps even if the calibration changes while it waits.
         """
@@ -147,7 +147,8 @@ class Served(ABC):
         size_bytes = sum(map(declared_bytes, request.tensors))
         if size_bytes > self.settings.max_body_mb * 1e6:
             raise TooLarge(
-                f"The tensors would take {size_bytes:,} bytes; the limit is {self.settings.max_body_mb:g} MB."
+                f"The tensors would take {size_bytes:,} bytes; the limit is {self.settings.max_body_mb:g} MB. "
+                "Send a smaller batch, or raise the server's --max-body-mb."
             )
         self._check_tensors(cut, request)
         for record, decoder in zip_longest(request.tensors, bundle.decoders.get(cut.key, ())):

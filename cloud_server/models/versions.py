@@ -14,7 +14,7 @@ _SHORTEST = 8  # digits that may stand for a fingerprint
 
 
 class Versions:
-    """Whatever changes it returns the versions that it let go, whose engines the caller frees."""
+    """The served versions of each model. A method that changes them returns those that it let go, for the caller to free."""
 
     def __init__(self) -> None:
         # Newest first. It is replaced and never changed, so that reading needs no lock.
@@ -31,6 +31,7 @@ class Versions:
         return [*self.staged.values(), *(served for versions in self._models.values() for served in versions)]
 
     def of(self, name: str) -> list[Served]:
+        """Returns a model's versions with the current one first, or raises UnknownModel."""
         staged, models = self.staged.get(name), self._models
         if name not in models:
             if staged:
@@ -39,7 +40,7 @@ class Versions:
         return models[name]
 
     def use(self, name: str, version: str | None = None) -> Served:
-        """`version` is a fingerprint or its start. By default it is the current one."""
+        """Returns a version and marks it as used. `version` is a fingerprint or its start, and None is the current one."""
         staged, versions = self.staged.get(name), self.of(name)
         for served in filter(None, (*versions, staged)):
             if version is None or (
@@ -53,7 +54,7 @@ class Versions:
         )
 
     def add(self, served: Served) -> list[Served]:
-        """Make it its model's current version."""
+        """Makes `served` its model's current version."""
         name, fingerprint = served.bundle.name, served.bundle.fingerprint
         with self._lock:
             before = self._models.get(name, [])
@@ -65,6 +66,7 @@ class Versions:
         return [one for one in (*before, *self.unstage(name)) if one not in after]
 
     def stage(self, served: Served) -> list[Served]:
+        """Has `served` answer the requests that name it, without making it the current version."""
         replaced = self.unstage(served.bundle.name)
         self.staged = {**self.staged, served.bundle.name: served}
         return replaced

@@ -34,7 +34,7 @@ async def list_devices(
 @router.post("/devices")
 @for_devices
 async def report(report: DeviceReport, state: Server, who: Who) -> ModelVersions:
-    """A device says what it does, and learns which versions are served. Calls that it ran alone keep its version."""
+    """Takes a device's report, and tells it which versions are served. Calls that it ran alone keep its version in use."""
     who.check(report.model, report.name)
     served = state.versions.of(report.model)[0]
     await state.cluster.ask(Fleet.add, report)

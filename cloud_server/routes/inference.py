@@ -27,7 +27,7 @@ _INFER_PATH = re.compile(r"/models/([^/]+)/infer")
 )
 @for_devices
 async def infer(name: str, http: Request) -> Response:
-    """Finish a model from the tensors at a cut. docs/formats.md specifies both bodies."""
+    """Finishes a model from the tensors at a cut. docs/formats.md specifies both bodies."""
     with Exchange(name, http) as exchange:
         request = wire.unpack(wire.Request, await exchange.receive())
         if wire.CHECKSUM not in http.headers:
@@ -53,7 +53,7 @@ class Shortcut:
 @router.post("/probe", openapi_extra={"requestBody": binary_schema("application/octet-stream")})
 @for_devices
 async def probe(http: Request, state: Server) -> ProbeReply:
-    """Swallow a body, so that a device can time its link."""
+    """Reads and discards a body, so that a device can time its link."""
     opened, size_bytes = time.perf_counter(), 0
     async for chunk in http.stream():
         size_bytes += len(chunk)

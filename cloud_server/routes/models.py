@@ -47,13 +47,14 @@ def summarise(state: State, served: Served, who: Caller) -> ModelSummary:
 
 
 def _public_files(served: Served) -> list[str]:
-    """A replay bundle's pickled model is code, which no device needs or should load."""
+    """Lists the files that a device may download. A replay bundle's pickled model is code, so it is left out."""
     return [MANIFEST, *(file for file in served.bundle.manifest.files if file != MODEL)]
 
 
 @router.get("/models")
 @for_devices
 def list_models(state: Server, who: Who) -> list[ModelSummary]:
+    """Lists the models that the caller may use."""
     return [
         summarise(state, served, who) for name, served in state.versions.current.items() if who.may_use(name)
     ]
@@ -68,7 +69,7 @@ def _accepts_zstd(http: Request) -> bool:
 def describe_model(
     name: str, http: Request, state: Server, who: Who, version: str | None = None
 ) -> ModelInfo | Response:
-    """Compressed for a client that accepts zstd, since a calibration can be most of a slow link's first second."""
+    """Gives all that a device needs to plan for a model. It is compressed for a client that accepts zstd."""
     served = state.calibrated(name, version)
     manifest = served.bundle.manifest
     info = ModelInfo(
@@ -102,7 +103,7 @@ def describe_model(
 )
 @for_devices
 def download(name: str, file: str, http: Request, state: Server, version: str | None = None) -> Response:
-    """A file that the manifest lists: compressed for a client that accepts zstd, or in part for a Range.
+    """Sends a file that the manifest lists: compressed for a client that accepts zstd, or in part for a Range.
 
     A file that the calibration names is `fits/` and its digest. It is always sent whole.
     """

@@ -25,7 +25,7 @@ router = APIRouter(tags=["operations"])
 @router.head("/health/live", include_in_schema=False)
 @router.head("/health/ready", include_in_schema=False)
 async def health(state: Server) -> Health:
-    """A server listens only once it is warmed up. It turns red when only its operator can mend it."""
+    """Answers 200 once the server is warmed up, and 503 only for a fault that its operator must mend."""
     if state.scheduler.broken:
         raise DeviceBroken("The server's GPU has failed, and the server must be restarted.", 5)
     for bundle in (served.bundle for served in state.versions.current.values()):
@@ -35,18 +35,20 @@ async def health(state: Server) -> Health:
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def metrics(state: Server) -> Response:
+    """Gives the server's and the devices' metrics, for Prometheus."""
     devices = await list_devices(state)
     return Response(as_text(await state.cluster.metrics(), devices), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/device")
 async def device(state: Server) -> DeviceMemory:
+    """Reports the memory of the server's CPU or GPU."""
     return state.engines.report()
 
 
 @router.post("/device/release")
 async def release(state: Server, who: Who) -> DeviceMemory:
-    """Drop every cached engine and return free memory to the system."""
+    """Drops every cached engine, and returns free memory to the system."""
     await state.cluster.run("release_all")
     log.info("%s released every engine.", who)
     return state.engines.report()
@@ -60,7 +62,7 @@ async def reset_peak(state: Server) -> DeviceMemory:
 
 @router.post("/models/{name}/unload")
 async def unload(name: str, state: Server, who: Who) -> DeviceMemory:
-    """Free one model's memory, and let its old versions go. It stays served: the next request loads what it needs."""
+    """Frees one model's memory, and lets its old versions go. It stays served: the next request loads what it needs."""
     state.versions.of(name)
     await state.cluster.run("unload", name)
     log.info("%s unloaded %r.", who, name)
@@ -73,7 +75,7 @@ async def unload(name: str, state: Server, who: Who) -> DeviceMemory:
     responses={204: {"description": "The model's folder is gone, and it is no longer served."}},
 )
 async def reload(name: str, state: Server, who: Who) -> ModelSummary | Response:
-    """Read the model's folder again, and switch to it once it is checked and warm.
+    """Reads the model's folder again, and switches to it once it is checked and warm.
 
     In a folder of bundles, this also adds those that are new and removes those that are gone.
     """

@@ -86,7 +86,7 @@ def redoc() -> HTMLResponse:
 
 
 def locked_page(path: str, accept: bytes) -> HTMLResponse | None:
-    """For a browser, which cannot send the token until the document at `path` has asked for it."""
+    """Returns the document at `path` as a 401, if there is one, since a browser needs it to ask for the token."""
     documents = {"/": page} | ({"/docs": docs, "/redoc": redoc} if b"text/html" in accept else {})
     if path not in documents:
         return None

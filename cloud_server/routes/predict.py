@@ -68,7 +68,7 @@ async def predict(
     min_score: Annotated[float, Query(ge=0, le=1)] = MIN_SCORE,
     version: str | None = None,
 ) -> Response:
-    """Run the whole model on the photo whose file is the body, with the bundle's preprocessing and labels."""
+    """Runs the whole model on the photo whose file is the body, with the bundle's preprocessing and labels."""
 
     view: View
 

@@ -54,7 +54,7 @@ class TensorConfig(BaseModel):
 
 
 class ModelConfig(BaseModel):
-    """As much of Triton's as its clients read. With no `max_batch_size`, the dims include the batch's."""
+    """What Triton's clients read of a model's configuration. With no `max_batch_size`, the dims include the batch."""
 
     name: str
     platform: str = "cutline"
@@ -64,12 +64,12 @@ class ModelConfig(BaseModel):
 
 
 def _fingerprint(version: str | None) -> str | None:
-    """Clients ask for version 1 unless they are told otherwise, so that stands for the current one."""
+    """Maps the version 1, which clients ask for by default, to None, which is the current one."""
     return None if version == "1" else version
 
 
 def _request_schema() -> dict[str, Any]:
-    """With its parts written out, since a body that FastAPI does not read gets no entries to refer to."""
+    """Returns the request's JSON schema with its parts written out, since FastAPI does not list them for this route."""
     schema = InferRequest.model_json_schema()
     parts, fields = schema.pop("$defs"), schema["properties"]
     fields["inputs"]["items"], fields["outputs"]["anyOf"][0]["items"] = parts["Tensor"], parts["Wanted"]
@@ -149,7 +149,7 @@ async def infer_tensors(
     version: str | None = None,
     length: Annotated[int | None, Header(alias=protocol.HEADER_LENGTH, ge=0)] = None,
 ) -> Response:
-    """Run the whole model on named tensors, in JSON or as raw bytes behind it."""
+    """Runs the whole model on named tensors, in JSON or as raw bytes behind it."""
     request: InferRequest
 
     def read(served: Served) -> Arguments:

@@ -43,6 +43,7 @@ def serve(
 
 
 def _exit_with(parent: int) -> None:
+    """Kills this process once its parent has gone."""
     import psutil
 
     with suppress(psutil.NoSuchProcess):
