@@ -158,6 +158,7 @@ def main() -> None:
                 revoke_token("stolen")
                 time.sleep(2)
                 revoked = {ask("GET", "/models", stolen).status_code for _ in range(20)}
+                refused = ask("POST", "/models/absent/reload").json()
                 ask("POST", "/models/tiny/unload").raise_for_status()
                 family = launcher.children(recursive=True)
                 hosts = {
@@ -178,6 +179,10 @@ def main() -> None:
                 stop.set()
             for client in clients:
                 client.result()
+            statuses = Counter(row["status"] for row in ask("GET", "/devices").json())
+            exported = Counter(
+                re.findall(r'cutline_device_status.*status="(\w+)"', ask("GET", "/metrics").text)
+            )
     counts, outcomes = Counter(seen), ("server", "device", "wrong", "lost")
     print_table(
         ["Clients", "Answered by the server", "By fallback", "Wrong", "Lost"],
@@ -197,6 +202,16 @@ def main() -> None:
             rolled_out == {new.fingerprint},
         ),
         verdict("every replica lists all devices", f"{listed}", listed == {2 * _CLIENTS}),
+        verdict(
+            "the list and the metrics have each device's last status",
+            f"{dict(statuses)}",
+            statuses == exported == {"stopped": 2 * _CLIENTS, "revoked": 1},
+        ),
+        verdict(
+            "a reload that fails gives its own error",
+            refused["code"],
+            refused["message"].startswith("The server has no model"),
+        ),
         verdict("the metrics cover every replica", f"{len(counted)}", len(counted) == 2),
         verdict("every replica refuses a revoked token", f"{revoked}", revoked == {401}),
     ]
