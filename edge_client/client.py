@@ -6,7 +6,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from edge_client.adapt.controller import CONTACT_S, Controller
@@ -14,6 +14,7 @@ from edge_client.adapt.replica import Replica
 from edge_client.connect import replica_without_bundle
 from edge_client.device import Device
 from edge_client.jobs import THREAD_NAME, Jobs
+from edge_client.media.sources import Frames
 from edge_client.session import Session
 from edge_client.versions import Versions
 from shared.errors import CutlineError, NoStorage, Unavailable
@@ -33,7 +34,7 @@ class Client:
     def __init__(self, replicas: Sequence[Replica], versions: Sequence[Versions] = ()) -> None:
         self.controller, self.versions = Controller(replicas, Jobs()), versions
         self._swapping, self._reported_at = threading.Lock(), -math.inf
-        self.sources_down: Callable[[], Iterable[str]] = tuple  # names the cameras that are lost
+        self.sources: set[Frames] = set()  # that are being watched
         self._thread = threading.Thread(target=self._work, name=THREAD_NAME, daemon=True)
         self._thread.start()
 
@@ -105,6 +106,7 @@ class Client:
             return None
         if plan := last and last.summary():
             plan.cut = session.cut_name(plan.cut)[:MAX_NAME_CHARACTERS]
+        down = {str(one.name)[:MAX_NAME_CHARACTERS] for one in self.sources.copy() if one.is_down}
         return DeviceReport(
             name=session.device.edge,
             model=session.remote.name,
@@ -112,7 +114,7 @@ class Client:
             plan=plan,
             audited=self.controller.audited(replica),
             link=replica.now.link if replica.estimates.is_timed else None,
-            sources_down=[name[:MAX_NAME_CHARACTERS] for name in self.sources_down()][:MAX_SOURCES],
+            sources_down=sorted(down)[:MAX_SOURCES],
             next_report_s=next_report_s,
             is_last=next_report_s is None,
             **self.controller.counts[session.remote.url].copy() - versions.reported,

@@ -198,8 +198,12 @@ class Split:
                 feed.skip(picture, error)
                 return None
 
-        with closing(self._overlap(feeds, run)) as predictions:
-            yield from filter(None, predictions)
+        self._client.sources.update(feeds)
+        try:
+            with closing(self._overlap(feeds, run)) as predictions:
+                yield from filter(None, predictions)
+        finally:
+            self._client.sources.difference_update(feeds)
 
     def _wanted(self, top: int, min_score: float, classes: Classes | None) -> Wanted:
         """Checks the options, so that an unknown class is an error before any picture is run."""

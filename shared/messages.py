@@ -12,7 +12,8 @@ from shared.options import EdgeName, Link, NonNegative, Objective
 
 MAX_LAYERS = 50_000
 ACTIVE_S = 60.0  # a device with no call for this long is idle
-MAX_SOURCES, MAX_NAME_CHARACTERS = 64, 200  # in a report
+MAX_SOURCES = 64  # in one call of watch, and in a report
+MAX_NAME_CHARACTERS = 200  # of a source or a cut in a report
 _BY_CHANCE = 0.005  # audits that are less likely than this at a device's level show that it is below it
 _BUSY_SHARE = 0.25
 _MAX_PLAN_CHARACTERS = 2000

@@ -23,12 +23,12 @@ from shared.errors import BadInput, BadOption, require
 from shared.logs import BoundedLog
 from shared.media.addresses import address_in, name_of
 from shared.media.photos import Photo, unreadable
+from shared.messages import MAX_SOURCES
 
 log = logging.getLogger("cutline")
 
 Source = Video | Iterable[Photo]
 
-MAX_SOURCES = 64
 _LONGEST_PAUSE_S = 2  # before a camera is opened again
 
 
@@ -74,6 +74,7 @@ class Frames(Feed[Picture]):
             raise BadOption(f"fps must be a number above zero, not {fps!r}.")
         super().__init__(())
         self._fps, self._complaints = fps, BoundedLog(3)
+        self.is_down = False  # it is a camera that could not be opened, and will be tried again
         self.name, self._label = name, "the pictures"  # for predictions, and for messages
         if isinstance(source, str | int | os.PathLike):
             shown, self.is_live = name_of(source), is_camera(source)
@@ -166,10 +167,12 @@ class Frames(Feed[Picture]):
                 is_down = isinstance(error, CameraDown)
                 if not (is_down or lost):
                     raise
+                self.is_down = True
                 if str(error) not in logged and not (is_down and lost):
                     logged.add(str(error))
                     log.warning("%s It will be tried again.", error)
             else:
+                self.is_down = False
                 if lost or logged:
                     log.warning("%s is back.", self._label)
                 return container

@@ -3,11 +3,12 @@
 import json
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -24,6 +25,7 @@ from shared.tokens import add_token, revoke_token
 from tests import zoo
 from tests.clips import write_clip
 from tests.cloud_server.live import metric
+from tests.edge_client.rtsp import camera_of_units, units_in
 from tests.fleet import operating
 from tests.zoo import eventually
 
@@ -107,6 +109,27 @@ def test_a_device_that_runs_alone_hears_that_it_is_revoked_and_the_log_names_it(
         cutline.connect(operator.url, "tiny", token=fresh, cut="output").close()
         assert statuses(operator) == [("attic", "stopped")]
         assert operator.http.get("/models", headers={"authorization": f"Bearer {token}"}).status_code == 401
+
+
+def test_a_device_names_its_camera_that_is_down_until_it_is_back(start, tmp_path):
+    units = units_in(write_clip(tmp_path / "clip.h264", 200, bf="0"))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with (
+        start() as operator,
+        camera_of_units(*units) as door,
+        cutline.connect(operator.url, "tiny", token=OPERATOR, edge="shop", cut="output") as split,
+        closing(split.watch({"door": door, "till": f"rtsp://me:secret@127.0.0.1:{port}/till"})) as answers,
+    ):
+
+        def problems():
+            return next(answers) and operator.devices().get("shop", {}).get("problems")
+
+        assert eventually(problems) == ["Its source till is down."]
+        assert metric(operator.http, "cutline_source_down", device="shop", source="till") == 1
+        with camera_of_units(*units, port=port):
+            eventually(lambda: problems() == [])
+            assert metric(operator.http, "cutline_source_down") == 0
 
 
 def test_a_client_that_only_posts_photos_is_not_silent(start):
