@@ -120,7 +120,8 @@ def _changing() -> Iterator[Tokens]:
     with FileLock(path.with_suffix(".lock")):
         tokens = read_tokens(path) or Tokens(devices=[])
         yield tokens
-        write_atomically(path, tokens.model_dump_json(indent=2).encode())
+        unused = None if tokens.revoked else {"revoked"}
+        write_atomically(path, tokens.model_dump_json(indent=2, exclude=unused).encode())
 
 
 def _now() -> datetime:
