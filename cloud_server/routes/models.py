@@ -118,8 +118,9 @@ def download(name: str, file: str, http: Request, state: Server, version: str | 
         raise NotFound(f"{name} has no file {file[:200]!r}. GET /models/{name} lists its files.")
     if file == MANIFEST:
         data = served.bundle.served_manifest
-        packed = (zstandard.compress(data), 200, _ZSTD) if _accepts_zstd(http) else (data, 200, None)
-        return Response(*packed, _OCTETS)
+        if _accepts_zstd(http):
+            return Response(zstandard.compress(data), 200, _ZSTD, _OCTETS)
+        return Response(data, media_type=_OCTETS)
     if _accepts_zstd(http):
         return StreamingResponse(_compressed(served.bundle.path(file)), 200, _ZSTD, _OCTETS)
     return FileResponse(served.bundle.path(file), media_type=_OCTETS)

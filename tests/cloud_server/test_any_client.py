@@ -26,7 +26,7 @@ def test_predict_gives_what_infer_gives(http, server, cli, tmp_path):
     expected = json.loads(cli(*command, "--json", "--top", 3).stdout)
     as_curl = {"content-type": "application/x-www-form-urlencoded"}
     found = http.post("/models/tiny/predict?top=3", content=photo(), headers=as_curl).json()
-    assert found.keys() == expected.keys() - {"file"}
+    assert found.keys() == expected.keys() - {"file", "source"}
     assert (found["top"], found["version"]) == (expected["top"], expected["version"])
 
 
