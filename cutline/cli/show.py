@@ -91,11 +91,8 @@ def progress_of(title: str) -> Iterator[Callable[[int, int], None]]:
 
 def blocks(*shown: str | study.Table, style: str | None = None) -> None:
     for block in shown:
-        out.print(
-            plain(block) if isinstance(block, str) else table(*block),
-            style=style,
-            soft_wrap=not out.is_terminal,
-        )
+        parts = [plain(block)] if isinstance(block, str) else [table(*one) for one in block.pieces(out.width)]
+        out.print(*parts, style=style, soft_wrap=not out.is_terminal)
 
 
 def verdict_first(found: study.Study) -> None:

@@ -154,7 +154,8 @@ def _draw_bars(axes: Any, rows: Sequence[Row], lines: np.ndarray) -> None:
         axes.text(0.01, top + 0.48, short(row.cut, 32 - len(label)) + label, **style)
         ending = "ruled out" if row.breaks else f"{row.score} {row.basis}"
         axes.text(1, top + 0.48, f"{row.bytes_sent / 1e3:,.0f} kB, {ending}", ha="right", **style)
-    widest = min(ends[-1].max(), 4 * max(row.cost for row in rows if row.measured or row.chosen))
+    shown = [row.cost * (4 if row.measured or row.chosen else row.first.cut == OUTPUT) for row in rows]
+    widest = min(ends[-1].max(), max(shown))
     unit = _AXES[rows[0].objective] + "; long bars are cut off" * bool(ends[-1].max() > widest * 1.1)
     axes.set(xlim=(0, widest * 1.1), ylim=(lines.sum(), 0), yticks=[], xlabel=unit)
     axes.figure.legend(loc="outside lower center", ncols=4, columnspacing=1, handlelength=1)

@@ -88,10 +88,11 @@ def map_panel(
 
     def draw(axes: Any) -> None:
         numbers = np.vectorize(plans.index)(best)
-        is_free = abs(np.log(slowdowns / predictor.what_if.slowdown)) > 0.9  # of the links' marks and names
+        is_free = abs(np.log(slowdowns / predictor.what_if.slowdown)) > 1.25  # of the links' marks and names
         axes.pcolormesh(rates, slowdowns, np.array(colours)[numbers], rasterized=True)
         for at, label in enumerate(labels):
             axes.fill([], [], color=colours[at], label=label)
+            axes.contour(rates, slowdowns, 1.0 * (numbers == at), [0.5], colors="white", linewidths=1)
             if len(cells := np.argwhere((numbers == at) & is_free[:, None])) > _CELLS // 4:
                 y, x = cells[np.linalg.norm(cells - cells.mean(0), axis=1).argmin()].clip(1, _CELLS - 2)
                 axes.text(rates[x], slowdowns[y], at + 1, ha="center", va="center", size=9)

@@ -13,23 +13,25 @@ from cutline.study.rows import COLUMNS
 from cutline.study.setup import Setup
 from cutline.study.strip import Frame
 
+_UNFOLDED_ROWS = 40  # a longer table is shown only under "Every cut"
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2330; max-width: 72rem; margin: 2rem auto; padding: 0 1rem; }
 h1, p, dd, figcaption, summary { overflow-wrap: anywhere; }
 #verdict p, #warnings p { background: #f1f3f6; border-left: 4px solid #e69f00; padding: .6rem 1rem; }
 #warnings p { background: #fdf0e8; border-color: #d55e00; }
-.grid { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(min(21rem, 100%), 1fr)); }
+.grid { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fit, minmax(min(21rem, 100%), 1fr)); }
 #strip { grid-template-columns: repeat(auto-fill, minmax(9.5rem, 1fr)); font-size: .85rem; }
 img { width: 100%; max-width: 40rem; display: block; }
 figure { margin: 0; border-top: 5px solid #d55e00; } figure.allowed { border-color: #009e73; }
 figure div { aspect-ratio: 1; background: #f1f3f6; display: grid; place-items: center; text-align: center; }
-table { display: block; overflow-x: auto; border-collapse: collapse; margin: 1rem 0; font-size: .9rem; }
+table { display: block; overflow-x: auto; border-collapse: collapse; margin: 1rem 0; font-size: .85rem; }
 caption { text-align: left; font-weight: bold; white-space: nowrap; }
 th, td { padding: .15rem .45rem; border-bottom: 1px solid #e6e9ee; font-variant-numeric: tabular-nums; }
-td:first-child { overflow-wrap: anywhere; min-width: 5.5rem; } td:nth-child(n+3) { white-space: nowrap; }
+td { white-space: nowrap; }
 dt { font-weight: bold; } dd { margin: 0 0 .4rem; } #key dl { columns: 20rem; } #key div { break-inside: avoid; }
 @media (max-width: 60rem) {
   caption::after { content: "Scroll sideways for the stages \\2192"; display: block; font-weight: normal; }
+  td:nth-child(-n+2) { white-space: normal; } td:first-child { overflow-wrap: anywhere; min-width: 6.5rem; }
 }
 """
 _TERMS = {
@@ -43,7 +45,7 @@ _TERMS = {
     "raw, zstd, pixels, source": "Lossless codecs: a tensor's bytes, those compressed, an 8-bit image, and a photo's file.",
     "float16, q8 to q2, jpeg75 to jpeg100, fitted1 to fitted4": "Lossy codecs: half precision, so many bits a value (q6 has "
     "six), JPEG of that quality, and a codec that was fitted to the model, from its finest rate to its coarsest.",
-    "int8, int7, bfloat16, float16, tf32": "Beside device or server, the lower precision in which that end computes.",
+    "int8, int7, bfloat16, float16, tf32": "Beside device, server or both, the lower precision of that end.",
     "draft": "A lossy or low-precision pass. Calls whose best two scores are close are redone by a surer pass.",
 }
 
@@ -79,6 +81,7 @@ def report_page(
     """Returns the page. The first of the `panels` is the map."""
     title, strip = escape(f"Where to cut {model}"), setup.strip()
     best_plans, *links = (_image(picture([panel], "svg"), "svg+xml", panel.title) for panel in panels)
+    tables = [one for one in study.details if isinstance(one, Table) and len(one.lines) <= _UNFOLDED_ROWS]
     folded = (
         f"<details><summary>{escape(one.title or '')}: {len(one.lines):,} rows</summary>{one.as_html()}</details>"
         for one in every_cut
@@ -97,7 +100,7 @@ def report_page(
 {best_plans}
 <h2>The cuts on each link</h2>
 <div class="grid">{"".join(links)}</div>
-{as_html([*study.details, " ".join(setup.notes)])}
+{as_html([*tables, " ".join(setup.notes)])}
 <h2>Every cut</h2>
 {"".join(folded)}
 <h2>What each cut gives away</h2>

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from html import escape
+from itertools import accumulate
 from typing import Any, NamedTuple, overload
 
 Row = dict[str, Any]
@@ -16,6 +18,17 @@ class Table(NamedTuple):
     lines: Sequence[Sequence[str]]
     title: str | None = None
     left: int = 1  # this many columns are names, and the rest are figures
+
+    def pieces(self, width: int) -> Iterator[Table]:
+        """Yields tables that each fit in this many characters, and that all start with the first column."""
+        columns = list(zip(self.headers, *self.lines, strict=True))
+        first, *widths = (max(map(len, column)) + 2 for column in columns)
+        start, room = 0, width - min(first, width // 2)
+        while start < len(widths):
+            end = start + max(bisect(list(accumulate(widths[start:])), room), 1)
+            headers, *lines = zip(columns[0], *columns[start + 1 : end + 1], strict=True)
+            yield Table(headers, lines, None if start else self.title, max(self.left - start, 1))
+            start = end
 
     def as_html(self) -> str:
         def cells(tag: str, texts: Sequence[str]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -82,8 +83,9 @@ class Row:
     @property
     def label(self) -> str:
         """The codec and the lower precisions. An exact plan that sends nothing has none."""
-        plain = {(OUTPUT, "raw"): "", (AUTO, f"{AUTO}, {AUTO} device, {AUTO} server"): AUTO}
-        return plain.get((self.first.cut, self.first.label), self.first.label)
+        if self.first.cut == AUTO or (self.first.cut, self.first.label) == (OUTPUT, "raw"):
+            return AUTO * (self.first.cut == AUTO)
+        return re.sub(r"(\w+) device, \1 server", r"\1 both", self.first.label)
 
     @property
     def words(self) -> str:

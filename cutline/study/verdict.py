@@ -107,6 +107,8 @@ def verdict_for(
         sentences.append(f"The planner had expected the best to be {_quoted(expected)}.")
     elif not best.measured and best.objective == "latency" and quickest.cost < best.cost:
         sentences.append(f"The planner passed over {_quoted(quickest)}, since its redone calls are slow.")
+    if best.measured and quickest.cost < best.cost:
+        sentences.append(f"It may be worth running {_quoted(quickest)} too.")
     limits = min(_SLOWEST_MBPS, link.bandwidth_mbps), max(_FASTEST_MBPS, link.bandwidth_mbps)
     below, above = (_change(predictor, case, limit) if trusts_planner else None for limit in limits)
     changes = [

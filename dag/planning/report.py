@@ -121,8 +121,8 @@ def about_agreement(plan: Plan, redo_share: float, goal: Goal, names: Mapping[st
         )
     if plan.redo:
         yield (
-            f"That includes the {redo_share:.0%} of calls that are too close to call and are redone "
-            f"({in_words(plan.redo.summary(), names)}), and so do the times."
+            f"Close calls are redone ({in_words(plan.redo.summary(), names)}). "
+            f"They are {redo_share:.0%} of the calls, and the figures include them."
         )
 
 

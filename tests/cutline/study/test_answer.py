@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+from cutline.cli import show
 from cutline.study.answer import Answer
 from cutline.study.links import Scenario, scenarios_for
 from cutline.study.plot import link_panel
@@ -186,6 +187,23 @@ def test_the_report_of_a_draft_has_its_level_its_warnings_and_a_key(tmp_path):
     assert "It was busy." in text and "It was busy." in found.notes and "min_agreement=0.99" in text
     assert all(term in key for term in (*COLUMNS, "input", "output", "q6", "p50", "*", "scaled", "int8"))
     assert found.details[0].headers[:3] == ["cut", "codec", "total"]
+
+
+def test_a_cut_that_was_not_run_and_looks_better_than_the_winner_is_named():
+    predictor = Predictor(chain({INPUT: 1e5, "net": 0}), ClientOptions.of(), WhatIf())
+    remote, _ = cases = predictor.cases(links := [at(80)])
+    found = Answer(predictor, links, cases, Setup(), [replace(predictor.predict(remote), p50_ms=300)])
+    assert "worth running all on the device (200 ms, predicted)" in found.summary[0]
+
+
+@pytest.mark.parametrize("width", [60, 80, 200])
+def test_a_narrow_terminal_gets_a_wide_table_in_pieces_with_no_figure_broken(width, capsys, monkeypatch):
+    (table,) = study(DRAFTS, NAMED[:1], run=lambda row: 1, min_agreement=0.99, slowdown=5).details
+    monkeypatch.setattr(show.out, "width", width)
+    show.blocks(table)
+    printed = capsys.readouterr().out
+    assert all(cell in printed for line in (table.headers, *table.lines) for cell in line)
+    assert max(map(len, printed.splitlines())) <= width and (printed.count(" cut ") > 1) == (width < 200)
 
 
 def test_a_users_names_stay_text(tmp_path):
