@@ -110,45 +110,33 @@ def _parsed(arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Path]]
     """Returns a command's arguments as the study's keywords, and its files by kind, once they are known to be writable."""
     from cutline.study.plot import plot_format
 
-    asked = {
-        name: value for name, value in arguments.items() if name not in ("options", "as_json")
-    } | arguments["options"]
+    asked = arguments | arguments["options"]
+    del asked["options"], asked["as_json"]
     name = asked["model"] = flags.studied_model(asked.pop("studied"), asked["model"], asked["server"])
-    report, csv, plot = (asked.pop(flag) for flag in ("report", "csv", "plot"))
-    files = {
-        kind: path
-        for kind, path in (("html", report), ("csv", csv), (plot and plot_format(plot), plot))
-        if path
-    }
-    if report:
+    files = {"html": asked.pop("report"), "csv": asked.pop("csv")}
+    if plot := asked.pop("plot"):
+        files[plot_format(plot)] = plot
+    if files["html"]:
         require("matplotlib", "plot")
-    given = [
-        one
-        for one in (*asked.values(), model_path(asked["source"]), model_path(name))
-        if isinstance(one, Path)
-    ]
-    given += [Path(name)] if name and not asked["server"] else []
-    for path in files.values():
-        show.refuse_overwrite(path, *given, *(file for folder in given for file in folder.rglob("*")))
-        _refuse_unwritable(path, [other.resolve() for other in files.values()].count(path.resolve()) > 1)
-    return asked, files
+    folder = Path(name) if name and not asked["server"] else None
+    given = (*asked.values(), folder, model_path(asked["source"]), model_path(name))
+    paths = [path for path in files.values() if path]
+    for path in paths:
+        for read in (one for one in given if isinstance(one, Path)):
+            show.refuse_overwrite(path, read, *read.rglob("*"))
+        _refuse_unwritable(path)
+        if sum(other.resolve() == path.resolve() for other in paths) > 1:
+            raise BadOption(f"{path} is named for two outputs. Give each its own file.")
+    return asked, {kind: path for kind, path in files.items() if path}
 
 
-def _refuse_unwritable(path: Path, is_named_twice: bool) -> None:
-    """Raises now for a file that could not be written after the run."""
-    nearest = next(
-        one
-        for one in (path, *path.absolute().parents)
-        if one.exists() and not (one is path and one.is_file())
-    )
+def _refuse_unwritable(path: Path) -> None:
+    """Raises now for a file that could not be written after the run. A pipe is taken as it is."""
     if path.is_dir():
-        raise BadOption(f"{path} is a folder. Name a file, such as {path / 'study'}.html, .csv or .png.")
-    if is_named_twice:
-        raise BadOption(f"{path} is named for two outputs. Give each its own file.")
-    if nearest.is_file() or not os.access(nearest, os.W_OK):
-        raise BadOption(
-            f"Cannot write {path}, since {nearest} is no folder that you may write in. Choose another place."
-        )
+        raise BadOption(f"{path} is a folder. Name a file in it.")
+    above = next(one for one in path.resolve().parents if one.exists())
+    if (path.is_file() or not path.exists()) and not (above.is_dir() and os.access(above, os.W_OK)):
+        raise BadOption(f"{above} is no folder that you may write in. Choose another place for {path.name}.")
 
 
 def _finish(found: Answer, files: dict[str, Path], as_json: object) -> None:

@@ -5,11 +5,9 @@ from __future__ import annotations
 import csv
 import io
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from datetime import date
 from functools import cached_property
-from importlib.metadata import version
 from pathlib import Path
 
 from cutline.files.outputs import save
@@ -19,7 +17,7 @@ from cutline.study.predictor import ALL, Case, Predictor
 from cutline.study.regions import map_panel
 from cutline.study.report import report_page
 from cutline.study.result import Study, Table
-from cutline.study.rows import Row, table
+from cutline.study.rows import AUTO, Row, table
 from cutline.study.setup import Setup
 from cutline.study.verdict import other_machines, verdict_for
 from dag.graph.cuts import block_names
@@ -46,32 +44,27 @@ class Answer(Study):
         scenarios: Sequence[Scenario],
         cases: Sequence[Case],
         setup: Setup,
-        measured: Iterable[Row] = (),
+        measured: Sequence[Row] = (),
     ) -> None:
-        self.model, self._predictor, self._scenarios, self._setup = (
-            predictor.costs.model,
-            predictor,
-            scenarios,
-            setup,
-        )
+        self.model = predictor.costs.model
+        self._predictor, self._scenarios, self._setup = predictor, scenarios, setup
         self._names = block_names(predictor.costs.graph) | {case.cut.key: case.cut.name for case in cases}
-        run = {(row.link, row.first.cut): row for row in measured}
-        listed = [
-            _listed(predictor, [case for case in cases if case.scenario is one], run) for one in scenarios
-        ]
+        listed = {one.name: _listed(predictor, one, cases, measured) for one in scenarios}
         # Where the run overturned the planner, its thresholds for that round trip would contradict a verdict.
         doubted = {
-            case.scenario.link.rtt_ms for own in listed for case, row in own if case.chosen != row.chosen
+            one.link.rtt_ms
+            for one in scenarios
+            for case, row in listed[one.name]
+            if case.chosen != row.chosen
         }
         self.verdicts = [
-            verdict_for(predictor, own, self._names, one.link.rtt_ms not in doubted)
-            for one, own in zip(scenarios, listed, strict=True)
+            verdict_for(predictor, listed[one.name], self._names, one.link.rtt_ms not in doubted)
+            for one in scenarios
         ]
-        self._rows = {
-            one.name: [*(row for _, row in own), *(row for row in run.values() if row.link == one.name)]
-            for one, own in zip(scenarios, listed, strict=True)
-        }
-        self.warnings = list(dict.fromkeys([*setup.warnings, *caveats(predictor.planner)]))
+        self._rows = {name: [row for _, row in own] for name, own in listed.items()}
+        for row in (row for row in measured if row.first.cut == AUTO):
+            self._rows[row.link].append(row)
+        self.warnings = setup.warnings = list(dict.fromkeys([*setup.warnings, *caveats(predictor.planner)]))
         super().__init__(
             [row.as_dict() for own in self._rows.values() for row in own],
             [verdict.text for verdict in self.verdicts],
@@ -126,20 +119,17 @@ class Answer(Study):
         return table(str(scenario), list(rows.values()))
 
     def _report(self) -> str:
-        made = {"Made": f"By Cutline {version('cutline')} on {date.today()}."}
-        setup = replace(self._setup, facts=self._setup.facts | made, warnings=self.warnings)
         every_cut = list(map(self._every_cut, self._scenarios))
-        return report_page(self, self.model, self._question(), setup, self._panels(), every_cut)
+        return report_page(self, self.model, self._question(), self._setup, self._panels(), every_cut)
 
 
 def _listed(
-    predictor: Predictor, cases: Sequence[Case], run: dict[tuple[str, str], Row]
+    predictor: Predictor, scenario: Scenario, cases: Sequence[Case], measured: Sequence[Row]
 ) -> list[tuple[Case, Row]]:
-    """Pairs one link's cases with their rows, which it takes out of `run`. Of those that were run, the best is chosen."""
-    keys = [(case.scenario.name, case.cut.key) for case in cases]
-    rows = [
-        run.pop(key) if key in run else predictor.predict(case) for key, case in zip(keys, cases, strict=True)
-    ]
+    """Pairs one link's cases with their rows. If any were run, the best of those is chosen, whatever the planner said."""
+    cases = [case for case in cases if case.scenario is scenario]
+    run = {row.first.cut: row for row in measured if row.link == scenario.name}
+    rows = [run.get(case.cut.key) or predictor.predict(case) for case in cases]
     if allowed := [row for row in rows if row.measured and not row.breaks]:
         best = min(allowed, key=lambda row: row.cost)
         rows = [replace(row, chosen=row is best) for row in rows]

@@ -62,7 +62,9 @@ def plot_format(path: Path) -> str:
     """Returns the picture format that the path names. It raises if there is none, or if matplotlib is missing."""
     kind = path.suffix.lower().removeprefix(".")
     if kind not in _FORMATS:
-        raise BadOption(f"--plot cannot write {path}. Name a file that ends in .{', .'.join(_FORMATS)}.")
+        raise BadOption(
+            f"Cannot draw the charts in {path}. Name a file that ends in .{', .'.join(_FORMATS)}."
+        )
     require("matplotlib", "plot")
     return kind
 

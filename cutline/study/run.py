@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cutline.files.inputs import read_samples
 from cutline.study.answer import Answer
@@ -17,23 +17,17 @@ from cutline.study.pair import paired
 from cutline.study.predictor import ALL, BEST_CUTS, Case, Predictor
 from cutline.study.result import Progress
 from cutline.study.rig import Bench
-from cutline.study.setup import Setup, command_line, input_sizes, machine
-from cutline.study.strip import rebuild_strip, why_no_strip
+from cutline.study.setup import Setup
 from dag.bundle.calls import Arguments
-from dag.bundle.reader import Bundle
 from dag.graph.nodes import INPUT, OUTPUT
-from dag.planning.costs import Costs, bundle_costs
+from dag.planning.costs import bundle_costs
 from dag.tables.costs import read_costs
 from dag.values import to_array
 from edge_client.api import open_served, stored_profile
 from edge_client.device import Device
 from edge_client.stream import as_arguments
-from shared.errors import BadOption, require
-from shared.messages import Profile
-from shared.options import ClientOptions, Connection, Goal, WhatIf, build
-
-if TYPE_CHECKING:
-    from dag.privacy.runs import Run
+from shared.errors import BadOption
+from shared.options import ClientOptions, WhatIf, build
 
 _REPEATS, _TRACE_REPEATS = 7, 50
 # A cut is run if its prediction is within this factor of the best. The verdict compares with the ends, so they get more.
@@ -42,8 +36,8 @@ _CONTENDER, _END = 1.3, 4
 
 def plan(scenarios: Sequence[Scenario], options: Mapping[str, Any]) -> Answer:
     """Predicts from cost tables, from the profiles that a server holds, or from this machine's."""
-    settings, what_if, setup = ClientOptions.of(**options), build(WhatIf, **options), Setup()
-    model, server, fixed = options["model"], options["server"], {}
+    settings, what_if, setup = ClientOptions.of(**options), build(WhatIf, **options), Setup("plan", options)
+    model, server, queue_ms = options["model"], options["server"], 0.0
     dag, *tables = (
         Path(options[name]) if options.get(name) else None
         for name in ("dag", "costs", "device_costs", "server_costs")
@@ -58,39 +52,31 @@ def plan(scenarios: Sequence[Scenario], options: Mapping[str, Any]) -> Answer:
     with setup.keeping_warnings():
         if dag:
             costs = read_costs(dag, *tables)
-            input_kb = sum(one.size_bytes for (node, _), one in costs.payloads.items() if node == INPUT) / 1e3
-            setup.facts = {
-                "Command": command_line("plan", options),
-                "Device": f"The machine whose times are in {tables[0] or tables[1]}.",
-                "Server": f"The machine whose times are in {tables[0] or tables[2]}.",
-                "Input": f"{input_kb:,.1f} kB, as the tables have it.",
-            }
+            setup.describe_tables(tables[0] or tables[1], tables[0] or tables[2], costs)
         elif server:
             with open_served(server, model, settings.connection) as bundle:
                 profile, served = stored_profile(bundle, settings), bundle.served
-            costs, fixed = (
-                bundle_costs(bundle, profile, served.profile, served.calibration),
-                {"queue_ms": served.queue_ms},
-            )
-            _describe(setup, "plan", options, bundle, profile, costs)
+            costs = bundle_costs(bundle, profile, served.profile, served.calibration)
+            queue_ms = served.queue_ms
+            setup.describe(bundle, profile, costs)
         else:
             with paired(model, None, options) as device:
                 if settings.goal.min_agreement:
                     device.check_precisions()
                 costs = replace(device.costs(profile := device.measure()), takes_photos=False, edge="")
-                _describe(setup, "plan", options, device.bundle, profile, costs)
+                setup.describe(device.bundle, profile, costs)
     whose = f" of the device {costs.edge}" * bool(costs.edge)
     setup.notes.append(
         f"Times are predicted from the profiles{whose}, in milliseconds. cutline bench measures them. "
         "* marks the best plan."
     )
-    predictor = Predictor(costs, settings, what_if, **fixed)
+    predictor = Predictor(costs, settings, what_if, queue_ms=queue_ms)
     return Answer(predictor, scenarios, predictor.cases(scenarios, options["cuts"]), setup)
 
 
 def bench(scenarios: Sequence[Scenario], options: Mapping[str, Any], on_progress: Progress) -> Answer:
     """Predicts from a fresh profile, and runs the named cuts or else those that could win."""
-    settings, what_if, setup = ClientOptions.of(**options), build(WhatIf, **options), Setup()
+    settings, what_if, setup = ClientOptions.of(**options), build(WhatIf, **options), Setup("bench", options)
     repeats, names = options["repeats"], options["cuts"]
     if repeats is not None and not (isinstance(repeats, int) and repeats > 0):
         raise BadOption(f"repeats must be 1 or more, not {repeats!r}.")
@@ -111,13 +97,12 @@ def bench(scenarios: Sequence[Scenario], options: Mapping[str, Any], on_progress
         traced = [case for case in run if case.chosen and case.scenario.trace_ms and what_if == WhatIf()]
         rows, steps = [], len(run) + len(traced)
         on_progress(0, steps)
-        for row in itertools.chain(
-            rig.measure(run, repeats), (rig.measure_adaptive(one, repeats) for one in traced)
-        ):
+        adaptive = (rig.measure_adaptive(case, repeats) for case in traced)
+        for row in itertools.chain(rig.measure(run, repeats), adaptive):
             rows.append(row)
             on_progress(len(rows), steps)
         leaves = list(map(to_array, device.runner.bind(calls[0]).leaves)) if calls else None
-        _describe(setup, "bench", options, device.bundle, rig.profile, rig.costs, leaves)
+        setup.describe(device.bundle, rig.profile, rig.costs, leaves)
     basis = f"median milliseconds of {repeats} calls" if repeats > 1 else "milliseconds of one call"
     slower, faster = what_if.slowdown, what_if.server_speedup
     notes = {
@@ -154,50 +139,3 @@ def _could_win(rig: Bench, case: Case, cases: Sequence[Case]) -> bool:
     if case.cut.key in (INPUT, OUTPUT):
         return case.cut.key == OUTPUT or own <= _END * scores[0]
     return own <= min(_CONTENDER * scores[0], scores[:BEST_CUTS][-1])
-
-
-def _describe(
-    setup: Setup,
-    command: str,
-    options: Mapping[str, Any],
-    bundle: Any,
-    profile: Profile,
-    costs: Costs,
-    own_leaves: Sequence[Any] | None = None,
-) -> None:
-    """Fills in the setup of a study of a served bundle. `own_leaves` are the arrays of the user's first input."""
-    manifest, is_local = bundle.manifest, not options["server"]
-    url, leaves = bundle.remote.url, own_leaves or bundle.example_inputs()  # this address has no password
-    setup.facts = {
-        "Command": command_line(command, {**options, "server": None if is_local else url}),
-        "Device": machine(profile, is_local or command == "bench", f"The device {profile.edge}"),
-        "Server": machine(bundle.served.profile, is_local, f"The server at {url}"),
-        "Input": f"{'Yours' if own_leaves else 'The example'}: {input_sizes(manifest.signature.names, leaves)}.",
-        "Model": f"{bundle.name}, in the version {bundle.fingerprint}.",
-    }
-    setup.notes += ["Both ends are this machine."] * is_local
-    setup.warnings += manifest.notes
-    may_send = build(Goal, **options).may_send or ()
-    hiding = (costs.letting_go(may_send) if may_send else costs).hiding(may_send)
-    setup.strip = partial(
-        rebuild_strip, manifest, hiding, _model_loader(bundle, options), leaves, bool(own_leaves)
-    )
-
-
-def _model_loader(bundle: Bundle, options: Mapping[str, Any]) -> Callable[[], Run]:
-    """Returns a function that loads the model for a report, after the study's own server and folders have gone."""
-    model, server = options["model"], options["server"]
-    connection = build(Connection, **options).model_copy(update={"version": bundle.fingerprint})
-    folder = Bundle(Path(model)) if not server and Path(model).is_dir() else None
-
-    def captured_run(source: Bundle) -> Run:
-        return require("dag.privacy.runs", "torch").captured_run(source)
-
-    def fetch() -> Run:
-        with open_served(server, model, connection) as served:
-            return captured_run(served)
-
-    if folder or server or why_no_strip(bundle.manifest):
-        return partial(captured_run, folder) if folder else fetch
-    run = captured_run(bundle)  # a source's bundle is about to be deleted
-    return lambda: run

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dag.bundle.manifest import Manifest
+from dag.bundle.reader import Bundle
 from dag.graph.cuts import block_cuts, resolve_cut
-from dag.graph.nodes import INPUT
+from dag.graph.nodes import Value
 from dag.planning.costs import Costs
+from edge_client.api import open_served
 from shared.errors import CutlineError, require
+from shared.options import Connection, Goal, build
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
     from dag.privacy.runs import Run
 
+_BUNDLED = "The photo is Cutline's own."
 _METHOD = (
     "A linear decoder, which learnt from made-up pictures, rebuilt it from what crosses each cut. The score is the share of "
     "such pictures' variance in brightness that the decoder gets back from that cut or a later one, as prepare measured it. "
@@ -35,55 +41,63 @@ class Strip(NamedTuple):
     frames: Sequence[Frame] = ()
 
 
-def why_no_strip(manifest: Manifest) -> str | None:
-    """Returns the reason that no photo can be rebuilt for this model, as far as its manifest shows one."""
-    if all(len(info.shape) < 3 for info in manifest.nodes[INPUT].outputs):
-        return "The model takes no picture, so there is none to rebuild."
-    if manifest.replay:
-        return "The model is split by replay, and a report does not run its code to rebuild a photo."
-    return (
-        None if manifest.is_measured else "What this bundle's cuts hide was not measured. Prepare it again."
-    )
+def deferred_strip(
+    bundle: Bundle, costs: Costs, options: Mapping[str, Any], leaves: Sequence[Any], is_users: bool
+) -> Callable[[], Strip]:
+    """Returns a function that makes the strip. That takes seconds, so it waits until a report is asked for.
+
+    It rebuilds the picture in `leaves` if that `is_users`, and otherwise Cutline's own photo at the same size.
+    """
+    manifest, may_send = bundle.manifest, build(Goal, **options).may_send or ()
+    reasons = {
+        "The model takes no picture, so there is none to rebuild.": all(leaf.ndim < 3 for leaf in leaves),
+        "The model is split by replay, and a report does not run its code to rebuild a photo.": manifest.replay,
+        "What this bundle's cuts hide was not measured. Run cutline prepare again.": not manifest.is_measured,
+    }
+    if reason := next(filter(reasons.get, reasons), None):
+        return partial(Strip, reason)
+    hiding = (costs.letting_go(may_send) if may_send else costs).hiding(may_send)
+    return partial(_strip, manifest, hiding, _model_loader(bundle, options), leaves, is_users)
 
 
-def rebuild_strip(
+def _model_loader(bundle: Bundle, options: Mapping[str, Any]) -> Callable[[], Run]:
+    """Returns a function that loads the model, even after the study's own server and folders have gone."""
+    model, server = options["model"], options["server"]
+    connection = build(Connection, **options).model_copy(update={"version": bundle.fingerprint})
+
+    def load(source: Bundle) -> Run:
+        return require("dag.privacy.runs", "torch").captured_run(source)
+
+    def fetch() -> Run:
+        with open_served(server, model, connection) as served:
+            return load(served)
+
+    if server or Path(model).is_dir():
+        return fetch if server else partial(load, Bundle(Path(model)))
+    run = load(bundle)  # a source's bundle is about to be deleted
+    return lambda: run
+
+
+def _strip(
     manifest: Manifest, hiding: Costs, load: Callable[[], Run], leaves: Sequence[Any], is_users: bool
 ) -> Strip:
-    """Rebuilds the picture in `leaves` if it `is_users`, and otherwise Cutline's own photo at their size.
-
-    `hiding` knows which values keep_input forbids, and `load` gives the model.
-    """
-    if reason := why_no_strip(manifest):
-        return Strip(reason)
     cuts = [resolve_cut(hiding.graph, name) for name in block_cuts(hiding.graph)[:-1]]
     try:
-        rebuilding, photo = (
-            require("dag.privacy.rebuilding", "torch"),
-            require("cutline.models.example", "torch").PHOTO,
-        )
-        values = {value for cut in cuts for value in cut.crossing}
-        pictures = rebuilding.rebuilt_pictures(manifest, load(), leaves, values, None if is_users else photo)
+        rebuild = require("dag.privacy.rebuilding", "torch").rebuilt_pictures
+        photo = None if is_users else require("cutline.models.example", "torch").PHOTO
+        pictures = rebuild(manifest, load(), leaves, {one for cut in cuts for one in cut.crossing}, photo)
     except CutlineError as error:
         return Strip(f"No photo could be rebuilt. {error}")
 
-    def score(value: tuple[str, int]) -> float:
+    def score(value: Value) -> float:
         return max((manifest.nodes[value[0]].outputs[value[1]].leaks or {}).values(), default=0)
 
-    frames = [
-        Frame(
-            cut.name,
-            next(
-                (pictures[one] for one in sorted(cut.crossing, key=score, reverse=True) if one in pictures),
-                None,
-            ),
-            max(map(score, cut.crossing), default=0),
-            not any(map(hiding.exposes, cut.crossing)),
+    frames = []
+    for cut in cuts:
+        worst = max(pictures.keys() & cut.crossing, key=score, default=None)
+        is_allowed = not any(map(hiding.exposes, cut.crossing))
+        frames.append(
+            Frame(cut.name, pictures.get(worst), max(map(score, cut.crossing), default=0), is_allowed)
         )
-        for cut in cuts
-    ]
-    whose = (
-        "This report holds one of your own inputs, so take care who gets it."
-        if is_users
-        else "The photo is Cutline's own."
-    )
-    return Strip(f"{whose} {_METHOD}", frames)
+    warning = "This report holds one of your own inputs, so take care who gets it."
+    return Strip(f"{warning if is_users else _BUNDLED} {_METHOD}", frames)

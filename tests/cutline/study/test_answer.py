@@ -50,7 +50,7 @@ def study(costs, scenarios=NAMED, cuts=(), run=None, **options):
         rows.append(
             replace(row, times=times, **dict.fromkeys(["mean_ms", "p50_ms", "p95_ms"], times.total_ms))
         )
-    return Answer(predictor, scenarios, cases, Setup(), rows)
+    return Answer(predictor, scenarios, cases, Setup("plan", {}), rows)
 
 
 def at(mbps, rtt_ms=50):
@@ -192,7 +192,9 @@ def test_the_report_of_a_draft_has_its_level_its_warnings_and_a_key(tmp_path):
 def test_a_cut_that_was_not_run_and_looks_better_than_the_winner_is_named():
     predictor = Predictor(chain({INPUT: 1e5, "net": 0}), ClientOptions.of(), WhatIf())
     remote, _ = cases = predictor.cases(links := [at(80)])
-    found = Answer(predictor, links, cases, Setup(), [replace(predictor.predict(remote), p50_ms=300)])
+    found = Answer(
+        predictor, links, cases, Setup("plan", {}), [replace(predictor.predict(remote), p50_ms=300)]
+    )
     assert "worth running all on the device (200 ms, predicted)" in found.summary[0]
 
 
