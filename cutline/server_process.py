@@ -15,7 +15,7 @@ from shared.errors import Unavailable
 
 
 class ServerProcess:
-    """Construction returns once the server listens. With `port=0` it picks a free one."""
+    """Starts a server, and waits until it listens. With `port=0` it picks a free one."""
 
     def __init__(
         self, *arguments: Any, port: int = 0, env: Mapping[str, str] | None = None, **popen: Any
@@ -33,7 +33,8 @@ class ServerProcess:
                     threading.Thread(target=self.log.extend, args=(self.process.stderr,), daemon=True).start()
                     return
             raise Unavailable(
-                f"The server did not start: {self.log[-1].strip() if self.log else 'it printed nothing'}"
+                f"The server did not start: {self.log[-1].strip() if self.log else 'it printed nothing'} "
+                "Run cutline serve yourself to see all that it prints."
             )
         except BaseException:
             self.close()

@@ -29,6 +29,8 @@ router = APIRouter(tags=["planning"])
 
 
 class Question(WhatIf, Goal):
+    """The query of /partition/best."""
+
     model: str
     link: str | None = Field(None, description="3g, 4g, wifi or lan, in place of the numbers.")
     bandwidth_mbps: float | None = None
@@ -62,7 +64,7 @@ def _answer(state: State, served: Served, question: Question, profile: Profile |
 
 @router.get("/partition/best")
 def best_partition(question: Annotated[Question, Query()], state: Server) -> PlanReport:
-    """The best cut and codec for a registered device on this link."""
+    """Returns the best cut and codec for a registered device on this link."""
     served = state.calibrated(question.model)
     engine = None if question.engine == "auto" else question.engine
     return _answer(state, served, question, state.profiles(served).newest(question.edge, engine))
@@ -70,7 +72,7 @@ def best_partition(question: Annotated[Question, Query()], state: Server) -> Pla
 
 @router.post("/partition/best")
 def best_partition_for(question: Annotated[Question, Query()], profile: Profile, state: Server) -> PlanReport:
-    """The same for the profile in the body, which is not stored."""
+    """Returns the best cut and codec for the profile in the body, which is not stored."""
     return _answer(state, state.calibrated(question.model), question, profile)
 
 
@@ -84,7 +86,7 @@ def get_profile(
     device: str | None = None,
     version: str | None = None,
 ) -> Profile:
-    """A device's newest profile, for any engine and any kind of device unless they are named."""
+    """Returns a device's newest profile, for any engine and any kind of device unless they are named."""
     wanted = (None if one == "auto" else one for one in (engine, device))
     profile = state.profiles(state.model(name, version)).newest(edge, *wanted)
     if profile is None:
@@ -94,11 +96,13 @@ def get_profile(
 
 @contextmanager
 def _storing() -> Iterator[None]:
+    """Turns a failure to write under CUTLINE_HOME into a 503."""
     try:
         yield
     except OSError as error:
         raise Unavailable(
-            f"The server cannot store profiles under CUTLINE_HOME: {error.strerror}.", 60
+            f"The server cannot store profiles under CUTLINE_HOME: {error.strerror}. Make that folder writable.",
+            60,
         ) from error
 
 
@@ -106,7 +110,7 @@ def _storing() -> Iterator[None]:
 @router.put("/models/{name}/profiles/{edge}", status_code=204, response_model=None)
 @for_devices
 def put_profile(name: str, edge: str, profile: Profile, state: Server) -> None:
-    """Store a profile under `edge`, whatever name it was measured under."""
+    """Stores a profile under `edge`, whatever name it was measured under."""
     versions = state.versions.of(name)
     served = next((one for one in versions if one.bundle.fingerprint == profile.fingerprint), versions[0])
     check_profile(served.bundle, profile)
@@ -122,5 +126,5 @@ async def delete_profile(name: str, edge: str, state: Server, who: Who) -> None:
             await asyncio.to_thread(state.profiles(one).delete, edge) for one in state.versions.of(name)
         ]
     if not any([await state.cluster.ask(Fleet.forget, edge, name), *deleted]):
-        raise NotFound(f"The device {edge[:64]!r} has no profile of {name}.")
+        raise NotFound(f"The device {edge[:64]!r} has no profile of {name}. /models lists those that do.")
     logging.getLogger("cutline").info("%s deleted the profile of %r for %r.", who, edge, name)

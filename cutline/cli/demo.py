@@ -1,3 +1,5 @@
+"""The `demo` command, which splits a pretrained model between two processes."""
+
 from __future__ import annotations
 
 import os

@@ -55,6 +55,7 @@ Command = Callable[..., None]
 
 
 def studied_model(given: str | None, served: str | None, server: str | None) -> str | None:
+    """Returns the model that a command names, either as its argument or with --model and --server."""
     if served and (given or not server):
         raise BadOption(
             f"--model is a name on a server. Give it with --server URL, or else give {given or served} alone."
@@ -63,7 +64,7 @@ def studied_model(given: str | None, served: str | None, server: str | None) -> 
 
 
 def _plain_type(annotation: Any) -> Any:
-    """The type that the command line parses. The option's group validates the rest."""
+    """Returns the type that the command line parses. The option's group validates the rest."""
     if get_origin(annotation) is tuple:
         return str
     for kind in (bool, int, float, Path, list[str]):
@@ -74,7 +75,7 @@ def _plain_type(annotation: Any) -> Any:
 
 
 def with_options(*groups: type[Options], only: tuple[str, ...] = ()) -> Callable[[Command], Command]:
-    """Give a command a flag for each field of `groups`. It receives them as one dict, `options`."""
+    """Gives a command a flag for each field of `groups`. It receives them as one dict, `options`."""
     fields = {
         name: field
         for group in groups

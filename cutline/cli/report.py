@@ -22,6 +22,8 @@ from shared.errors import BadInput, BadOption
 
 @dataclass
 class Report:
+    """Prints predictions, and writes the files that --out and --draw name for each input."""
+
     answers: Answers
     outputs: dict[str, Path]
     pictures: dict[str, Path]
@@ -29,6 +31,7 @@ class Report:
     _rows: list[tuple[str, int | None, float | None, np.ndarray]] = field(default_factory=list)
 
     def file(self, name: str, prediction: Prediction) -> None:
+        """Prints, saves and draws the prediction for a photo or a file of arrays."""
         saved = {
             key: files[name] for key, files in (("out", self.outputs), ("drawn", self.pictures)) if files
         }
@@ -36,10 +39,10 @@ class Report:
             save_output(prediction.result.output, self.outputs[name])
         if self.pictures:
             if prediction.view is None:
-                raise BadInput(f"{name} holds arrays, so there is no photo to draw on.")
+                raise BadInput(f"{name} holds arrays, so there is no photo to draw on. Leave out --draw.")
             if prediction.boxes is None and prediction.segments is None:
                 raise BadOption(
-                    "--draw needs a detector or a segmenter, and this model gives no boxes or masks."
+                    "--draw needs a detector or a segmenter, and this model gives no boxes or masks. Leave it out."
                 )
             _drawn(prediction).save(file := io.BytesIO(), "JPEG", quality=92)
             save(self.pictures[name], file.getvalue())
@@ -71,11 +74,14 @@ class Report:
                     f"{name} gives no single vector. Give one sample in each file, and a model that pools."
                 )
             if self._rows and prediction.embedding.shape != self._rows[0][3].shape:
-                raise BadInput(f"{name} gives a vector of another length than {self._rows[0][0]}.")
+                raise BadInput(
+                    f"{name} gives a vector of another length than {self._rows[0][0]}. Give --out a folder."
+                )
             self._rows.append((name, prediction.index, prediction.time_s, prediction.embedding))
         self.answers.print(name, prediction, saved | ({"out": self.matrix} if self.matrix else {}))
 
     def close(self) -> None:
+        """Writes the embeddings that were collected for `matrix`."""
         if self.matrix and self._rows:
             names, frames, times, vectors = zip(*self._rows, strict=True)
             arrays = {"embeddings": np.stack(vectors), "files": np.array(names)}
@@ -95,6 +101,7 @@ def _drawn(prediction: Prediction) -> Image.Image:
 
 
 def _seconds(video: str) -> int | None:
+    """Returns a video file's length for its progress bar, or None if that is not known."""
     if is_camera(video) or not Path(video).is_file():
         return None
     with suppress(BadInput), open_video(video) as container:  # `watch` says what is wrong, if anything is

@@ -18,6 +18,8 @@ _TRACE_RTT_MS = 50
 
 @dataclass(frozen=True)
 class Scenario:
+    """A named link. With a trace, `link` has its mean rate, and `trace_ms` the times at which packets may pass."""
+
     name: str
     link: Link
     trace_ms: Sequence[int] = ()
@@ -26,7 +28,7 @@ class Scenario:
     def from_trace(
         cls, name: str, trace_ms: Sequence[int], rtt_ms: float, downlink_mbps: float | None
     ) -> Scenario:
-        """Predictions use the trace's mean rate, and so does the downlink unless its rate is given."""
+        """Returns a recorded uplink. Predictions use its mean rate, and so does the downlink unless its rate is given."""
         mean_mbps = len(trace_ms) * PACKET_BYTES * 8e-3 / trace_ms[-1]
         return cls(name, Link(bandwidth_mbps=mean_mbps, rtt_ms=rtt_ms, downlink_mbps=downlink_mbps), trace_ms)
 
@@ -43,7 +45,7 @@ class Scenario:
 
 @contextmanager
 def through(url: str, scenario: Scenario) -> Iterator[tuple[str, ShapedLink]]:
-    """The address of the server at `url` by way of the scenario's link."""
+    """Yields an address that reaches the server at `url` through the scenario's link, and that link's proxy."""
     parts = urlsplit(url)
     with shaped_link(
         (parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)), scenario.shaping
@@ -59,7 +61,7 @@ def scenarios_for(
     trace: str | Path | None = None,
     is_extra: bool = False,
 ) -> list[Scenario]:
-    """The numbers adjust the named links. If a rate `is_extra`, it describes one more link instead."""
+    """Returns the named links, adjusted by the numbers. If a rate `is_extra`, it describes one more link instead."""
     names = list(dict.fromkeys(name.lower() for name in names_in(link)))
     if not names and bandwidth_mbps is None and not trace:
         names = _DEFAULT_LINKS

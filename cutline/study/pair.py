@@ -25,10 +25,12 @@ if TYPE_CHECKING:
 
 
 def load_source(spec: str | None, options: Mapping[str, Any]) -> Source | None:
+    """Loads the model that `spec` names with the weights that the options name, or returns None if there is no spec."""
     loading = build(Loading, **options)
     if spec is None and loading != Loading():
         raise BadOption(
-            "--weights, --num-classes and --random-weights describe the model of --source, which is not given."
+            "--weights, --num-classes and --random-weights describe the model of --source, which is not given. "
+            "Add --source, or leave them out."
         )
     return (
         None
@@ -39,11 +41,14 @@ def load_source(spec: str | None, options: Mapping[str, Any]) -> Source | None:
 
 @contextmanager
 def paired(model: str, server: str | None, options: Mapping[str, Any]) -> Iterator[Device]:
-    """`model` is a served name, or without a `server` a bundle or a source. `options` may name the device's own `source`."""
+    """Yields this machine as a device of the model, and starts a server of its own unless `server` names one.
+
+    `model` is a served name, or without a `server` a bundle or a source. `options` may name the device's own `source`.
+    """
     preparing, is_source = build(Preparing, **options), not server and not Path(model).is_dir()
     if not is_source and (given := preparing.model_dump(exclude_defaults=True)):
         raise BadOption(
-            f"{model} is prepared already, so --{next(iter(given)).replace('_', '-')} does not apply."
+            f"{model} is prepared already, so --{next(iter(given)).replace('_', '-')} does not apply. Leave it out."
         )
     if is_source and ":" not in model and not model.endswith(".py"):
         raise BadOption(
@@ -79,7 +84,7 @@ def paired(model: str, server: str | None, options: Mapping[str, Any]) -> Iterat
 
 
 def _prepared(spec: str, options: Mapping[str, Any], scratch: Path) -> tuple[Bundle, Source | None]:
-    """With the model itself, if the device needs that to run it."""
+    """Prepares a source in `scratch`. Returns its bundle, and the source too if the device needs that to run it."""
     require("onnxscript", "prepare")
     from cutline.models.preparing import prepare_source
 

@@ -53,6 +53,8 @@ _STYLE = {
 
 
 class Panel(NamedTuple):
+    """One chart, which can be drawn alone or beside others."""
+
     title: str
     height_inches: float
     draw: Callable[[Any], None]  # on matplotlib's axes

@@ -25,6 +25,8 @@ _BUFFERED_SLICES = 2048
 
 @dataclass(frozen=True)
 class Shaping:
+    """The rates and the round trip that the proxy imposes."""
+
     up_mbps: float
     down_mbps: float
     rtt_ms: float
@@ -32,7 +34,7 @@ class Shaping:
 
 
 class _Wire:
-    """One direction, shared by every connection: it says when each slice has finished leaving."""
+    """One direction of the link, which all connections share."""
 
     def __init__(self, mbps: float, trace_ms: Sequence[int] = ()) -> None:
         self._bytes_per_s, self._trace_ms = mbps * 1e6 / 8, trace_ms
@@ -44,6 +46,7 @@ class _Wire:
         self._lock = threading.Lock()
 
     def send(self, size_bytes: int, now: float) -> float:
+        """Queues this many bytes, and returns the time at which the last of them will have left."""
         with self._lock:
             if not self._trace_ms:
                 self._free_at = max(self._free_at, now) + size_bytes / self._bytes_per_s
@@ -57,6 +60,8 @@ class _Wire:
 
 
 class _Proxy:
+    """Relays each connection to the target, with a thread that reads and one that writes in each direction."""
+
     def __init__(self, target: tuple[str, int], shaping: Shaping) -> None:
         self._target, self.up_bytes = target, 0
         self.listener = socket.create_server(("127.0.0.1", 0))
@@ -86,13 +91,11 @@ class _Proxy:
                 thread.join()
 
     def _read(self, source: socket.socket, direction: int, slices: queue.Queue[tuple[float, bytes]]) -> None:
-        """Paces: a slice is read only when the wire is nearly free, so the sender's own buffer holds the rest."""
+        """Queues slices with their due times. It reads at the link's pace, so the sender's own buffer holds the rest."""
         with suppress(OSError):
             while data := source.recv(self._wires[direction].slice_bytes):
-                now, wire = (
-                    time.perf_counter(),
-                    self._wires[direction],
-                )  # it may have been reshaped during the read
+                # The link may have been reshaped during the read.
+                now, wire = time.perf_counter(), self._wires[direction]
                 self.up_bytes += 0 if direction else len(data)
                 for start in range(0, len(data), wire.slice_bytes):
                     part = data[start : start + wire.slice_bytes]
@@ -114,6 +117,8 @@ class _Proxy:
 
 @dataclass(frozen=True)
 class ShapedLink:
+    """A running proxy, and the means to change it."""
+
     port: int
     pid: int
     reshape: Callable[[Shaping], object]  # also restarts a trace
@@ -122,7 +127,7 @@ class ShapedLink:
 
 @contextmanager
 def shaped_link(target: tuple[str, int], shaping: Shaping) -> Iterator[ShapedLink]:
-    """A loopback port that reaches `target` through the shaping. The process ends when its input closes."""
+    """Starts a proxy on a loopback port that reaches `target` through the shaping. It ends when its input closes."""
     with subprocess.Popen(
         [sys.executable, "-I", __file__],
         stdin=subprocess.PIPE,

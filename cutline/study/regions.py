@@ -28,6 +28,8 @@ _SHADES = {OUTPUT: "Blues", INPUT: "Greens"}
 
 
 class Regions(NamedTuple):
+    """The best plan in each cell of a grid."""
+
     rates_mbps: np.ndarray
     slowdowns: np.ndarray
     best: np.ndarray  # the best plan in words, by slowdown and rate

@@ -14,6 +14,8 @@ Progress = Callable[[int, int], None]  # the steps that are done, and their numb
 
 
 class Table(NamedTuple):
+    """Cells of text, for a terminal or a page."""
+
     headers: Sequence[str]
     lines: Sequence[Sequence[str]]
     title: str | None = None
@@ -52,7 +54,7 @@ def as_html(blocks: Sequence[str | Table]) -> str:
 
 @dataclass(repr=False)
 class Study(Sequence[Row]):
-    """A sequence of its rows, so `pandas.DataFrame(study)` works."""
+    """The result of a study. It prints as its verdict, and is a sequence of dicts, so `pandas.DataFrame(study)` works."""
 
     rows: list[Row]
     summary: list[str]  # the verdict, in sentences
@@ -82,4 +84,5 @@ class Study(Sequence[Row]):
 
 
 def figure(ms: float | None) -> str:
+    """Formats a number for a table, with one decimal if it is under 100."""
     return "" if ms is None else f"{ms:,.{ms < 100:d}f}"

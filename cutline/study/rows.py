@@ -24,7 +24,7 @@ _PUBLIC = (
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """A row that was not run has predicted stages, and no mean or percentiles."""
+    """One plan on one link. If it was not run, it has predicted stages, and no mean or percentiles."""
 
     link: str
     cut: str  # as the user knows it; `first.cut` is its key
@@ -108,6 +108,8 @@ def _share(share: float | None, decimals: int) -> str:
 
 
 class Column(NamedTuple):
+    """How a column's cells are written, and what the report's key says of it."""
+
     cell: Callable[[Row], str]
     meaning: str
 

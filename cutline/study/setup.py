@@ -53,12 +53,12 @@ class Setup:
 
     def describe_tables(self, device: Path | None, server: Path | None, costs: Costs) -> None:
         input_bytes = sum(one.size_bytes for (node, _), one in costs.payloads.items() if node == INPUT)
-        self.facts |= {
+        self.facts = {
             "Command": self._command_line(None),
             "Device": f"The machine whose times are in {device}.",
             "Server": f"The machine whose times are in {server}.",
             "Input": f"{input_bytes / 1e3:,.1f} kB, as the tables have it.",
-        }
+        } | self.facts
 
     def describe(self, bundle: Any, profile: Profile, costs: Costs, own: Sequence[Any] | None = None) -> None:
         """Describes a study of a served bundle. `own` has the arrays of the user's first input, if there is one."""
@@ -68,13 +68,13 @@ class Setup:
             f"{name} of the shape {leaf.shape} in {leaf.dtype}, {leaf.nbytes / 1e3:,.1f} kB"
             for name, leaf in zip(bundle.manifest.signature.names, leaves, strict=False)
         )
-        self.facts |= {
+        self.facts = {
             "Command": self._command_line(None if is_local else url),
             "Device": _machine(profile, is_local or self._command == "bench", f"The device {profile.edge}"),
             "Server": _machine(bundle.served.profile, is_local, f"The server at {url}"),
             "Input": f"{'Yours' if own else 'The example'}: {sizes}.",
             "Model": f"{bundle.name}, in the version {bundle.fingerprint}.",
-        }
+        } | self.facts
         self.notes += ["Both ends are this machine."] * is_local
         self.warnings += bundle.manifest.notes
         self.strip = deferred_strip(bundle, costs, self._options, leaves, is_users=bool(own))

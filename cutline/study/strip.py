@@ -30,6 +30,8 @@ _METHOD = (
 
 
 class Frame(NamedTuple):
+    """What one cut gives away."""
+
     cut: str
     picture: Image | None  # None where the features cannot be matched to places in the photo
     score: float

@@ -25,7 +25,7 @@ _PHRASES = {  # before the best plan's figure, and after its gain
 
 @dataclass(frozen=True)
 class Verdict:
-    """An end that the limits rule out has no time and no gain. The gains are in what the objective counts."""
+    """The best plan on one link. Its gains are in what the objective counts, and an end that a limit rules out has none."""
 
     link: str
     plan: str  # in words

@@ -142,6 +142,7 @@ def caveats(planner: Planner) -> Iterator[str]:
 
 
 def _reason(planner: Planner, best: Plan, ends: list[Plan], now: Conditions) -> str:
+    """Returns the sentences that compare the best plan with both ends, and then any caveats."""
     goal, costs = planner.goal, planner.costs
     unit = {"latency": "ms", "throughput": "ms per frame", "energy": "mJ (an estimate)"}[goal.objective]
 

@@ -13,13 +13,13 @@ _RIDGE = 0.01  # as a share of each feature's variance
 
 
 class Decoder:
-    """`learn` from some pictures, and then `rebuild` others. A picture is (channels, height, width), from 0 to 1.
+    """Learns from some pictures, and then rebuilds others. A picture is (channels, height, width), from 0 to 1.
 
     It keeps only sums of products, so its memory does not grow with the number of pictures.
     """
 
     def __init__(self, layout: Layout, height: int, places: int) -> None:
-        """It rebuilds pictures of about this `height`, and learns from at most so many `places` of each."""
+        """Sets it up for pictures of about this `height`, and to learn from at most so many `places` of each."""
         self.layout, self._places = layout, places
         self._patch = max(round(height / layout.rows), 1)
         self._size = layout.rows * self._patch, layout.columns * self._patch
@@ -27,7 +27,7 @@ class Decoder:
         self.samples = 0
 
     def resized(self, picture: torch.Tensor) -> torch.Tensor:
-        """The picture at the size at which it is rebuilt."""
+        """Returns the picture at the size at which it is rebuilt."""
         return functional.adaptive_avg_pool2d(picture, self._size)
 
     def learn(self, tensor: torch.Tensor, picture: torch.Tensor) -> None:

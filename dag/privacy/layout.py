@@ -15,6 +15,8 @@ _LEAST_CORRELATION = 0.5
 
 
 class Layout(NamedTuple):
+    """One way to read a tensor as a grid of places, each with its features."""
+
     shape: tuple[int, ...]
     axes: tuple[int, ...]  # those of the rows and the columns, or the one of the tokens
     start: int  # the first place among the tokens
@@ -26,13 +28,13 @@ class Layout(NamedTuple):
         return math.prod(size for axis, size in enumerate(self.shape) if axis not in self.axes)
 
     def features(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A row for each place, in reading order."""
+        """Returns a row of features for each place, in reading order."""
         places = tensor.movedim(self.axes, tuple(range(len(self.axes)))).reshape(-1, self.channels)
         return places[self.start : self.start + self.rows * self.columns].float()
 
 
 def fitting_layouts(change: torch.Tensor, region: torch.Tensor) -> dict[Layout, float]:
-    """The layouts in which a tensor changed just where the picture did, each with that correlation.
+    """Returns the layouts in which a tensor changed just where the picture did, each with that correlation.
 
     `region` is a mask of the pixels that were altered, and `change` is what that did to the tensor.
     Shapes alone would not do: a map that is mirrored or shuffled would seem to hide the picture.

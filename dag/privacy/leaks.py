@@ -13,7 +13,7 @@ from dag.privacy.shares import find_layouts, rebuilt_shares
 
 
 def record_leaks(manifest: Manifest, graph: Graph, run: Run, example: Leaves) -> None:
-    """Set `leaks` for every value. What cannot be measured gives away as much as what it is made from."""
+    """Sets `leaks` for every value. One that cannot be measured counts as giving away as much as its operands."""
     leaves, activated = activated_inputs(run, example)
     leaks = defaultdict[Value, dict[str, float]](dict)
     for index, name in enumerate(manifest.signature.names):
@@ -30,7 +30,7 @@ def record_leaks(manifest: Manifest, graph: Graph, run: Run, example: Leaves) ->
 
 
 def activated_inputs(run: Run, example: Leaves) -> tuple[Leaves, dict[Value, set[int]]]:
-    """The example, cut to one row if the model takes that, and for each value the inputs that have been activated."""
+    """Returns the example, as one row if the model takes that, and for each value the inputs that passed an activation."""
 
     def follow(leaves: Leaves) -> dict[Value, set[int]]:
         stages, found = Stages(), {}
@@ -46,7 +46,7 @@ def activated_inputs(run: Run, example: Leaves) -> tuple[Leaves, dict[Value, set
 
 
 def _made_from(graph: Graph, source: Value) -> list[Value]:
-    """The source and the values that descend from it, in the graph's order."""
+    """Returns the source and the values that descend from it, in the graph's order."""
     found = {source: None}
     for value in graph.values:
         if not found.keys().isdisjoint(graph.args[value[0]]):
@@ -55,7 +55,7 @@ def _made_from(graph: Graph, source: Value) -> list[Value]:
 
 
 def _bottlenecks(graph: Graph, values: list[Value]) -> list[Value]:
-    """Those of `values` that some prefix sends with no other of them."""
+    """Returns those of `values` that cross some cut alone."""
     last_use = {
         value: max((graph.position[user] for user in users if user != OUTPUT), default=0)
         for value, users in graph.consumers.items()
@@ -71,7 +71,7 @@ def _bottlenecks(graph: Graph, values: list[Value]) -> list[Value]:
 def _picture_shares(
     manifest: Manifest, graph: Graph, run: Run, leaves: Leaves, size: tuple[int, int], values: list[Value]
 ) -> dict[Value, float]:
-    """`values` are a picture and all that is made from it.
+    """Returns the share of a picture that each of `values` gives away. They are that picture and all that is made from it.
 
     Only bottlenecks and outputs are measured. Tensors that cross together may show more than each does alone,
     so they get the share of the bottleneck that they are all made from.

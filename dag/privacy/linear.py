@@ -22,7 +22,7 @@ _RAW, _MIXED, _ACTIVATED = range(3)
 
 
 class Stages(torch.overrides.TorchFunctionMode):
-    """While it is active, it follows how far each input has come: through weights, and then through an activation."""
+    """Records, while it is active, how far each input has come in each tensor: through weights, and then an activation."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -33,7 +33,7 @@ class Stages(torch.overrides.TorchFunctionMode):
             self._of[leaf] = {index: _RAW}
 
     def activated(self, tensors: Iterable[Any]) -> set[int]:
-        """The inputs that have passed an activation in all of these tensors that are made from them."""
+        """Returns the inputs that have passed an activation in all of these tensors that are made from them."""
         return {index for index, stages in self._stages(tensors).items() if min(stages) == _ACTIVATED}
 
     def _stages(self, tensors: Iterable[Any]) -> dict[int, list[int]]:

@@ -17,7 +17,7 @@ _SMALLEST_SIDE = 8
 
 
 def made_up_picture(seed: int, height: int, width: int) -> torch.Tensor:
-    """Overlapping discs and boxes of random colours and sizes, as (3, height, width) between 0 and 1."""
+    """Draws overlapping discs and boxes of random colours and sizes, as (3, height, width) between 0 and 1."""
     chance = random.Random(seed)
     image = Image.new("RGB", (width, height), tuple(chance.randbytes(3)))
     draw, (least, most) = ImageDraw.Draw(image), _RADII
@@ -30,7 +30,7 @@ def made_up_picture(seed: int, height: int, width: int) -> torch.Tensor:
 
 
 def textured_picture(seed: int, height: int, width: int) -> torch.Tensor:
-    """A made-up picture with a photo's muted colours, and with shading and grain at every scale."""
+    """Draws a made-up picture with a photo's muted colours, and with shading and grain at every scale."""
     shapes, generator = made_up_picture(seed, height, width), torch.Generator().manual_seed(seed)
     octaves = (torch.randn(1, 1, 2**octave, 2**octave, generator=generator) for octave in range(2, 8))
     shading = sum(functional.interpolate(one, (height, width), mode="bilinear")[0] for one in octaves)
@@ -38,7 +38,7 @@ def textured_picture(seed: int, height: int, width: int) -> torch.Tensor:
 
 
 def picture_size(leaf: torch.Tensor) -> tuple[int, int] | None:
-    """The height and width of an input that may hold pictures, going by its dtype and shape.
+    """Returns the height and width of an input that may hold pictures, going by its dtype and shape.
 
     Three axes are a sequence of vectors, unless one of them could be the colours or the last two are equal.
     """
@@ -54,7 +54,7 @@ def _has_channels_last(leaf: torch.Tensor) -> bool:
 
 
 def as_input(picture: torch.Tensor, leaf: torch.Tensor, preprocess: Preprocess | None) -> torch.Tensor:
-    """A tensor like `leaf` with the picture in every row and frame. With no `preprocess`, it takes `leaf`'s range."""
+    """Returns a tensor like `leaf` with the picture in every row and frame, normalised or else in `leaf`'s range."""
     is_last = _has_channels_last(leaf)
     if leaf.shape[-1 if is_last else -3] != 3:
         picture = picture.mean(0, keepdim=True)

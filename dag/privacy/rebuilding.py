@@ -32,7 +32,7 @@ def rebuilt_pictures(
     leaves, _ = activated_inputs(run, list(map(to_tensor, arrays)))
     sizes = {index: size for index, leaf in enumerate(leaves) if (size := picture_size(leaf))}
     if not sizes:
-        raise BadInput("The model takes no picture.")
+        raise BadInput("None of the model's inputs has the shape of a picture.")
     index, size = min(sizes.items())
     picture = as_picture(leaves[index], None if index else manifest.preprocess)
     if photo:

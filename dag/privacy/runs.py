@@ -48,6 +48,7 @@ def _holds_features(tensor: torch.Tensor) -> bool:
 
 
 def captured_run(bundle: Bundle) -> Run:
+    """Loads a bundle's layers, and returns a function that runs them one by one."""
     walker = WalkerBackend(bundle).walker(bundle.inputs, bundle.graph.outputs)
 
     def run(leaves: Leaves, watcher: Watcher) -> None:
@@ -64,7 +65,7 @@ def captured_run(bundle: Bundle) -> Run:
 
 
 def replayed_run(model: nn.Module, manifest: Manifest, graph: Graph) -> Run:
-    """A replayed model has one value for each cut, which stands for all that the cut sends."""
+    """Returns a function that runs a replayed model. It has one value for each cut, which stands for all that it sends."""
     replay, signature = manifest.replay, manifest.signature
     assert replay is not None
     cuts = {cut.call: (name, cut.blank) for name, cut in replay.cuts.items()}

@@ -24,7 +24,7 @@ _SAMPLES_PER_CHANNEL = 2  # with fewer, a poor decoder would make a value seem t
 
 
 def find_layouts(show: Show, size: tuple[int, int], values: Collection[Value]) -> dict[Value, Layout]:
-    """Found by altering two regions of a picture, which no turn or mirror maps onto themselves."""
+    """Finds each value's layout by altering two regions of a picture, which no turn or mirror maps onto themselves."""
     picture, (height, width) = made_up_picture(0, *size), size
     regions = torch.zeros(2, height, width)
     regions[0, : height // 3, width // 3 : 2 * width // 3] = 1

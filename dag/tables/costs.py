@@ -48,7 +48,7 @@ class _Side:
 
 
 def read_costs(dag: Path, costs: Path | None, device_costs: Path | None, server_costs: Path | None) -> Costs:
-    """From pytorchtool's cost table, which has both machines' times, or from a profile of each."""
+    """Reads the costs from pytorchtool's table, which has both machines' times, or from a profile of each."""
     if costs and not device_costs and not server_costs:
         nodes, sheet = read_dag(dag), Sheet(costs, _HEADERS)
         if sheet.has("time_ms") or sheet.has(_TIME):
@@ -112,6 +112,7 @@ def _values(plain: Graph, side: _Side) -> tuple[Graph, dict[Value, Payload]]:
 
 
 def _calibration_beside(dag: Path, fingerprint: str) -> Calibration | None:
+    """Returns the calibration in the DAG file's folder, if it is for the same weights as the tables."""
     found = Bundle(dag.parent).calibration() if fingerprint and (dag.parent / CALIBRATION).exists() else None
     return found if found and found.fingerprint == fingerprint else None
 
@@ -151,7 +152,7 @@ def _profile_side(sheet: Sheet, dag: DagFile) -> _Side:
 
 
 def _rows_by_node(sheet: Sheet, dag: DagFile, time: str) -> dict[str, Row]:
-    """A row for every node but a flatten. Notes, totals and layers that never ran may stand among them."""
+    """Finds each node's row, which only a flatten may lack. It skips notes, totals and layers that never ran."""
     nodes = [node for node in dag.predecessors if node != OUTPUT]
     if sheet.has("layer"):
         column = sheet.column("layer")
@@ -199,6 +200,7 @@ def _pytorchtool_side(sheet: Sheet, dag: DagFile, time: str) -> _Side:
 
 
 def _own_side(sheet: Sheet, dag: DagFile) -> _Side:
+    """Reads a table that cutline profile --csv wrote."""
     versioned = next((row for row in sheet.rows if sheet.text(row, "format_version")), None)
     if versioned and (version := sheet.number(versioned, "format_version")) > FORMAT_VERSION:
         raise BadInput(f"{sheet.path} has the newer table format {version:g}. Upgrade Cutline.")

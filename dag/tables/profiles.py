@@ -51,7 +51,7 @@ def _outputs_cell(bundle: Bundle, layer: str) -> str:
 
 
 def profile_csv(profile: Profile, bundle: Bundle) -> str:
-    """A row for `input` and one per layer. The codecs' speeds and a request's own cost stand on the row of `input`."""
+    """Returns a row for each layer, after one for `input` that also has the codecs' speeds and a request's own cost."""
     graph, offered = bundle.graph, bundle_costs(bundle, profile).offered
     measured = {one.name: one.model_dump(include=set(_TIMES), exclude_none=True) for one in profile.layers}
     measured[INPUT] = dict.fromkeys(_TIMES, 0)

@@ -23,7 +23,7 @@ _COST_ADVICE = "Give a CSV file from cutline profile --csv or from pytorchtool, 
 
 
 def as_cell(text: str) -> str:
-    """Escaped as in the DAG file, and in brackets where a spreadsheet would see a number, date or formula."""
+    """Escapes a name as the DAG file does, and brackets it where a spreadsheet would see a number, date or formula."""
     escaped = escape(text)
     return f"[{escaped}]" if _REINTERPRETED.fullmatch(escaped) else escaped
 
@@ -37,7 +37,7 @@ def _key(header: str) -> str:
 
 
 def _parse(text: str, point: str) -> float | None:
-    """`text` as a number whose decimal mark is `point`. The other mark may group thousands."""
+    """Reads `text` as a number whose decimal mark is `point`. The other mark may group thousands."""
     group = rf"[{',' if point == '.' else '.'}\s'\u2019]"
     whole = rf"(?:[1-9]\d{{0,2}}(?:{group}\d{{3}})+|\d*)"
     if re.fullmatch(rf"\+?(?=[{point}]?\d){whole}(?:[{point}]\d*)?(?:[eE][+-]?\d+)?", text):
@@ -92,15 +92,14 @@ class Sheet:
     def column(self, header: str) -> int:
         count = self._keys.count(_key(header))
         if count != 1:
-            raise BadInput(
-                f"{self.path} has {count or 'no'} columns headed {header!r}. It needs exactly one."
-            )
+            raise BadInput(f"{self.path} has {count or 'no'} columns headed {header!r}. Give it exactly one.")
         return self._columns[_key(header)]
 
     def text(self, row: Row, header: str) -> str:
         return "".join(row.cells[self.column(header) :][:1])
 
     def number(self, row: Row, header: str) -> float:
+        """Reads a cell with the table's decimal mark, and raises BadInput if it is no number or could be two."""
         text = self.text(row, header)
         readings = {_parse(text, point) for point in self._points}
         value = readings.pop()

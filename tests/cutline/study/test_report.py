@@ -18,6 +18,7 @@ from cutline.models.example import PHOTO
 from cutline.server_process import ServerProcess
 from dag.planning.costs import bundle_costs
 from tests import zoo
+from tests.dag.tables.test_tables import TABLE
 
 
 def saved(found, folder):
@@ -140,3 +141,13 @@ def test_a_file_that_cannot_be_written_is_refused_before_the_run(cli, command, f
 def test_a_bad_server_speedup_is_refused_at_once(study, times):
     with pytest.raises(cutline.CutlineError, match="server_speedup"):
         study("missing", server_speedup=times)
+
+
+def test_a_plan_from_cost_tables_has_a_report_too(tmp_path):
+    (tmp_path / "dag").write_text("input conv\nconv fc\nfc")
+    (tmp_path / "costs.csv").write_text(TABLE)
+    tables = {"dag": tmp_path / "dag", "costs": tmp_path / "costs.csv"}
+    page = saved(cutline.plan(**tables, bandwidth_mbps=8, rtt_ms=0), tmp_path)
+    assert "--bandwidth-mbps 8 --rtt-ms 0 " in page and "524.3 kB" in page and "hold no weights" in page
+    with pytest.raises(cutline.CutlineError, match="only one of the two"):
+        cutline.plan(**tables, cut="conv", cuts="all")
