@@ -81,6 +81,6 @@ def chosen(scores: np.ndarray, meaning: Meaning) -> np.ndarray:
     return np.arange(scores.shape[1]).reshape(-1, *[1] * (scores.ndim - 2)) == scores.argmax(1)[:, None]
 
 
-def ranked(row: np.ndarray, count: int | None = None) -> list[int]:
-    """Returns the indices of the largest values, from the largest down."""
-    return np.argsort(-row, kind="stable")[:count].tolist()
+def ranked(row: np.ndarray) -> list[int]:
+    """Returns the indices of the values, from the largest down."""
+    return np.argsort(-row, kind="stable").tolist()
