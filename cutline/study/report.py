@@ -57,7 +57,7 @@ def _image(data: bytes, kind: str, description: str) -> str:
 
 
 def _frame(frame: Frame) -> str:
-    shown, name = "<div>Its features match no places in the photo</div>", escape(frame.cut)
+    shown, name = "<div>No decoder could be fitted at this cut</div>", escape(frame.cut)
     if frame.picture:
         frame.picture.save(data := io.BytesIO(), "JPEG", quality=90)
         shown = _image(data.getvalue(), "jpeg", f"The photo as it is rebuilt from {frame.cut}")

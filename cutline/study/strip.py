@@ -33,7 +33,7 @@ class Frame(NamedTuple):
     """What one cut gives away."""
 
     cut: str
-    picture: Image | None  # None where the features cannot be matched to places in the photo
+    picture: Image | None  # None where the features have too few places, or match none in the photo
     score: float
     is_allowed: bool  # by keep_input
 
