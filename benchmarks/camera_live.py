@@ -8,6 +8,7 @@ A frame's age is counted from when its camera was due to make it.
 from __future__ import annotations
 
 import itertools
+import os
 import pickle
 import subprocess
 import sys
@@ -24,7 +25,8 @@ import av
 import numpy as np
 
 from benchmarks.cells import GRID_LINKS, application, slowed_bench
-from benchmarks.rig import GRID_MODELS, bundle_for, one_core_server, print_table, slowed, verdict
+from benchmarks.rig import GRID_MODELS, SERVER_CORE, bundle_for, one_core_server, print_table, slowed, verdict
+from cutline.server_process import ServerProcess
 from tests.clips import write_clip
 from tests.edge_client.rtsp import units_in
 
@@ -149,7 +151,9 @@ def faults(stack: ExitStack, server: Any, bundle: Path, files: list[Path]) -> li
     def strike() -> None:
         time.sleep(1)
         server.process.kill()
-        stack.enter_context(one_core_server(bundle, port=server.port))
+        # A child inherits this thread's core. `one_core_server` would fork the device, which would pause it.
+        os.sched_setaffinity(0, {SERVER_CORE})
+        stack.enter_context(ServerProcess(bundle, port=server.port))
         moments["back"] = time.time()
         time.sleep(_AFTER_FAULT_S)
         cameras[-1].kill()
