@@ -38,7 +38,7 @@ class Slot:
     ) -> None:
         """Takes the stream's lock and its events. `slow_down` tells the stream that the server had no room for a frame."""
         self.use, self.cancelled, self.slow_down = use, cancelled, slow_down
-        self._device, self._held, self._on_release = device, False, on_release
+        self._device, self._held, self.on_release = device, False, on_release
 
     def acquire(self) -> None:
         """Waits for the device, and raises if the stream has been closed meanwhile."""
@@ -51,7 +51,7 @@ class Slot:
         if self._device and self._held:
             self._held = False
             self._device.release()
-            self._on_release()
+            self.on_release()
 
 
 class Feed(Generic[Frame]):
@@ -74,7 +74,7 @@ class Feed(Generic[Frame]):
 
 
 class Stream(Generic[Frame, Answer]):
-    """Gives each feed's answers in order. A free place goes to the feed that has waited longest for one.
+    """Gives each feed's answers in order. A free place goes to the feed that has waited longest.
 
     Each feed has a thread that reads it, so one that blocks delays no other. A frame is in flight until its answer is
     handed over. The threads are daemons, since Python would wait for others at exit before it cancelled them.
@@ -148,6 +148,9 @@ class Stream(Generic[Frame, Answer]):
                 future.set_result(self._run(frame, slot))
             except BaseException as error:
                 future.set_exception(error)
+            slot.on_release = lambda: (
+                None
+            )  # the caller takes this answer before the next frame takes the processor
             slot.release()
             with self._changed:
                 self._done[future] = time.monotonic()
@@ -189,17 +192,18 @@ class Stream(Generic[Frame, Answer]):
             for reader in self._readers:
                 reader.start()
             while not self._closed.is_set():
+                asked_at = time.monotonic()
                 with self._changed:
                     if not (feed := self._next_feed()):
                         break
-                    future, now_s = feed.flying.popleft(), time.monotonic()
+                    future = feed.flying.popleft()
                     answer, done_at = future.result(), self._done.pop(future)
                     has_newer = feed.is_live and (feed.flying or feed.waiting)
                     # A feed that loses an answer keeps its turn and its next answer, or a slow caller could starve it.
-                    if is_stale := has_newer and done_at < min(now_s - _STALE_S, feed.skipped_at):
-                        self._feeds.remove(feed)
-                        self._feeds.insert(0, feed)
-                    feed.skipped_at = min(feed.skipped_at, now_s) if is_stale else math.inf
+                    is_stale = has_newer and done_at < min(asked_at - _STALE_S, feed.skipped_at)
+                    self._feeds.remove(feed)
+                    self._feeds.insert(0 if is_stale else len(self._feeds), feed)
+                    feed.skipped_at = min(feed.skipped_at, asked_at) if is_stale else math.inf
                     self._allowed += self._growth
                     self._launch()
                 if not is_stale:
