@@ -63,7 +63,8 @@ class Replica:
                 )
             elif error and not (is_busy or isinstance(error, REFUSALS + ABOUT_THE_INPUT)):
                 health.call_failed(error)
-                self.estimates.byte_ms.clear()
+                if isinstance(error, DeadlineExceeded):  # other failures say nothing of the bandwidth
+                    self.estimates.byte_ms.clear()
         if record.decoding:
             taken_ms, pixels = record.decoding
             guessed_ms = self.costs.device.decode_ms(pixels) * self.estimates.device.value

@@ -452,6 +452,16 @@ def test_cameras_on_a_slow_link_are_answered_soon_and_nearly_as_often_as_by_the_
     assert {one.result.codec for one in watched if not one.result.ran_locally} <= {"source"}
 
 
+def test_one_slow_probe_does_not_keep_the_device_from_a_server_that_is_back(connect):
+    world = connect(20)
+    world.calls(3)
+    world.scenario.failure = failing(Unavailable("Gone."), "call")
+    assert world.call().fallback
+    world.session.probes.append(Trip(0, 4500, 0, 150, 0, 0))  # a busy device was late to read its reply
+    world.controller.catch_up()
+    assert world.controller.routes["call"][0].plan.first.cut == "input"
+
+
 def test_live_frames_do_not_queue_for_a_device_that_has_lost_its_server(connect):
     world = connect(1.1, **LIVE)
     world.watch(SCENES["four that it carries"], 5)
