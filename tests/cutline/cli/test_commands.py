@@ -47,6 +47,7 @@ def test_one_bad_file_does_not_lose_the_others(cli, tiny, tiny_at, tmp_path):
     assert result.returncode == 1
     assert [name in result.stderr for name in ("b.jpg", "c.npy", "Traceback")] == [True, True, False]
     assert photo.keys() == {
+        "source",
         "file",
         "top",
         "cut",
