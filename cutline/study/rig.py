@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -86,12 +87,19 @@ class Bench(Predictor):
         return replace(self.predict(case), cut=AUTO, first=first, chosen=False, **figures)
 
     def _timed(self, split: Split, arguments: Arguments) -> Result:
-        """Runs a call, and scales each machine's stages to stand for the machine that was asked about."""
+        """Runs a call, and scales each machine's stages to stand for the machine that was asked about.
+
+        A call counts its HTTP library's work as part of the round trip. That work is the device's, so it moves to `encode`.
+        """
+        started_s = time.thread_time()
         result, slowdown = split.run(*arguments[0], **arguments[1]), self.what_if.slowdown
+        worked_ms, stages = (time.thread_time() - started_s) * 1000, dict(result.timings)
+        http_ms = min(max(worked_ms - stages["device"] - stages["encode"], 0), stages["round_trip"])
+        stages |= {"encode": stages["encode"] + http_ms, "round_trip": stages["round_trip"] - http_ms}
         factors = {"device": slowdown, "encode": slowdown, "server": 1 / self.what_if.server_speedup}
-        scaled = {stage: result.timings[stage] * factor for stage, factor in factors.items()}
-        total = result.timings["total"] + sum(ms - result.timings[stage] for stage, ms in scaled.items())
-        return replace(result, output=None, timings=result.timings | scaled | {"total": total})
+        scaled = {stage: stages[stage] * factor for stage, factor in factors.items()}
+        total = stages["total"] + sum(ms - stages[stage] for stage, ms in scaled.items())
+        return replace(result, output=None, timings=stages | scaled | {"total": total})
 
     def _figures(self, run: Callable[[Arguments], Result], repeats: int, drafts: bool) -> dict[str, Any]:
         """Runs the calls, and returns a row's measured fields. A median would hide redos, so `drafts` get means."""
