@@ -1,4 +1,4 @@
-"""Split inference for PyTorch. These names are the whole public Python surface, which docs/api.md describes."""
+"""Split inference for PyTorch. These names are the whole public Python surface, which docs/reference/api.md describes."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -98,7 +98,7 @@ def connect(
 
     Given several addresses, it uses the fastest of those that answer.
     With `model`, the head runs on that object through hooks; without, its layers are fetched and cached.
-    docs/client.md describes the options.
+    docs/reference/client.md describes the options.
     """
     options = {key: value for key, value in locals().items() if key not in ("url", "name", "model")}
     from edge_client.api import open_split

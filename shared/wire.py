@@ -1,4 +1,4 @@
-"""The msgpack messages of `POST /models/{name}/infer`. docs/formats.md specifies them."""
+"""The msgpack messages of `POST /models/{name}/infer`. docs/reference/formats.md specifies them."""
 
 from __future__ import annotations
 

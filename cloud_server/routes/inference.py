@@ -27,7 +27,7 @@ _INFER_PATH = re.compile(r"/models/([^/]+)/infer")
 )
 @for_devices
 async def infer(name: str, http: Request) -> Response:
-    """Finishes a model from the tensors at a cut. docs/formats.md specifies both bodies."""
+    """Finishes a model from the tensors at a cut. docs/reference/formats.md specifies both bodies."""
     with Exchange(name, http) as exchange:
         request = wire.unpack(wire.Request, await exchange.receive())
         if wire.CHECKSUM not in http.headers:

@@ -87,5 +87,5 @@ def _show_slow_device(url: str) -> None:
         show.table(("link", "best plan", "ms", "all on the device", "all on the server"), rows, left=2)
     )
     show.out.print(
-        "cutline bench MODEL --slowdown N measures this for your own model. docs/two-machines.md sets up a real pair."
+        "cutline bench MODEL --slowdown N measures this for your own model. docs/guides/two-machines.md sets up a real pair."
     )

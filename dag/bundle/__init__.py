@@ -1,1 +1,1 @@
-"""The folder that `prepare` writes. docs/formats.md specifies it."""
+"""The folder that `prepare` writes. docs/reference/formats.md specifies it."""

@@ -1,6 +1,6 @@
 """The files of every bundle that this device has fetched, each kept once under its SHA-256.
 
-docs/formats.md specifies the folders. Those of version 1, which hold a whole bundle each, are read where they are.
+docs/reference/formats.md specifies the folders. Those of version 1, which hold a whole bundle each, are read where they are.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Turns arrays into records that msgpack can hold, and back. docs/formats.md specifies the bytes."""
+"""Turns arrays into records that msgpack can hold, and back. docs/reference/formats.md specifies the bytes."""
 
 from shared.codecs.catalogue import (
     CODECS,

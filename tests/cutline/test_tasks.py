@@ -44,7 +44,7 @@ def example(cli, tmp_path, monkeypatch, fresh_home):
     def run(title, repo, parts, **scope):
         for part in parts:
             part.save_pretrained("small")
-        text = section("tasks.md", title).replace(repo, "small")
+        text = section("reference/tasks.md", title).replace(repo, "small")
         lines = "".join(blocks("sh", text)).splitlines()
         prepare, serve, *others = (shlex.split(line, comments=True)[1:] for line in lines)
         assert (prepared := cli(*prepare)).returncode == 0, prepared.stderr

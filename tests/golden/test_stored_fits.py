@@ -36,7 +36,7 @@ def bits_of(data):
 
 
 def test_the_manual_is_enough_to_read_it():
-    """It follows docs/formats.md, and uses none of the codec's code."""
+    """It follows docs/reference/formats.md, and uses none of the codec's code."""
     key, *frames, plain = RECORD["data"]
     (exponents, grades, unary), stored = map(zstandard.decompress, frames), dict(np.load(FOLDER / "decoder"))
     assert key == stored["key"].tobytes()
