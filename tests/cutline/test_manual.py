@@ -103,8 +103,8 @@ def test_cameras(reader):
     config = transformers.DetrConfig(backbone_config=backbone, id2label={0: "person", 1: "dog"}, **sizes)
     for part in (transformers.DetrForObjectDetection(config), transformers.DetrImageProcessor()):
         part.save_pretrained("small")
-    reader.follow(guide("cameras"))
-    stored, inferred = Path("people.jsonl").read_text().splitlines(), reader.printed[-2].splitlines()
+    reader.follow(guide("cameras").partition("## Count people")[0])  # test_examples.py runs that one
+    stored, inferred = Path("people.jsonl").read_text().splitlines(), reader.printed[-1].splitlines()
     assert {json.loads(line)["source"] for line in stored} == {"door", "till"}
     assert {json.loads(line)["source"] for line in inferred} == {"door.mp4", "till.mp4"}
 
@@ -132,7 +132,7 @@ def test_fleet(reader):
 def test_bottleneck(reader, monkeypatch):
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained: small_model())
     reader.follow(guide("bottleneck"))
-    assert all(re.search(r"0\.encoder +q4", printed) for printed in reader.printed[-2:])
+    assert [printed for printed in reader.printed if not re.search(r"0\.encoder +q4", printed)] == []
 
 
 def test_the_clients_examples_run(server, reader):
