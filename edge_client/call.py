@@ -33,7 +33,7 @@ from edge_client.jobs import give_way
 from edge_client.network.remote import MAX_REPLY_BYTES
 from edge_client.result import Result, result_of
 from edge_client.runners.base import Head, Reply
-from edge_client.stream import Slot
+from edge_client.stream import Slot, Superseded
 from shared import codecs, wire
 from shared.errors import BadMessage, CutlineError, TooLarge, Unavailable
 
@@ -86,6 +86,10 @@ def _run_pass(exchange: Exchange, given: Input, decision: Decision, record: Reco
                 raise Elsewhere
             if not decision.can_finish or exchange.is_background or isinstance(error, REFUSALS + OWN_FAULTS):
                 raise error
+            if (
+                exchange.slot.is_superseded()
+            ):  # the device would fall behind on all the frames that were in flight
+                raise Superseded
         exchange.slot.acquire()
         return head.finish_locally()
 

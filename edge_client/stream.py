@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import queue
 import threading
@@ -10,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from edge_client.adapt.records import Use
@@ -25,6 +27,10 @@ Frame = TypeVar("Frame")
 Answer = TypeVar("Answer")
 
 
+class Superseded(Exception):
+    """A live frame's request failed, and a newer frame of its feed is run in its place."""
+
+
 class Slot:
     """One call's hold on the device, which computes for one frame of a stream at a time. A lone call needs none."""
 
@@ -35,10 +41,12 @@ class Slot:
         cancelled: threading.Event = _NEVER,
         slow_down: Callable[[], None] | None = None,
         on_release: Callable[[], None] = lambda: None,
+        is_superseded: Callable[[], bool] = lambda: False,
     ) -> None:
         """Takes the stream's lock and its events. `slow_down` tells the stream that the server had no room for a frame."""
         self.use, self.cancelled, self.slow_down = use, cancelled, slow_down
         self._device, self._held, self.on_release = device, False, on_release
+        self.is_superseded = is_superseded
 
     def acquire(self) -> None:
         """Waits for the device, and raises if the stream has been closed meanwhile."""
@@ -66,6 +74,15 @@ class Feed(Generic[Frame]):
         self.waiting, self.flying = list[Frame](), deque[Future[Any]]()  # at most one frame waits
         self.error: BaseException | None = None
         self.skipped_at = math.inf  # when it first lost an answer as stale, since one was last handed over
+        self.turn = self.answered_turn = -1  # the stream's count when it was last served, and last answered
+
+    def may_skip(self, since: float) -> bool:
+        """Whether a frame of this age may give way to a newer one. After a loss the next is kept, so no feed starves."""
+        return self.is_live and since < self.skipped_at
+
+    def supersedes(self, failed: Future[Any], started_at: float) -> bool:
+        """Whether there is a newer frame, which may be answered in place of one whose request has failed."""
+        return self.may_skip(started_at) and (bool(self.waiting) or self.flying[-1] is not failed)
 
     def __iter__(self) -> Iterator[Frame]:
         """Hands the frames over, so that a camera closes with its reader and not at a later garbage collection."""
@@ -88,10 +105,10 @@ class Stream(Generic[Frame, Answer]):
     ) -> None:
         """Takes a `window` that gives the most frames that all the feeds together may have in flight."""
         self._run, self._window = run, window
-        self._feeds = list(feeds)  # in the order of their turns
+        self._feeds, self._turns = feeds, itertools.count()
         self._changed = threading.Condition()
         self._device, self._in_order, self._closed = threading.Lock(), threading.Lock(), threading.Event()
-        self._jobs: queue.SimpleQueue[tuple[Frame, Use, Future[Answer]] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Frame, Slot, Future[Answer]] | None] = queue.SimpleQueue()
         self._done: dict[Future[Answer], float] = {}  # when each answer that is still in flight was ready
         self._workers: list[threading.Thread] = []
         self._allowed, self._growth = float(_FIRST_WINDOW), 1.0
@@ -123,11 +140,15 @@ class Stream(Generic[Frame, Answer]):
     def _launch(self) -> None:
         """Gives the free places to waiting frames, and wakes every thread that waits for a change."""
         with self._changed:
-            while (feed := next((one for one in self._feeds if one.waiting), None)) and self._has_room():
-                feed.flying.append(Future())
-                self._jobs.put((feed.waiting.pop(), self._use, feed.flying[-1]))
-                self._feeds.remove(feed)
-                self._feeds.append(feed)
+            while (waiting := [one for one in self._feeds if one.waiting]) and self._has_room():
+                feed = min(waiting, key=lambda one: one.turn)
+                feed.flying.append(future := Future[Answer]())
+                is_superseded = partial(feed.supersedes, future, time.monotonic())
+                slot = Slot(
+                    self._use, self._device, self._closed, self._slow_down, self._launch, is_superseded
+                )
+                feed.turn = next(self._turns)
+                self._jobs.put((feed.waiting.pop(), slot, future))
                 if len(self._workers) < self._in_flight:
                     worker = threading.Thread(target=self._work, name="cutline-frame", daemon=True)
                     self._workers.append(worker)
@@ -139,8 +160,7 @@ class Stream(Generic[Frame, Answer]):
             with self._in_order:  # a video's packets are sent once only if its frames start in order
                 if (job := self._jobs.get()) is None:
                     return
-                frame, use, future = job
-                slot = Slot(use, self._device, self._closed, self._slow_down, self._launch)
+                frame, slot, future = job
                 with suppress(Unavailable):
                     slot.acquire()  # first, since a frame's plan depends on what the server has in hand by then
             try:
@@ -148,9 +168,8 @@ class Stream(Generic[Frame, Answer]):
                 future.set_result(self._run(frame, slot))
             except BaseException as error:
                 future.set_exception(error)
-            slot.on_release = lambda: (
-                None
-            )  # the caller takes this answer before the next frame takes the processor
+            # The caller takes this answer before the next frame takes the processor.
+            slot.on_release = lambda: None
             slot.release()
             with self._changed:
                 self._done[future] = time.monotonic()
@@ -197,13 +216,16 @@ class Stream(Generic[Frame, Answer]):
                     if not (feed := self._next_feed()):
                         break
                     future = feed.flying.popleft()
-                    answer, done_at = future.result(), self._done.pop(future)
-                    has_newer = feed.is_live and (feed.flying or feed.waiting)
-                    # A feed that loses an answer keeps its turn and its next answer, or a slow caller could starve it.
-                    is_stale = has_newer and done_at < min(asked_at - _STALE_S, feed.skipped_at)
-                    self._feeds.remove(feed)
-                    self._feeds.insert(0 if is_stale else len(self._feeds), feed)
-                    feed.skipped_at = min(feed.skipped_at, asked_at) if is_stale else math.inf
+                    done_at, has_newer = self._done.pop(future), feed.flying or feed.waiting
+                    is_stale = isinstance(future.exception(), Superseded)
+                    if not is_stale:
+                        answer = future.result()
+                        is_stale = (
+                            bool(has_newer) and done_at < asked_at - _STALE_S and feed.may_skip(done_at)
+                        )
+                    # A feed that loses an answer gets its turn back.
+                    feed.turn = feed.answered_turn = feed.answered_turn if is_stale else next(self._turns)
+                    feed.skipped_at = min(feed.skipped_at, time.monotonic()) if is_stale else math.inf
                     self._allowed += self._growth
                     self._launch()
                 if not is_stale:

@@ -28,7 +28,7 @@ SMALL = {
     r"timm:[\w.]+": "model.py:tiny_model --size 32",
     r"facebook/detr-resnet-50 --size 320": "small --size 32",
     r"rtsp://(\w+).local/stream": r"\1.mp4",
-    r"--after layer3": "--after 0 --channels 3 --steps 50",
+    r"--after layer3": "--after 0 --channels 8 --steps 50",
     r"layer3.encoder": "0.encoder",
 }
 needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="the example uses curl")
@@ -132,7 +132,8 @@ def test_fleet(reader):
 def test_bottleneck(reader, monkeypatch):
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained: small_model())
     reader.follow(guide("bottleneck"))
-    assert [printed for printed in reader.printed if not re.search(r"0\.encoder +q4", printed)] == []
+    compared, evaluated = reader.printed
+    assert re.search(r"bottleneck +0.encoder +q4", compared) and re.search(r"0.encoder +q4", evaluated)
 
 
 def test_the_clients_examples_run(server, reader):

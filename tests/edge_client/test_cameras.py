@@ -16,10 +16,11 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 import cutline
+from benchmarks.faults import FaultyLink
 from cutline.models.example import PHOTO
 from dag.bundle.manifest import Meaning
 from edge_client.media.wanted import Wanted
-from edge_client.stream import Feed, Stream
+from edge_client.stream import Feed, Stream, Superseded
 from tests import zoo
 from tests.clips import pictures, scene, write_clip
 from tests.edge_client.rtsp import camera_of_units, units_in
@@ -172,6 +173,34 @@ def test_a_slow_caller_starves_no_feed(monkeypatch):
             counts[name] += 1
             time.sleep(0.04)
     assert min(counts[name] for name in "abcd") >= 3
+
+
+def test_feeds_whose_every_request_fails_still_get_answers():
+    def run(frame, slot):
+        slot.release()
+        time.sleep(0.01)
+        if slot.is_superseded():
+            skipped.append(frame)
+            raise Superseded
+        return frame[0]
+
+    feeds, skipped = [Feed(endless(name, 0.001), is_live=True) for name in "abcd"], []
+    with closing(Stream(feeds, run, lambda _: 6).answers()) as answers:
+        assert set(itertools.islice(answers, 40)) == set("abcd") and skipped
+
+
+def test_a_live_frame_that_the_link_lost_gives_way_to_a_newer_one(server):
+    frames = (zoo.image(index) for _, index in endless("a", 0.005))
+    with (
+        FaultyLink(server.port) as link,
+        cutline.connect(link.url, "tiny", cut="block", codec="raw", deadline_ms=1000) as split,
+        closing(split.stream(frames, latest=True, results=True)) as results,
+    ):
+        next(one for one in results if not one.ran_locally)
+        link.mode = "black_hole"
+        first = next(one for one in results if one.ran_locally)
+    assert first.fallback and not first.bytes_sent
+    zoo.assert_same(first.output, zoo.tiny_model()(zoo.image(first.index)))
 
 
 def test_a_classifier_ranks_only_the_wanted_classes_with_their_own_scores(split):
