@@ -140,12 +140,14 @@ def _refuse_unwritable(path: Path) -> None:
 
 
 def _finish(found: Answer, files: dict[str, Path], as_json: object) -> None:
-    """Prints the JSON if there is any, or else the verdict and the tables, and then writes the files."""
-    if as_json:
-        show.print_json(as_json)
-    else:
-        show.verdict_first(found)
-        show.blocks(*["", *found.summary] * (len(found) > _SCREEN_ROWS), style="bold")
-    for kind, path in files.items():
-        found.save(path, kind)
-        show.err.print(show.plain(f"Wrote {path}."))
+    """Prints the JSON if there is any, or else the verdict and the tables. It writes the files even if printing fails."""
+    try:
+        if as_json:
+            show.print_json(as_json)
+        else:
+            show.verdict_first(found)
+            show.blocks(*["", *found.summary] * (len(found) > _SCREEN_ROWS), style="bold")
+    finally:
+        for kind, path in files.items():
+            found.save(path, kind)
+            show.err.print(show.plain(f"Wrote {path}."))

@@ -111,7 +111,7 @@ def test_cameras(reader):
 
 def test_drafts(reader):
     reader.follow(guide("drafts"))
-    assert Path("bundles/resnet18/calibration.json").exists() and len(reader.printed[-1].splitlines()) == 3
+    assert Path("bundles/resnet18/calibration.json").exists() and reader.names["prediction"].top
 
 
 def test_privacy(reader):

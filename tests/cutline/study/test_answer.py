@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from cutline.cli import show
+from cutline.cli.study import _finish
 from cutline.study.answer import Answer
 from cutline.study.links import Scenario, scenarios_for
 from cutline.study.plot import link_panel
@@ -222,3 +223,13 @@ def test_a_users_names_stay_text(tmp_path):
     assert not any(
         cell.startswith(("=", "@")) for line in csv.reader((tmp_path / "a.csv").open()) for cell in line
     )
+
+
+def test_the_files_are_written_even_if_the_reader_of_the_output_has_gone(tmp_path, monkeypatch):
+    def closed_pipe(found):
+        raise BrokenPipeError
+
+    monkeypatch.setattr("cutline.cli.show.verdict_first", closed_pipe)
+    with pytest.raises(BrokenPipeError):
+        _finish(study(DRAFTS), {"csv": tmp_path / "rows.csv"}, None)
+    assert (tmp_path / "rows.csv").read_text().startswith("link,cut,")
