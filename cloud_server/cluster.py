@@ -1,4 +1,4 @@
-"""What the routes ask of all of a server's processes. Here that is one, and `cutline.ray_serve` has several."""
+"""Runs a route's operation in all of a server's processes. This version has one, and `cutline.ray_serve` has several."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Value = TypeVar("Value")
 
 
 class Cluster:
-    """A server of one process, whose `State` it is given."""
+    """Runs operations on the `State` and the `Fleet` of a server that has only one process."""
 
     def __init__(self, state: Any) -> None:
         self._state, self._fleet = state, Fleet(tokens_path())

@@ -1,4 +1,4 @@
-"""One request's way through the limits, the queue and the metrics, whichever route it came by."""
+"""Takes one inference request through the limits, the queue and the metrics, whichever route it came by."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What every request passes: an id, the access check, the wire version, a size limit, checksums, one form of error."""
+"""The middleware that gives each request an id, checks its token, version, size and checksum, and formats its error."""
 
 from __future__ import annotations
 
@@ -144,7 +144,7 @@ class Guard:
             return message
 
         async def send_with_headers(message: Message) -> None:
-            """Holds the head back to add the body's checksum. A download comes in parts, and has its SHA-256 instead."""
+            """Adds the request's id, the wire version and, unless the body comes in parts, its checksum to a reply."""
             nonlocal replying, head
             if message["type"] == "http.response.start":
                 head = message

@@ -1,4 +1,4 @@
-"""Running requests for one tail: compute together where that is allowed, redo close rows, encode."""
+"""Runs queued requests for one cut as a batch, redoes a draft's unsure rows, and encodes the replies."""
 
 from __future__ import annotations
 

@@ -88,7 +88,7 @@ class EngineCache:
         return [key for key in keys if key not in self._tails]
 
     def grew(self, tails: Collection[Any], grown_bytes: int) -> None:
-        """Counts the memory that a large run left in these tails. They are evicted last, and only if they grew much."""
+        """Counts the memory that a large run left in these tails, and evicts other tails first to stay in the budget."""
         with self._lock:
             grown = [key for key, entry in self._tails.items() if entry.tail in tails]
             for key in grown:

@@ -127,7 +127,7 @@ class FairQueue:
         return [job for turn in turns for job in turn if job and first.batches_with(job)]
 
     def charge(self, jobs: list[Job], each_ms: float) -> None:
-        """Adds each job's time to its sender's, and makes a sender that overflows the queue rest."""
+        """Adds each job's time to its sender's total, and pauses a sender that keeps overflowing the queue."""
         now = time.monotonic()
         for job in jobs:
             self._used_ms[job.sender] = self._used_ms.get(job.sender, self._now_ms) + each_ms

@@ -1,4 +1,4 @@
-"""Decoding the photos and videos that clients send. What is kept of a video is only a cache."""
+"""Decodes the photos and videos that clients send. A video's decoder may be dropped, and its device then resends."""
 
 from __future__ import annotations
 

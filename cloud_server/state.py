@@ -186,7 +186,7 @@ class State:
 
     @contextmanager
     def _making_room(self) -> Iterator[None]:
-        """Lets go of each old version whose last engine the block evicts, or it and the new one would evict each other."""
+        """Drops each old version whose last engine the block evicts, so that two versions do not evict each other."""
         before = self.engines.holders()
         yield
         evicted = before - self.engines.holders()

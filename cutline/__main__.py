@@ -1,3 +1,5 @@
+"""Runs the `cutline` command as `python -m cutline`."""
+
 from cutline.cli import main
 
 main()

@@ -112,7 +112,7 @@ def calibrate(
     device: str = "auto",
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Calibrated:
-    """Measure the drafts on typical inputs, and store the result in the bundle, so that `min_agreement` can use them.
+    """Measures drafts on typical inputs, and stores the result in the bundle, so that `min_agreement` can use them.
 
     `samples` is a folder, files, tensors, a stacked array or a DataLoader. Each row of a batch is one sample.
     `codecs` are tried besides the usual ones.

@@ -1,4 +1,4 @@
-"""What makes Ray Serve's replicas one server: an actor that holds what they share, and each replica's way to it."""
+"""Makes Ray Serve's replicas act as one server, through an actor that holds their bundles, tokens and devices."""
 
 from __future__ import annotations
 
@@ -115,7 +115,7 @@ class Hub:
 
 
 class RayCluster(Cluster):
-    """A replica's way to the hub and to the other replicas."""
+    """The `Cluster` of a replica, which calls the hub actor and the other replicas."""
 
     def __init__(self, hub: Any, state: State) -> None:
         self._hub = hub

@@ -1,4 +1,4 @@
-"""`cutline serve` as a child process, which does not outlive its parent."""
+"""Runs `cutline serve` as a child process, which does not outlive its parent."""
 
 from __future__ import annotations
 

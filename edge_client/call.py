@@ -1,4 +1,4 @@
-"""One call, from its input to its result: a pass, the check, and perhaps a second pass."""
+"""Runs one call from its input to its result: a first pass, a draft's check, and perhaps a second pass."""
 
 from __future__ import annotations
 
@@ -146,7 +146,7 @@ def _check(exchange: Exchange, given: Input, output: Any, record: Record) -> tup
 
 
 def _watch(alarm: Alarm, place: int | None, given: Input, output: Any, record: Record) -> None:
-    """Tells the alarm of the input, and of the class scores if the output has them at this `place`."""
+    """Gives the alarm the input's traits, and those of the class scores if the output has them at `place`."""
     traits = given.traits(record.attempts[0].reply)
     if place is not None:
         scores = flatten(output, arrays=True)[0][place]

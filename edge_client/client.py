@@ -82,7 +82,7 @@ class Client:
         controller.replace(old, versions.replica)
 
     def take_up_versions(self) -> None:
-        """Opens each fetched version that only a call may open. Other calls carry on, if there is memory for both."""
+        """Switches to each downloaded version that must be opened within a call. Under a memory limit, other calls wait."""
         for versions in (one for one in self.versions if one.found and one.needs_call):
             if self._swapping.acquire(blocking=versions.options.goal.max_memory_mb is not None):
                 try:

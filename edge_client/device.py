@@ -68,7 +68,7 @@ def _own_runner(bundle: Bundle, model: nn.Module) -> HookRunner:
 
 
 def _timed_head(bundle: Bundle, options: ClientOptions) -> Cut:
-    """The layers that engines are timed on, which the device downloads anyway. A memory limit leaves no room to try."""
+    """Returns the cut up to which `auto` times the engines. Under a memory limit that is `input`, so none is timed."""
     placement, goal, connection = options
     if goal.max_memory_mb is not None:
         return bundle.cut(INPUT)
@@ -165,7 +165,7 @@ class Device(LocalDevice):
         options: ClientOptions,
         others: Sequence[Device] = (),
     ) -> None:
-        """Shares the engines of any of the `others`, on other servers, that has the same version."""
+        """Sets the device up. It shares the engines of any of the `others` that has the same version of the model."""
         same = (one for one in others if _revision(one.bundle.served) == _revision(bundle.served))
         twin, name = next(same, None), bundle.served.token_name
         super().__init__(bundle, model, options, twin.runner if twin else None)
@@ -241,7 +241,7 @@ class Device(LocalDevice):
         )
 
     def costs_for(self, profile: Profile, inputs: Sequence[Arguments]) -> tuple[Costs, float]:
-        """The costs of calls like these, and their mean size over the example's."""
+        """Returns the costs for these inputs, and their mean size as a multiple of the example's."""
         calls, costs = list(map(self.runner.bind, inputs)), self.costs(profile)
         payloads = input_payloads(costs, self.bundle, [list(map(to_array, call.leaves)) for call in calls])
         return costs.with_payloads(payloads), sum(call.size.factor for call in calls) / len(calls)

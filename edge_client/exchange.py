@@ -1,4 +1,4 @@
-"""One pass's request to the server, within its deadline and with its retries."""
+"""Sends one pass's request to the server, within its deadline and with its retries."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ class Exchange(NamedTuple):
 
 
 def _send(remote: Remote, body: bytes, deadline: Deadline) -> tuple[wire.Reply, Trip]:
-    """Sends a request, and once more if it is refused, since no checksum covers its method, address or token."""
+    """Sends a request, and repeats it once if it is refused, since its method, address or token may have been damaged."""
     try:
         return remote.infer(body, deadline)
     except (Unavailable, TooLarge, *ABOUT_THE_INPUT):

@@ -1,4 +1,4 @@
-"""A call's input, as a pass uses it: something that runs up to a cut, and then becomes a message."""
+"""Defines a call's input, which can be run up to a cut and then sent to the server."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Input:
         self.runner, self.call = runner, call
 
     def head(self, decision: Decision) -> AbstractContextManager[Head]:
-        """The device's part of the decision's first pass."""
+        """Runs the device's part of the decision's first pass."""
         return self.runner.run(decision.plan, self.call, decision.can_finish)
 
     def send(self, head: Head, decision: Decision, ask: Ask) -> wire.Reply:
@@ -52,17 +52,17 @@ class Input:
             return send_as(repeat(first.codec.fallback))
 
     def redo(self, rows: Rows) -> Input:
-        """The input of a surer pass over these rows."""
+        """Returns the input that holds only these rows, for a redo."""
         return Input(self.runner, self.runner.rows_of(self.call, rows))
 
     def again(self) -> Input:
-        """The input of a further pass, which may run after the caller has gone on to reuse its arrays."""
+        """Returns a copy for a further pass, which may run after the caller has reused its arrays."""
         return Input(
             self.runner, self.call._replace(leaves=list(map(copied, self.call.leaves)), is_redo=True)
         )
 
     def traits(self, reply: wire.Reply | None) -> list[float]:
-        """A few numbers that move when the kind of input does."""
+        """Returns a few statistics of the input, such as its contrast, which show when the kind of input changes."""
         return input_traits(self.call.leaves)
 
     def describe(self, record: Record, takes_sample: Callable[[], bool]) -> None:

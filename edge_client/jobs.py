@@ -48,7 +48,7 @@ class Jobs:
                 self._bell.get_nowait()
 
     def start(self, name: str, work: Callable[[], object]) -> bool:
-        """Returns False, and drops the work, if a job of that name is under way."""
+        """Starts `work` on a thread, unless a job of that name is under way. Returns whether it started."""
         if name in self._running or self.stopped.is_set():
             return False
         thread = threading.Thread(target=self._run, args=(name, work), name=THREAD_NAME, daemon=True)

@@ -58,7 +58,7 @@ class Session:
         return pinned.name if pinned and pinned.key == key else key
 
     def probe(self, size_bytes: int, rtt_ms: float) -> None:
-        """Times a body of this size. If the body is not taken in time, its trip says that the link is at least so slow."""
+        """Measures the link by uploading this many bytes. An upload that times out still shows that the link is slow."""
         started, seconds = time.perf_counter(), PROBE_S if self.setup.can_finish else NO_FALLBACK.slack_s
         try:
             self.probes.append(self.remote.probe(size_bytes, within(seconds + 2 * rtt_ms / 1000)))
@@ -71,13 +71,13 @@ class Session:
             self.probes.append(Trip(started, size_bytes, 0, (time.perf_counter() - started) * 1000, 0, 0))
 
     def ping(self) -> None:
-        """Tells the requests under way whether the server can still be heard."""
+        """Pings the server, so that the requests under way can tell a busy link from a dead one."""
         with suppress(CutlineError):
             self.remote.probe(0, within(PROBE_S))
             self.traffic.heard_at = time.perf_counter()
 
     def look(self, size_bytes: int, rtt_ms: float, plans: Iterable[Plan]) -> None:
-        """Probes the link. A server that was lost is back once it has the engines of `plans`, and not when it answers."""
+        """Probes the link. A lost server counts as back only once it has loaded the engines of `plans`."""
         was_lost = self.health.outage
         try:
             for one in sorted({0, size_bytes}):  # a ping tells a dead link from a slow one

@@ -32,7 +32,7 @@ class Superseded(Exception):
 
 
 class Slot:
-    """One call's hold on the device, which computes for one frame of a stream at a time. A lone call needs none."""
+    """One call's turn on the device, which computes one frame of a stream at a time. A lone call never waits for it."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class Feed(Generic[Frame]):
         return self.may_skip(started_at) and (bool(self.waiting) or self.flying[-1] is not failed)
 
     def __iter__(self) -> Iterator[Frame]:
-        """Hands the frames over, so that a camera closes with its reader and not at a later garbage collection."""
+        """Returns the frames' iterator and keeps no reference to it, so that a camera closes when its reader ends."""
         frames, self._frames = self._frames, ()
         return iter(frames)
 
@@ -103,7 +103,7 @@ class Stream(Generic[Frame, Answer]):
         run: Callable[[Frame, Slot], Answer],
         window: Callable[[Use], int],
     ) -> None:
-        """Takes a `window` that gives the most frames that all the feeds together may have in flight."""
+        """Sets up the feeds' readers. `window` gives the most frames that all the feeds together may have in flight."""
         self._run, self._window = run, window
         self._feeds, self._turns = feeds, itertools.count()
         self._changed = threading.Condition()

@@ -149,7 +149,7 @@ class Versions:
             self._reporting.release()
 
     def _hear(self, served: ModelVersions, version: str) -> None:
-        """Acts on the server's reply to a report that this device runs `version`."""
+        """Acts on the server's reply to a report: it starts following a new version, or notes that `version` has gone."""
         name = self.remote.name
         self.remote.follows = self._follows and self._revision(served) != self._declined
         if self._follows and self._is_new(served):
@@ -217,7 +217,7 @@ class Versions:
 
     @property
     def needs_call(self) -> bool:
-        """Whether only a call may open the bundle that was found.
+        """Whether the newly found bundle must be opened within a call, and not in the background.
 
         The user's model and MPS must stay on the caller's thread, and under a memory limit two versions would not fit.
         """

@@ -25,7 +25,7 @@ PassKey = tuple[str, str, Precisions]  # a cut and a codec, and the precisions
 
 
 class Threshold(NamedTuple):
-    """The effect of redoing the rows whose best two scores are closer than `margin`. A miss is a kept, wrong row."""
+    """The effect of redoing the rows whose best two scores are closer than `margin`. A miss is a wrong row not redone."""
 
     margin: float
     redo_share: float

@@ -84,7 +84,7 @@ class LayerFailed(CutlineError):
 
 
 class Unusual(LayerFailed):
-    """The values are ones for which only the walker gives torch's answer, or its error."""
+    """An engine met values, such as a NaN, that it treats differently from torch. The walker must run them."""
 
     why = "a NaN, an infinity or a negative index reaches an operator that the engine computes differently"
 

@@ -1,4 +1,4 @@
-"""The one reader of text files that people write."""
+"""Reads the text files that people write, such as labels and tables."""
 
 from __future__ import annotations
 

@@ -86,7 +86,7 @@ class Track(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """The frame of the packet `number`, which needs those from `key` to `last`."""
+    """Names the wanted frame of a video by its packet's `number`. Decoding it needs the packets from `key` to `last`."""
 
     track: Track
     key: Number
@@ -98,7 +98,7 @@ class Frame(NamedTuple):
 
 
 class Source(NamedTuple):
-    """In place of the input's tensor: a photo's file, or the packets that end with a frame's `last`."""
+    """A photo's file or a video's packets, which a request carries in place of the input's tensor."""
 
     data: list[bytes]
     orientation: Annotated[int, Field(ge=1, le=8)]  # as in EXIF

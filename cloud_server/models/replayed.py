@@ -88,7 +88,7 @@ class ReplayedModel(Served):
         return codecs.decode(reply.tensors), reply.structure
 
     def output_infos(self) -> list[ValueInfo]:
-        """Gives the example's dtypes and ranks, if its result was kept. The model's code may give any size."""
+        """Returns the dtypes and ranks of the example's outputs, if stored. The model's code may give any size."""
         return [
             ValueInfo(dtype=dtype_name(leaf.dtype), shape=[None] * len(leaf.shape))
             if is_array(leaf)

@@ -44,7 +44,7 @@ class Served(ABC):
         self._calibrated_at: int | None = None
 
     def take_profile(self, other: Served) -> bool:
-        """Takes another version's profile if it holds for this one, and returns whether it did."""
+        """Copies another version's profile if that is valid for this version, and returns whether it did."""
         same_weights = other.bundle.fingerprint == self.bundle.fingerprint
         theirs, ours = ((one.bundle.architecture, one.engine_name, one.precision) for one in (other, self))
         if theirs != ours or (self.precision != FLOAT32 and not same_weights):

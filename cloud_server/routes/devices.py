@@ -1,4 +1,4 @@
-"""The devices that use this server."""
+"""The routes that list this server's devices and take their reports."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ async def list_devices(
 @router.post("/devices")
 @for_devices
 async def report(report: DeviceReport, state: Server, who: Who) -> ModelVersions:
-    """Takes a device's report, and tells it which versions are served. Calls that it ran alone keep its version in use."""
+    """Stores a device's report, and returns the served versions. A report of calls keeps the device's version in use."""
     who.check(report.model, report.name)
     served = state.versions.of(report.model)[0]
     await state.cluster.ask(Fleet.add, report)

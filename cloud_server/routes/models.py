@@ -1,4 +1,4 @@
-"""What is served, and the files that a device downloads."""
+"""The routes that list the served models, and that send their files to devices."""
 
 from __future__ import annotations
 

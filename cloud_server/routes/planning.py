@@ -1,4 +1,4 @@
-"""Device profiles, and the plans made from them."""
+"""The routes that store devices' profiles and make plans from them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A photo in and its answer out, for a client with nothing but HTTP."""
+"""The route that answers a photo's file in JSON, for clients that do not use Cutline's library."""
 
 from __future__ import annotations
 

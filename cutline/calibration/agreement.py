@@ -1,4 +1,4 @@
-"""Agreement with the unsplit model, and how sure of it a set of samples can make us."""
+"""Tallies a draft's agreement with the unsplit model, with a confidence interval from the samples."""
 
 from __future__ import annotations
 

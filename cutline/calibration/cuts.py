@@ -62,7 +62,7 @@ def promising_cuts(bundle: Bundle) -> list[str]:
 
 
 def _without_repeats(passes: list[Pass], is_next_door: Callable[[Pass, Pass], bool]) -> list[str]:
-    """Thins out each run of cuts that send about as much, since a later one wins only where a limit asks for it.
+    """Keeps only a few of the consecutive cuts that send equally much, since a later one wins only under a limit.
 
     It keeps a run's first, third, seventh and so on, and also its last, which ends a stage that people may name.
     """

@@ -173,14 +173,14 @@ class Fitter:
             self.obstacle = f"torch gives no gradient of {self._bundle.name} ({one_line(error)})."
 
     def fit(self, sides: Sides) -> Fits:
-        """Fits each value of a gathered cut, with steps at which the answer moves as far as each rate aims at."""
+        """Fits the codec to each value at a cut, and picks the steps that give each rate its target error in the answer."""
         moments = [self._moments.pop((sides.cut.key, value), None) for value in sides.cut.crossing]
         if not (fitted := list(filter(None, moments))):
             return ()
         others = [one for index, one in enumerate(self._reference.samples) if index not in self.used]
 
         def error_on(sample: Sample) -> Callable[[Fits, Codec], float]:
-            """Measures with an exact reply, since a large reply's rounding would hide the upload's error."""
+            """Returns a function that measures a fit's error on a sample. Its reply is exact, to add no other error."""
             run = sides.runner(sample.leaves)
             exact = run((RAW, Precisions()))[0] if sample.scores is None else sample.scores
             return lambda fits, rate: self._error(exact, run((rate, Precisions()), fits, RAW)[0])

@@ -1,4 +1,4 @@
-"""How often a draft changes the top class, and how often it still would if its close calls were redone.
+"""Estimates how often a draft changes the top class, both with and without redoing the calls that have close scores.
 
 Flips are rare, so counting them is noisy, and the luckiest of many drafts would look best. A flip needs an error
 larger than the margin between the best classes, and both can be measured on every sample. So the expected rate is

@@ -96,7 +96,7 @@ class Sides(NamedTuple):
 
 
 class Drafters:
-    """The exact backend, and the one that makes each lower precision here. They add what they need to `found`."""
+    """Holds the exact backend and a backend for each lower precision. They store their calibration data in `found`."""
 
     def __init__(self, backend: Backend, samples: Sequence[Leaves], served_at: str) -> None:
         bundle, self.exact, self._served_at = backend.bundle, copy.copy(backend), served_at

@@ -1,1 +1,1 @@
-"""What `cutline.plan` and `cutline.bench` do, and what they return."""
+"""Implements `cutline.plan` and `cutline.bench`. One run of either is called a study."""

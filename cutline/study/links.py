@@ -61,7 +61,7 @@ def scenarios_for(
     trace: str | Path | None = None,
     is_extra: bool = False,
 ) -> list[Scenario]:
-    """Returns the named links, adjusted by the numbers. If a rate `is_extra`, it describes one more link instead."""
+    """Returns the named links with the given rates. With `is_extra`, the rates describe one more link instead."""
     names = list(dict.fromkeys(name.lower() for name in names_in(link)))
     if not names and bandwidth_mbps is None and not trace:
         names = _DEFAULT_LINKS

@@ -1,4 +1,4 @@
-"""`plan` and `bench`. Both list the same plans with their predictions, and `bench` also runs those that could win."""
+"""Runs `plan` and `bench`. Both predict the same plans, and `bench` also measures those that could win."""
 
 from __future__ import annotations
 

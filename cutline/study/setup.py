@@ -1,4 +1,4 @@
-"""What a study was asked and what it ran on, in words, so that its report stands alone."""
+"""Describes a study's question and machines in words, so that its report stands alone."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A photo as it is rebuilt from the end of each block, which shows what a cut gives away."""
+"""Makes the report's strip of pictures, which shows a photo as it is rebuilt from the end of each block."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _METHOD = (
 
 
 class Frame(NamedTuple):
-    """What one cut gives away."""
+    """One picture of the strip: the photo as it is rebuilt from a cut, and that cut's score."""
 
     cut: str
     picture: Image | None  # None where the features have too few places, or match none in the photo

@@ -13,7 +13,7 @@ from shared.errors import BadInput
 
 
 class Kind:
-    """A bundle's answers to the questions that depend on how its model is split.
+    """Does whatever differs between a captured and a replayed bundle, so that callers need not ask which it is.
 
     A captured model is a graph of layers, which any engine can run. A replayed one is the model's own code.
     """

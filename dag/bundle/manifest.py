@@ -52,7 +52,7 @@ class NodeInfo(BaseModel):
 
 
 class Neutral(BaseModel):
-    """The tensor that is as good as leaving an argument out, such as a mask of ones."""
+    """A tensor that gives the same answer as leaving its argument out, such as a mask of ones."""
 
     value: int | None  # None if the model ignores the argument
     axes: list[int]  # those of the first input that give its shape

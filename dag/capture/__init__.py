@@ -1,1 +1,1 @@
-"""From a live model to a verified bundle."""
+"""Captures a live model as a graph of layers, and writes it as a verified bundle."""

@@ -1,4 +1,4 @@
-"""Deals with what a model keeps between calls: refuses answers that depend on it, and empties caches for a trace."""
+"""Refuses a model whose answer depends on earlier calls, and empties a model's caches before a trace."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def check_history(model: nn.Module, signature: Signature, example: Leaves, answe
 
 
 def forget_sizes(model: nn.Module, signature: Signature, example: Leaves) -> None:
-    """Empties each size that a call would fill in again, as YOLO's head does with the size of its anchors.
+    """Empties each size that the model caches and would fill in again, such as that of a YOLO head's anchors.
 
     A trace would otherwise compare its sizes with those of the last call, and hold only for the same outcome.
     """

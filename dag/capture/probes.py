@@ -59,7 +59,7 @@ def try_model(model: nn.Module, signature: Signature, leaves: Leaves) -> tuple[A
 def try_watched(
     model: nn.Module, signature: Signature, leaves: Leaves, note: Callable[[Any], Any]
 ) -> tuple[tuple[Any] | None, dict[tuple[ModuleCall, When], Any]]:
-    """Does what `try_model` does, and also returns the `note` of each module call's arguments and result."""
+    """Runs the model as `try_model` does, and also returns the `note` of each module call's arguments and result."""
     notes, modules = {}, submodules(model).items()
     with watching(modules, lambda call, when, seen: notes.update({(call, when): note(seen)})):
         if result := try_model(model, signature, leaves):
@@ -118,7 +118,7 @@ def free_axes(manifest: Manifest) -> list[Axis]:
 
 
 def shapes_with(manifest: Manifest, base: Shapes, sizes: dict[Axis, int]) -> list[list[int]] | None:
-    """Returns the shapes that `following` gives, or None if the guards forbid them."""
+    """Returns the inputs' shapes with some free axes set to `sizes`, or None if the guards forbid those shapes."""
     try:
         shapes = following(manifest, base, sizes)
         check_shapes(manifest, shapes)

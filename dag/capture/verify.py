@@ -67,7 +67,7 @@ class Verifier:
             signature.guards = relaxed + [branch for branch in branches if branch not in relaxed]
 
         def try_ones(axes: list[probes.Axis]) -> bool | None:
-            """Admits size 1 on these axes if the answer is right, and returns whether it is. None means untried."""
+            """Allows size 1 on these axes if the answer is then right. Returns whether it is, or None if untested."""
             single = probes.following(manifest, base, dict.fromkeys(axes, 1))
             if single == base:
                 return None

@@ -118,7 +118,7 @@ def survey(backend: Backend, head: Cut, is_auto: bool) -> list[Candidate]:
 
 
 def _unweighed(bundle: Bundle) -> Iterator[Candidate]:
-    """Yields a row for each known engine, for those that `auto` does not weigh or that are not installed."""
+    """Yields a candidate for each known engine, so that the table also lists those that `auto` did not time."""
     for name in ("onnx", "openvino"):
         yield Candidate(name, "cpu", backend_named(name)(bundle).obstacle())
     yield Candidate("walker", "cpu", "it runs only what ONNX Runtime cannot" if has_torch() else _NO_TORCH)

@@ -80,7 +80,7 @@ class ComparedPart:
         precision: str,
         example: Shapes,
     ) -> None:
-        """`make_own` and `make_trusted` make the same layers at a precision, on `part`'s engine and on the trusted one.
+        """Wraps `part`. `make_own` and `make_trusted` load its layers at a precision, on its engine and the trusted one.
 
         The two engines are compared at `precision`, which both must have.
         """

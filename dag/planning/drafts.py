@@ -1,4 +1,4 @@
-"""The passes that calibration measured, and the redo and margin that bring one to the agreement that was asked for."""
+"""Lists the calibrated drafts, and pairs each with a redo and a margin that bring it up to `min_agreement`."""
 
 from __future__ import annotations
 

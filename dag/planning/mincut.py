@@ -64,7 +64,7 @@ def branching_regions(graph: Graph) -> list[Region]:
 def _slack(
     graph: Graph, open_layers: Sequence[str], surcharge: Mapping[str, float], budget: float
 ) -> tuple[float, dict[str, float]]:
-    """Returns how much of `budget` can be left for sending: at most, and with each layer on the device.
+    """Returns the most of `budget` that can be left for sending: overall, and if a given layer runs on the device.
 
     A layer's saving on the device is credited to a producer, which must be there too. What remains are
     costs, and a layer on the device pays at least those of any one path that leads to it.

@@ -1,4 +1,4 @@
-"""Pricing a pass: everything about a cut and a codec that does not depend on the link."""
+"""Works out the costs of a pass that do not depend on the link, for each cut and codec."""
 
 from __future__ import annotations
 

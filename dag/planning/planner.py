@@ -1,4 +1,4 @@
-"""The best plan for a graph, its costs, a goal and a link."""
+"""Finds the best plan for a graph, its costs, a goal and a link."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How long a plan takes under given conditions."""
+"""Predicts how long a plan takes under given conditions."""
 
 from __future__ import annotations
 

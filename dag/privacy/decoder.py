@@ -19,7 +19,7 @@ class Decoder:
     """
 
     def __init__(self, layout: Layout, height: int, places: int) -> None:
-        """Sets it up for pictures of about this `height`, and to learn from at most so many `places` of each."""
+        """Makes a decoder for pictures of about this `height`, which learns from at most `places` places of each."""
         self.layout, self._places = layout, places
         self._patch = max(round(height / layout.rows), 1)
         self._size = layout.rows * self._patch, layout.columns * self._patch

@@ -1,4 +1,4 @@
-"""Where in a tensor the features of each place of a picture are: in a map of any order of axes, or in tokens."""
+"""Finds which elements of a tensor belong to each place in a picture, in a feature map or in tokens."""
 
 from __future__ import annotations
 

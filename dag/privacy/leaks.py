@@ -1,4 +1,4 @@
-"""How much of each input every value of a model gives away, as the manifest stores it."""
+"""Measures how much of each input every value of a model gives away, and stores that in the manifest."""
 
 from __future__ import annotations
 

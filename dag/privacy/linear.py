@@ -1,4 +1,4 @@
-"""Which tensors have only lookups, linear layers and normalisations between them and an input."""
+"""Finds the tensors that have only lookups, linear layers and normalisations between them and an input."""
 
 from __future__ import annotations
 

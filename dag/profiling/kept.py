@@ -49,7 +49,7 @@ def forget() -> None:
 
 
 def kept(name: str, find: Callable[[], Any], again: bool = False) -> Any:
-    """Returns what is kept under `name`, as JSON holds it. With nothing there, or with `again`, it calls `find` first."""
+    """Returns the finding stored under `name`. If there is none, or with `again`, it stores the result of `find` first."""
     path = _folder() / f"{checksum(f'{name} {machine_state()}'.encode())}.json"
     if again or (data := read_checked(path)) is None:
         data = json.dumps(find()).encode()

@@ -30,7 +30,7 @@ class ProfileStore:
     """The profiles of one architecture. Every read goes to the disk, so several servers can share a store."""
 
     def __init__(self, bundle: Bundle, by_fingerprint: Path) -> None:
-        """Profiles in the folder `by_fingerprint`, where earlier releases kept them, are copied once to the store's."""
+        """Opens the store. It first copies in any profiles that an earlier release kept in `by_fingerprint`."""
         self._fingerprint, self._folder = bundle.fingerprint, by_fingerprint.with_name(bundle.architecture)
         copied = self._folder / f"{by_fingerprint.name}.copied"
         try:

@@ -22,7 +22,7 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """Returns the module's live table, in which an unset entry is None. The next two functions do the same."""
+    """Returns the module's own live table of parameters, in which an unset entry is None."""
     return module._parameters
 
 

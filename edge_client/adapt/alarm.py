@@ -13,7 +13,7 @@ _USUAL, _MOST, _ALARM, _AT_ONCE = 1.0, 3.0, 5.5, 8.0
 
 
 class Alarm:
-    """A cumulative sum for each trait and direction, which grows while the inputs stay to one side of what they were.
+    """Detects a change of the inputs with a cumulative sum for each trait, which grows while it stays high or low.
 
     Calls use it with no lock. When two do so at once, the sums only miss one of them.
     """
@@ -26,7 +26,7 @@ class Alarm:
         self.count = 0  # of the times that it has gone off
 
     def goes_off(self, traits: Sequence[float]) -> bool:
-        """Adds one call's traits, and says whether they complete the evidence of a change."""
+        """Adds one call's traits, and returns whether the inputs have now clearly changed."""
         if len(traits) != len(self._mean) or not traits:
             return False
         if (fresh := self._fresh) is not None:

@@ -1,4 +1,4 @@
-"""The plan for one use of one server, and the one rule by which it gives way to another."""
+"""Holds the plan in use for one server and one kind of call, and decides when another plan replaces it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Challenger:
         self._since_s = 0.0
 
     def pays(self, key: Hashable, cost: float, present_cost: float, switching_s: float) -> bool:
-        """Whether the time that it would save over the next while is more than the switch would take."""
+        """Returns whether a switch to `key` would soon save more time than the switch takes."""
         gain, now_s = MARGIN - cost / present_cost if cost < present_cost else 0, time.perf_counter()
         if key != self._key or gain <= 0:
             self._key, self._since_s = key, now_s
@@ -33,7 +33,7 @@ class Challenger:
 
 
 def _state(now: Conditions) -> list[float]:
-    """The figures that a price depends on. Each has a floor, below which it matters little."""
+    """Returns the figures that a plan's cost depends on, with constants added so that tiny ones count for little."""
     link, source = now.link, now.source
     coding = [source.size_bytes + 2000, source.device_ms + 2] if source else [1, 1]
     machines = [now.device_factor, now.server_factor, now.size_factor, now.rows]

@@ -63,7 +63,7 @@ class Controller:
     # What calls use
 
     def post(self, session: Session, record: Record) -> None:
-        """Queues a record. Only a failed request acts at once."""
+        """Queues a call's record for the next step. After a failed request, it makes new routes at once."""
         self._records.append((session, record))
         if any(attempt.error for attempt in record.attempts):
             self.catch_up()
@@ -75,7 +75,7 @@ class Controller:
             self.jobs.wake()
 
     def takes_sample(self) -> bool:
-        """Whether this call is due to put its arrays in its record, to be measured. If so, it must."""
+        """Returns whether this call must put its arrays in its record, to measure how well they compress."""
         if is_due := time.perf_counter() >= self._sample_at:
             self._sample_at = math.inf
         return is_due
@@ -210,7 +210,7 @@ class Controller:
     # Jobs
 
     def _start_jobs(self, replica: Replica, now_s: float) -> float:
-        """Starts whatever one server is due, and returns when it will next be due something."""
+        """Starts the jobs that are due for one server, and returns when the next one is due."""
         session = replica.session
         if now_s - self.called_at > ACTIVE_S or not session.bundle:
             return math.inf

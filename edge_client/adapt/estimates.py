@@ -77,7 +77,7 @@ class Estimates:
         self.is_surprised = False  # by the last one
 
     def conditions(self, size: Size, is_wary: bool = True) -> Conditions:
-        """Returns the conditions. Only plans are wary of late uploads, or each timeout would lengthen the next."""
+        """Returns the estimates. Deadlines turn `is_wary` off, or each timeout would lengthen the next."""
         byte_ms = max(self.byte_ms.value, self._late_byte_ms.value * is_wary)
         up, down = (
             max(8e-3 / one, _SLOWEST_MBPS) for one in (byte_ms, self.byte_ms.value * self._down_over_up.value)
@@ -148,7 +148,7 @@ class Estimates:
         return trip.sent_bytes < TIMED_BYTES or _rest_ms(trip) < self.rtt_ms.value
 
     def _upload_ms(self, trip: Trip) -> float:
-        """Returns an upload's time, with what the round trip leaves, since the server misses buffering before it."""
+        """Returns an upload's time. The server cannot see buffering, so any unexplained time on the network counts too."""
         return max(trip.receive_ms, trip.network_ms - trip.download_ms - self.rtt_ms.value)
 
     def _busy_time(self) -> tuple[int, float, int]:
@@ -181,5 +181,5 @@ def _rest_ms(trip: Trip) -> float:
 
 
 def _nearest(expected_ms: float, taken_ms: float, timings: int = 1) -> float:
-    """The time nearest to the expected one that a sum of timings allows, so that jitter moves no estimate."""
+    """Returns the time nearest to `expected_ms` that is within jitter of `taken_ms`, so that jitter moves no estimate."""
     return min(max(expected_ms, taken_ms - timings * _JITTER_MS), taken_ms + timings * _JITTER_MS)

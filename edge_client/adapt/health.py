@@ -1,4 +1,4 @@
-"""Whether a server is worth a call, and when to look for one that is not."""
+"""Tracks whether a server is up, and when to look again for one that is down."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Health:
 
     @property
     def look_at(self) -> float:
-        """When to look for the server. It is infinite while that is up."""
+        """The time at which to look for a lost server again. It is infinite while the server is up."""
         return max(self._look_at, outage.not_before) if (outage := self.outage) else math.inf
 
     def has_engine(self, one: Pass) -> bool:

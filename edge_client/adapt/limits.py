@@ -97,7 +97,7 @@ class RequestLimit(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """What the caller has settled. `cut` and `codec` pin that half of the choice, and `fixed` all of it."""
+    """The caller's limits on plans. `cut` and `codec` each fix a part of the choice, and `fixed` fixes the whole plan."""
 
     goal: Goal
     cut: Cut | None = None

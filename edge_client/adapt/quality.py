@@ -1,4 +1,4 @@
-"""The one auditor: how well lower precisions, lossy codecs and reused frames agree with exact passes on the live inputs."""
+"""Audits how well lower precisions, lossy codecs and reused frames agree with exact passes on the live inputs."""
 
 from __future__ import annotations
 
@@ -137,7 +137,7 @@ class Auditor:
             self._start_afresh()  # only a draft can show that its errors have fallen
 
     def update(self) -> Drift:
-        """Returns how many times worse the drafts do than on the samples, if the trials still to come show no error."""
+        """Returns how many times worse drafts do now than in calibration. Trials not yet run count as having no error."""
         if len(self._margins) >= SETTLING_CALLS:
             self._crowding = self._live_crowding()
         errors = _beyond_chance(sum(self._errors) / max(len(self._errors), SETTLING_CALLS))

@@ -135,7 +135,7 @@ class Replica:
         return choice.plan
 
     def replan(self, use: Use, may_search: bool) -> None:
-        """Moves to the best plan that is ready. It searches for one that is not, if it may and conditions have moved."""
+        """Moves to the best plan that is loaded. With `may_search`, it searches all plans if conditions have changed."""
         if use not in self.choices:
             self.choices[use] = Choice(self._planner(use), self.choices["call"].plan)
         choice, now, setup = self.choices[use], self.now, self.session.setup

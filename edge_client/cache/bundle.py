@@ -73,7 +73,7 @@ class CachedBundle(Bundle):
     """
 
     def __init__(self, remote: Remote, served: ModelInfo, deadline: Deadline = NO_DEADLINE) -> None:
-        """`deadline` is for the files that describe the bundle, which are fetched now."""
+        """Opens a served bundle, and fetches the files that describe it within `deadline`."""
         self.remote, self.served, self._key = remote, served, served.manifest_sha256
         self._store, self._deadline = Store(), deadline
         self._fits = {

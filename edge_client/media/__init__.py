@@ -1,1 +1,1 @@
-"""From a photo or a video to predictions."""
+"""Reads photos, videos and cameras, and turns their pictures into predictions."""

@@ -50,7 +50,7 @@ class Clip:
         self._bytes, self._packets = (Recent(0, 2 * MANY, average=fmean) for _ in range(2))
 
     def offer(self, server: str, key: int, packets: Sequence[bytes]) -> Offer:
-        """Prices a frame's packets, which begin with the keyframe `key`.
+        """Estimates the cost of sending a frame as its packets, which begin with the keyframe `key`.
 
         A file's frame costs the mean of what lies between the frames that are run, since a packet that one frame leaves out
         is sent for the next. A camera's frame costs what the server lacks of it now. That grows with the camera's wait
@@ -161,7 +161,7 @@ class CodedFrame(Picture):
         self._clip.is_refused = True
 
     def done(self) -> None:
-        """Lets the decoded frame go if its packets give it again, since a program may keep every prediction."""
+        """Frees the decoded frame if its packets can give it again, since a program may keep every prediction."""
         self._clip.for_calls.forget(self._number)
         if is_fresh_start(self._clip.track.codec, self._packets[0]) and not self._clip.is_refused:
             self._decoded = None

@@ -200,7 +200,7 @@ class _Demuxer:
         return CodedFrame(self._clip, self._key, packets.kept[:], number, frame)
 
     def _may_pass(self, number: int, frames: list[Shown]) -> bool:
-        """Whether this is a camera's keyframe, which the decoder turned straight into its picture."""
+        """Whether a camera's next packets may go undecoded, since this keyframe came straight out of the decoder."""
         return bool(
             self._container.is_live
             and self._packets
@@ -214,7 +214,7 @@ class _Demuxer:
         )
 
     def _pass(self, number: int, packet: Any) -> list[Shown]:
-        """Takes a packet for the next frame without decoding it, or else catches the decoder up."""
+        """Returns a packet's frame without decoding it if that is safe. Otherwise it decodes the skipped packets."""
         packets, clip, (time_s, is_key) = self._packets, self._clip, self._stamps[number]
         assert packets is not None and clip is not None
         if packet.size:

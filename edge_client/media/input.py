@@ -34,7 +34,7 @@ class PictureInput(Input):
     def __init__(
         self, route: Route, picture: Picture, min_score: float | None, preprocess: Preprocess | None
     ) -> None:
-        """Prices the picture. With no `min_score`, all the output is wanted. `preprocess` is for an unknown bundle."""
+        """Prepares a picture for a call. `min_score=None` asks for all outputs. `preprocess` serves with no bundle."""
         self.runner, self.bundle, self._route = route.session.runner, route.session.bundle, route
         bundle, self._picture, self._min_score = self.bundle, picture, None
         self._preprocess = needed(bundle.manifest.preprocess if bundle else preprocess, picture.name)

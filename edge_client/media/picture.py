@@ -65,14 +65,14 @@ class Picture:
         return None
 
     def send(self, server: str, send: Send) -> wire.Reply:
-        """Sends the source that it has offered."""
+        """Sends the picture's own file or packets to the server, and returns the reply."""
         raise NotImplementedError
 
     def refused(self) -> None:
         """Stops offering the source, since a server would not decode it."""
 
     def done(self) -> None:
-        """Frees what only its call needed."""
+        """Frees whatever the picture needed only during its call."""
 
 
 class PhotoFile(Picture):

@@ -64,7 +64,7 @@ class Traffic:
         now_s: float,
         ping: Callable[[], object],
     ) -> float:
-        """Returns how much longer to wait. A request gets its allowance of silence, and more while the server is heard from.
+        """Returns how much longer a request may wait. It may wait longer while the server is still heard from.
 
         Only a ping can tell a link that these requests have filled from a dead one. A stream skips no frame, so it
         would rather wait for a busy link than bring all that it has in flight to the device.

@@ -81,7 +81,7 @@ class Remote:
     """The requests that a device makes about one model on one server. Several threads may use it."""
 
     def __init__(self, url: str, name: str, connection: Connection, tunnel: str | None = None) -> None:
-        """With a `tunnel`, it connects to that address, and still expects the server's own name and certificate."""
+        """Sets up the client. With a `tunnel` it connects there, but still expects the server's name and certificate."""
         address, self._given = Address.of(url), (url, name, connection)
         self.url, self.name, self._ca_file = address.url(), name, connection.ca_file
         self.key = hashlib.sha256(f"{address.url(with_user=True)} {name}".encode()).hexdigest()[:32]

@@ -26,7 +26,7 @@ class ReplayRunner(HookRunner):
         super().__init__(bundle, model)
 
     def _prepared_hooks(self) -> dict[str, list[str]]:
-        """Leaves out the global hooks, which the server's copy of the model came without."""
+        """Returns the digests of the server's hooks. The global ones are left out, as its copy of the model lacks them."""
         return {name: hooks for name, hooks in super()._prepared_hooks().items() if name != GLOBAL_HOOKS}
 
     def _check_answer(self, answer: Any) -> None:

@@ -143,7 +143,7 @@ class Rounding(FloatCodec):
     def _pack_floats(self, values: np.ndarray) -> Parts | None: ...
 
     def pack(self, array: np.ndarray, dtype: str) -> Parts | None:
-        """Declines non-finite or huge values, and a mask: a tensor that holds only two values."""
+        """Packs floats, or returns None for other dtypes, non-finite or huge values, and a mask of only two values."""
         if dtype not in FLOATS:
             return None
         values = to_float32(array, dtype)

@@ -1,4 +1,4 @@
-"""A matrix product on the calling thread alone.
+"""Multiplies matrices on the calling thread alone, so that BLAS's threads do not take the model's cores.
 
 A large one would wake the threads of NumPy's BLAS, which then spin for a tenth of a second and take the model's cores.
 """

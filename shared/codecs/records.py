@@ -1,4 +1,4 @@
-"""One value as a record: its dtype, shape and layout, and its data under the best codec that suits it."""
+"""Encodes and decodes a value's record, which has its dtype, shape, layout and packed data."""
 
 from __future__ import annotations
 

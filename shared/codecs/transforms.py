@@ -91,7 +91,7 @@ class Transform:
         return np.ascontiguousarray(self.matrix.T)
 
     def at_rate(self, rate: int) -> Transform:
-        """Returns this encoder with only the rows that the rate may need. The others join the probes."""
+        """Returns this encoder with only the rows that the rate may need. The others are added into its probe rows."""
         if rate not in self._rates:
             kept = max(int((self.spreads[:-PROBES] > _SPARE * WEAK * self.growth ** (rate - 1)).sum()), 1)
             dropped = self.matrix[kept:-PROBES]

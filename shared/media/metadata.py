@@ -1,4 +1,4 @@
-"""A photo's file or a video's packet with nothing left in it but the picture.
+"""Strips everything but the picture from a photo's file or a video's packet.
 
 Only what is known to be needed is kept, so a kind of metadata that is unknown here is left out too.
 """

@@ -1,4 +1,4 @@
-"""A photo from its file to a model's input."""
+"""Reads a photo's file, and turns it into a model's input."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A video's packets to pictures. Both ends use this, so they see the same pixels."""
+"""Decodes a video's packets to pictures. Both ends use this, so they see the same pixels."""
 
 from __future__ import annotations
 
@@ -99,7 +99,7 @@ class Decoder:
         self._stop()
 
     def want(self, number: int) -> None:
-        """Keeps this frame, should it come out on the way to another."""
+        """Asks the decoder to keep this frame, if it comes out while another is being decoded."""
         self._wanted = [*self._wanted[1 - _MOST_WANTED :], number]
 
     def forget(self, number: int) -> None:

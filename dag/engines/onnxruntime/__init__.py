@@ -53,7 +53,7 @@ class OnnxBackend(Backend):
 
     @property
     def draft_precisions(self) -> Sequence[str]:
-        """int7 is only noisier, unless int8 needs the slow kernels here."""
+        """The lower precisions to try. int7 is noisier, so it is offered only where int8's quick kernels overflow."""
         from dag.engines.onnxruntime.graph import saturates
 
         return [one for one in self.precisions[1:] if one != INT7 or saturates()]

@@ -81,7 +81,7 @@ class _Rewrite:
     """
 
     def __init__(self, graph: onnx.GraphProto, ranges: Ranges, read: Reader, top: int) -> None:
-        """`top` is the highest level of a weight."""
+        """Indexes the graph's weights and nodes for the rewrite. `top` is the highest level of a weight."""
         self._graph, self._read, self._top = graph, read, top
         unranged = {node.output[0] for node in graph.node if _averages_past_edge(node)}
         self._ranges = {name: one for name, one in ranges.items() if name not in unranged}
@@ -145,7 +145,7 @@ class _Rewrite:
         return name
 
     def _result(self, name: str) -> str:
-        """Declares the levels that a node makes, and returns their value's name: the next ReLU's, if they do its work."""
+        """Records that a node's output is in int8, and returns its name. It absorbs a following ReLU where it can."""
         user = self._users.sole(name, "Relu", "Clip")
         after = self._ranges.get(user.output[0]) if user and user.input[0] == name else None
         # Levels always include zero, which a Clip may not.

@@ -90,7 +90,7 @@ class OnnxPart:
     """A part that runs a program on a session, which is ONNX Runtime's or has the same `run`."""
 
     def __init__(self, program: Program, session: Any, backend: str = "onnx") -> None:
-        """A program that only hands its inputs on has no outputs of its own, and its `session` is None."""
+        """Wraps a loaded program. `session` is None for a program that only passes its inputs on."""
         self._program, self.session = program._replace(model=b"", weights={}), session
         self._engine = Engine(backend, program.precision)
 

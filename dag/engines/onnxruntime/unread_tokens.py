@@ -63,7 +63,7 @@ class _Facts:
 
 
 def drop_unread_tokens(graph: onnx.GraphProto, sequences: Collection[str]) -> None:
-    """Rewrites a graph in place to drop those tokens. `sequences` names the values that have three axes."""
+    """Rewrites a graph in place to skip the tokens that nothing reads. `sequences` names the values with three axes."""
     picks = [node for node in graph.node if node.op_type == "Gather" and attributes_of(node).get("axis") == 1]
     if not picks:
         return

@@ -41,7 +41,7 @@ class OpenVinoBackend(OnnxBackend):
 
     @property
     def draft_precisions(self) -> Sequence[str]:
-        """Leaves int8 out where int7 is offered. OpenVINO's 8-bit kernels overflow there, and it has no others."""
+        """The lower precisions to try. int8 is left out where int7 is offered, since OpenVINO's would overflow there."""
         offered = super().draft_precisions
         return [one for one in offered if one != INT8 or INT7 not in offered]
 

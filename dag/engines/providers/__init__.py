@@ -31,7 +31,7 @@ class ProviderBackend(OnnxBackend):
     def __init__(
         self, bundle: Bundle, name: str, provider: Provider, calibration: Calibration | None = None
     ) -> None:
-        """`name` is the provider's short one, and may end in a device's number, as `cuda:1` does."""
+        """Sets up a provider's backend. `name` is its short name, which may end in a GPU's number, as in `cuda:1`."""
         super().__init__(bundle, GPU, calibration)
         self.name, _, index = name.partition(":")
         self.title, self._index = f"the provider {self.name}", int(index or 0)

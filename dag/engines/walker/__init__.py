@@ -74,7 +74,7 @@ class WalkerBackend(Backend):
         return layer
 
     def calibrate(self, samples: Sequence[Sequence[Any]]) -> Sequence[str]:
-        """Offers float16 on CUDA. `prepare` marks every layer's precision or none, so the first layer tells."""
+        """Offers float16 on CUDA, if the bundle's layers say which of them must stay in float32."""
         from dag.layers import knows_precision
 
         first = map(self._layer, self.bundle.graph.layers[:1])

@@ -54,7 +54,7 @@ class GpuPart:
         precision: str,
         capture: Callable[[Forward, list[torch.Tensor]], Forward | None] = capture_graph,
     ) -> None:
-        """`shared` holds the fused layers of the bundle's other parts."""
+        """Fuses the layers from `given` to `wanted`. `shared` holds the fused layers of the bundle's other parts."""
         graph, layers = fused(bundle.graph, wanted, layers, precision, shared)
         self._walker = Walker(graph, given, wanted, layers, device)
         self._dtypes = [DTYPES.get(bundle.info(value).dtype or "") for value in wanted]

@@ -51,7 +51,7 @@ class Walker:
         device: torch.device | str,
         rounding: str = FLOAT32,
     ) -> None:
-        """`rounding` is the precision to compute at. With float32, it leaves torch's settings as its caller has them."""
+        """Orders the layers to run at the precision `rounding`. With float32, torch's settings stay as they are."""
         self._engine = Engine("walker", rounding)
         self._given, self.wanted, self._device = given, wanted, device
         self._constant = graph.constant
