@@ -154,9 +154,10 @@ class Fleet:
             for (_, model), row in rows.items()
             if model in models
         ]
-        # A device that was only measured has promised no reports. One that was given a token is expected.
+        # A device that was only measured has promised no reports. One that was given a token is expected to make one.
+        expected = admitted - {name for name, _ in rows}
         found += (
-            DeviceStatus(name=name, model=model, status="silent" if name in admitted else "stopped")
+            DeviceStatus(name=name, model=model, status="silent" if name in expected else "stopped")
             for model, (_, edges) in models.items()
             for name in edges
             if (name, model) not in rows

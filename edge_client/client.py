@@ -35,6 +35,7 @@ class Client:
         self.controller, self.versions = Controller(replicas, Jobs()), versions
         self._swapping, self._reported_at = threading.Lock(), -math.inf
         self.sources: set[Frames] = set()  # that are being watched
+        self.has_crashed = False  # its program is ending with an error
         self._thread = threading.Thread(target=self._work, name=THREAD_NAME, daemon=True)
         self._thread.start()
 
@@ -121,13 +122,13 @@ class Client:
         )
 
     def close(self) -> None:
-        """Says goodbye to the servers, and ends the background work."""
-        controller = self.controller
+        """Says goodbye to the servers, and ends the background work. After a crash it says none, so that it is missed."""
+        controller, next_report_s = self.controller, REPORT_EVERY_S if self.has_crashed else None
         controller.jobs.stopped.set()
         controller.catch_up()
         for one in self.versions:
             seconds = _GOODBYE_IN_OUTAGE_S if one.replica.session.health.outage else _GOODBYE_S
-            one.report(partial(self._describe, one, None), seconds)
+            one.report(partial(self._describe, one, next_report_s), seconds)
         for replica in controller.replicas:
             replica.session.remote.close()
         controller.jobs.stop()

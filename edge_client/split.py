@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -294,7 +295,8 @@ class Split:
     def __enter__(self: Opened) -> Opened:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._client.has_crashed = isinstance(error, Exception) and not isinstance(error, BrokenPipeError)
         self.close()
 
     def __del__(self) -> None:
@@ -304,4 +306,4 @@ class Split:
 @atexit.register
 def _close_all() -> None:
     for split in list(_OPEN):
-        split.close()
+        split.__exit__(None, getattr(sys, "last_value", None), None)

@@ -38,7 +38,7 @@ class LayerCost(BaseModel):
     )
     output_bytes: int = Field(default=0, ge=0)
     weight_bytes: int = Field(default=0, ge=0)
-    load_ms: NonNegative | None = Field(default=None, description="Null if its engine loads as a whole.")
+    load_ms: NonNegative = Field(default=0, description="0 if its engine loads as a whole.")
 
 
 class CodecSpeed(BaseModel):

@@ -116,37 +116,41 @@ def _listed(classes: list[str] | None, meaning: Meaning) -> list[str] | None:
 
 
 def _run(split: FileSplit, names: list[str], wanted: Wanted, fps: float | None, report: Report) -> int:
-    """Runs the files in order, and then the cameras together, since those never end. Returns how many failed."""
+    """Runs the files in order, and then the cameras together, since those never end. Returns how many files failed."""
     from cutline.cli.batch import OWN_FAULTS
     from cutline.files.inputs import is_video
     from edge_client.media.container import may_be_camera
     from shared.media.addresses import distinct_names, name_of
 
-    def run(inputs: list[str]) -> None:
-        if is_video(inputs[0]):
-            sources = dict(zip(distinct_names(list(map(_as_video, inputs))), inputs, strict=True))
-            videos = {source: _as_video(name) for source, name in sources.items()}
-            report.videos(sources, split.watch(videos, fps, **wanted._asdict()))
-        elif isinstance(prediction := next(predictions), CutlineError):
-            raise prediction
-        else:
-            report.file(inputs[0], prediction)
+    def watch(inputs: list[str]) -> None:
+        sources = dict(zip(distinct_names(list(map(_as_video, inputs))), inputs, strict=True))
+        videos = {source: _as_video(name) for source, name in sources.items()}
+        with closing(split.watch(videos, fps, **wanted._asdict())) as frames:
+            first = [] if inputs is cameras else list(itertools.islice(frames, 1))
+            if first and first[0].captured_at:  # its address looked like a file's
+                cameras.extend(inputs)
+            else:
+                report.videos(sources, itertools.chain(first, frames))
 
     failures, saved_as = 0, next((file.suffix.lower() for file in report.outputs.values()), None)
     cameras = [name for name in dict.fromkeys(names) if may_be_camera(_as_video(name)) and is_video(name)]
-    turns = [[name] for name in names if name not in cameras] + [cameras] * bool(cameras)
-    for are_videos, group in itertools.groupby(turns, lambda inputs: is_video(inputs[0])):
+    for are_videos, group in itertools.groupby([name for name in names if name not in cameras], is_video):
         alike = list(group)
-        predictions = split.predict_files(
-            [] if are_videos else [Path(*one) for one in alike], wanted, saved_as
-        )
-        for inputs in alike:
+        predictions = split.predict_files([] if are_videos else list(map(Path, alike)), wanted, saved_as)
+        for name in alike:
             try:
-                run(inputs)
+                if are_videos:
+                    watch([name])
+                elif isinstance(prediction := next(predictions), CutlineError):
+                    raise prediction
+                else:
+                    report.file(name, prediction)
             except OWN_FAULTS as error:
-                failures, shown = failures + 1, name_of(inputs[0])
-                place = "" if len(inputs) > 1 or shown in str(error) else f"{shown}: "
+                failures, shown = failures + 1, name_of(name)
+                place = "" if shown in str(error) else f"{shown}: "
                 show.err.print(show.plain(f"error: {place}{error}"), style="red")
+    if cameras:
+        watch(cameras)
     return failures
 
 

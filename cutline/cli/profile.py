@@ -23,13 +23,11 @@ if TYPE_CHECKING:
 def _layer_table(measured: Profile) -> Table:
     """Lists the layers. The column `load ms` is there only if the engine loaded and timed them one by one."""
     headers = ["layer", "time ms", "median ms", "spread ms", "output kB", "weights kB"]
-    rows = []
+    rows, has_loads = [], any(layer.load_ms for layer in measured.layers)
     for layer in measured.layers:
         times = (f"{ms:.3f}" for ms in (layer.time_ms, layer.median_ms, layer.spread_ms))
         sizes = (f"{size / 1e3:,.1f}" for size in (layer.output_bytes, layer.weight_bytes))
-        load = [] if layer.load_ms is None else [f"{layer.load_ms:.1f}"]
-        rows.append([layer.name, *times, *sizes, *load])
-    has_loads = any(layer.load_ms is not None for layer in measured.layers)
+        rows.append([layer.name, *times, *sizes, *[f"{layer.load_ms:.1f}"] * has_loads])
     return show.table(headers + ["load ms"] * has_loads, rows)
 
 

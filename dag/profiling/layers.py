@@ -111,7 +111,7 @@ def _costs(
             spread_ms=round(high[index] - low[index], 5),
             output_bytes=sum(info.size_bytes for info in bundle.manifest.nodes[node].outputs),
             weight_bytes=bundle.manifest.nodes[node].weight_bytes,
-            load_ms=round(load_ms[node], 5) if node in load_ms else None,
+            load_ms=round(load_ms.get(node, 0), 5),
         )
         for index, node in enumerate(nodes)
     ]

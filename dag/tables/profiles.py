@@ -53,7 +53,10 @@ def _outputs_cell(bundle: Bundle, layer: str) -> str:
 def profile_csv(profile: Profile, bundle: Bundle) -> str:
     """Returns a row for each layer, after one for `input` that also has the codecs' speeds and a request's own cost."""
     graph, offered = bundle.graph, bundle_costs(bundle, profile).offered
-    measured = {one.name: one.model_dump(include=set(_TIMES), exclude_none=True) for one in profile.layers}
+    measured = {
+        one.name: one.model_dump(include=set(_TIMES if one.load_ms else _TIMES[:-1]))
+        for one in profile.layers
+    }
     measured[INPUT] = dict.fromkeys(_TIMES, 0)
     cut_after = dict(zip([INPUT, *graph.layers], cut_names(graph), strict=False))
     allowed = set(offered or ())

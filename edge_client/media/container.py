@@ -41,6 +41,10 @@ class CameraDown(BadInput):
     """A camera's address is sound, but nothing answers there just now."""
 
 
+class WrongPassword(BadInput):
+    """A camera answers, and refuses the user or the password."""
+
+
 def is_camera(video: Video) -> bool:
     """Whether a source can only be live. An http address may be a camera or a file."""
     return isinstance(video, int) or bool(
@@ -80,12 +84,14 @@ def open_video(video: Video, name: str | None = None) -> Any:
                 error, av.ExitError | av.EOFError | av.HTTPServerError | ConnectionError | TimeoutError
             )
             is_away |= getattr(error, "errno", None) in _UNREACHABLE
+            is_refused = isinstance(error, av.HTTPUnauthorizedError | av.HTTPForbiddenError)
     failure = f"Cannot open {name or name_of(video)} as a video: {cause}."
     if address and address.startswith("https:") and cause == "Input/output error":
         raise BadInput(f"{failure} If it has a certificate of its own, name that file in SSL_CERT_FILE.")
     if address and is_away and may_be_camera(address):
         raise CameraDown(failure)
-    raise BadInput(f"{failure} Check its {'address and its password' if address else 'name'}.")
+    kind = WrongPassword if is_refused else BadInput
+    raise kind(f"{failure} Check its {'address and its password' if address else 'name'}.")
 
 
 def _check_address(address: str) -> None:

@@ -16,7 +16,7 @@ from PIL import Image, ImageSequence
 
 from edge_client.adapt.estimates import MANY, Recent
 from edge_client.adapt.health import Backoff
-from edge_client.media.container import CameraDown, Container, Video, cause_of, is_camera
+from edge_client.media.container import CameraDown, Container, Video, WrongPassword, cause_of, is_camera
 from edge_client.media.picture import Picture, Place, picture_from
 from edge_client.stream import Feed
 from shared.errors import BadInput, BadOption, require
@@ -74,7 +74,8 @@ class Frames(Feed[Picture]):
             raise BadOption(f"fps must be a number above zero, not {fps!r}.")
         super().__init__(())
         self._fps, self._complaints = fps, BoundedLog(3)
-        self.is_down = False  # it is a camera that could not be opened, and will be tried again
+        self.is_down = False  # it is a camera that has failed, and has sent no frame since
+        self._backoff, self._logged = Backoff(_LONGEST_PAUSE_S), set[str]()  # of the present outage
         self.name, self._label = name, "the pictures"  # for predictions, and for messages
         if isinstance(source, str | int | os.PathLike):
             shown, self.is_live = name_of(source), is_camera(source)
@@ -130,13 +131,14 @@ class Frames(Feed[Picture]):
         av = require("av", "video")
         from edge_client.media.demux import frames_in
 
-        at_s, count, lost = 0.0, 0, None
-        while container := self._open(video, lost):
+        at_s, count, was_lost = 0.0, 0, False
+        while container := self._open(video, was_lost):
             self.is_live, cause, offset_s = container.is_live, "it has ended", None
             step_s = 1 / float(container.stream.guessed_rate or 25)
             try:
                 with closing(container):
                     for picture, own_s, _ in frames_in(container, self._complain):
+                        self._note_frame()
                         if own_s is None or (self.is_live and not container.has_clock):
                             at_s = time.monotonic() if self.is_live else at_s + step_s
                         else:
@@ -153,27 +155,28 @@ class Frames(Feed[Picture]):
                 cause = cause_of(error)
             if not self.is_live:
                 raise BadInput(f"Cannot read {self._label} after {count:,} frames: {cause}.")
-            lost = cause
+            if not self.is_down:
+                log.warning("Lost %s (%s). It will be opened again.", self._label, cause)
+            self.is_down = was_lost = True
 
-    def _open(self, video: Video, lost: str | None) -> Container | None:
-        """Opens the video, and keeps trying for a camera that is down or was `lost`. Returns None once it is stopped."""
-        backoff, logged = Backoff(_LONGEST_PAUSE_S), set[str]()
-        if lost:
-            log.warning("Lost %s (%s). It will be opened again.", self._label, lost)
-        while not self.stopped.wait(backoff.fail() if lost or logged else 0):
+    def _note_frame(self) -> None:
+        """Ends an outage. Opening a camera is not enough for that, since a dead channel may open and send nothing."""
+        if self.is_down:
+            self.is_down, self._backoff, self._logged = False, Backoff(_LONGEST_PAUSE_S), set()
+            log.warning("%s is back.", self._label)
+
+    def _open(self, video: Video, was_lost: bool) -> Container | None:
+        """Opens the video, and keeps trying for a camera that is down or `was_lost`. Returns None once it is stopped."""
+        while not self.stopped.wait(self._backoff.fail() if self.is_down else 0):
             try:
-                container = Container(video, self._label, self.is_live)
+                return Container(video, self._label, self.is_live)
             except BadInput as error:
-                is_down = isinstance(error, CameraDown)
-                if not (is_down or lost):
+                is_away = isinstance(error, CameraDown)
+                may_be_booting = self.is_down and not isinstance(error, WrongPassword)
+                if not (is_away or was_lost or may_be_booting):
                     raise
                 self.is_down = True
-                if str(error) not in logged and not (is_down and lost):
-                    logged.add(str(error))
+                if str(error) not in self._logged and not (is_away and was_lost):
+                    self._logged.add(str(error))
                     log.warning("%s It will be tried again.", error)
-            else:
-                self.is_down = False
-                if lost or logged:
-                    log.warning("%s is back.", self._label)
-                return container
         return None

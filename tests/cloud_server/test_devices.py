@@ -132,6 +132,25 @@ def test_a_device_names_its_camera_that_is_down_until_it_is_back(start, tmp_path
             assert metric(operator.http, "cutline_source_down") == 0
 
 
+def test_a_program_that_ends_with_an_error_turns_silent(start):
+    with start() as operator:
+        with (
+            pytest.raises(KeyError),
+            cutline.connect(operator.url, "tiny", token=OPERATOR, edge="shop") as split,
+        ):
+            split(X)
+            raise KeyError
+        eventually(lambda: statuses(operator) == [("shop", "silent")])
+
+
+def test_a_profile_of_a_model_that_a_device_does_not_run_raises_no_alarm(fresh_home):
+    add_token("cam")
+    fleet = Fleet(fresh_home / "tokens.json")
+    fleet.add(DeviceReport(name="cam", model="a", version="1", calls=1, fallbacks=0, redos=0))
+    found = fleet.statuses({name: Model("1", ["cam"]) for name in "ab"})
+    assert [(one.model, one.status) for one in found] == [("a", "active"), ("b", "stopped")]
+
+
 def test_a_client_that_only_posts_photos_is_not_silent(start):
     headers = {"authorization": f"Bearer {add_token('script')}"}
     with start() as operator:

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ import cutline
 from benchmarks.faults import FaultyLink
 from cutline.models.example import PHOTO
 from dag.bundle.manifest import Meaning
+from edge_client.media.sources import Frames
 from edge_client.media.wanted import Wanted
 from edge_client.stream import Feed, Stream, Superseded
 from tests import zoo
@@ -115,6 +117,38 @@ def test_a_lone_camera_that_is_down_is_waited_for_until_the_split_is_closed(serv
         assert watching.result(30) == []
     assert "tried again" in warnings[0] and "s3cret" not in warnings[0]
     eventually(lambda: not frame_threads())
+
+
+def test_a_camera_that_opens_and_sends_nothing_is_down_and_is_logged_once(units, warnings):
+    opened = []
+    with (
+        camera_of_units(units[0], [], on_play=lambda: opened.append(1)) as dead,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        feed = Frames(dead, None)
+        reading = pool.submit(list, feed)
+        eventually(lambda: len(opened) > 3)
+        is_down = feed.is_down
+        feed.stopped.set()
+        assert reading.result(30) == [] and is_down and len(warnings) == 1
+
+
+@pytest.mark.parametrize(("status", "is_fatal"), [(404, False), (401, True)])
+def test_only_a_wrong_password_ends_the_wait_for_a_booting_camera(port, warnings, status, is_fatal):
+    class Refuser(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(status)
+
+    feed = Frames(f"http://127.0.0.1:{port}/door", None)
+    with ThreadPoolExecutor(2) as pool:
+        reading = pool.submit(list, feed)
+        eventually(lambda: warnings)
+        with HTTPServer(("127.0.0.1", port), Refuser) as booting:
+            pool.submit(booting.serve_forever, 0.02)
+            eventually(lambda: reading.done() or len(warnings) > 1)
+            feed.stopped.set()
+            booting.shutdown()
+        assert isinstance(reading.exception(30), cutline.CutlineError) == is_fatal
 
 
 def endless(name, pause_s):

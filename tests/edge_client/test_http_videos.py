@@ -97,6 +97,20 @@ def test_a_plain_camera_is_not_decoded_until_it_stops_being_plain(tmp_path, code
     assert [one.image() for one in seen] == (pictures(plain) + pictures(reordered))[:70]
 
 
+def test_infer_runs_cameras_side_by_side_whose_addresses_look_like_files(server, cli, tmp_path, monkeypatch):
+    def until_both(report, name, prediction, saved):
+        seen.add(name)
+        if len(seen) == 2 or prediction.index > 100:
+            raise KeyboardInterrupt
+
+    seen, parts = set(), as_sent(write_clip(tmp_path / "plain.ts", 200, tune="zerolatency"))
+    monkeypatch.setattr("cutline.cli.report.Report._print", until_both)
+    with serving(parts, 0.03) as address:
+        cameras = [f"{address}.mp4?src={name}" for name in ("door", "till")]
+        cli("infer", *cameras, "--server", server.url, "--model", "tiny", "--cut", "output")
+    assert len(seen) == 2
+
+
 def test_a_camera_whose_frames_are_damaged_says_so_and_goes_on(split, tmp_path, monkeypatch):
     logged, clip = [], write_clip(tmp_path / "plain.ts", 120, tune="zerolatency", qp="5")
     monkeypatch.setattr(

@@ -23,7 +23,7 @@ def test_a_layer_has_a_load_time_only_if_it_is_loaded_alone(cli, tiny, tmp_path,
         == 0
     )
     profile = json.loads(cli(*command, "--json").stdout)
-    assert {layer["load_ms"] is not None for layer in profile["layers"]} == {loads_each_layer}
+    assert {layer["load_ms"] > 0 for layer in profile["layers"]} == {loads_each_layer}
     assert profile["making_ms"] > 0
 
 
