@@ -164,7 +164,8 @@ class Remote:
             raise self._foreign(f"it redirects over {_MAX_REDIRECTS} times")
         except ssl.SSLCertVerificationError as error:
             raise Unauthorized(
-                f"The certificate of {self.url} is not trusted ({one_line(error)}). Pass its CA as ca_file."
+                f"The certificate of {self.url} is not trusted ({one_line(error)}). It must name that host. "
+                "If a private CA signed it, pass that as ca_file or --ca-file."
             ) from error
         except FAILURES as error:
             self._transport.drop_idle()  # after a change of network they are all dead, and each would cost a deadline

@@ -86,9 +86,10 @@ def test_own_model(reader):
     assert best.score == pytest.approx(expected.max().item(), abs=1e-4)
 
 
+@pytest.mark.skipif(not shutil.which("openssl"), reason="the guide makes a certificate")
 def test_two_machines(reader, cli):
     reader.follow(guide("two-machines"))
-    assert reader.printed[-2].startswith("cutline/assets/chelsea.png: ")
+    assert reader.printed[-3].startswith("cutline/assets/chelsea.png: ") and Path("cert.pem").exists()
     reader.server.close()
     alone = cli("infer", "cat.jpg", "--server", reader.server.url, "--model", "resnet18", "--json")
     assert json.loads(alone.stdout)["top"][0]["index"] == reader.names["best"].index
