@@ -56,8 +56,11 @@ def chosen() -> list[bool]:
                 table.append([title, scenario.name, *row])
                 print(*table[-1], file=sys.stderr, flush=True)
     print_table(["Model", "Link", "Exact: predicted / measured ms", f"At {LEVEL}"], table)
-    error = statistics.median(map(abs, errors))
-    return [verdict("the chosen plans' median error at most 7%", f"{error:.1%}", error <= 0.07)]
+    error, worst = statistics.median(map(abs, errors)), max(map(abs, errors))
+    return [
+        verdict("the chosen plans' median error at most 5%", f"{error:.1%}", error <= 0.05),
+        verdict("every chosen plan within 20%", f"{worst:.1%}", worst <= 0.2),
+    ]
 
 
 def cuts() -> list[bool]:
