@@ -86,9 +86,8 @@ def _run_pass(exchange: Exchange, given: Input, decision: Decision, record: Reco
                 raise Elsewhere
             if not decision.can_finish or exchange.is_background or isinstance(error, REFUSALS + OWN_FAULTS):
                 raise error
-            if (
-                exchange.slot.is_superseded()
-            ):  # the device would fall behind on all the frames that were in flight
+            # Finishing every live frame that was in flight would leave the device behind.
+            if exchange.slot.is_superseded():
                 raise Superseded
         exchange.slot.acquire()
         return head.finish_locally()

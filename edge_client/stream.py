@@ -133,9 +133,9 @@ class Stream(Generic[Frame, Answer]):
         """Whether another frame may start. A live one is picked only once the device is free, so that it is the newest."""
         use, count = self._use, self._in_flight
         is_held_up = use == "latest" and count and (self._device.locked() or not self._jobs.empty())
-        return not (is_held_up or self._closed.is_set()) and count < min(
-            self._window(use), int(self._allowed)
-        )
+        if is_held_up or self._closed.is_set():
+            return False
+        return count < min(self._window(use), int(self._allowed))
 
     def _launch(self) -> None:
         """Gives the free places to waiting frames, and wakes every thread that waits for a change."""

@@ -76,6 +76,7 @@ class Predictor:
 
     def predict(self, case: Case) -> Row:
         plan, now, goal = case.plan, self.conditions(case.scenario.link), self.goal
+        times = plan_times(plan, now)
         # A cut that is named may be run even if it shows the input, but it must not win.
         leaks = goal.keep_input and any(map(self.planner.costs.exposes, case.cut.crossing))
         return Row(
@@ -85,10 +86,10 @@ class Predictor:
             objective=goal.objective,
             what_if=self.what_if,
             power=power_on(now.link, goal.power_w) if goal.power_w else None,
-            times=plan_times(plan, now),
+            times=times,
             bytes_sent=round(sent_bytes(plan, now)),
             redo_share=redo_shares(plan, now)[1] if plan.redo else None,
-            predicted_ms=self.predicted_ms(case),
+            predicted_ms=times.total_ms,
             memory_mb=plan.memory_bytes / 1e6,
             agreement=plan.agreement,
             breaks="keep_input" if leaks else self.planner.breaks(plan),

@@ -20,10 +20,8 @@ from shared.errors import require
 from shared.options import Link
 
 _MBPS, _SLOWDOWNS = (0.3, 1000), (0.3, 100)  # the least that the axes span
-_CELLS, _SEARCHED = (
-    64,
-    7,
-)  # along each axis; every cut is searched only at every seventh cell, and at the links
+_CELLS = 64  # along each axis
+_SEARCHED = 7  # every cut is searched only at every seventh cell, and at the links
 _SHADES = {OUTPUT: "Blues", INPUT: "Greens"}
 
 
@@ -55,7 +53,8 @@ def find_regions(predictor: Predictor, scenarios: Sequence[Scenario], names: Map
             Link(bandwidth_mbps=rate, rtt_ms=rtt_ms, downlink_mbps=nearest.downlink_mbps)
         )
 
-    nows = [[replace(now, device_factor=slower) for now in map(conditions, rates)] for slower in slowdowns]
+    by_rate = list(map(conditions, rates))
+    nows = [[replace(now, device_factor=slower) for now in by_rate] for slower in slowdowns]
     searched = [now for line in nows[::_SEARCHED] for now in line[::_SEARCHED]]
     winners = map(planner.best, [*map(predictor.conditions, links), *searched])
     plans = list({str([one.summary() for one in plan.passes]): plan for plan in winners}.values())

@@ -54,7 +54,7 @@ def profile_csv(profile: Profile, bundle: Bundle) -> str:
     """Returns a row for each layer, after one for `input` that also has the codecs' speeds and a request's own cost."""
     graph, offered = bundle.graph, bundle_costs(bundle, profile).offered
     measured = {
-        one.name: one.model_dump(include=set(_TIMES if one.load_ms else _TIMES[:-1]))
+        one.name: one.model_dump(include=set(_TIMES), exclude=None if one.load_ms else {"load_ms"})
         for one in profile.layers
     }
     measured[INPUT] = dict.fromkeys(_TIMES, 0)

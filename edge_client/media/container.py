@@ -54,11 +54,9 @@ def is_camera(video: Video) -> bool:
 
 def may_be_camera(video: Video) -> bool:
     """Whether a source is a camera, or an address that does not end as a video file's name does."""
-    if is_camera(video) or not (address := address_in(video)):
-        return is_camera(video)
-    return not (mimetypes.guess_type(address.partition("?")[0].rpartition("/")[2])[0] or "").startswith(
-        "video/"
-    )
+    address = address_in(video) or ""
+    kind, _ = mimetypes.guess_type(address.partition("?")[0].rpartition("/")[2])
+    return is_camera(video) or (bool(address) and not (kind or "").startswith("video/"))
 
 
 def cause_of(error: Exception) -> str:
