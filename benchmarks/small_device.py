@@ -21,8 +21,7 @@ from PIL import Image
 import cutline
 from benchmarks.faults import FaultyLink
 from benchmarks.rig import GRID_MODELS, bundle_for, print_table, verdict
-from cutline.files.inputs import expand
-from cutline.models.example import PHOTO
+from cutline.files.inputs import PHOTO, expand
 from cutline.server_process import ServerProcess
 
 _RUNS = 9

@@ -29,7 +29,7 @@ def demo() -> None:
     for module in ("onnxscript", "fastapi", "timm"):
         require(module, "all")
     import cutline
-    from cutline.models.example import PHOTO
+    from cutline.files.inputs import PHOTO
     from cutline.models.sources import load_model
     from cutline.server_process import ServerProcess
     from dag.tasks.answers import read_answer

@@ -160,7 +160,7 @@ def _as_video(name: str) -> str | int:
 
 def _own_meaning(source: Any, sample: Path) -> tuple[Preprocess | None, Meaning]:
     """Finds the preprocessing and the task from the user's own model, for when the server has never been reached."""
-    from cutline.models.example import example_for
+    from cutline.models.preparing import example_for
     from dag.pytorch.meaning import meaning_of
 
     args, kwargs = example_for(source, source.preprocess, None if source.preprocess else sample, None)

@@ -46,7 +46,7 @@ def memory(
         raise BadOption(f"{model} is a bundle with its own weights. Drop the flags that describe others.")
 
     torch = require("torch", "torch")
-    from cutline.models.example import example_for
+    from cutline.models.preparing import example_for
     from cutline.models.sources import load_model
     from dag.bundle.reader import Bundle
     from dag.profiling.memory import Workload, bundle_memory, free_bytes, model_memory

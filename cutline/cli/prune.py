@@ -54,7 +54,7 @@ def prune(
     torch = require("torch", "torch")
     from cutline.accuracy.pruning import Pruning
     from cutline.files.outputs import save
-    from cutline.models.example import with_flags
+    from cutline.models.preparing import with_flags
     from cutline.models.sources import load_model
     from dag.pytorch.devices import torch_device
 

@@ -22,6 +22,8 @@ from shared.media.preprocess import Preprocess
 
 log = logging.getLogger("cutline")
 
+PHOTO = Path(__file__).parents[1] / "assets" / "chelsea.png"  # the input where the user gives none
+
 # A file with one of these suffixes is an input even if it is damaged, so that it fails aloud.
 _ARRAYS = {".npy", ".npz"}
 _VIDEOS = ".mp4 .m4v .mov .mkv .webm .avi .ts .mts .m2ts .flv .mpg .mpeg .wmv .3gp .ogv .h264 .264 .h265 .hevc .mjpeg"

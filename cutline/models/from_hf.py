@@ -8,15 +8,14 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from cutline.files.inputs import PHOTO
 from cutline.models import checkpoints
-from cutline.models.example import PHOTO
-from cutline.models.pooling import with_pooling
+from cutline.models.pooling import add_pooling
 from cutline.models.request import Labels, Request, Source
 from cutline.models.transforms import Unstorable
 from shared.errors import BadOption, UnknownModel, one_line, require
@@ -64,18 +63,19 @@ def load(repo: str, request: Request) -> Source:
         name, notes = type(model).__name__, request.notes(len(published))
         if beheaded:
             notes.append(f"The bundle holds the encoder, without the head that {named} has for pretraining.")
-        labels = request.labels(_labels(published)) if re.search("For[A-Z]", name) else None
-        source = Source(model, None, labels, notes=notes)
+        source = Source(model, notes=notes)
         if name.endswith("ForObjectDetection"):  # its hidden states would be most of every reply
-            source = replace(source, outputs=["logits", "pred_boxes"])
+            source.outputs = ["logits", "pred_boxes"]
         elif any(key.startswith("pooler.") for key in untrained):
             source.notes.append("Its pooler was never trained, so pooler_output would be random.")
-            source = replace(source, outputs=["last_hidden_state"])
-        if not re.search("For[A-Z]", name):
-            source = with_pooling(repo, source)
-        if model.main_input_name == "pixel_values":
-            return _for_photos(transformers, repo, source)
-        return _with_example(transformers, repo, source)
+            source.outputs = ["last_hidden_state"]
+        if re.search("For[A-Z]", name):
+            source.labels = request.labels(_labels(published))
+        else:
+            add_pooling(repo, source)
+        add_input = _add_preprocessing if model.main_input_name == "pixel_values" else _add_example
+        add_input(transformers, repo, source)
+    return source
 
 
 def _class_of(transformers: Any, config: Any, request: Request) -> tuple[Any, str]:
@@ -115,28 +115,30 @@ def _labels(published: dict[int, str]) -> Labels | None:
     return [published[index] for index in indices] if published.keys() == {*indices} else dict(published)
 
 
-def _for_photos(transformers: Any, repo: str, source: Source) -> Source:
+def _add_preprocessing(transformers: Any, repo: str, source: Source) -> None:
     """Adds the publisher's preprocessing of photos, or the reason why a bundle cannot have it."""
     side = getattr(config := source.model.config, "image_size", None)
     channels = getattr(config, "num_channels", 3)
-    source = replace(source, input_shape=(1, channels, side, side) if isinstance(side, int) else None)
+    source.input_shape = (1, channels, side, side) if isinstance(side, int) else None
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(repo, trust_remote_code=False)
     except OSError:
-        advice = "It has no image processor. Send .npy, or give the --size, --mean and --std that it was trained with."
-        return replace(source, advice=advice)
+        source.advice = (
+            "It has no image processor. "
+            "Send .npy, or give the --size, --mean and --std that it was trained with."
+        )
     except (ValueError, ImportError) as error:  # there is one, and nothing else may stand in for it
-        cause = str(Unstorable(f"Its image processor cannot be loaded ({one_line(error).split('. ')[0]})"))
-        return replace(source, unstorable=cause, notes=[*source.notes, cause])
-    source = source.for_photos(processor, channels)
-    if source.unstorable:
-        with suppress(Exception):  # then --example or --input-shape must say
-            inputs = processor(read_photo(PHOTO), return_tensors="pt")
-            source = replace(source, example=_taken(source.model, inputs))
-    return source
+        cause = one_line(error).split(". ")[0]
+        source.unstorable = str(Unstorable(f"Its image processor cannot be loaded ({cause})"))
+        source.notes.append(source.unstorable)
+    else:
+        source.take_photos(processor, channels)
+        if source.unstorable:
+            with suppress(Exception):  # then --example or --input-shape must say
+                source.example = _taken(source.model, processor(read_photo(PHOTO), return_tensors="pt"))
 
 
-def _with_example(transformers: Any, repo: str, source: Source) -> Source:
+def _add_example(transformers: Any, repo: str, source: Source) -> None:
     """Adds an example from the publisher's tokenizer or feature extractor: two sentences, or a rising tone."""
     model, is_text = source.model, source.model.main_input_name == "input_ids"
     try:
@@ -153,8 +155,8 @@ def _with_example(transformers: Any, repo: str, source: Source) -> Source:
         source.notes.append(
             f"Found no {'tokenizer' if is_text else 'feature extractor'} to make an example with."
         )
-        return source
-    return replace(source, example=_taken(model, inputs))
+    else:
+        source.example = _taken(model, inputs)
 
 
 def _taken(model: Any, inputs: Any) -> dict[str, Any]:

@@ -32,7 +32,8 @@ def load(name: str, request: Request) -> Source:
     settings = data.resolve_model_data_config(model)
     task = "classification" if model.num_classes else "embedding"
     source = Source(model, None, labels, (1, *settings["input_size"]), notes=notes, task=task)
-    return source.for_photos(data.create_transform(**settings))
+    source.take_photos(data.create_transform(**settings))
+    return source
 
 
 def _is_tagged(timm: Any, name: str) -> bool:

@@ -6,7 +6,6 @@ Each setting is followed, or is known to change no vector. With any other, the m
 from __future__ import annotations
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,19 +45,17 @@ def _published(repo: str, file: str) -> Any:
         raise _NotFollowed(f"{file}, which is damaged ({one_line(error)})") from error
 
 
-def with_pooling(repo: str, source: Source) -> Source:
+def add_pooling(repo: str, source: Source) -> None:
     """Adds the publisher's pooling to the source, or the reason why it cannot be followed."""
     try:
-        if not (modules := _published(repo, "modules.json")):
-            return source
-        return replace(source, embedding=_fields(repo, modules, source.model.config))
+        if modules := _published(repo, "modules.json"):
+            source.embedding = _fields(repo, modules, source.model.config)
     except _NotFollowed as error:
-        cause = (
+        source.embedding = {"output": _TOKENS}
+        source.no_embedding = (
             f"Cutline cannot follow its {error}, so its answer has no embedding. Make that from {_TOKENS}."
         )
-        return replace(
-            source, notes=[*source.notes, cause], no_embedding=cause, embedding={"output": _TOKENS}
-        )
+        source.notes.append(source.no_embedding)
 
 
 def _fields(repo: str, modules: list[dict[str, Any]], config: Any) -> dict[str, Any]:

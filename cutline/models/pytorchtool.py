@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from cutline.models.example import first_weighted
 from cutline.models.layer_files import read_layer
+from cutline.models.preparing import first_weighted
 from cutline.models.request import Source
 from dag.graph.dagfile import DagFile, escape, is_flatten, read_dag
 from dag.graph.nodes import INPUT, OUTPUT

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 
+from cutline.models.options import Loading
 from cutline.models.transforms import Unstorable, describe
 from shared.errors import Unavailable, one_line
 from shared.media.preprocess import Preprocess
@@ -17,9 +17,9 @@ from shared.media.preprocess import Preprocess
 Labels = list[str] | dict[int, str]  # by index: a dict where the indices are not 0, 1, 2 and so on
 
 
-@dataclass(frozen=True)
+@dataclass
 class Source:
-    """A loaded model, with what its publisher says of its input and its answer."""
+    """A loaded model, with what its publisher says of its input and its answer. Its loader fills it in."""
 
     model: nn.Module
     preprocess: Preprocess | None = None
@@ -38,24 +38,19 @@ class Source:
     closed: Collection[str] = ()  # modules that stay one layer at any depth
     is_random: bool = False
 
-    def for_photos(self, transform: Any, channels: int | None = None) -> Source:
-        """Returns the source with the publisher's preprocessing, or with the reason why a bundle cannot hold it."""
+    def take_photos(self, transform: Any, channels: int | None = None) -> None:
+        """Sets the publisher's preprocessing, or the reason why a bundle cannot hold it."""
         try:
-            return replace(self, preprocess=describe(transform, channels), input_shape=None, example=None)
+            self.preprocess, self.input_shape = describe(transform, channels), None
         except Unstorable as error:
-            return replace(
-                self, unstorable=str(error), notes=[*self.notes, f"It will take no photos. {error}"]
-            )
+            self.unstorable = str(error)
+            self.notes.append(f"It will take no photos. {error}")
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(Loading):
     """Which model and weights the user asked for, with the rules about them that all families share."""
 
     spec: str
-    weights: Path | None
-    num_classes: int | None
-    random_weights: bool
 
     @property
     def pretrained(self) -> bool:
@@ -66,9 +61,8 @@ class Request:
 
     def labels(self, published: Labels | None) -> Labels | None:
         """Returns the publisher's labels, unless they cannot belong to these weights."""
-        return (
-            None if not published or self.random_weights or self.changes_head(len(published)) else published
-        )
+        fits = published and not self.random_weights and not self.changes_head(len(published))
+        return published if fits else None
 
     def notes(self, published_classes: int) -> list[str]:
         if self.num_classes == 0:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import sys
 from contextlib import redirect_stdout
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,18 +16,18 @@ from shared.errors import BadOption, UnknownModel, suggest
 _FAMILIES = {"torchvision": from_torchvision.load, "timm": from_timm.load, "hf": from_hf.load}
 
 
-def load_model(
-    spec: str, *, weights: Path | None = None, num_classes: int | None = None, random_weights: bool = False
-) -> Source:
+def load_model(spec: str, **loading: Any) -> Source:
     """Loads `torchvision:NAME`, `timm:NAME`, `hf:REPO` or `file.py:factory`, in eval mode.
 
-    Whatever is random is seeded, so a device and a server that load the same spec get the same model.
+    The keywords are the fields of `Loading`. Whatever is random is seeded, so a device and a server that load the
+    same spec get the same model.
     """
-    if weights and random_weights:
+    request = Request(spec=spec, **loading)
+    if request.weights and request.random_weights:
         raise BadOption("--weights and --random-weights contradict each other. Give only one of them.")
-    if num_classes is not None and num_classes < (not spec.startswith("timm:")):
+    if request.num_classes is not None and request.num_classes < (not spec.startswith("timm:")):
         raise BadOption(
-            f"--num-classes must be 1 or more, or 0 for the embedding of a timm model, not {num_classes}."
+            f"--num-classes must be 1 or more, or 0 for the embedding of a timm model, not {request.num_classes}."
         )
     family, _, name = spec.partition(":")
     if family in _FAMILIES and name:
@@ -45,11 +43,11 @@ def load_model(
     # Stdout carries the command's result, which may be JSON.
     with torch.random.fork_rng(devices=[]), redirect_stdout(sys.stderr):
         torch.default_generator.manual_seed(0)
-        source = load(name, Request(spec, weights, num_classes, random_weights))
-        if random_weights:
+        source = load(name, request)
+        if request.random_weights:
             _balance(source.model)
-            note = "The weights are random: timings are real, but the answers mean nothing."
-            source = replace(source, notes=[note, *source.notes], is_random=True)
+            source.is_random = True
+            source.notes.insert(0, "The weights are random: timings are real, but the answers mean nothing.")
     source.model.eval()
     return source
 

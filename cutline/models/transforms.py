@@ -57,7 +57,6 @@ def describe(preprocess: Any, channels: int | None = None) -> Preprocess:
 
 def override(
     base: Preprocess | None,
-    *,
     size: Sequence[int] | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from cutline.files.inputs import PHOTO
 from dag.bundle.manifest import Manifest
 from dag.bundle.reader import Bundle
 from dag.graph.cuts import block_cuts, resolve_cut
@@ -86,7 +87,7 @@ def _strip(
     cuts = [resolve_cut(hiding.graph, name) for name in block_cuts(hiding.graph)[:-1]]
     try:
         rebuild = require("dag.privacy.rebuilding", "torch").rebuilt_pictures
-        photo = None if is_users else require("cutline.models.example", "torch").PHOTO
+        photo = None if is_users else PHOTO
         pictures = rebuild(manifest, load(), leaves, {one for cut in cuts for one in cut.crossing}, photo)
     except CutlineError as error:
         return Strip(f"No photo could be rebuilt. {error}")

@@ -15,7 +15,7 @@ import pytest
 import cutline
 from benchmarks.faults import FaultyLink
 from cloud_server.fleet import Fleet, Model
-from cutline.models.example import PHOTO
+from cutline.files.inputs import PHOTO
 from dag.bundle.reader import Bundle
 from edge_client.network.remote import Remote
 from shared.calibration import Calibration, Trial

@@ -17,7 +17,7 @@ from packaging.requirements import Requirement
 
 import cutline
 from cloud_server.listen import _bind
-from cutline.models.example import PHOTO
+from cutline.files.inputs import PHOTO
 from cutline.models.from_hf import _mismatched
 from dag.bundle.writer import layer_file
 from dag.devices import as_captured, pick_device

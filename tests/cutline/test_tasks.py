@@ -17,7 +17,7 @@ from PIL import Image
 
 import cutline
 from benchmarks.tasks import DETR, SENTIMENT, WHISPER
-from cutline.models.example import PHOTO
+from cutline.files.inputs import PHOTO
 from cutline.models.sources import load_model
 from cutline.server_process import ServerProcess
 from shared.errors import BadInput, BadOption, NoPlan

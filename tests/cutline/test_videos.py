@@ -12,7 +12,7 @@ from PIL import Image
 from transformers import BertConfig, BertModel
 
 import cutline
-from cutline.models.example import PHOTO
+from cutline.files.inputs import PHOTO
 from cutline.server_process import ServerProcess
 from tests.clips import write_clip
 from tests.edge_client.rtsp import camera_of_units, units_in

@@ -14,7 +14,7 @@ from torch import nn
 from transformers import ResNetConfig, ResNetForImageClassification
 
 import cutline
-from cutline.models.example import PHOTO
+from cutline.files.inputs import PHOTO
 from cutline.server_process import ServerProcess
 from tests import zoo
 

@@ -18,7 +18,7 @@ from fastapi.testclient import TestClient
 
 import cutline
 from benchmarks.faults import FaultyLink
-from cutline.models.example import PHOTO
+from cutline.files.inputs import PHOTO
 from dag.bundle.manifest import Meaning
 from edge_client.media.sources import Frames
 from edge_client.media.wanted import Wanted

@@ -9,7 +9,7 @@ from PIL import Image, PngImagePlugin
 from torch import nn
 
 import cutline
-from cutline.models.example import PHOTO
+from cutline.files.inputs import PHOTO
 from cutline.server_process import ServerProcess
 from cutline.study.links import Scenario, through
 from shared.options import Link

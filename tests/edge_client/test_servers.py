@@ -10,7 +10,7 @@ import pytest
 
 import cutline
 from benchmarks.faults import FaultyLink
-from cutline.models.example import PHOTO
+from cutline.files.inputs import PHOTO
 from cutline.server_process import ServerProcess
 from cutline.study.links import Scenario, through
 from shared.options import LINKS

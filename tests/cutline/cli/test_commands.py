@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from cutline.models.example import PHOTO
+from cutline.files.inputs import PHOTO
 from cutline.server_process import ServerProcess
 from shared.media.photos import preprocessed
 from tests import zoo

@@ -13,8 +13,7 @@ from PIL import Image, ImageCms
 from torch import nn
 
 import cutline
-from cutline.files.inputs import expand, is_video
-from cutline.models.example import PHOTO
+from cutline.files.inputs import PHOTO, expand, is_video
 from cutline.server_process import ServerProcess
 from shared.errors import BadInput
 from shared.media.photos import read_photo

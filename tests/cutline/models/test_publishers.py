@@ -11,8 +11,9 @@ import transformers as hf
 from PIL import Image
 from torchvision import models
 
-from cutline.models.example import PHOTO, example_for, with_flags
+from cutline.files.inputs import PHOTO
 from cutline.models.options import Preparing
+from cutline.models.preparing import example_for, with_flags
 from cutline.models.sources import load_model
 from cutline.server_process import ServerProcess
 from shared.errors import BadInput, BadOption, UnknownModel

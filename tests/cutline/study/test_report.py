@@ -14,7 +14,7 @@ import torch
 from PIL import Image, ImageOps
 
 import cutline
-from cutline.models.example import PHOTO
+from cutline.files.inputs import PHOTO
 from cutline.server_process import ServerProcess
 from dag.planning.costs import bundle_costs
 from tests import zoo

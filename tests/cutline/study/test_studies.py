@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import cutline
 from cutline.calibration.samples import samples_from
 from cutline.cli import app
-from cutline.models.example import PHOTO
+from cutline.files.inputs import PHOTO
 from cutline.server_process import ServerProcess
 from shared.options import LINKS
 from tests import zoo
