@@ -5,17 +5,22 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
 from cutline.accuracy.classes import classes_of
 from cutline.accuracy.datasets import Sample, read_any_dataset
-from cutline.accuracy.scoring import compared_part, errors, label_rank, total_agreement
 from cutline.calibration.agreement import Metric, metric_for
+from cutline.calibration.boxes import sure_score
+from dag.bundle.manifest import Meaning
 from dag.graph.cuts import block_cuts
 from dag.graph.nodes import OUTPUT
-from dag.tasks.scores import named_tensors
+from dag.tasks.agreement import agreement, count_sure_boxes
+from dag.tasks.answers import postprocess
+from dag.tasks.detections import detections_in
+from dag.tasks.scores import MIN_SCORE, class_scores, named_tensors, ranked
 from edge_client.api import patient_options, split_on
 from edge_client.device import Device
 from edge_client.result import Result
@@ -23,6 +28,19 @@ from edge_client.split import Split
 from shared.errors import BadInput, LayerFailed, TooLarge
 
 _MOST_HELD_BYTES = 4e9  # of one route's whole outputs
+
+
+def label_rank(output: Any, meaning: Meaning, sample: Sample) -> int:
+    """Returns how many classes the output puts before the sample's label."""
+    scores = class_scores(output, meaning, both_sides=True)
+    if len(scores) != 1 or sample.label is None:
+        raise BadInput(f"{sample.source} holds a batch of {len(scores)}, but has one label. Split it up.")
+    return ranked(scores[0]).index(sample.label)
+
+
+def errors(ranks: Sequence[int]) -> dict[str, float]:
+    """Returns the top-1 and top-5 error as shares from 0 to 1, or nothing if there were no labels."""
+    return {f"top{k}_error": fmean(rank >= k for rank in ranks) for k in (1, 5) if ranks}
 
 
 class Route(NamedTuple):
@@ -62,7 +80,7 @@ class Evaluation:
                     result = self._run(split, sample)
                     if self.metric == "none":
                         self.metric = self._metric_for(result.output)
-                    answers.append(compared_part(result.output, self._meaning, self.metric))
+                    answers.append(self._compared_part(result.output))
                     if sample.label is not None:
                         ranks.append(label_rank(result.output, self._meaning, sample))
                     results.append(replace(result, output=None))
@@ -72,7 +90,7 @@ class Evaluation:
                 "cut": route.cut,
                 "codec": Counter(result.codec for result in results).most_common(1)[0][0],
                 **errors(ranks),
-                "agreement": total_agreement(reference, answers, self._meaning, self.metric),
+                "agreement": self._agreement(reference, answers),
                 "bytes_sent": round(typical([result.bytes_sent for result in results])),
                 "p50_ms": round(median(result.timings["total"] for result in results), 3),
                 "mean_ms": round(fmean(result.timings["total"] for result in results), 3),
@@ -99,3 +117,21 @@ class Evaluation:
                 f"Give at most {int(_MOST_HELD_BYTES // size_bytes):,} samples, or prepare the model with fewer --outputs."
             )
         return "l2"
+
+    def _compared_part(self, output: Any) -> Any:
+        """Returns the part of an output that the metric reads, since a detector's or a segmenter's can take tens of MB."""
+        if self.metric == "boxes":
+            return [found._replace(masks=None) for found in detections_in(output, self._meaning)]
+        masks = postprocess(output, self._meaning, MIN_SCORE) if self.metric == "pixels" else None
+        return masks if masks and masks.arrays else output
+
+    def _agreement(self, exact: Sequence[Any], other: Sequence[Any]) -> float | None:
+        """Returns the agreement over all samples, from their compared parts. It is None if no answer has a sure box."""
+        if self.metric != "boxes":
+            return fmean(
+                agreement(self.metric, self._meaning, *pair) for pair in zip(exact, other, strict=True)
+            )
+        sure = sure_score(chain(*exact))
+        counts = [count_sure_boxes(*pair, sure) for pair in zip(chain(*exact), chain(*other), strict=True)]
+        agreeing, boxes = map(sum, zip(*counts, strict=True))
+        return agreeing / boxes if boxes else None

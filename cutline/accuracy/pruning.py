@@ -13,7 +13,7 @@ from torch.nn.utils import prune
 
 from cutline.accuracy.classes import classes_of
 from cutline.accuracy.datasets import Sample, read_dataset, read_training_split
-from cutline.accuracy.scoring import errors, label_rank
+from cutline.accuracy.evaluation import errors, label_rank
 from cutline.files.inputs import PHOTO
 from cutline.models.request import Source
 from dag.pytorch import private
