@@ -169,10 +169,8 @@ def _model(
     """Returns the model, and the names of its weights that are random and that no answer needs."""
     options = {"config": config, "output_loading_info": True, "ignore_mismatched_sizes": True}
     if request.pretrained:
-        try:
+        with request.downloading():
             model, report = kind.from_pretrained(repo, trust_remote_code=False, **options)
-        except Exception as error:
-            raise request.download_failed(error) from error
         utils = require("transformers.utils", "models")
         if not utils.is_peft_available() and utils.find_adapter_config_file(repo):
             raise BadOption(f"{request.spec} has an adapter, which would be left out. Run: pip install peft")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from contextlib import nullcontext
 
 from cutline.models.checkpoints import load_weights
 from cutline.models.request import Request, Source
@@ -11,15 +11,12 @@ from shared.errors import UnknownModel, require, suggest
 
 def load(name: str, request: Request) -> Source:
     timm, data = require("timm", "models"), require("timm.data", "models")
-    known = timm.list_pretrained() if "." in name else timm.list_models()
-    if name not in known and not _is_tagged(timm, name):
+    has_tag = "." in name  # timm also takes former names, and tags that have no weights
+    if not (name in timm.list_models(include_tags=True) if has_tag else timm.is_model(name)):
+        known = timm.list_pretrained() if has_tag else timm.list_models()
         raise UnknownModel(f"timm has no model {name!r}. {suggest(name, known)}")
-    try:
+    with request.downloading() if request.pretrained else nullcontext():
         model = timm.create_model(name, pretrained=request.pretrained, num_classes=request.num_classes)
-    except Exception as error:
-        if not request.pretrained:
-            raise
-        raise request.download_failed(error) from error
     if request.weights:
         load_weights(model, request.weights, averaged=True)  # as timm's own loader picks
 
@@ -34,8 +31,3 @@ def load(name: str, request: Request) -> Source:
     source = Source(model, None, labels, (1, *settings["input_size"]), notes=notes, task=task)
     source.take_photos(data.create_transform(**settings))
     return source
-
-
-def _is_tagged(timm: Any, name: str) -> bool:
-    """Returns whether timm knows a name that it does not list, such as a former name or a tag with no weights."""
-    return timm.is_model(name) and ("." not in name or name in timm.list_models(include_tags=True))

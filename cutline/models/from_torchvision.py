@@ -42,10 +42,12 @@ def load(name: str, request: Request) -> Source:
     labels = list(published.meta["categories"])
     classes = request.num_classes or len(labels)
 
-    state = _download(published, request) if request.pretrained else None
     model = zoo.get_model(name, num_classes=classes, **_options(name, task, published, tag))
     without_eps = name in _TRAINED_WITHOUT_EPS and tag not in _UNPUBLISHED and published.name == "COCO_V1"
-    if state is not None:
+    if request.pretrained:
+        # torch announces a download before it knows that it can start.
+        with request.downloading(), redirect_stdout(io.StringIO()):
+            state = published.get_state_dict(progress=True, check_hash=True, weights_only=True)
         path = Path(published.url.rpartition("/")[2])
         state = checkpoints.renamed(model, state, path)
         if request.changes_head(len(labels)):
@@ -103,14 +105,6 @@ def _where_from(name: str, default: str, path: Path) -> BadOption:
         f"Where did the training of {path} start? torchvision sets {setting} by that, and the file does not say. "
         f"Name the model torchvision:{name}.{default} if from the published weights, or torchvision:{name}.{other}."
     )
-
-
-def _download(published: Any, request: Request) -> Any:
-    try:
-        with redirect_stdout(io.StringIO()):  # torch announces a download before it knows that it can start
-            return published.get_state_dict(progress=True, check_hash=True, weights_only=True)
-    except Exception as error:
-        raise request.download_failed(error) from error
 
 
 def _options(name: str, task: str, published: Any, tag: str) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -76,8 +77,13 @@ class Request(Loading):
             return [f"{self.weights.name} has no {kept} of its own, so the publisher's are the default."]
         return []
 
-    def download_failed(self, error: Exception) -> Unavailable:
-        return Unavailable(
-            f"Cannot get the pretrained weights of {self.spec} ({one_line(error).rstrip('.')}). "
-            "Give your own with --weights FILE, or go without with --random-weights."
-        )
+    @contextmanager
+    def downloading(self) -> Iterator[None]:
+        """Turns any failure into an error that says how to do without the publisher's weights."""
+        try:
+            yield
+        except Exception as error:
+            raise Unavailable(
+                f"Cannot get the pretrained weights of {self.spec} ({one_line(error).rstrip('.')}). "
+                "Give your own with --weights FILE, or go without with --random-weights."
+            ) from error
