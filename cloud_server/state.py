@@ -255,7 +255,7 @@ class State:
         """Makes these versions ready, and answers requests that name them, so that other replicas may switch first."""
         with self._reloading:
             ready = {
-                one.bundle.folder for one in (*self.versions.current.values(), *self.versions.staged.values())
+                one.bundle.origin for one in (*self.versions.current.values(), *self.versions.staged.values())
             }
             for folder in {*folders.values()} - ready:
                 self.loader.submit(self._add, self._open(folder), True).result()
@@ -267,7 +267,7 @@ class State:
             for name, served in self.versions.staged.items():
                 self.release(
                     self.versions.add(served)
-                    if folders.get(name) == served.bundle.folder
+                    if folders.get(name) == served.bundle.origin
                     else self.versions.unstage(name)
                 )
             for gone in self.versions.current.keys() - folders.keys():

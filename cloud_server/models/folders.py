@@ -83,6 +83,7 @@ class KeptBundle(Bundle):
     def __init__(self, folder: Path, trust_code: bool = False) -> None:
         """Opens and copies a bundle. A folder that is being replaced is read again, until it holds one whole version."""
         self._copying, deadline = threading.RLock(), time.monotonic() + _REPLACING_S
+        self.origin = folder  # as it was given, whereas `folder` has its links resolved
         self._is_open = False
         while not self._is_open:
             before = _listing(folder)

@@ -61,6 +61,18 @@ def test_nor_does_a_model_that_fails_as_it_first_runs(tiny, tmp_path, monkeypatc
         assert names(live.http) == ["new", "tiny"]
 
 
+def test_a_replica_switches_to_a_version_that_lies_behind_a_link(tiny, retrained, tmp_path, fresh_home):
+    put(retrained, tmp_path / "real/tiny")
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    folders = {"tiny": tmp_path / "link/tiny"}
+    with running(tiny.folder, device="cpu") as live:
+        live.state.stage(folders)
+        assert infer(live.http, fields(retrained)).is_success
+        assert live.http.get("/models/tiny").json()["fingerprint"] == tiny.fingerprint
+        live.state.switch(folders)
+        assert live.http.get("/models/tiny").json()["fingerprint"] == retrained.fingerprint
+
+
 @pytest.mark.parametrize("moment", ["copying", "copying slowly", "measuring"])
 def test_a_bundle_that_is_replaced_during_the_start_is_served_whole(
     moment, tiny, retrained, tmp_path, monkeypatch, fresh_home
