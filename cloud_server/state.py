@@ -21,7 +21,7 @@ from cloud_server.jobs import DeviceBroken, Job, classify
 from cloud_server.memory import EngineCache
 from cloud_server.metrics import Metrics
 from cloud_server.models.captured import CapturedModel
-from cloud_server.models.folders import Folders, KeptBundle
+from cloud_server.models.folders import Folders, KeptBundle, open_each
 from cloud_server.models.replayed import ReplayedModel
 from cloud_server.models.served import Served
 from cloud_server.models.versions import Versions
@@ -33,7 +33,7 @@ from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT
 from dag.profiling.store import ProfileStore
 from dag.pytorch.devices import torch_device, use_device
-from shared.errors import BadOption, CutlineError
+from shared.errors import BadOption
 from shared.logs import BoundedLog
 from shared.machine import home
 from shared.options import Serving
@@ -68,7 +68,7 @@ class State:
         self.converters = Converters()
         self.sources = Sources(settings.max_body_mb)
         self.versions, self._folders = Versions(), Folders(folders)
-        self._reloading, self._closed = threading.Lock(), threading.Event()
+        self._reloading, self._closed = threading.RLock(), threading.Event()
         found = self._folders.bundles()
         self.scheduler = Scheduler(settings, self.device, self._after_batch)
         self.metrics.queue_length.set_function(lambda: self.scheduler.waiting)
@@ -76,27 +76,15 @@ class State:
         for kind in ("allocated", "reserved", "peak", "total") if self.device.type == "cuda" else ():
             read = partial(lambda field: getattr(self.engines.report(), field), f"{kind}_bytes")
             self.metrics.gpu_memory.labels(kind).set_function(read)
-        failures = self._serve_each(found, lambda folder: self._add(self._open(folder)))
-        if found and not self.versions.current:
+        try:
+            open_each(found, lambda folder: self._stage_one(self._open(folder)), {})
+        except Exception:
             self.close()
-            raise failures[0]
+            raise
+        self.switch(found)
         if not found:
             log.warning("There are no bundles yet. Add one, and then POST /models/NAME/reload.")
         threading.Thread(target=self._expire, name="cutline-versions", daemon=True).start()
-
-    def _serve_each(self, folders: Mapping[str, Path], serve: Callable[[Path], None]) -> list[Exception]:
-        """Calls `serve` on each folder, and returns the errors. One model's failure does not stop the others."""
-        failures = []
-        for name, folder in folders.items():
-            try:
-                serve(folder)
-            except Exception as error:
-                failures.append(error)
-                if len(folders) > 1 or self.versions.current:
-                    log.error(
-                        "%s is not served. %s", name, error, exc_info=not isinstance(error, CutlineError)
-                    )
-        return failures
 
     def _after_batch(self, jobs: list[Job]) -> None:
         self.metrics.batch_size.observe(len(jobs))
@@ -222,56 +210,47 @@ class State:
             self._let_go(self.versions.drop_old(is_idle), "it is idle")
             self._let_go(self.versions.drop_old(lambda old: old.bundle.is_lost()), "its copy was deleted")
 
-    def _add(self, served: Served, is_staged: bool = False) -> None:
-        with self._making_room():
-            try:
-                self._warm_up(served)
-            except BaseException:
-                self.release([served])
-                raise
-            replaced = self.versions.stage(served) if is_staged else self.versions.add(served)
-        if replaced:
-            self.release(replaced)
+    def _stage_one(self, served: Served) -> Served:
+        try:
+            self._warm_up(served)
+        except BaseException:
+            self.release([served])
+            raise
+        self.versions.staged = [*self.versions.staged, served]
+        return served
+
+    def stage(self, folders: Mapping[str, Path], reloaded: str | None = None) -> None:
+        """Makes these versions ready, and answers requests that name them, so that other replicas may switch first."""
+
+        def open_warm(folder: Path) -> Served:
+            return self.loader.submit(self._stage_one, self._open(folder)).result()
+
+        with self._reloading, self._making_room():
+            newest = (*self.versions.current.values(), *self.versions.staged)
+            ready = {one.bundle.name: one for one in newest if one.bundle.origin in folders.values()}
+            open_each(folders, open_warm, ready, reloaded)
+
+    def switch(self, folders: Mapping[str, Path]) -> None:
+        """Makes these staged versions the current ones, and stops serving any model that is not among them."""
+        with self._reloading:
+            dropped = self.versions.switch(folders)
+            self._let_go([one for one in dropped if one.bundle.name not in folders], "its folder is gone")
+            if replaced := [one for one in dropped if one.bundle.name in folders]:
+                self.release(replaced)
 
     def reload(self, name: str) -> bool:
         """Reads a model's folder again, and takes up the bundles that have come or gone. Returns False if it has gone.
 
         The old version serves until the new one is ready, and stays if the new one is damaged.
         """
-        with self._reloading:
+        with self._reloading, self._making_room():
             known = self.versions.current.keys()
             found = self._folders.bundles(known)
-            for gone in known - found.keys():
-                self._let_go(self.versions.remove(gone), "its folder is gone")
-            self._serve_each({new: found[new] for new in found.keys() - known - {name}}, self._serve)
-            if name in found:
-                self._serve(found[name])
+            try:
+                self.stage(found, name)
+            finally:
+                self.switch(found)
             return name not in known - found.keys() and bool(self.model(name))
-
-    def _serve(self, folder: Path) -> None:
-        self.loader.submit(self._add, self._open(folder)).result()
-
-    def stage(self, folders: Mapping[str, Path]) -> None:
-        """Makes these versions ready, and answers requests that name them, so that other replicas may switch first."""
-        with self._reloading:
-            ready = {
-                one.bundle.origin for one in (*self.versions.current.values(), *self.versions.staged.values())
-            }
-            for folder in {*folders.values()} - ready:
-                self.loader.submit(self._add, self._open(folder), True).result()
-
-    def switch(self, folders: Mapping[str, Path]) -> None:
-        """Makes these versions the current ones, and stops serving any model or staged version that is not among them."""
-        self.stage(folders)
-        with self._reloading:
-            for name, served in self.versions.staged.items():
-                self.release(
-                    self.versions.add(served)
-                    if folders.get(name) == served.bundle.origin
-                    else self.versions.unstage(name)
-                )
-            for gone in self.versions.current.keys() - folders.keys():
-                self._let_go(self.versions.remove(gone), "its folder is gone")
 
     def close(self) -> None:
         self._closed.set()

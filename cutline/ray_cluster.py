@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from ray import serve
 
 from cloud_server.cluster import Cluster, Operation, Value
 from cloud_server.fleet import Fleet
-from cloud_server.models.folders import Folders, KeptBundle
+from cloud_server.models.folders import Folders, KeptBundle, open_each
 from cloud_server.state import State
 from shared.errors import CutlineError, Unavailable, UnknownModel, one_line, suggest
 
@@ -66,21 +65,10 @@ class Hub:
         self._kept: dict[str, KeptBundle] = {}
         self._number = 0
 
-    async def _copies(self, name: str | None) -> dict[str, KeptBundle]:
-        """Copies this model's bundle and any new ones, and returns all that are kept. Only its own failure is raised."""
-        found, kept, failures = self._folders.bundles(self._kept.keys()), {}, []
-        for one, folder in found.items():
-            try:
-                is_read = one == name or one not in self._kept
-                kept[one] = await asyncio.to_thread(KeptBundle, folder) if is_read else self._kept[one]
-            except CutlineError as error:
-                if one == name:
-                    raise
-                failures.append(error)
-                logging.getLogger("cutline").error("%s is not served. %s", one, error)
-        if failures and not kept:
-            raise failures[0]
-        return kept
+    async def _copies(self, reloaded: str | None) -> dict[str, KeptBundle]:
+        """Copies the reloaded bundle and any new ones, and returns all that are to be kept."""
+        found = self._folders.bundles(self._kept.keys())
+        return await asyncio.to_thread(open_each, found, KeptBundle, self._kept, reloaded)
 
     async def start(self) -> None:
         self._kept = await self._copies(None)
@@ -95,7 +83,8 @@ class Hub:
                 kept = await self._copies(name)
                 if name not in kept and name not in self._kept:
                     raise UnknownModel(f"The server has no model {name[:200]!r}. {suggest(name, kept)}")
-                await on_every_replica("run", "stage", {one: bundle.copy for one, bundle in kept.items()})
+                copies = {one: bundle.copy for one, bundle in kept.items()}
+                await on_every_replica("run", "stage", copies, name)
                 self._kept = kept
                 return name in kept
             finally:  # after a failure, this lets go of what was staged
@@ -158,6 +147,7 @@ class Replica:
     async def switch(self, rollout: Rollout) -> None:
         if rollout.number > self.number:
             self.number = rollout.number
+            await self.run("stage", rollout.copies)  # only one that missed the reload has anything to do
             await self.run("switch", rollout.copies)
 
     async def metrics(self) -> tuple[str, list[Metric]]:

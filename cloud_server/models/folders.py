@@ -8,16 +8,17 @@ import shutil
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from cloud_server.models.leaks import add_leaks
 from dag.bundle.manifest import CALIBRATION, FITS, MANIFEST
 from dag.bundle.reader import Bundle
 from shared.calibration import Calibration
 from shared.codecs.transforms import Transform
-from shared.errors import BadBundle, BadOption, Unavailable
+from shared.errors import BadBundle, BadOption, CutlineError, Unavailable
 from shared.machine import home, if_possible, write_atomically
 from shared.scratch import scratch_folder
 
@@ -25,6 +26,8 @@ log = logging.getLogger("cutline")
 
 _SETTLED_S = 0.5  # a damaged folder that nothing has written to for this long is not being replaced
 _REPLACING_S = 120
+
+Opened = TypeVar("Opened")
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -65,6 +68,32 @@ class Folders:
                     )
                 found[name] = folder
         return found
+
+
+def open_each(
+    folders: Mapping[str, Path],
+    open_one: Callable[[Path], Opened],
+    ready: Mapping[str, Opened],
+    reloaded: str | None = None,
+) -> dict[str, Opened]:
+    """Returns each folder's model by name. Those that are `ready` are not opened again, except the `reloaded` one.
+
+    A model that fails is logged and left out. The reloaded one's error is raised instead.
+    When none is being reloaded and all fail, the first error is raised.
+    """
+    opened, failures = {}, {}
+    for name, folder in folders.items():
+        try:
+            opened[name] = ready[name] if name in ready and name != reloaded else open_one(folder)
+        except Exception as error:
+            failures[name] = error
+            if name != reloaded and (reloaded or len(folders) > 1):
+                log.error("%s is not served. %s", name, error, exc_info=not isinstance(error, CutlineError))
+    if reloaded in failures:
+        raise failures[reloaded]
+    if failures and not opened and not reloaded:
+        raise next(iter(failures.values()))
+    return opened
 
 
 def _listing(folder: Path) -> list[tuple[str, int, int]]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from cloud_server.models.served import Served
 from shared.errors import UnknownModel, WeightsMismatch, suggest
@@ -19,7 +20,7 @@ class Versions:
     def __init__(self) -> None:
         # Newest first. It is replaced and never changed, so that reading needs no lock.
         self._models: dict[str, list[Served]] = {}
-        self.staged: dict[str, Served] = {}  # answered, but not current yet; replaced likewise
+        self.staged: list[Served] = []  # answered, but not current yet; replaced likewise
         self._lock = threading.Lock()
 
     @property
@@ -28,21 +29,20 @@ class Versions:
 
     @property
     def every(self) -> list[Served]:
-        return [*self.staged.values(), *(served for versions in self._models.values() for served in versions)]
+        return [*self.staged, *(served for versions in self._models.values() for served in versions)]
 
     def of(self, name: str) -> list[Served]:
         """Returns a model's versions with the current one first, or raises UnknownModel."""
-        staged, models = self.staged.get(name), self._models
-        if name not in models:
-            if staged:
-                return [staged]
-            raise UnknownModel(f"The server has no model {name[:200]!r}. {suggest(name, models)}")
-        return models[name]
+        staged = [one for one in self.staged if one.bundle.name == name]
+        if versions := self._models.get(name) or staged:
+            return versions
+        raise UnknownModel(f"The server has no model {name[:200]!r}. {suggest(name, self._models)}")
 
     def use(self, name: str, version: str | None = None) -> Served:
         """Returns a version and marks it as used. `version` is a fingerprint or its start, and None is the current one."""
-        staged, versions = self.staged.get(name), self.of(name)
-        for served in filter(None, (*versions, staged)):
+        staged = [one for one in self.staged if one.bundle.name == name]
+        versions = self.of(name)
+        for served in (*versions, *staged):
             if version is None or (
                 len(version) >= _SHORTEST and served.bundle.fingerprint.startswith(version)
             ):
@@ -53,33 +53,22 @@ class Versions:
             f"Its current version is {versions[0].bundle.fingerprint}. Connect again with that one."
         )
 
-    def add(self, served: Served) -> list[Served]:
-        """Makes `served` its model's current version."""
-        name, fingerprint = served.bundle.name, served.bundle.fingerprint
+    def switch(self, folders: Mapping[str, Path]) -> list[Served]:
+        """Makes the versions that were staged from `folders` the current ones, and drops every model that has no folder."""
         with self._lock:
-            before = self._models.get(name, [])
-            for previous in before[:1]:
-                previous.used_at = time.monotonic()
-            others = [one for one in before if one.bundle.fingerprint != fingerprint]
-            after = [served, *others[:MAX_OLD_VERSIONS]]
-            self._models = {**self._models, name: after}
-        return [one for one in (*before, *self.unstage(name)) if one not in after]
-
-    def stage(self, served: Served) -> list[Served]:
-        """Has `served` answer the requests that name it, without making it the current version."""
-        replaced = self.unstage(served.bundle.name)
-        self.staged = {**self.staged, served.bundle.name: served}
-        return replaced
-
-    def unstage(self, name: str) -> list[Served]:
-        staged, self.staged = self.staged, {other: one for other, one in self.staged.items() if other != name}
-        return [staged[name]] if name in staged else []
-
-    def remove(self, name: str) -> list[Served]:
-        with self._lock:
-            models = dict(self._models)
-            gone, self._models = models.pop(name, []), models
-        return gone
+            before = self.every
+            models = {name: versions for name, versions in self._models.items() if name in folders}
+            for served in self.staged:
+                name, fingerprint = served.bundle.name, served.bundle.fingerprint
+                if served.bundle.origin != folders.get(name):
+                    continue
+                if name in models:
+                    models[name][0].used_at = time.monotonic()
+                old = [one for one in models.get(name, ()) if one.bundle.fingerprint != fingerprint]
+                models[name] = [served, *old[:MAX_OLD_VERSIONS]]
+            self._models = models
+            self.staged = []
+            return [one for one in before if one not in self.every]
 
     def drop_old(self, is_unwanted: Callable[[Served], bool]) -> list[Served]:
         with self._lock:

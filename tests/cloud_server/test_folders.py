@@ -9,7 +9,7 @@ import pytest
 from cloud_server.models.captured import CapturedModel
 from cutline.server_process import ServerProcess
 from shared.calibration import Calibration
-from shared.errors import Unavailable
+from shared.errors import BadOption, Unavailable
 from tests import zoo
 from tests.cloud_server.live import answer, assert_answers, fields, infer, refusal, running
 from tests.fleet import operating
@@ -71,6 +71,16 @@ def test_a_replica_switches_to_a_version_that_lies_behind_a_link(tiny, retrained
         assert live.http.get("/models/tiny").json()["fingerprint"] == tiny.fingerprint
         live.state.switch(folders)
         assert live.http.get("/models/tiny").json()["fingerprint"] == retrained.fingerprint
+
+
+def test_a_bundle_that_a_replica_cannot_serve_holds_up_no_other_rollout(tiny, retrained, odd, tmp_path):
+    folders = {"gated": odd["gated"][1].folder, "tiny": put(retrained, tmp_path / "tiny")}
+    with running(tiny.folder, device="cpu") as live:
+        with pytest.raises(BadOption, match="--trust-code"):
+            live.state.stage(folders, "gated")
+        live.state.stage(folders, "tiny")
+        live.state.switch(folders)
+        assert [one["fingerprint"] for one in live.http.get("/models").json()] == [retrained.fingerprint]
 
 
 @pytest.mark.parametrize("moment", ["copying", "copying slowly", "measuring"])
