@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from prometheus_client import Metric
 
 from cloud_server.fleet import Fleet
 from shared.tokens import tokens_path
 
-Operation = Literal["unload", "release_all", "reset_peak"]  # methods of `State`
 Value = TypeVar("Value")
 
 
@@ -28,9 +27,9 @@ class Cluster:
     async def metrics(self) -> list[Metric]:
         return list(self._state.metrics.registry.collect())
 
-    async def run(self, operation: Operation, *args: str) -> None:
+    async def run(self, method: Callable[..., None], *args: Any) -> None:
         """Calls a method of `State` in every process."""
-        await asyncio.to_thread(getattr(self._state, operation), *args)
+        await asyncio.to_thread(method, self._state, *args)
 
     async def reload(self, name: str) -> bool:
         """Reloads a model in every process, and returns whether it is still served."""

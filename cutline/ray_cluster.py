@@ -13,7 +13,7 @@ import ray
 from prometheus_client import Metric
 from ray import serve
 
-from cloud_server.cluster import Cluster, Operation, Value
+from cloud_server.cluster import Cluster, Value
 from cloud_server.fleet import Fleet
 from cloud_server.models.folders import Folders, KeptBundle, open_each
 from cloud_server.state import State
@@ -84,7 +84,7 @@ class Hub:
                 if name not in kept and name not in self._kept:
                     raise UnknownModel(f"The server has no model {name[:200]!r}. {suggest(name, kept)}")
                 copies = {one: bundle.copy for one, bundle in kept.items()}
-                await on_every_replica("run", "stage", copies, name)
+                await on_every_replica("run", State.stage, copies, name)
                 self._kept = kept
                 return name in kept
             finally:  # after a failure, this lets go of what was staged
@@ -126,8 +126,8 @@ class RayCluster(Cluster):
                 ]
         return list(merged.values())
 
-    async def run(self, operation: Operation, *args: str) -> None:
-        await on_every_replica("run", operation, *args)
+    async def run(self, method: Callable[..., None], *args: Any) -> None:
+        await on_every_replica("run", method, *args)
 
     async def reload(self, name: str) -> bool:
         with plain_errors():
@@ -141,14 +141,14 @@ class Replica:
     state: State
     number: int  # of the rollout that it serves
 
-    async def run(self, operation: str, *args: Any) -> None:
-        await asyncio.to_thread(getattr(self.state, operation), *args)
+    async def run(self, method: Callable[..., None], *args: Any) -> None:
+        await asyncio.to_thread(method, self.state, *args)
 
     async def switch(self, rollout: Rollout) -> None:
         if rollout.number > self.number:
             self.number = rollout.number
-            await self.run("stage", rollout.copies)  # only one that missed the reload has anything to do
-            await self.run("switch", rollout.copies)
+            await self.run(State.stage, rollout.copies)  # only one that missed the reload has anything to do
+            await self.run(State.switch, rollout.copies)
 
     async def metrics(self) -> tuple[str, list[Metric]]:
         return serve.get_replica_context().replica_id.unique_id, list(self.state.metrics.registry.collect())

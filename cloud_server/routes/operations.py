@@ -13,7 +13,7 @@ from cloud_server.jobs import DeviceBroken
 from cloud_server.metrics import as_text
 from cloud_server.routes.devices import list_devices
 from cloud_server.routes.models import summarise
-from cloud_server.state import Server
+from cloud_server.state import Server, State
 from shared.messages import DeviceMemory, Health, ModelSummary
 
 log = logging.getLogger("cutline")
@@ -49,14 +49,14 @@ async def device(state: Server) -> DeviceMemory:
 @router.post("/device/release")
 async def release(state: Server, who: Who) -> DeviceMemory:
     """Drops every cached engine, and returns free memory to the system."""
-    await state.cluster.run("release_all")
+    await state.cluster.run(State.release_all)
     log.info("%s released every engine.", who)
     return state.engines.report()
 
 
 @router.post("/device/reset-peak")
 async def reset_peak(state: Server) -> DeviceMemory:
-    await state.cluster.run("reset_peak")
+    await state.cluster.run(State.reset_peak)
     return state.engines.report()
 
 
@@ -64,7 +64,7 @@ async def reset_peak(state: Server) -> DeviceMemory:
 async def unload(name: str, state: Server, who: Who) -> DeviceMemory:
     """Frees one model's memory, and lets its old versions go. It stays served: the next request loads what it needs."""
     state.versions.of(name)
-    await state.cluster.run("unload", name)
+    await state.cluster.run(State.unload, name)
     log.info("%s unloaded %r.", who, name)
     return state.engines.report()
 
