@@ -12,15 +12,13 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from cloud_server.cluster import Cluster
-from cloud_server.guard import BodyRefused, Guard, cutline_error_response, error_response
+from cloud_server.guard import Guard
 from cloud_server.routes import devices, inference, models, operations, page, planning, predict, protocol
 from cloud_server.state import State
-from shared.errors import BadOption
 from shared.messages import ErrorReply
 from shared.options import Serving
 
 ROUTERS = [one.router for one in (inference, predict, protocol, planning, models, devices, operations, page)]
-_HTTP_CODES = {404: "not_found", 405: "method_not_allowed"}
 
 
 def create_app(
@@ -54,21 +52,11 @@ def create_app(
     app.mount(page.STATIC, page.Assets())
     app.add_middleware(inference.Shortcut)
     app.add_middleware(Guard, state=state, routes=[route for router in ROUTERS for route in router.routes])
-
-    @app.exception_handler(RequestValidationError)
-    async def invalid(request: Request, error: RequestValidationError) -> Response:
-        first = error.errors()[0]
-        place = ".".join(str(part)[:80] for part in first["loc"])
-        message = f"Bad option. {place}: {first['msg'].removeprefix('Value error, ')}."
-        return cutline_error_response(state, request.scope, BadOption(message))
-
-    @app.exception_handler(HTTPException)
-    async def refused(request: Request, error: HTTPException) -> Response:
-        if isinstance(error, BodyRefused):
-            return cutline_error_response(state, request.scope, error)
-        code = _HTTP_CODES.get(error.status_code, "bad_message")
-        return error_response(
-            state, request.scope, code, error.status_code, f"{error.detail}.", error.headers
-        )
-
+    for kind in (RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _leave_to_guard)
     return app
+
+
+async def _leave_to_guard(_: Request, error: Exception) -> Response:
+    """Takes the place of FastAPI's own handlers, since the guard formats every error."""
+    raise error

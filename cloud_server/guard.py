@@ -6,6 +6,7 @@ import logging
 import math
 import re
 import secrets
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from urllib.parse import quote
 import anyio
 import xxhash
 import zstandard
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, RedirectResponse, Response
@@ -24,13 +26,16 @@ from cloud_server.fleet import Fleet
 from cloud_server.routes.page import STATIC, locked_page
 from cloud_server.state import State
 from shared import wire
-from shared.errors import BadMessage, CutlineError, Damaged, TooLarge, Unauthorized, Unavailable
+from shared.errors import BadMessage, BadOption, CutlineError, Damaged, TooLarge, Unauthorized, Unavailable
+from shared.logs import BoundedLog
 from shared.messages import ErrorReply
 
 log = logging.getLogger("cutline")
 
 MAX_JSON_BYTES = 8 * 2**20
 _STALLED_BODY_S = 30
+_LOGGED_ERRORS = 100  # of each kind in a minute
+_HTTP_CODES = {404: "not_found", 405: "method_not_allowed"}
 _OPEN_PATHS = ("/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready")
 _CHECKSUM, _VERSION, _WIRE = wire.CHECKSUM.encode(), wire.VERSION.encode(), b"%d" % wire.WIRE_VERSION
 _CALLER_ID = re.compile(rb"[\w.-]{1,64}")
@@ -54,35 +59,6 @@ def _without_slash(path: str, query: bytes) -> Response:
     return RedirectResponse(f"{address}?{query.decode('latin-1')}" if query else address)
 
 
-def error_response(
-    state: State, scope: Scope, code: str, status: int, message: str, headers: Any = None
-) -> Response:
-    """Counts and logs an error, and returns it as JSON."""
-    request_id = scope.get("cutline.id", "")
-    state.metrics.errors.labels(code).inc()
-    # An overloaded server has no time to log each refusal, and every new device asks for a profile that is not there.
-    if code not in ("overloaded", "not_found"):
-        who = scope.get(CALLER) or f"A client at {address_of(scope, dict(scope['headers']))}"
-        line = request_id, who, status, code, scope["method"], scope["path"][:200], message
-        state.refusals[code].warning("%s %s got %d %s for %s %r: %r", *line)
-    reply = ErrorReply(code=code, message=message.encode(errors="replace").decode(), request_id=request_id)
-    # The Open Inference Protocol has its own name for the message.
-    extra = {"error": reply.message} if scope.get("cutline.path", "").startswith("/v2") else {}
-    return JSONResponse(reply.model_dump() | extra, status, headers)
-
-
-def cutline_error_response(state: State, scope: Scope, error: CutlineError | BodyRefused) -> Response:
-    """Returns the response for a Cutline error, with the headers that its status calls for."""
-    error, headers = error.error if isinstance(error, BodyRefused) else error, {}
-    if isinstance(error, Unavailable):
-        headers["Retry-After"] = str(math.ceil(error.retry_after_s or 1))
-    if error.status == 401:
-        headers["WWW-Authenticate"] = (
-            "Bearer" if (state.settings.token or "").strip() else 'Bearer realm="devices"'
-        )
-    return error_response(state, scope, error.code, error.status, str(error), headers)
-
-
 class BodyRefused(HTTPException):
     """Carries our error through FastAPI's body parser, which would turn any other into a plain 400."""
 
@@ -91,12 +67,32 @@ class BodyRefused(HTTPException):
         self.error = error
 
 
+def _explained(error: Exception, request_id: str) -> CutlineError:
+    """Returns the Cutline error for whatever a request raised. An unexpected one is logged, and not shown."""
+    if isinstance(error, CutlineError):
+        return error
+    if isinstance(error, BodyRefused):
+        return error.error
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        place = ".".join(str(part)[:80] for part in first["loc"])
+        return BadOption(f"Bad option. {place}: {first['msg'].removeprefix('Value error, ')}.")
+    if isinstance(error, HTTPException):
+        refusal = BadMessage(f"{error.detail}.")
+        refusal.code, refusal.status = _HTTP_CODES.get(error.status_code, refusal.code), error.status_code
+        return refusal
+    log.exception("%s failed", request_id)
+    return CutlineError("The server failed; its log has the cause.")
+
+
 class Guard:
     """The middleware around every route. It is plain ASGI, since Starlette's class costs more than a small request."""
 
     def __init__(self, app: ASGIApp, state: State, routes: Sequence[Any]) -> None:
         self._app, self._state = app, state
         self._access = Access(state.settings.token, partial(state.cluster.ask, Fleet.tokens), routes)
+        self._refusals: dict[str, BoundedLog] = defaultdict(partial(BoundedLog, _LOGGED_ERRORS))  # by code
+        self._refusals |= {"unauthorized": BoundedLog(), "forbidden": BoundedLog()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":  # so that a fault in the tokens is logged at the start
@@ -106,8 +102,7 @@ class Guard:
         headers = dict(scope["headers"])
         given_id = headers.get(b"x-request-id", b"")
         request_id = given_id.decode() if _CALLER_ID.fullmatch(given_id) else secrets.token_hex(6)
-        scope["cutline.id"] = request_id
-        scope["cutline.path"] = path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
+        path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
         binary = scope["method"] == "POST" and path.endswith(("/infer", "/predict", "/probe"))
         limit = int(self._state.settings.max_body_mb * 1e6) if binary else MAX_JSON_BYTES
         received, digest, replying = 0, xxhash.xxh3_64(), False
@@ -177,13 +172,29 @@ class Guard:
         except ClientDisconnect:
             self._state.metrics.errors.labels("abandoned").inc()
             return None
-        except (CutlineError, BodyRefused) as error:
-            response = cutline_error_response(self._state, scope, error)
-        except Exception:
-            log.exception("%s failed", request_id)
-            response = error_response(
-                self._state, scope, "internal", 500, "The server failed; its log has the cause."
-            )
+        except Exception as error:
+            response = self._error_response(error, scope, path, request_id)
         if not replying:
             await response(scope, receive, send_with_headers)
         return None
+
+    def _error_response(self, raised: Exception, scope: Scope, path: str, request_id: str) -> Response:
+        """Counts and logs an error, and returns it as JSON with the headers that its status calls for."""
+        error = _explained(raised, request_id)
+        self._state.metrics.errors.labels(error.code).inc()
+        # An overloaded server has no time to log each refusal, and every new device asks for a profile that is not there.
+        if error.code not in ("overloaded", "not_found"):
+            who = scope.get(CALLER) or f"A client at {address_of(scope, dict(scope['headers']))}"
+            line = request_id, who, error.status, error.code, scope["method"], scope["path"][:200], str(error)
+            self._refusals[error.code].warning("%s %s got %d %s for %s %r: %r", *line)
+        headers = dict(raised.headers or {}) if isinstance(raised, HTTPException) else {}
+        if isinstance(error, Unavailable):
+            headers["Retry-After"] = str(math.ceil(error.retry_after_s or 1))
+        if error.status == 401:
+            has_operator = (self._state.settings.token or "").strip()
+            headers["WWW-Authenticate"] = "Bearer" if has_operator else 'Bearer realm="devices"'
+        message = str(error).encode(errors="replace").decode()
+        reply = ErrorReply(code=error.code, message=message, request_id=request_id)
+        # The Open Inference Protocol has its own name for the message.
+        extra = {"error": message} if path.startswith("/v2") else {}
+        return JSONResponse(reply.model_dump() | extra, error.status, headers)

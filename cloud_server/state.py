@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -34,14 +33,12 @@ from dag.graph.nodes import INPUT
 from dag.profiling.store import ProfileStore
 from dag.pytorch.devices import torch_device, use_device
 from shared.errors import BadOption
-from shared.logs import BoundedLog
 from shared.machine import home
 from shared.options import Serving
 
 log = logging.getLogger("cutline")
 
 _EXPIRY_STEP_S = 0.5
-_LOGGED_ERRORS = 100  # of each kind in a minute
 
 
 class State:
@@ -60,8 +57,6 @@ class State:
         use_device(self.device)
         self._home = home()
         self.metrics, self.cluster = Metrics(), cluster(self)
-        self.refusals: dict[str, BoundedLog] = defaultdict(partial(BoundedLog, _LOGGED_ERRORS))  # by code
-        self.refusals |= {"unauthorized": BoundedLog(), "forbidden": BoundedLog()}
         self.engines = EngineCache(int(settings.engine_cache_mb * 1e6), self.device)
         # Making an engine must not hold up other cuts.
         self.loader = ThreadPoolExecutor(1, "cutline-loader", use_device, (self.device,))
