@@ -10,7 +10,7 @@ import torch
 
 from dag.pytorch import private
 from shared.arrays import NATIVE, STORAGE, Tagged, dtype_name
-from shared.codecs.records import MAX_DECODED_BYTES, decode_one, untrusted
+from shared.codecs.records import MAX_DECODED_BYTES, decode
 from shared.errors import BadInput
 
 DTYPES = {dtype_name(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
@@ -82,5 +82,4 @@ def moved(leaves: Iterable[Any], device: torch.device | str) -> list[Any]:
 
 def decode_tensors(records: Any, max_bytes: int = MAX_DECODED_BYTES) -> list[Any]:
     """Decodes records from an untrusted message into tensors."""
-    with untrusted(records, max_bytes):
-        return to_tensors(map(decode_one, records))
+    return decode(records, max_bytes, to_tensors)

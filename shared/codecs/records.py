@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -52,15 +51,13 @@ def encode_reply(value: Any, codec: Codec) -> Record:
     return encode(value, codec.for_reply(size_bytes))
 
 
-def decode(records: Any, max_bytes: int = MAX_DECODED_BYTES) -> list[Any]:
-    """Returns the values of untrusted records: arrays, tagged arrays and numbers."""
-    with untrusted(records, max_bytes):
-        return list(map(decode_one, records))
+def decode(
+    records: Any, max_bytes: int = MAX_DECODED_BYTES, convert: Callable[[Iterable[Any]], list[Any]] = list
+) -> list[Any]:
+    """Returns the values of untrusted records: arrays, tagged arrays and numbers, or what `convert` makes of them.
 
-
-@contextmanager
-def untrusted(records: Any, max_bytes: int) -> Iterator[None]:
-    """Checks the declared sizes before anything is allocated, and blames the records for what the block raises."""
+    The declared sizes are checked before anything is allocated. The records are blamed for what `convert` raises.
+    """
     try:
         size_bytes = sum(map(declared_bytes, records))
         if size_bytes > max_bytes:
@@ -68,12 +65,12 @@ def untrusted(records: Any, max_bytes: int) -> Iterator[None]:
                 f"The tensors would take {size_bytes:,} bytes; the limit is {max_bytes:,}. Send a smaller batch."
             )
         with np.errstate(all="ignore"):
-            yield
+            return convert(map(_decode_one, records))
     except (*_MALFORMED, zstandard.ZstdError) as error:
         raise BadMessage(f"A tensor record is malformed: {one_line(error)}.") from error
 
 
-def decode_one(record: Record) -> Any:
+def _decode_one(record: Record) -> Any:
     if "value" in record:
         return record["value"]
     if record["codec"] not in CODECS:
