@@ -8,6 +8,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import TypeVar
 from weakref import WeakValueDictionary
@@ -50,17 +51,24 @@ class Room:
             del self._held[sender]
 
 
+@dataclass
+class _Backlog:
+    """One sender's waiting jobs, and how it has overflowed the queue while they waited."""
+
+    jobs: deque[Job] = field(default_factory=deque)
+    overflowed_at: float = -math.inf
+    refusals: int = 0  # since its last job
+    rests_until: float = 0
+
+
 class FairQueue:
     """A queue whose next job is from the sender that has lately had least time. The caller must hold a lock."""
 
     def __init__(self) -> None:
         self.length = 0
-        self._waiting: dict[str, deque[Job]] = {}
+        self._waiting: dict[str, _Backlog] = {}
         self._used_ms: dict[str, float] = {}
         self._now_ms = 0.0  # what the sender that is being served had used; a newcomer starts there
-        self._overflowed_at: dict[str, float] = {}
-        self._refusals: Counter[str] = Counter()  # since each sender's last job
-        self._rests_until: dict[str, float] = {}
         self._last_sender, self._changed_at = "", -math.inf
 
     @property
@@ -73,20 +81,18 @@ class FairQueue:
             self._last_sender = job.sender
         job.is_first = job.sender not in self._waiting
         self._used_ms.setdefault(job.sender, self._now_ms)
-        self._waiting.setdefault(job.sender, deque()).append(job)
+        self._waiting.setdefault(job.sender, _Backlog()).jobs.append(job)
         self.length += 1
 
     def remove(self, job: Job) -> bool:
-        jobs = self._waiting.get(job.sender, deque())
-        if is_there := job in jobs:
-            jobs.remove(job)
-            self.length -= 1
-            if not jobs:
-                del self._waiting[job.sender]
-                self._overflowed_at.pop(job.sender, None)
-                self._refusals.pop(job.sender, None)
-                self._rests_until.pop(job.sender, None)
-        return is_there
+        backlog = self._waiting.get(job.sender)
+        if backlog is None or job not in backlog.jobs:
+            return False
+        backlog.jobs.remove(job)
+        self.length -= 1
+        if not backlog.jobs:
+            del self._waiting[job.sender]
+        return True
 
     @property
     def _has_company(self) -> bool:
@@ -94,24 +100,24 @@ class FairQueue:
 
     def overflowed(self, sender: str) -> None:
         """Notes that a request of this sender was refused because the queue was full."""
-        if sender in self._waiting:
-            self._overflowed_at[sender] = time.monotonic()
-            self._refusals[sender] += 1
+        if backlog := self._waiting.get(sender):
+            backlog.overflowed_at = time.monotonic()
+            backlog.refusals += 1
 
     def ready_in_s(self) -> float | None:
         """Returns the seconds until a job may be taken, or None if none is waiting."""
         now = time.monotonic()
-        return min((max(self._rests_until.get(one, 0) - now, 0) for one in self._waiting), default=None)
+        return min((max(one.rests_until - now, 0) for one in self._waiting.values()), default=None)
 
     def take(self) -> Job:
         now = time.monotonic()
-        awake = (one for one in self._waiting if self._rests_until.get(one, 0) <= now)
-        sender = min(awake, key=lambda one: (self._used_ms[one], self._waiting[one][0].arrived))
-        self._now_ms, job = max(self._used_ms[sender], self._now_ms), self._waiting[sender][0]
+        awake = [one.jobs[0] for one in self._waiting.values() if one.rests_until <= now]
+        job = min(awake, key=lambda one: (self._used_ms[one.sender], one.arrived))
+        self._now_ms = max(self._used_ms[job.sender], self._now_ms)
         self._used_ms = {
             one: ms for one, ms in self._used_ms.items() if ms >= self._now_ms or one in self._waiting
         }
-        self._used_ms[sender] = self._now_ms
+        self._used_ms[job.sender] = self._now_ms
         self.remove(job)
         return job
 
@@ -120,20 +126,21 @@ class FairQueue:
 
         Where each row of a batch `is_costly`, nobody is made to wait for another's backlog.
         """
-        queues = list(self._waiting.items())
+        queues = [one.jobs for one in self._waiting.values()]
         if is_costly and self._has_company:
-            queues = [(sender, jobs) for sender, jobs in queues if len(jobs) == 1 and sender != first.sender]
-        turns = zip_longest(*(jobs for _, jobs in queues))
-        return [job for turn in turns for job in turn if job and first.batches_with(job)]
+            queues = [jobs for jobs in queues if len(jobs) == 1 and jobs[0].sender != first.sender]
+        return [job for turn in zip_longest(*queues) for job in turn if job and first.batches_with(job)]
 
     def charge(self, jobs: list[Job], each_ms: float) -> None:
         """Adds each job's time to its sender's total, and pauses a sender that keeps overflowing the queue."""
         now = time.monotonic()
         for job in jobs:
             self._used_ms[job.sender] = self._used_ms.get(job.sender, self._now_ms) + each_ms
-            penalty_ms = min((1 + _REST) * _REFUSAL_MS * self._refusals.pop(job.sender, 0), _MOST_PENALTY_MS)
-            if self._has_company and now - self._overflowed_at.get(job.sender, -math.inf) < _OVERFLOW_S:
-                self._rests_until[job.sender] = now + (_REST * each_ms + penalty_ms) / 1000
+            if backlog := self._waiting.get(job.sender):
+                penalty_ms = min((1 + _REST) * _REFUSAL_MS * backlog.refusals, _MOST_PENALTY_MS)
+                backlog.refusals = 0
+                if self._has_company and now - backlog.overflowed_at < _OVERFLOW_S:
+                    backlog.rests_until = now + (_REST * each_ms + penalty_ms) / 1000
         if not self._waiting:
             self._used_ms.clear()
 
