@@ -11,7 +11,6 @@ import numpy as np
 
 from shared.codecs.entropy import expand, squeeze
 from shared.codecs.levels import LARGEST, pack_levels, unpack_levels
-from shared.codecs.product import product
 
 PROBES = 4  # an encoder's last rows, which are random sums of the components that it leaves out
 WEAK = 0.25  # of a step. A component with less spread is nearly always rounded to zero.
@@ -22,8 +21,23 @@ _MASKING = 0.3
 _FAINT = 0.5  # of the samples' contrast. Below it, all steps shrink with the input.
 _STRANGE = 8  # times the samples' spread, in the components that are left out
 _MOST_PADDING = 4  # times the tensor's own size
+_MOST_PRODUCTS = 2**18  # up to this many multiplications, OpenBLAS stays on one thread
 
 Shape = tuple[int, ...]
+
+
+def product(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Multiplies two matrices in float32, one small tile at a time, so that only the calling thread works.
+
+    A large product would wake BLAS's threads, which then spin for a tenth of a second and take the model's cores.
+    """
+    (height, depth), width = first.shape, second.shape[1]
+    side = 32 if 32 * 32 * depth <= _MOST_PRODUCTS else 16
+    rows = np.pad(first, ((0, -height % side), (0, 0))).reshape(-1, side, depth)
+    columns = np.pad(second, ((0, 0), (0, -width % side))).reshape(depth, -1, 1, side)
+    made = np.empty((len(rows), side, columns.shape[1], side), np.float32)
+    np.matmul(rows, columns.transpose(1, 2, 0, 3).copy(), out=made.transpose(2, 0, 1, 3))
+    return made.reshape(len(rows) * side, -1)[:height, :width]
 
 
 def to_blocks(array: np.ndarray, block: Shape) -> np.ndarray:

@@ -10,8 +10,8 @@ from shared import codecs
 from shared.codecs import RATES
 from shared.codecs.entropy import squeeze
 from shared.codecs.levels import LARGEST, pack_levels, unpack_levels
-from shared.codecs.product import product
 from shared.codecs.records import DECODER
+from shared.codecs.transforms import product
 from shared.errors import BadMessage, TooLarge
 
 STEP = 0.01
