@@ -14,7 +14,7 @@ import numpy as np
 from dag.engines.backend import Part
 from dag.graph.sizes import Shapes
 from dag.values import to_numpy
-from shared.calibration import FLOAT32
+from shared.calibration import FLOAT32, INT7, INT8
 from shared.errors import LayerFailed, OutOfMemory, Unusual
 from shared.messages import Engine
 
@@ -26,6 +26,7 @@ NOISE_TOLERANCE = 2
 _FAILURES = LayerFailed, OutOfMemory
 
 Size = tuple[tuple[int, ...], ...]
+Maker = Callable[[str], Part]  # loads the same layers at any precision
 
 
 def _size(shapes: Shapes) -> Size:
@@ -67,26 +68,19 @@ def is_close(made: np.ndarray, wanted: np.ndarray, exact: np.ndarray) -> bool:
 
 
 class ComparedPart:
-    """Runs `part` at the sizes where its engine gave the trusted one's answer, and the trusted one at all others.
+    """Runs layers on their engine at the sizes where it gave the trusted one's answer, and else on the trusted one.
 
-    The trusted one also takes a call that `part` fails on, and one with a NaN or an infinity, which a GPU may lose.
+    The trusted one also takes a call that the other fails on, and one with a NaN or an infinity, which a GPU may lose.
     """
 
-    def __init__(
-        self,
-        part: Part,
-        make_own: Callable[[str], Part],
-        make_trusted: Callable[[str], Part],
-        precision: str,
-        example: Shapes,
-    ) -> None:
-        """Wraps `part`. `make_own` and `make_trusted` load its layers at a precision, on its engine and the trusted one.
-
-        The two engines are compared at `precision`, which both must have.
-        """
-        self._part, self._example, self._precision = part, _size(example), precision
+    def __init__(self, make_own: Maker, make_trusted: Maker, precision: str, example: Shapes) -> None:
+        """Loads the layers on their own engine, and on the trusted one only when that is first needed."""
         self._own, self._trusted = cache(make_own), cache(make_trusted)
-        self._agrees: dict[Size, bool | None] = {}  # None where the trusted one refused the probe
+        self._part, self._example = self._own(precision), _size(example)
+        # The trusted engine has no half precision, so such a draft's layers are compared in float32.
+        self._precision = precision if precision in (INT8, INT7) else FLOAT32
+        # None where the trusted one refused the probe. At the example's size, `drafters` checks a draft.
+        self._agrees: dict[Size, bool | None] = {} if precision == FLOAT32 else {self._example: True}
         self._has_differed, self._comparing = False, threading.Lock()
 
     def engine_for(self, shapes: Shapes) -> Engine:
@@ -109,10 +103,6 @@ class ComparedPart:
         if failure:
             self._note(size, False, failure)
         return made
-
-    def accept(self, shapes: Shapes) -> None:
-        """Skips the comparison for these shapes, which the caller checks in another way."""
-        self._agrees[_size(shapes)] = True
 
     def _compare(self, inputs: Sequence[Any], size: Size) -> None:
         random = np.random.default_rng(0)

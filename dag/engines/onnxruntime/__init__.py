@@ -91,22 +91,13 @@ class OnnxBackend(Backend):
             return self.unchecked_part(given, wanted, precision)
         trusted = OnnxBackend(self.bundle, "cpu", self.calibration)
         trusted.graph, trusted.threads = self.graph, self.threads
+        make_trusted = partial(trusted.unchecked_part, given, wanted)
+        example = [leaf.shape for leaf in self.example()]
         try:
-            session = self.unchecked_part(given, wanted, precision)
+            return ComparedPart(partial(self.unchecked_part, given, wanted), make_trusted, precision, example)
         except EngineFailed as error:
             log.warning("The CPU runs part of %s in place of %s: %s.", self.bundle.name, self.name, error)
-            return trusted.unchecked_part(given, wanted, FLOAT32)
-        example = [leaf.shape for leaf in self.bundle.example_inputs()]
-        compared = ComparedPart(
-            session,
-            lambda other: session if other == precision else self.unchecked_part(given, wanted, other),
-            partial(trusted.unchecked_part, given, wanted),
-            precision if precision in trusted.precisions else FLOAT32,
-            example,
-        )
-        if precision != FLOAT32:  # at the example's size, `drafters` checks it against the calibration
-            compared.accept(example)
-        return compared
+            return make_trusted(FLOAT32)
 
     def unchecked_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
         from dag.engines.onnxruntime.session import OnnxPart, Program

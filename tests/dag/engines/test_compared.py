@@ -27,7 +27,7 @@ def refuse(x):
 
 def held(fault=None):
     other, trusted = Doubling("other", fault), Doubling("trusted")
-    return ComparedPart(other, lambda _: other, lambda _: trusted, "float32", [(1,)]), trusted
+    return ComparedPart(lambda _: other, lambda _: trusted, "float32", [(1,)]), trusted
 
 
 def run(part, length, value=1.0):
