@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dag.bundle.reader import Bundle
-from dag.engines.backend import Backend, Part, usable_backends
+from dag.engines.backend import Backend, Part, open_backend
 from dag.engines.trust import answer_of
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT, OUTPUT
@@ -103,12 +103,13 @@ class Drafters:
         self.found = Calibration(
             fingerprint=bundle.fingerprint, metric="none", samples=len(samples), trials=[]
         )
+        on_cpu = open_backend(bundle, "auto", "cpu", self.found)
         on_gpu = [
             one.with_calibration(self.found) for one in (backend, *backend.peers) if one.device != "cpu"
         ]
         self._drafters = {
             precision: one
-            for one in (*usable_backends(bundle, "cpu", self.found), *on_gpu)
+            for one in (on_cpu, *on_cpu.peers, *on_gpu)
             for precision in one.calibrate(samples)
             if precision != served_at or one in on_gpu
         }

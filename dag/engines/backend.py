@@ -75,8 +75,8 @@ class Backend(ABC):
 
     @property
     @abstractmethod
-    def precisions(self) -> Sequence[str]:
-        """The precisions that this backend can compute in here, with float32 first."""
+    def draft_precisions(self) -> Sequence[str]:
+        """The lower precisions that are worth checking and timing here, if they were calibrated."""
 
     def part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str = FLOAT32) -> Part:
         """Makes the part that computes `wanted` from `given`. Several threads may call that part at once."""
@@ -100,18 +100,13 @@ class Backend(ABC):
     def time_layers(self, wanted: Sequence[Value], precision: str, runs: int) -> Runs:
         """Runs the example up to `wanted`, `runs` times, and returns each run's milliseconds per layer."""
 
-    @property
-    def draft_precisions(self) -> Sequence[str]:
-        """The lower precisions that are worth checking and timing here, if they were calibrated."""
-        return self.precisions[1:]
-
     def example(self) -> list[Any]:
         """Returns the example's inputs, in the form that this backend's parts take without converting."""
         return self.bundle.example_inputs()
 
+    @abstractmethod
     def calibrate(self, samples: Sequence[Sequence[Any]]) -> Sequence[str]:
         """Adds what its drafts need to the backend's calibration, and returns the precisions of those drafts."""
-        return ()
 
 
 def backend_named(name: str) -> type[Backend]:
@@ -134,8 +129,3 @@ def open_backend(
         raise BadOption(f"{bundle.name} cannot run on {title}: {why}. Use the engine auto.")
     usable[0].peers = usable[1:]
     return usable[0]
-
-
-def usable_backends(bundle: Bundle, device: Any, calibration: Calibration | None) -> list[Backend]:
-    first = open_backend(bundle, "auto", device, calibration)
-    return [first, *first.peers]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import msgpack
 import numpy as np
@@ -42,21 +42,16 @@ def _slicing_code() -> str:
 
 class OnnxBackend(Backend):
     name, title, files = "onnx", "ONNX Runtime", (ONNX,)
-    refuses_stray_indices: ClassVar[bool] = True  # if not, its slices watch for an index that is too large
 
     def obstacle(self) -> str | None:
         return self.bundle.manifest.no_onnx or super().obstacle()
-
-    @property
-    def precisions(self) -> Sequence[str]:
-        return (FLOAT32, INT8, INT7) if self.calibration else (FLOAT32,)
 
     @property
     def draft_precisions(self) -> Sequence[str]:
         """The lower precisions to try. int7 is noisier, so it is offered only where int8's quick kernels overflow."""
         from dag.engines.onnxruntime.graph import saturates
 
-        return [one for one in self.precisions[1:] if one != INT7 or saturates()]
+        return (INT8, INT7) if saturates() else (INT8,)
 
     @cached_property
     def graph(self) -> OnnxGraph:
@@ -102,7 +97,8 @@ class OnnxBackend(Backend):
     def unchecked_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
         from dag.engines.onnxruntime.session import OnnxPart, Program
 
-        ranges, checks_bounds = self._ranges(precision), not self.refuses_stray_indices
+        ranges = self._ranges(precision)
+        checks_bounds = not self.is_trusted  # a GPU's kernels would not refuse an index that is too large
         digest = self.calibration.digest if self.calibration and ranges is not None else None
         packed = self.bundle.derived(
             repr((_slicing_code(), tuple(given), tuple(wanted), precision, digest, checks_bounds)),

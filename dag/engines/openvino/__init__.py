@@ -34,16 +34,12 @@ class OpenVinoBackend(OnnxBackend):
         return super().obstacle()
 
     @property
-    def precisions(self) -> Sequence[str]:
-        has_bfloat16 = require("dag.engines.openvino.session", "openvino").has_bfloat16()
-        has_ranges = bool(self.calibration and self.calibration.ranges)
-        return FLOAT32, *[BFLOAT16] * has_bfloat16, *[INT8, INT7] * has_ranges
-
-    @property
     def draft_precisions(self) -> Sequence[str]:
         """The lower precisions to try. int8 is left out where int7 is offered, since OpenVINO's would overflow there."""
-        offered = super().draft_precisions
-        return [one for one in offered if one != INT8 or INT7 not in offered]
+        offered = [BFLOAT16] if require("dag.engines.openvino.session", "openvino").has_bfloat16() else []
+        if self.calibration and self.calibration.ranges:
+            offered.append(INT7 if INT7 in super().draft_precisions else INT8)
+        return offered
 
     @cached_property
     def _parts(self) -> WeakValueDictionary[Any, OnnxPart]:
@@ -78,7 +74,7 @@ class OpenVinoBackend(OnnxBackend):
 
     def calibrate(self, samples: Sequence[Sequence[Any]]) -> Sequence[str]:
         """Offers only bfloat16. OpenVINO's int8 is ONNX Runtime's, so that backend's calibration holds for both."""
-        return [BFLOAT16] * (BFLOAT16 in self.precisions)
+        return [BFLOAT16] * (BFLOAT16 in self.draft_precisions)
 
 
 BACKEND = OpenVinoBackend

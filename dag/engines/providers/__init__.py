@@ -26,7 +26,7 @@ _workers: WeakValueDictionary[tuple[str, str], Worker] = WeakValueDictionary()  
 
 
 class ProviderBackend(OnnxBackend):
-    device_kinds, is_trusted, refuses_stray_indices = (GPU,), False, False
+    device_kinds, is_trusted = (GPU,), False
 
     def __init__(
         self, bundle: Bundle, name: str, provider: Provider, calibration: Calibration | None = None
@@ -39,8 +39,8 @@ class ProviderBackend(OnnxBackend):
         self._worker: Worker | None = None
 
     @property
-    def precisions(self) -> Sequence[str]:
-        return FLOAT32, FLOAT16
+    def draft_precisions(self) -> Sequence[str]:
+        return (FLOAT16,)
 
     def _session(self, program: Program) -> Session:
         from dag.engines.onnxruntime.session import weight_reader
@@ -61,4 +61,4 @@ class ProviderBackend(OnnxBackend):
         return super().time_layers(wanted, FLOAT32, min(runs, _CPU_RUNS))
 
     def calibrate(self, samples: Sequence[Sequence[object]]) -> Sequence[str]:
-        return (FLOAT16,)
+        return self.draft_precisions

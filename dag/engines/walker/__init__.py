@@ -13,7 +13,7 @@ from dag.engines.backend import Backend, Part, Runs
 from dag.graph.nodes import Value
 from dag.profiling.stopwatch import Stopwatch
 from dag.values import to_tensor
-from shared.calibration import FLOAT16, FLOAT32
+from shared.calibration import BFLOAT16, FLOAT16, FLOAT32
 from shared.errors import MissingExtra, require
 
 if TYPE_CHECKING:
@@ -34,13 +34,9 @@ class WalkerBackend(Backend):
             )
 
     @property
-    def precisions(self) -> Sequence[str]:
-        return (FLOAT32, "tf32", "float16", "bfloat16") if device_kind(self.device) == "cuda" else (FLOAT32,)
-
-    @property
     def draft_precisions(self) -> Sequence[str]:
         """The half precisions, on CUDA. TF32 is no draft, since torch sets it for the whole process."""
-        return self.precisions[2:]
+        return (FLOAT16, BFLOAT16) if device_kind(self.device) == "cuda" else ()
 
     def _make_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
         if device_kind(self.device) != "cuda" or not (layers := self._layers_between(given, wanted)):
@@ -78,7 +74,7 @@ class WalkerBackend(Backend):
         from dag.layers import knows_precision
 
         first = map(self._layer, self.bundle.graph.layers[:1])
-        return [FLOAT16] * (FLOAT16 in self.precisions and all(map(knows_precision, first)))
+        return [FLOAT16] * (FLOAT16 in self.draft_precisions and all(map(knows_precision, first)))
 
     def example(self) -> list[Any]:
         return list(map(to_tensor, super().example()))
