@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING
 from dag.bundle.calls import Arguments
 from dag.bundle.reader import Bundle
 from dag.devices import device_kind, pick_device, usable_threads
-from dag.engines.candidates import Candidate
-from dag.engines.choice import choose_backend, named_provider, survey
+from dag.engines.choice import Candidate, choose_backend, named_provider, survey
 from dag.graph.cuts import Cut
 from dag.graph.nodes import INPUT, OUTPUT
 from dag.planning.costs import Costs, bundle_costs, input_payloads

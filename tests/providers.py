@@ -6,7 +6,7 @@ import onnxruntime
 import psutil
 import pytest
 
-from dag.engines import candidates
+from dag.engines import choice
 from dag.engines.providers import catalogue
 
 NAMES = sorted({"webgpu", *catalogue.built_in(onnxruntime.get_available_providers()), *catalogue.plugins()})
@@ -39,26 +39,24 @@ def inject(code, folder, monkeypatch):
 
 
 def skip_unless_usable(name, bundle):
-    trusted, *others = candidates.find_candidates(bundle)
+    trusted, *others = choice.find_candidates(bundle)
     if not (found := [one for one in others if one.engine == name]):
         pytest.skip(f"the provider {name} is not installed")
     if name != "webgpu" or "VK_ICD_FILENAMES" not in os.environ:  # where a driver is named, it must work
-        tried = candidates.try_out(bundle, bundle.cut("output"), [trusted, found[0]._replace(obstacle=None)])[
-            1
-        ]
+        tried = choice.try_out(bundle, bundle.cut("output"), [trusted, found[0]._replace(obstacle=None)])[1]
         if tried.time_ms is None:
             pytest.skip(f"the provider {name} does not run here: {tried.obstacle}")
 
 
 def make_fastest(name, monkeypatch):
     """Every engine is really run and checked. Only the times are made up."""
-    run = candidates._run
+    run = choice._run
 
     def timed(backend, *args, **kwargs):
         return run(backend, *args, **kwargs)[0], 1.0 if backend.name == name else 10.0
 
-    monkeypatch.setattr(candidates, "_run", timed)
-    monkeypatch.setattr(candidates, "_MOST_RUNS", 1)
+    monkeypatch.setattr(choice, "_run", timed)
+    monkeypatch.setattr(choice, "_MOST_RUNS", 1)
 
 
 def workers(parent=None):

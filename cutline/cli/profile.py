@@ -16,7 +16,7 @@ from shared.options import ClientOptions, Connection, Goal, Placement
 if TYPE_CHECKING:
     from rich.table import Table
 
-    from dag.engines.candidates import Candidate
+    from dag.engines.choice import Candidate
     from shared.messages import Profile
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import cutline
 from cutline.server_process import ServerProcess
-from dag.engines import candidates
+from dag.engines import choice
 from dag.engines.providers.catalogue import SETTINGS
 from dag.planning.planner import Planner
 from edge_client.api import open_device, split_on
@@ -89,13 +89,13 @@ def test_auto_uses_the_fastest_and_keeps_its_choice_and_profile(served, contende
             result = split.run(X)
         zoo.assert_same(result.output, MODEL(X))
         assert result.engines["device"] == contender
-        monkeypatch.setattr(candidates, "_run", None)
+        monkeypatch.setattr(choice, "_run", None)
         monkeypatch.setattr("edge_client.runners.layers.layer_costs", None)
 
 
 @pytest.mark.parametrize("limit", [{"cut": "input", "fallback": False}, {"max_memory_mb": 100}])
 def test_auto_tries_nothing_on_layers_that_the_device_must_not_hold(served, contender, monkeypatch, limit):
-    monkeypatch.setattr(candidates, "_run", None)
+    monkeypatch.setattr(choice, "_run", None)
     with cutline.connect(served.url, "tiny", **limit) as split:
         zoo.assert_same(split(X), MODEL(X))
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import cutline
 from dag.devices import pick_device
-from dag.engines import candidates
+from dag.engines import choice
 from dag.engines.choice import choose_backend, survey
 from dag.engines.providers.catalogue import SETTINGS
 from dag.engines.trust import answer_of, drafters
@@ -159,7 +159,7 @@ def test_auto_takes_the_fastest_and_a_warm_start_tries_nothing(tiny, contender, 
     backend = opened(tiny)
     assert answering(whole(backend)) == fastest
     assert {contender, "onnx"} <= {one.name for one in (backend, *backend.peers)}
-    monkeypatch.delattr(candidates, "_run")
+    monkeypatch.delattr(choice, "_run")
     monkeypatch.delattr(subprocess, "Popen")
     assert opened(tiny).name == fastest
 
