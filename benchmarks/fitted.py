@@ -23,8 +23,7 @@ from PIL import Image
 from benchmarks.agreement import LEVEL, on_unseen
 from benchmarks.grid import as_pictures
 from benchmarks.rig import GRID_MODELS, bundle_for, photos, print_table, verdict
-from cutline.calibration.agreement import MeanTally, Tally
-from cutline.calibration.boxes import BoxTally
+from cutline.calibration.agreement import BoxTally, MeanTally, Tally
 from cutline.calibration.flips import FlipTally, margins_of
 from cutline.calibration.mixes import over_the_wire
 from cutline.calibration.trials import Calibrator

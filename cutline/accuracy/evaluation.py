@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from cutline.accuracy.classes import classes_of
 from cutline.accuracy.datasets import Sample, read_any_dataset
-from cutline.calibration.agreement import Metric, metric_for
-from cutline.calibration.boxes import sure_score
+from cutline.calibration.agreement import Metric, metric_for, sure_score
 from dag.bundle.manifest import Meaning
 from dag.graph.cuts import block_cuts
 from dag.graph.nodes import OUTPUT

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from dag.bundle.manifest import Meaning
 from dag.graph.structure import flatten
-from dag.tasks.agreement import agreement
+from dag.tasks.agreement import agreement, count_sure_boxes
+from dag.tasks.detections import Detections, detections_in
 from dag.tasks.scores import main_tensor
-from shared.calibration import Threshold
+from shared.calibration import SURE_SCORE, Threshold
 from shared.errors import BadOption
 
 Metric = Literal["top1", "labels", "pixels", "boxes", "l2", "none"]
@@ -22,8 +23,10 @@ _METRICS: dict[str | None, Metric] = {
     "segmentation": "pixels",
     "detection": "boxes",
 }
-USELESS_BELOW = 0.9  # a pass that agrees less is dropped
+_USELESS_BELOW = 0.9  # a pass that agrees less is dropped
 _FEWEST_VERDICTS = 50  # a set of labels is right or wrong, so a few say little
+_LEAST_SURE = 0.6
+_HOPELESS_BELOW, _FEW_BOXES, _MANY_BOXES = 0.6, 20, 100
 _RESAMPLES = 500
 _INTERVAL = (0.025, 0.975)
 
@@ -91,18 +94,55 @@ class MeanTally(Tally):
 
     def useless(self) -> bool:
         least = _FEWEST_VERDICTS if self._metric == "labels" else 4
-        return len(self._scores) >= least and np.mean(self._scores) < USELESS_BELOW  # type: ignore[return-value]
+        return len(self._scores) >= least and np.mean(self._scores) < _USELESS_BELOW  # type: ignore[return-value]
 
     def estimate(self) -> Estimate:
         scores = np.array(self._scores)
-        found = bootstrapped(scores, np.ones(len(scores)))
+        found = _bootstrapped(scores, np.ones(len(scores)))
         # As if one more sample had been ten times as bad as the worst, or had other labels.
         worst = 1 if self._metric == "labels" else min(10 * (1 - scores.min()), 1)
         doubt = worst / (len(scores) + 1)
         return found._replace(low=max(found.low - doubt, 0))
 
 
-def bootstrapped(scores: np.ndarray, weights: np.ndarray) -> Estimate:
+def sure_score(pictures: Iterable[Detections]) -> float:
+    """Returns the score from which a box counts as sure. It follows the median, as some detectors seldom score 0.9."""
+    scores = [score for found in pictures for score in found.scores]
+    return round(float(np.clip(np.median(scores), _LEAST_SURE, SURE_SCORE)), 2) if scores else SURE_SCORE
+
+
+class BoxTally(Tally):
+    """Tallies the share of each answer's sure boxes that the other has too. A photo with none is not counted."""
+
+    def __init__(self, meaning: Meaning, sure_score: float = SURE_SCORE) -> None:
+        self._meaning, self._sure_score = meaning, sure_score
+        self._scores: list[float] = []
+        self._boxes: list[int] = []
+
+    def add(self, reference: Any, output: Any) -> None:
+        exact, lossy = (detections_in(result, self._meaning) for result in (reference, output))
+        for first, second in zip(exact, lossy, strict=True):
+            agreeing, boxes = count_sure_boxes(first, second, self._sure_score)
+            if boxes:
+                self._scores.append(agreeing / boxes)
+                self._boxes.append(boxes)
+
+    def useless(self) -> bool:
+        boxes = sum(self._boxes)
+        if len(self._boxes) < 4 or boxes < _FEW_BOXES:
+            return False
+        least = _USELESS_BELOW if boxes >= _MANY_BOXES else _HOPELESS_BELOW
+        return bool(np.average(self._scores, weights=self._boxes) < least)
+
+    def estimate(self) -> Estimate:
+        if not self._boxes:
+            return Estimate(0, 0, 0, 1)
+        # The lower end is at most what one more photo with every box wrong would leave.
+        found = _bootstrapped(np.array(self._scores), np.array(self._boxes))
+        return found._replace(low=min(found.low, found.observed * most_certifiable(len(self._scores))))
+
+
+def _bootstrapped(scores: np.ndarray, weights: np.ndarray) -> Estimate:
     picks = np.random.default_rng(0).choice(len(scores), (_RESAMPLES, len(scores)))
     low, high = np.quantile(np.average(scores[picks], 1, weights[picks]), _INTERVAL)
     mean = float(np.average(scores, weights=weights))

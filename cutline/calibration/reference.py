@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cutline.calibration.agreement import MeanTally, Metric, Tally, metric_for
-from cutline.calibration.boxes import BoxTally, sure_score
+from cutline.calibration.agreement import BoxTally, MeanTally, Metric, Tally, metric_for, sure_score
 from cutline.calibration.flips import FlipTally, margins_of
 from cutline.calibration.mixes import Drafters, Leaves
 from dag.engines.trust import short

@@ -9,7 +9,7 @@ from torch import nn
 
 import cutline
 from cutline.accuracy import evaluation
-from cutline.calibration.boxes import BoxTally, sure_score
+from cutline.calibration.agreement import BoxTally, sure_score
 from cutline.cli.evaluate import _cells
 from cutline.server_process import ServerProcess
 from dag.tasks.detections import detections_in

@@ -7,7 +7,7 @@ from PIL import Image
 from torch import nn
 
 import cutline
-from cutline.calibration.boxes import BoxTally
+from cutline.calibration.agreement import BoxTally
 from cutline.files.pictures import drawn
 from cutline.models.sources import load_model
 from cutline.server_process import ServerProcess
