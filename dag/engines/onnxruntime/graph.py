@@ -9,7 +9,7 @@ import json
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,8 @@ from shared.calibration import FLOAT16, FLOAT32, INT8
 from shared.errors import Unusual
 
 _TAG = re.compile(r"L(\d+)_\d+")  # every ONNX value carries the position of its layer
+
+Kernel = tuple[str, bool, float]  # its name, whether it is a convolution or a product, and its milliseconds
 
 
 def _int8_probe() -> bytes:
@@ -160,7 +162,16 @@ class OnnxGraph:
             int8_probe=_int8_probe() if precision == INT8 else None,
         )
 
-    def layer_of(self, kernel: str, is_heavy: bool) -> int | None:
+    def layer_times(self, kernels: Iterable[Kernel]) -> dict[str, float]:
+        """Returns each layer's milliseconds in one run, from that run's kernels in order."""
+        nodes, position, times = list(self.bundle.graph.args), 1, defaultdict[str, float](float)
+        for name, is_heavy, time_ms in kernels:
+            # A kernel that the engine added or renamed, such as a change of layout, goes to the layer before it.
+            position = self._layer_of(name, is_heavy) or position
+            times[nodes[position]] += time_ms
+        return times
+
+    def _layer_of(self, kernel: str, is_heavy: bool) -> int | None:
         """Returns the position of a kernel's layer. A heavy kernel that was fused counts for its convolution or product."""
         if not (tag := _TAG.search(kernel)):
             return None
@@ -193,16 +204,11 @@ def kernel_times(graph: OnnxGraph, program: Program, threads: int, runs: int) ->
             events = json.loads(Path(traced.end_profiling()).read_bytes())
     except (OSError, ValueError):
         return []
-    nodes = list(graph.bundle.graph.args)
-    times: list[dict[str, float]] = [defaultdict(float)]
-    position = 1
+    kernels: list[list[Kernel]] = [[]]
     for event in events:
         if event["name"] == "model_run":
-            times.append(defaultdict(float))
-            position = 1
+            kernels.append([])
         elif event["name"].endswith("_kernel_time"):
             is_heavy = event["args"]["op_name"].removeprefix("Fused") in HEAVY
-            # A kernel that the optimiser added, such as a change of layout, goes to the layer before it.
-            position = graph.layer_of(event["name"], is_heavy) or position
-            times[-1][nodes[position]] += event["dur"] / 1000
-    return times[:-1]
+            kernels[-1].append((event["name"], is_heavy, event["dur"] / 1000))
+    return list(map(graph.layer_times, kernels[:-1]))

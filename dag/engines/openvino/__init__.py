@@ -67,10 +67,10 @@ class OpenVinoBackend(OnnxBackend):
         return part
 
     def time_layers(self, wanted: Sequence[Value], precision: str, runs: int) -> Runs:
-        from dag.engines.openvino.session import layer_times
+        from dag.engines.openvino.session import kernels_of
 
         part, inputs = self.unchecked_part(self.bundle.inputs, wanted, precision), self.example()
-        return [layer_times(self.graph, part, inputs) for _ in range(runs)]
+        return [self.graph.layer_times(kernels_of(part, inputs)) for _ in range(runs)]
 
     def calibrate(self, samples: Sequence[Sequence[Any]]) -> Sequence[str]:
         """Offers only bfloat16. OpenVINO's int8 is ONNX Runtime's, so that backend's calibration holds for both."""

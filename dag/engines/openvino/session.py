@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
 import onnx
 
-from dag.engines.onnxruntime.graph import OnnxGraph
+from dag.engines.onnxruntime.graph import Kernel, OnnxGraph
 from dag.engines.onnxruntime.int8 import Ranges, mixes_rows, to_int8, uses_int8
 from dag.engines.onnxruntime.session import OnnxPart
 from dag.engines.openvino.int8 import spell_out_int8
@@ -87,13 +86,9 @@ def compile_part(
     return OnnxPart(program, session, "openvino")
 
 
-def layer_times(graph: OnnxGraph, part: OnnxPart, inputs: Sequence[Any]) -> dict[str, float]:
-    """Runs a part once, and returns each layer's milliseconds."""
+def kernels_of(part: OnnxPart, inputs: Sequence[Any]) -> Iterator[Kernel]:
+    """Runs a part once, and yields its kernels."""
     part(inputs, [leaf.shape for leaf in inputs])
-    nodes, position, times = list(graph.bundle.graph.args), 1, defaultdict[str, float](float)
     for kernel in part.session.last_request.profiling_info if part.session else ():
         is_heavy = "Convolution" in kernel.node_type or kernel.node_type == "FullyConnected"
-        # A kernel that OpenVINO has added or renamed goes to the layer before it.
-        position = graph.layer_of(kernel.node_name, is_heavy) or position
-        times[nodes[position]] += kernel.real_time.total_seconds() * 1000
-    return times
+        yield kernel.node_name, is_heavy, kernel.real_time.total_seconds() * 1000
