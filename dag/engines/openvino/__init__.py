@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from dag.engines.onnxruntime.session import OnnxPart
 
 _MAX_WEIGHT_BYTES = 2_000_000_000  # it is handed one protobuf message
+# What the data may pass through, by ONNX's names. None makes an integer, which OpenVINO would hold in 32 bits.
+_TRUSTED = """Add AveragePool BatchNormalization Clip Concat Conv Div Erf Expand Flatten Gather Gelu Gemm HardSigmoid
+HardSwish Identity LayerNormalization LeakyRelu MatMul MaxPool Mul ReduceMean Relu Reshape Sigmoid Slice Softmax Split
+Squeeze Sub Tanh Transpose Unsqueeze"""
 
 
 class OpenVinoBackend(OnnxBackend):
@@ -48,9 +52,16 @@ class OpenVinoBackend(OnnxBackend):
 
     @cached_property
     def _why_inexact(self) -> str | None:
-        from dag.engines.openvino.operators import objection
-
-        return objection(self.bundle, self.graph)
+        """Why OpenVINO may not give this model's exact answers. Its drafts may have any operator, as they are measured."""
+        bundle = self.bundle
+        varying = set(map(self.graph.name, bundle.inputs))
+        for node in self.graph.slice(bundle.inputs, bundle.graph.outputs).graph.node:
+            if node.op_type not in ("Shape", "Size") and varying.intersection(node.input):
+                divides_by_data = node.op_type == "Div" and node.input[1] in varying
+                if divides_by_data or node.op_type not in _TRUSTED.split():
+                    return f"its operator {node.op_type} is not known to equal torch's there"
+                varying.update(node.output)
+        return None
 
     def _make_part(self, given: Sequence[Value], wanted: Sequence[Value], precision: str) -> Part:
         if precision == FLOAT32 and (why := self._why_inexact):

@@ -8,11 +8,11 @@ from functools import cache
 from typing import Any
 
 import onnx
+from onnx import helper, numpy_helper
 
 from dag.engines.onnxruntime.graph import Kernel, OnnxGraph
 from dag.engines.onnxruntime.int8 import Ranges, mixes_rows, to_int8, uses_int8
 from dag.engines.onnxruntime.session import OnnxPart
-from dag.engines.openvino.int8 import spell_out_int8
 from dag.graph.nodes import Value
 from shared.calibration import BFLOAT16, FLOAT32
 from shared.errors import LayerFailed, naming_shortages
@@ -78,12 +78,35 @@ def compile_part(
         if mixes_rows(model):
             raise LayerFailed("OpenVINO has no matrix product in int8 that finds its own ranges.")
         precision = precision if uses_int8(model) else FLOAT32
-        spell_out_int8(model.graph)
+        _spell_out_int8(model.graph)
     for weight in (weight for weight in model.graph.initializer if weight.external_data):
-        weight.CopyFrom(onnx.numpy_helper.from_array(read(weight), weight.name))
+        weight.CopyFrom(numpy_helper.from_array(read(weight), weight.name))
     program = graph.program_of(model, given, wanted, precision if model.graph.node else FLOAT32)
     session = Session(program.model, precision, threads) if program.outputs else None
     return OnnxPart(program, session, "openvino")
+
+
+def _spell_out_int8(graph: onnx.GraphProto) -> None:
+    """Rewrites ONNX Runtime's int8 operators as float ones between conversions, which is the form that OpenVINO fuses."""
+    weights, nodes = {weight.name: weight for weight in graph.initializer}, []
+    for node in graph.node:
+        if node.op_type not in ("QLinearConv", "QLinearAdd"):
+            nodes.append(onnx.NodeProto.FromString(node.SerializeToString()))
+            continue
+        given, name, is_sum = list(node.input), node.output[0], node.op_type == "QLinearAdd"
+        operands = [f"{name}_left", f"{name}_right"]
+        nodes.append(helper.make_node("DequantizeLinear", given[:3], operands[:1]))
+        nodes.append(helper.make_node("DequantizeLinear", given[3:6], operands[1:], axis=0))
+        if not is_sum:
+            step, weight_steps, sums = (numpy_helper.to_array(weights[given[at]]) for at in (1, 4, 8))
+            shift = (sums * weight_steps * step).astype("float32")
+            graph.initializer.append(numpy_helper.from_array(shift, f"{name}_shift"))
+            operands.append(f"{name}_shift")
+        nodes.append(helper.make_node("Add" if is_sum else "Conv", operands, [f"{name}_floats"], node.name))
+        nodes[-1].attribute.extend(node.attribute)
+        nodes.append(helper.make_node("QuantizeLinear", [f"{name}_floats", *given[6:8]], [name]))
+    graph.ClearField("node")
+    graph.node.extend(nodes)
 
 
 def kernels_of(part: OnnxPart, inputs: Sequence[Any]) -> Iterator[Kernel]:
