@@ -16,6 +16,11 @@ INT7 = "int7"  # int8 with weights of 7 bits, whose sums do not overflow on an x
 SURE_SCORE, CLOSE_SHARE = 0.9, 0.25
 
 
+def short(value: float) -> float:
+    """Rounds to four digits, which keeps a stored calibration small."""
+    return float(f"{value:.4g}")
+
+
 class Precisions(NamedTuple):
     device: str = FLOAT32
     server: str = FLOAT32

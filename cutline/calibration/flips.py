@@ -16,7 +16,7 @@ import torch
 from cutline.calibration.agreement import Estimate, Tally
 from dag.bundle.manifest import Meaning
 from dag.tasks.scores import main_tensor
-from shared.calibration import Threshold, sure_agreement
+from shared.calibration import Threshold, short, sure_agreement
 
 _RIVALS = 3  # the runners-up that are watched for overtaking the best class
 _CLOSE_CALLS = 48  # errors are taken from at least this many of the smallest margins
@@ -107,7 +107,7 @@ class FlipTally(Tally):
             places.update(np.flatnonzero((most < rate - 1e-5) & (misses <= allowed))[:1])
         checks = [
             Threshold(
-                float(f"{thresholds[at] * 1.0005:.4g}"),
+                short(thresholds[at] * 1.0005),
                 round(self._redo_share(thresholds[at]), 5),
                 int(misses[at]),
                 round(rates[at], 5),
@@ -118,11 +118,5 @@ class FlipTally(Tally):
         observed, low = 1 - len(flips) / count, sure_agreement(checks[:1], count)
         high = max(min(1 - rates[0] + _SIGMAS * spreads[0], 1), observed)
         kept = [check for check in checks if check.redo_share <= _MOST_REDONE]
-        return Estimate(
-            observed,
-            max(1 - rates[0], low),
-            low,
-            high,
-            kept,
-            float(f"{np.abs(self._errors)[:, 0].mean():.4g}"),
-        )
+        error = short(np.abs(self._errors)[:, 0].mean())
+        return Estimate(observed, max(1 - rates[0], low), low, high, kept, error)

@@ -12,13 +12,12 @@ import numpy as np
 from cutline.calibration.agreement import BoxTally, MeanTally, Metric, Tally, metric_for, sure_score
 from cutline.calibration.flips import FlipTally, margins_of
 from cutline.calibration.mixes import Drafters, Leaves
-from dag.engines.trust import short
 from dag.graph.structure import flatten, unflatten
 from dag.pytorch.tensors import moved
 from dag.tasks.agreement import input_traits, score_traits
 from dag.tasks.detections import detections_in
 from dag.tasks.scores import main_tensor
-from shared.calibration import CLOSE_SHARE
+from shared.calibration import CLOSE_SHARE, short
 
 _SCORED_SAMPLES = 24  # are enough to show what a detector usually scores
 

@@ -17,7 +17,7 @@ from dag.engines.compared import NOISE_TOLERANCE
 from dag.graph.cuts import Cut
 from dag.profiling.kept import machine_state
 from dag.profiling.stopwatch import time_ms
-from shared.calibration import Answer
+from shared.calibration import Answer, short
 from shared.errors import LayerFailed, MissingExtra
 
 _VALUES = 128
@@ -37,11 +37,6 @@ def _sampled(bundle: Bundle, head: Part) -> np.ndarray:
 
 def _distance(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.sqrt(np.mean((first - second) ** 2)))
-
-
-def short(value: float) -> float:
-    """Rounds to four digits, which keeps a stored calibration small."""
-    return float(f"{value:.4g}")
 
 
 def answer_of(bundle: Bundle, exact: Part, rounded: Part) -> Answer:

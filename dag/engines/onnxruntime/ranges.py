@@ -14,9 +14,8 @@ from dag.engines.onnxruntime.graph import OnnxGraph
 from dag.engines.onnxruntime.int8 import ranged_values, to_int8, uses_int8
 from dag.engines.onnxruntime.session import OnnxPart, cpu_session
 from dag.engines.onnxruntime.uses import Users
-from dag.engines.trust import short
 from dag.graph.sizes import holds
-from shared.calibration import INT8, Range
+from shared.calibration import INT8, Range, short
 
 _SAMPLES = 32  # more only widen the ranges for the rarest values, which coarsens all others
 _FEWEST_SAMPLES, _PASS_BYTES = 8, 800_000_000
