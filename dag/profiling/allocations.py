@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dag.engines.walker.walk import Walker, call_layer
+from dag.engines.walker.walk import Walker
 from dag.graph.nodes import INPUT, Graph, Value
 from dag.pytorch import private
 from dag.pytorch.modules import weights_of
@@ -56,20 +56,21 @@ class Allocations(TorchDispatchMode):
         """Empties `layers` of their weights one by one, so a lazy iterable never holds more than one's."""
         super().__init__()
         self._graph, self._fake = graph, FakeTensorMode(allow_non_fake_inputs=True)
-        self._layers: dict[str, nn.Module] = {}
+        hollow: dict[str, nn.Module] = {}
         for name, layer in layers:
             with self._fake:
-                self._layers[name] = _hollow(layer)
+                hollow[name] = _hollow(layer)
         with self._fake:
-            self._inputs = {(INPUT, i): torch.empty(x.shape, dtype=x.dtype) for i, x in enumerate(inputs)}
+            self._inputs = [torch.empty(x.shape, dtype=x.dtype) for x in inputs]
+        self._walker = Walker(graph, [(INPUT, i) for i in range(len(inputs))], graph.outputs, hollow, "cpu")
         self._shapes = [x.shape for x in inputs]
-        weights = {name: list(weights_of(layer).values()) for name, layer in self._layers.items()}
+        weights = {name: list(weights_of(layer).values()) for name, layer in hollow.items()}
         self._weights = _tensors(weights)
         floats = (x.dtype for x in (*self._weights, *inputs) if x.is_floating_point() and x.numel())
         self._native = next(floats, torch.float32)
         self.dtype = dtype or self._native
         self.weight_bytes = {name: sum(map(self._dense_bytes, own)) for name, own in weights.items()}
-        self.value_bytes: dict[Value, int] = {v: self._dense_bytes(x) for v, x in self._inputs.items()}
+        self.value_bytes: dict[Value, int] = {}
         self.blocks: list[Block] = []
         self.peaks = [0]  # by step
         self._live_bytes = 0
@@ -88,12 +89,10 @@ class Allocations(TorchDispatchMode):
             if node not in self._graph.constant:
                 self.peaks.append(self._live_bytes)
 
-        inputs = list(self._inputs.values())
-        self._track(inputs)
-        end_step(INPUT, inputs)
-        walker = Walker(self._graph, list(self._inputs), self._graph.outputs, self._layers, "cpu")
+        self._track(self._inputs)
+        end_step(INPUT, self._inputs)
         with self._fake, self:
-            walker(inputs, self._shapes, end_step)
+            self._walker(self._inputs, self._shapes, end_step)
         self.peaks.pop()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -126,12 +125,8 @@ class Allocations(TorchDispatchMode):
 
         for weight in self._weights:  # batch norm refuses gradients for its statistics, which are vectors
             weight.requires_grad_(weight.is_floating_point() and weight.ndim > 1)
-        values: dict[Value, Any] = dict(self._inputs)
         with self._fake, torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
-            for node in self._graph.between(self._inputs, self._graph.outputs):
-                args = [values[value] for value in self._graph.args[node]]
-                results = call_layer(self._layers[node], args, self._shapes)
-                values.update({(node, index): leaf for index, leaf in enumerate(results)})
+            self._walker.walk(self._inputs, self._shapes)
         for weight in self._weights:
             saved.pop(id(weight.untyped_storage()), None)
         return sum(self._scaled(x.untyped_storage().nbytes(), x.dtype) for x in saved.values())

@@ -73,8 +73,8 @@ class Walker:
         rounding = self._engine.precision
         with torch.no_grad(), nullcontext() if rounding == FLOAT32 else at_precision(rounding, self._device):
             if any(map(is_array, inputs)):
-                return list(map(to_array, self._walk(list(map(to_tensor, inputs)), shapes, observe)))
-            return self._walk(inputs, shapes, observe)
+                return list(map(to_array, self.walk(list(map(to_tensor, inputs)), shapes, observe)))
+            return self.walk(inputs, shapes, observe)
 
     def _call(self, layer: Any, args: Sequence[Any], shapes: Shapes) -> tuple[Any, ...]:
         """Calls a layer at the current precision, or in float32 if the model keeps it there or it fails otherwise."""
@@ -94,7 +94,8 @@ class Walker:
             widened = [arg.float() if i in wide else arg for i, arg in enumerate(args)]
             return call_layer(layer, widened, shapes)
 
-    def _walk(self, inputs: Sequence[Any], shapes: Shapes, observe: Observer | None) -> list[Any]:
+    def walk(self, inputs: Sequence[Any], shapes: Shapes, observe: Observer | None = None) -> list[Any]:
+        """Runs the layers on tensors, with gradients and precision as the caller has set them."""
         values = dict(zip(self._given, moved(inputs, self._device), strict=True))
         for node, layer, args, spent in self._steps:
             try:
