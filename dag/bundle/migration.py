@@ -13,11 +13,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dag.bundle.endings import Ending
 from dag.bundle.grids import anchors_in, grid_meaning
 from dag.bundle.labels import published
 from dag.bundle.manifest import FORMAT_VERSION, ONNX, Grid, Manifest, Meaning
-from dag.bundle.tasks import Evidence, decide
+from dag.bundle.tasks import Ending, Evidence, decide
 from dag.devices import has_torch
 from dag.graph.nodes import Graph, Value
 from dag.graph.sizes import evaluate

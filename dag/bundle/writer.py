@@ -1,4 +1,4 @@
-"""Writes a bundle so that its folder ends up either whole and verified, or as it was."""
+"""Writes a bundle so that its folder ends up either whole and verified, or as it was. The user's files stay."""
 
 from __future__ import annotations
 
@@ -7,22 +7,23 @@ import json
 import logging
 import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import msgpack
 
-from dag.bundle.manifest import DAG, EXAMPLE, MANIFEST, FileInfo, Manifest
+from dag.bundle.manifest import CALIBRATION, DAG, EXAMPLE, MANIFEST, FileInfo, Manifest
 from dag.bundle.reader import Bundle, file_sha256
 from dag.bundle.storages import shared_pieces
-from dag.bundle.user_files import keep_user_files
 from dag.graph.dagfile import format_dag
 from dag.graph.nodes import Graph
 from shared import codecs
-from shared.errors import BadOption, naming_shortages, one_line
+from shared.errors import BadBundle, BadOption, naming_shortages, one_line
 from shared.scratch import replace_folder, scratch_folder
 
 _WINDOWS_DEVICE = r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)"  # reserved, whatever follows the dot
@@ -39,7 +40,7 @@ def staged(out: Path) -> Iterator[Path]:
         with naming_shortages(out), scratch_folder(out.parent, out.name) as scratch:
             (draft := scratch / "new").mkdir()
             yield draft
-            notices = keep_user_files(out, draft) if out.exists() else []
+            notices = _keep_user_files(out, draft) if out.exists() else []
             working = Path.cwd()
             replace_folder(out, draft)
             if working.is_relative_to(out):
@@ -52,6 +53,56 @@ def staged(out: Path) -> Iterator[Path]:
 
 def _is_bundle(folder: Path) -> bool:
     return (folder / MANIFEST).is_file() and (folder / DAG).is_file()
+
+
+def _written(folder: Path) -> dict[Path, str]:
+    """Returns the checksums of the files that `prepare` put in the folder, in any version of the format."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        files = json.loads((folder / MANIFEST).read_bytes())["files"]
+        listed = {folder / name: info["sha256"] for name, info in files.items()}
+        return listed | {folder / MANIFEST: file_sha256(folder / MANIFEST)}
+    return {}
+
+
+def _keep_user_files(out: Path, draft: Path) -> list[str]:
+    """Copies the user's files from `out` into its replacement `draft`. Returns a notice for each that was renamed."""
+    written, notices = _written(out), []
+
+    def set_aside(source: Path, target: Path, why: str) -> Path:
+        names = (f"{source.stem}.old{number or ''}{source.suffix}" for number in count())
+        name = next(n for n in names if not any(os.path.lexists(p.with_name(n)) for p in (source, target)))
+        notices.append(f"{source} is kept as {name}. {why}")
+        return target.with_name(name)
+
+    def keep(source: Path, target: Path) -> None:
+        is_folder = source.is_dir() and not source.is_symlink()
+        if is_folder and source.is_mount():
+            raise BadOption(f"{source} is a mount point, so {out} cannot be replaced. Choose another folder.")
+        if source.is_file() and not source.is_symlink() and (source in written or target.is_file()):
+            same = {written.get(source), target.is_file() and file_sha256(target)}
+            if file_sha256(source) in same:
+                return
+        if target.exists() and not (is_folder and target.is_dir()):
+            target = set_aside(source, target, "The new bundle needs its name.")
+        if is_folder:
+            target.mkdir(exist_ok=True)
+            for child in sorted(source.iterdir()):
+                keep(child, target / child.name)
+            shutil.copystat(source, target)
+            return
+        try:
+            os.link(source, target, follow_symlinks=False)
+        except (OSError, NotImplementedError):  # not every file system has hard links
+            shutil.copy2(source, target, follow_symlinks=False)
+
+    keep(out, draft)
+    try:
+        if (draft / CALIBRATION).exists():
+            Bundle(draft).calibration()
+    except BadBundle:
+        why = "It does not hold for the new bundle, so run cutline calibrate again."
+        (draft / CALIBRATION).rename(set_aside(out / CALIBRATION, draft / CALIBRATION, why))
+    return notices
 
 
 def layer_file(name: str, taken: set[str]) -> str:

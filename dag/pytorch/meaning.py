@@ -9,10 +9,9 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dag.bundle.endings import Ending
 from dag.bundle.labels import Labels, by_index
 from dag.bundle.manifest import Meaning
-from dag.bundle.tasks import Evidence, decide, task_named
+from dag.bundle.tasks import Ending, Evidence, decide, task_named
 from dag.graph.structure import flatten, leaf_names, tensors_in
 from dag.pytorch.modules import evaluating
 from dag.pytorch.outline import outline_of
