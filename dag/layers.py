@@ -53,16 +53,19 @@ def find_operator(name: str) -> Callable[..., Any]:
     return found
 
 
-def _argument(node: Any) -> Argument:
+def _argument(node: Any, read: set[int]) -> Argument:
+    """Returns a function that gives a stored argument's value, and adds the slots that it needs to `read`."""
     if isinstance(node, list):
-        items = [_argument(item) for item in node]
+        items = [_argument(item, read) for item in node]
         return lambda *scope: [item(*scope) for item in items]
     if not isinstance(node, dict):
         return lambda *_: node
     ((kind, value),) = node.items()
     if kind == "slot":
+        read.add(value)
         return lambda slots, *_: slots[value]
     if kind == "dim":
+        read.add(value[0])
         return lambda slots, *_: slots[value[0]].shape[value[1]]
     if kind == "size":
         return lambda _, shapes, __: evaluate(value, shapes)
@@ -74,35 +77,19 @@ def _argument(node: Any) -> Argument:
     return lambda *_: constant
 
 
-def _slots_in(node: Any) -> set[int]:
-    if isinstance(node, list):
-        return set().union(*map(_slots_in, node))
-    if isinstance(node, dict):
-        return {node["slot"]} if "slot" in node else {node["dim"][0]} if "dim" in node else set()
-    return set()
-
-
 @lru_cache(maxsize=16384)
 def _compile(program: str) -> tuple[list[Any], list[int]]:
+    """Returns each step's operator, its arguments and the slots that are freed after it, and the results' slots."""
     parsed = json.loads(program)
-    last_use = {
-        slot: index
-        for index, (_, args, kwargs) in enumerate(parsed["steps"])
-        for slot in _slots_in([args, list(kwargs.values())])
-    }
-    freed: dict[int, list[int]] = {}
-    for slot, index in last_use.items():
-        if slot not in parsed["results"]:
-            freed.setdefault(index, []).append(slot)
-    steps = [
-        (
-            find_operator(_ANY_STRIDES.get(name, name)),
-            _argument(args),
-            {key: _argument(arg) for key, arg in kwargs.items()},
-            freed.get(index, ()),
-        )
-        for index, (name, args, kwargs) in enumerate(parsed["steps"])
-    ]
+    steps: list[Any] = []
+    last_use: dict[int, int] = {}
+    for index, (name, args, kwargs) in enumerate(parsed["steps"]):
+        read: set[int] = set()
+        keywords = {key: _argument(arg, read) for key, arg in kwargs.items()}
+        steps.append((find_operator(_ANY_STRIDES.get(name, name)), _argument(args, read), keywords, []))
+        last_use.update(dict.fromkeys(read, index))
+    for slot in last_use.keys() - parsed["results"]:
+        steps[last_use[slot]][-1].append(slot)
     return steps, parsed["results"]
 
 
