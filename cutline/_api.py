@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from fastapi import FastAPI
     from torch import nn
 
-    from dag.capture.build import Prepared
+    from dag.bundle.reader import Bundle
     from edge_client.split import Split
 
 StrPath = str | os.PathLike[str]
@@ -42,7 +42,7 @@ def prepare(
     labels: Sequence[str] | Mapping[Any, Any] | None = None,
     outputs: Sequence[str | int] | None = None,
     task: str | None = None,
-) -> Prepared:
+) -> Bundle:
     """Writes `model` as a bundle in the folder `out`, and checks it against the original, which is left as it was.
 
     `args` and `kwargs` are one example call, whose values are not stored. `depth` limits how many

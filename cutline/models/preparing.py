@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,19 +18,17 @@ from cutline.models.options import Preparing
 from cutline.models.request import Source
 from cutline.models.transforms import override
 from dag.bundle.calls import Arguments
+from dag.bundle.reader import Bundle
 from dag.values import map_leaves, to_tensor
 from shared.errors import BadOption, require
 from shared.media.photos import photo_array
 from shared.media.preprocess import Preprocess
 from shared.options import names_in
 
-if TYPE_CHECKING:
-    from dag.capture.build import Prepared
-
 log = logging.getLogger("cutline")
 
 
-def prepare_source(source: Source, how: Preparing, out: Path) -> Prepared:
+def prepare_source(source: Source, how: Preparing, out: Path) -> Bundle:
     capture = require("dag.capture.build", "prepare")
     if source.no_embedding and how.task == "embedding":
         raise BadOption(f"{source.no_embedding} Prepare it without --task.")

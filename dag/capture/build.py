@@ -46,7 +46,7 @@ from dag.pytorch.meaning import meaning_of
 from dag.pytorch.modules import device_of, evaluating, weights_digest, weights_of
 from dag.pytorch.outline import outline_of
 from dag.pytorch.state import TensorsRead, other_state, preserved
-from dag.pytorch.tensors import dense_copy, to_array, to_tensors
+from dag.pytorch.tensors import dense_copy, to_array
 from dag.replay.build import write_replay_bundle
 from shared.errors import BadInput, BadOption, CaptureError, CutlineError, LayerFailed, Unusual, one_line
 from shared.media.preprocess import Preprocess
@@ -71,22 +71,9 @@ class Recipe:
     embedding: Mapping[str, Any] | None = None  # the publisher's pooling, as fields of `Meaning`
 
 
-class Prepared(Bundle):
-    """The bundle that `prepare` returns. It can give its stored example as tensors."""
-
-    def example(self) -> list[Any]:
-        """Returns the stored example's inputs as tensors."""
-        return to_tensors(self.example_inputs())
-
-    def example_result(self) -> list[Any] | None:
-        """Returns the model's outputs for that example as tensors, or None if they were too large to store."""
-        outputs = self.example_outputs()
-        return outputs and to_tensors(outputs)
-
-
 def build_bundle(
     model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], out: Path, recipe: Recipe
-) -> Prepared:
+) -> Bundle:
     """Writes the model as a bundle in `out`, from one example call, and leaves the model as it was."""
     if recipe.depth < -1:
         raise BadOption(f"depth is -1 (open every module) or a number of levels, not {recipe.depth}.")
@@ -123,7 +110,7 @@ def build_bundle(
             recipe.on_step("Verifying cuts for replay")
             _start_afresh(folder, stored)
             write_replay_bundle(folder, model, base, case, str(error), recipe.depth, recipe.code)
-    return Prepared(out)
+    return Bundle(out)
 
 
 def _run_example(model: nn.Module, manifest: Manifest, example: Leaves, recipe: Recipe) -> tuple[Case, Case]:

@@ -21,6 +21,7 @@ from dag.engines.walker import WalkerBackend
 from dag.engines.walker import cuda as gpu
 from dag.engines.walker.graphs import CudaGraph, capture_graph
 from dag.engines.walker.lookups import CheckedLookups
+from dag.pytorch.tensors import to_tensors
 from dag.tasks.agreement import l2_agreement
 from shared.errors import LayerFailed, OutOfMemory
 from shared.options import Serving
@@ -37,9 +38,9 @@ def check(tail, seed=0, batch=1):
 
 def test_weights_and_tensors_made_inside_forward_follow_the_device(tiny, odd):
     for bundle in (tiny, odd["centred"][1]):
-        example = bundle.example()
+        example = to_tensors(bundle.example_inputs())
         (output,) = whole(bundle, META)(example, [example[0].shape])
-        assert (output.device, output.shape) == (META, bundle.example_result()[0].shape)
+        assert (output.device, output.shape) == (META, to_tensors(bundle.example_outputs())[0].shape)
 
 
 def test_a_repeated_shape_is_captured_once_and_then_replayed(tiny):
@@ -171,7 +172,7 @@ def test_fused_layers_give_the_same_answers_at_every_cut_and_leave_shared_weight
 
 
 def test_a_lower_precision_reports_its_agreement(tiny):
-    example, before = tiny.example(), torch.backends.cudnn.allow_tf32
+    example, before = to_tensors(tiny.example_inputs()), torch.backends.cudnn.allow_tf32
     exact, rounded = (
         whole(tiny, precision=one)(example, [example[0].shape]) for one in ("float32", "bfloat16")
     )

@@ -12,6 +12,7 @@ from dag.bundle.manifest import Manifest
 from dag.capture.made_up import made_up
 from dag.pytorch.calls import sign
 from dag.pytorch.outline import outline_of
+from dag.pytorch.tensors import to_tensors
 from shared import codecs
 from shared.errors import BadInput
 from tests import zoo
@@ -39,9 +40,9 @@ def packed_bytes(tensor):
 def test_a_photo_is_not_stored_and_its_sizes_are(tmp_path):
     # Prepared here, since the size under `pixels` depends a little on the images that were encoded before.
     tiny = cutline.prepare(zoo.tiny_model(), (zoo.image(),), tmp_path / "tiny")
-    real, (stored,) = zoo.image(), tiny.example()
+    real, (stored,) = zoo.image(), to_tensors(tiny.example_inputs())
     assert stored.shape == real.shape
-    torch.testing.assert_close(tiny.example_result(), [zoo.tiny_model()(stored).detach()])
+    torch.testing.assert_close(to_tensors(tiny.example_outputs()), [zoo.tiny_model()(stored).detach()])
     assert tiny.info(tiny.inputs[0]).packed_bytes["pixels"] == packed_bytes(real)
     assert packed_bytes(stored) == pytest.approx(packed_bytes(real), rel=0.1)
     # Another photo of the same range gives the same picture, but for its amount of noise.
@@ -119,6 +120,6 @@ class Remembers(nn.Module):
 def test_a_replayed_model_is_stored_without_its_memory_of_the_example(tmp_path):
     real = torch.tensor([[0.3, 0.9, 0.2, -0.01, 0.6, 0.5]])
     bundle = cutline.prepare(Remembers(), (real,), tmp_path / "m")
-    (stored,), model = bundle.example(), pickle.loads(bundle.read("model.pkl"))
+    (stored,), model = to_tensors(bundle.example_inputs()), pickle.loads(bundle.read("model.pkl"))
     assert not torch.isin(stored, real).any() and all(torch.equal(x, stored) for x in model.seen)
-    torch.testing.assert_close(bundle.example_result(), [model.bright(stored).detach()])
+    torch.testing.assert_close(to_tensors(bundle.example_outputs()), [model.bright(stored).detach()])
