@@ -14,11 +14,11 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from dag.capture.example import Example
 from dag.capture.export import trace
 from dag.capture.onnx_export import export_values
 from dag.capture.onnx_operators import node_key
 from dag.engines.onnxruntime.checks import add_checks
-from dag.pytorch.calls import sign
 
 _TRIALS = 60
 _NAN, _INF = float("nan"), float("inf")
@@ -149,7 +149,7 @@ def compare(cases: Sequence[Case]) -> list[Finding | None]:
     """None for a case that `prepare` would itself leave to the walker. They are exported together, which is quicker."""
     try:
         model, leaves = _Cases(cases), [leaf.clone() for case in cases for leaf in case.inputs]
-        traced = trace(model, sign(model, leaves, {})[0], leaves, ())
+        traced = trace(Example(model, leaves, {}), leaves, ())
         ends = [0, *itertools.accumulate(len(_run(case, [x.clone() for x in case.inputs])) for case in cases)]
         used = [_operators(traced.outputs[start:end]) for start, end in itertools.pairwise(ends)]
         whole = ir.to_proto(export_values(traced, traced.outputs)).SerializeToString()

@@ -21,29 +21,27 @@ from dag.bundle.manifest import ONNX, Manifest
 from dag.bundle.reader import Bundle
 from dag.bundle.writer import layer_file, seal, staged, write_example
 from dag.capture import probes
+from dag.capture.example import Case, Example, Leaves
 from dag.capture.export import Intricate, Stateful, Traced, ValueBranch, trace
 from dag.capture.float32 import mark_float32
-from dag.capture.grouping import Grouping
 from dag.capture.history import check_history, forget_sizes
 from dag.capture.keywords import find_harmless_keywords, limit_text_length
 from dag.capture.lowering import Lowered, lower
 from dag.capture.made_up import made_up
 from dag.capture.onnx_export import write_onnx
 from dag.capture.onnx_operators import resize_guards, rounds_sizes
-from dag.capture.probes import Axis, Leaves
+from dag.capture.probes import Axis
 from dag.capture.stock import restore_stock_layers
-from dag.capture.verify import Case, Verifier, mismatch
+from dag.capture.verify import Verifier, mismatch
 from dag.engines.onnxruntime import OnnxBackend
 from dag.graph.fields import check_fields, only_fields
 from dag.graph.sizes import holds
 from dag.graph.structure import flatten
 from dag.privacy.leaks import record_leaks
 from dag.privacy.runs import captured_run
-from dag.pytorch import private
-from dag.pytorch.calls import autocast, sign
 from dag.pytorch.hooks import hook_digests
 from dag.pytorch.meaning import meaning_of
-from dag.pytorch.modules import device_of, evaluating, weights_digest, weights_of
+from dag.pytorch.modules import autocast, device_of, evaluating, weights_digest, weights_of
 from dag.pytorch.outline import outline_of
 from dag.pytorch.state import TensorsRead, other_state, preserved
 from dag.pytorch.tensors import dense_copy, to_array
@@ -83,8 +81,8 @@ def build_bundle(
         )
     if device_of(model).type != "cpu":
         model = copy.deepcopy(model).cpu()
-    signature, leaves = sign(model, args, kwargs)
-    if not leaves:
+    example = Example(model, args, kwargs)
+    if not example.leaves:
         raise BadInput("The example holds no tensor. Pass the model's inputs as a tuple, such as (images,).")
     with (
         staged(out) as folder,
@@ -92,79 +90,90 @@ def build_bundle(
         torch.random.fork_rng(devices=[]),
         ExitStack() as borrowed,
     ):
-        example = [dense_copy(leaf.cpu()) for leaf in leaves]
+        example.leaves = [dense_copy(leaf.cpu()) for leaf in example.leaves]
         for blank in (True, False):  # a lazy module has no weights before its first call
             if any(map(nn.parameter.is_lazy, weights_of(model).values())):
-                probes.try_model(model, signature, [leaf * 0 if blank else leaf for leaf in example])
+                example.try_run([leaf * 0 if blank else leaf for leaf in example.leaves])
         borrowed.enter_context(preserved(model))
         borrowed.enter_context(evaluating(model))
-        base = Manifest(weights_digest="", signature=signature, nodes={}, preprocess=recipe.preprocess)
-        base.notes, base.outline = list(recipe.notes), outline_of(model)
-        case, stored = _run_example(model, base, example, recipe)
+        base, case, stored = _run_example(example, recipe)
         try:
-            with preserved(model, parameters=False):  # replay pickles the model, with whatever it remembers
-                _write_captured(folder, model, base, case, stored, recipe)
+            with example.undoing():  # replay pickles the model, with whatever it remembers
+                _write_captured(folder, base, example, case, stored, recipe)
         except Stateful:
             raise
         except CaptureError as error:
             recipe.on_step("Verifying cuts for replay")
             _start_afresh(folder, stored)
-            write_replay_bundle(folder, model, base, case, str(error), recipe.depth, recipe.code)
+            write_replay_bundle(folder, base, example, case, str(error), recipe.depth, recipe.code)
     return Bundle(out)
 
 
-def _run_example(model: nn.Module, manifest: Manifest, example: Leaves, recipe: Recipe) -> tuple[Case, Case]:
-    """Checks that the model always gives one answer, and returns the real example and the one to store.
-
-    It also fills in the manifest's meaning, and the digests of the model's weights, hooks and other state.
-    """
-    before, signature, outputs = other_state(model), manifest.signature, recipe.outputs
-
-    def call() -> Any:
-        return only_fields(probes.whole_result(model, signature, example), signature.outputs)
-
+def _first_case(example: Example, outputs: Sequence[str] | None) -> Case:
+    """Runs the example, and limits its signature to the wanted `outputs`, which the result must have."""
     try:
-        with preserved(model, parameters=False):
-            whole = probes.whole_result(model, signature, example)
+        with example.undoing():
+            whole = example.whole_result(example.leaves)
             if outputs is not None:
                 check_fields(whole, outputs)
-                signature.outputs = list(outputs)
-            first = probes.kept_result(whole, signature)
+                example.signature.outputs = list(outputs)
+            return Case(example.leaves, example.answer_in(whole))
     except CutlineError:
         raise
     except Exception as error:
-        shapes = [tuple(leaf.shape) for leaf in example]
+        shapes = [tuple(leaf.shape) for leaf in example.leaves]
         raise BadInput(
             f"The model itself fails on the example of shape {shapes}: {one_line(error).rstrip('.')}. "
             "Give an example that it takes."
         ) from error
-    check_history(model, signature, example, first)
-    with preserved(model, parameters=False):
-        manifest.meaning = meaning_of(model, call, example[0].shape, recipe.task, recipe.labels)
-    if manifest.meaning.grid:
-        manifest.preprocess = as_trained(manifest.preprocess, manifest.meaning.grid)
-    if manifest.meaning.task == "embedding":
-        manifest.meaning = manifest.meaning.model_copy(update=recipe.embedding)
-    with preserved(model, parameters=False), TensorsRead() as read:
-        probes.try_model(model, signature, probes.varied(example, seed=1))
-    leaves = example if recipe.public_example else made_up(model, manifest, example)
-    with (
-        read
-    ):  # this call is not undone, so the digests below see any weights that the model tidies as it runs
-        stored = Case(leaves, probes.call_model(model, signature, leaves))
-    manifest.weights_digest = weights_digest(model)
-    manifest.hooks = hook_digests(model)
+
+
+def _run_example(example: Example, recipe: Recipe) -> tuple[Manifest, Case, Case]:
+    """Checks that the model always gives one answer.
+
+    Returns the part of the manifest that capture and replay have in common, the real example and the one to store.
+    """
+    model, signature = example.model, example.signature
+    before, outline, preprocess = other_state(model), outline_of(model), recipe.preprocess
+    case = _first_case(example, recipe.outputs)
+    check_history(example, case)
+
+    def call() -> Any:
+        return only_fields(example.whole_result(example.leaves), signature.outputs)
+
+    with example.undoing():
+        meaning = meaning_of(model, call, example.leaves[0].shape, recipe.task, recipe.labels)
+    if meaning.grid:
+        preprocess = as_trained(preprocess, meaning.grid)
+    if meaning.task == "embedding":
+        meaning = meaning.model_copy(update=recipe.embedding)
+    with example.undoing(), TensorsRead() as read:
+        example.try_run(probes.varied(example.leaves, seed=1))
+    leaves = example.leaves if recipe.public_example else made_up(example, outline)
+    # This call is not undone, so the digests below see any weights that the model tidies as it runs.
+    with read:
+        stored = example.run(leaves)
     after = other_state(model, read)
-    manifest.other_state = {name: sketch for name, sketch in after.items() if before.get(name) == sketch}
-    return Case(example, first), stored
+    manifest = Manifest(
+        weights_digest=weights_digest(model),
+        other_state={name: sketch for name, sketch in after.items() if before.get(name) == sketch},
+        hooks=hook_digests(model),
+        signature=signature,
+        nodes={},
+        preprocess=preprocess,
+        meaning=meaning,
+        notes=list(recipe.notes),
+        outline=outline,
+    )
+    return manifest, case, stored
 
 
-def _attempts(model: nn.Module, manifest: Manifest, example: Leaves) -> Iterator[tuple[Leaves, list[Axis]]]:
+def _attempts(example: Example) -> Iterator[tuple[Leaves, list[Axis]]]:
     """Yields inputs to trace and their free axes, from the most general capture to the example's sizes alone."""
-    wide = probes.widened(model, manifest.signature, example)
-    batched = [[*w.shape[:1], *e.shape[1:]] for w, e in zip(wide, example, strict=True)]
+    given, wide = example.leaves, probes.widened(example)
+    batched = [[*w.shape[:1], *e.shape[1:]] for w, e in zip(wide, given, strict=True)]
     tried = []
-    for leaves, axes in ((wide, None), (example, None), (probes.resized(example, batched), 1), (example, 0)):
+    for leaves, axes in ((wide, None), (given, None), (probes.resized(given, batched), 1), (given, 0)):
         shapes = probes.shapes_of(leaves)
         free = [(i, axis) for i, shape in enumerate(shapes) for axis, n in enumerate(shape[:axes]) if n > 1]
         if (shapes, free) not in tried:
@@ -173,18 +182,18 @@ def _attempts(model: nn.Module, manifest: Manifest, example: Leaves) -> Iterator
 
 
 def _write_captured(
-    folder: Path, model: nn.Module, base: Manifest, case: Case, stored: Case, recipe: Recipe
+    folder: Path, base: Manifest, example: Example, case: Case, stored: Case, recipe: Recipe
 ) -> None:
+    """Writes the first attempt that verifies, and raises CaptureError if none does."""
     failure, intricate = None, False
-    for leaves, free in _attempts(model, base, case.leaves):
+    for leaves, free in _attempts(example):
         if intricate and any(axis > 1 for _, axis in free):
             continue
         _start_afresh(folder, stored)
         try:
             recipe.on_step("Tracing")
-            forget_sizes(model, base.signature, case.leaves)
-            traced = trace(model, base.signature, leaves, free)
-            return _write_attempt(folder, model, base, case, traced, leaves, recipe)
+            forget_sizes(example)
+            return _write_attempt(folder, base, example, case, trace(example, leaves, free), leaves, recipe)
         except (Stateful, ValueBranch):
             raise
         except (CaptureError, LayerFailed) as error:
@@ -193,16 +202,9 @@ def _write_captured(
 
 
 def _write_attempt(
-    folder: Path, model: nn.Module, base: Manifest, case: Case, traced: Traced, leaves: Leaves, recipe: Recipe
+    folder: Path, base: Manifest, example: Example, case: Case, traced: Traced, leaves: Leaves, recipe: Recipe
 ) -> None:
-    def is_closed(path: str) -> bool:
-        levels = path.count(".") + 1 if path else 0
-        if path in recipe.closed or 0 <= recipe.depth <= levels:
-            return True
-        children = private.own_modules(model.get_submodule(path))
-        return bool(path) and children.keys() <= {"parametrizations"}
-
-    lowered = lower(Grouping(traced, is_closed))
+    lowered = lower(traced, example.model, recipe.depth, recipe.closed)
     manifest = base.model_copy(update={"nodes": lowered.nodes}, deep=True)
     manifest.signature.guards, manifest.signature.result = traced.symbols.guards(), traced.result
     programs = {name: layer.program for name, layer in lowered.layers.items()}
@@ -210,8 +212,8 @@ def _write_attempt(
     recipe.on_step("Writing layers")
     (folder / "layers").mkdir()
     taken: set[str] = set()
-    layers = restore_stock_layers(model, lowered, leaves)
-    mark_float32(layers, model, base.signature, lowered, leaves)
+    layers = restore_stock_layers(example.model, lowered, leaves)
+    mark_float32(layers, example, lowered, leaves)
     for name, layer in layers.items():
         node = manifest.nodes[name]
         node.file = layer_file(name, taken)
@@ -222,10 +224,10 @@ def _write_attempt(
     bundle = seal(folder, lowered.graph, manifest, programs)
 
     recipe.on_step("Checking against the model")
-    verifier = Verifier(bundle, model)
-    verifier.check(case.leaves, traced.branches, lowered.keeps_batch)
-    find_harmless_keywords(model, bundle.manifest.signature, case.leaves, case.expected)
-    limit_text_length(model, bundle.manifest.signature, case.leaves)
+    verifier = Verifier(bundle, example)
+    verifier.check(traced.branches, lowered.keeps_batch)
+    find_harmless_keywords(bundle.manifest.signature, example, case)
+    limit_text_length(bundle.manifest.signature, example)
     _stretch_photos_if_needed(bundle.manifest, probes.shapes_of(case.leaves))
 
     recipe.on_step("Measuring what each cut hides")
@@ -284,4 +286,4 @@ def _start_afresh(folder: Path, stored: Case) -> None:
     """Leaves nothing in the folder but the stored example."""
     shutil.rmtree(folder)
     folder.mkdir()
-    write_example(folder, map(to_array, stored.leaves), list(map(to_array, flatten(stored.expected)[0])))
+    write_example(folder, map(to_array, stored.leaves), list(map(to_array, flatten(stored.answer)[0])))

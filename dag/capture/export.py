@@ -7,7 +7,7 @@ import logging
 import re
 import traceback
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
@@ -19,8 +19,8 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import config as fx_config
 
-from dag.bundle.manifest import ModuleCall, Signature, When
-from dag.capture import probes
+from dag.bundle.manifest import ModuleCall, When
+from dag.capture.example import Example, Leaves
 from dag.capture.functional import functionalised
 from dag.capture.recurrent import WholeRecurrence
 from dag.capture.symbols import Symbols, questions_asked
@@ -28,8 +28,7 @@ from dag.graph.fields import only_fields
 from dag.graph.sizes import Expression
 from dag.graph.structure import Structure, flatten, tensors_in
 from dag.pytorch import private
-from dag.pytorch.calls import autocast
-from dag.pytorch.modules import submodules, watching
+from dag.pytorch.modules import autocast, submodules, watching
 from shared.errors import CaptureError, CutlineError, one_line
 
 ROOT = "model"  # the traced model's name inside the wrapper
@@ -61,14 +60,15 @@ class _Flat(nn.Module):
     also bracket each module call, which `nn_module_stack` fails to do inside autocast or no_grad blocks.
     """
 
-    def __init__(self, model: nn.Module, signature: Signature, found: dict[str, Any]) -> None:
+    def __init__(self, example: Example, found: dict[str, Any]) -> None:
         super().__init__()
-        self.add_module(ROOT, model)
+        self.add_module(ROOT, example.model)
         # Behind a function, because export copies and restores a module's plain attributes.
-        self._context = lambda: (model, signature, found)
+        self._context = lambda: (example, found)
 
     def forward(self, *leaves: torch.Tensor) -> tuple[Any, ...]:
-        model, signature, found = self._context()
+        example, found = self._context()
+        model, signature = example.model, example.signature
         watched_guards = any(isinstance(size, torch.SymInt) for leaf in leaves for size in leaf.shape[2:])
         marks: dict[tuple[ModuleCall, When], torch.Tensor] = {}
 
@@ -77,7 +77,7 @@ class _Flat(nn.Module):
             if watched_guards and when == "out":
                 _check_tractable(leaves[0])
 
-        args, kwargs = probes.arguments(signature, leaves)
+        args, kwargs = example.arguments(leaves)
         casting = autocast(signature.autocast) if signature.autocast else nullcontext()
         hooks = watching(submodules(model).items(), mark)
         with hooks, WholeRecurrence(), casting, questions_asked() as asked:
@@ -114,16 +114,14 @@ def quietly() -> Iterator[None]:
         fx_config.do_not_emit_stack_traces = before[1]
 
 
-def trace(
-    model: nn.Module, signature: Signature, leaves: Sequence[torch.Tensor], free: Collection[tuple[int, int]]
-) -> Traced:
-    """Traces one call. `free` lists the (input, axis) pairs whose size may vary if the model allows."""
+def trace(example: Example, leaves: Leaves, free: Collection[tuple[int, int]]) -> Traced:
+    """Traces the call with these leaves. `free` lists the (input, axis) pairs whose size may vary if the model allows."""
     found: dict[str, Any] = {}
     dims = tuple({axis: Dim.AUTO for i, axis in free if i == index} for index in range(len(leaves)))
     try:
         with quietly(), autocast(None), private.size_oblivious():
             program = torch.export.export(
-                _Flat(model, signature, found), tuple(leaves), dynamic_shapes=(dims,), strict=False
+                _Flat(example, found), tuple(leaves), dynamic_shapes=(dims,), strict=False
             )
             symbols = Symbols([node.meta["val"] for node in _user_inputs(program)])
             program = functionalised(program)

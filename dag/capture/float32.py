@@ -7,21 +7,19 @@ So the model runs once more, and is told that autocast is on.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dag.bundle.manifest import ModuleCall, Signature, When
-from dag.capture import probes
+from dag.bundle.manifest import ModuleCall, When
+from dag.capture.example import Example, Leaves
 from dag.capture.lowering import Lowered
 from dag.devices import current_autocast
-from dag.pytorch.calls import autocast
-from dag.pytorch.modules import submodules, watching
+from dag.pytorch.modules import autocast, submodules, watching
 from dag.pytorch.private import tree_leaves
 
 _KINDS = ("cpu", "cuda")
@@ -66,19 +64,17 @@ class _Watch(TorchFunctionMode):
         return isinstance(operand, torch.Tensor) and operand in self._casts
 
 
-def mark_float32(
-    layers: Mapping[str, Any], model: nn.Module, signature: Signature, lowered: Lowered, leaves: Sequence[Any]
-) -> None:
+def mark_float32(layers: Mapping[str, Any], example: Example, lowered: Lowered, leaves: Leaves) -> None:
     """Sets each layer's `float32_inputs`, which the walker reads."""
-    watch, failed = _Watch(signature.autocast), False
-    args, kwargs = probes.arguments(signature, leaves)
+    watch, failed = _Watch(example.signature.autocast), False
+    args, kwargs = example.arguments(leaves)
     with ExitStack() as stack:
         for kind in _KINDS:
             stack.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
             torch.set_autocast_enabled(kind, True)
         try:
-            with torch.no_grad(), watching(submodules(model).items(), watch.follow), watch:
-                model(*args, **kwargs)
+            with torch.no_grad(), watching(submodules(example.model).items(), watch.follow), watch:
+                example.model(*args, **kwargs)
         except Exception:  # the model's own code may do anything under autocast, so none of it is rounded
             failed = True
     for group in lowered.groups:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import fx
+from torch import fx, nn
 
 from dag.bundle.manifest import ModuleCall, Site
 from dag.capture.export import ROOT, Traced
@@ -40,14 +40,14 @@ def op_name(node: fx.Node) -> str:
 class Grouping:
     """The layers of a traced graph, in order, and the names by which blocks and vanished layers are known."""
 
-    def __init__(self, traced: Traced, is_closed: Callable[[str], bool]) -> None:
+    def __init__(self, traced: Traced, model: nn.Module, depth: int, closed: Collection[str]) -> None:
         self.traced = traced
         self.groups: list[Group] = []
         self.group_of: dict[fx.Node, Group] = {}
         self.varying = set(traced.inputs)
         self.sites: dict[fx.Node, Site] = {}
         self.aliases: dict[str, str] = {}
-        self._is_closed = is_closed
+        self._model, self._depth, self._closed = model, depth, closed
         self._repeats = Counter[str]()
         self._module_paths = {call[0] for call, _ in traced.marks.values()}
         self._calls: list[ModuleCall] = [("", 0)]
@@ -143,6 +143,14 @@ class Grouping:
             if self._is_closed(call[0]):
                 return call, True
         return self._calls[-1], False
+
+    def _is_closed(self, path: str) -> bool:
+        """Whether a module stays one layer: it is listed as closed, lies at the full depth, or has no children."""
+        levels = path.count(".") + 1 if path else 0
+        if path in self._closed or 0 <= self._depth <= levels:
+            return True
+        children = private.own_modules(self._model.get_submodule(path))
+        return bool(path) and children.keys() <= {"parametrizations"}
 
     def _unique(self, base: str) -> str:
         """Returns the first free name among `base`, `base@1` and so on, and takes it."""

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from dag.bundle.manifest import NodeInfo, ValueInfo
+from dag.capture.export import Traced
 from dag.capture.grouping import Group, Grouping, op_name
 from dag.capture.recurrent import ATEN_NAMES
 from dag.graph.nodes import INPUT, OUTPUT, Graph, Value
@@ -42,8 +44,9 @@ class Lowered:
     keeps_batch: bool  # no operation reduces over the first axis of the first input
 
 
-def lower(grouping: Grouping) -> Lowered:
-    traced = grouping.traced
+def lower(traced: Traced, model: nn.Module, depth: int = -1, closed: Collection[str] = ()) -> Lowered:
+    """Makes layers of a trace. It opens `depth` levels of the model's modules, or all for -1, except the `closed`."""
+    grouping = Grouping(traced, model, depth, closed)
     outputs = [grouping.source(node) for node in traced.outputs]
     escaping, group_of = set(outputs), grouping.group_of
     for node, group in group_of.items():

@@ -10,14 +10,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
-from dag.bundle.manifest import Manifest, ValueInfo
-from dag.capture import probes
-from dag.capture.probes import Leaves
+from dag.bundle.manifest import Outline, ValueInfo
+from dag.capture.example import Example, Leaves
 from dag.graph.structure import flatten
 from dag.profiling.codecs import measure
-from dag.pytorch.state import preserved
 from dag.pytorch.tensors import to_array
 from shared.errors import BadInput
 
@@ -27,21 +24,21 @@ _NOISE_STEPS = 7
 _REFUSED, _DIFFERS, _ALIKE = range(3)
 
 
-def made_up(model: nn.Module, manifest: Manifest, real: Leaves) -> list[torch.Tensor]:
-    """Returns inputs that the model accepts. It prefers those that run the same modules as `real`, with no new NaN."""
-    config, generator = manifest.outline.config or {}, torch.Generator().manual_seed(0)
+def made_up(example: Example, outline: Outline) -> list[torch.Tensor]:
+    """Returns inputs that the model accepts. It prefers those that run the same modules as the example, with no new NaN."""
+    config, generator = outline.config or {}, torch.Generator().manual_seed(0)
     special = [n for key, n in config.items() if key.endswith(("token_id", "token_index")) and type(n) is int]
-    wanted = _behaviour(model, manifest, real)
+    real, wanted = example.leaves, _behaviour(example, example.leaves)
 
     def fit(leaves: Leaves) -> int:
-        found = _behaviour(model, manifest, leaves)
+        found = _behaviour(example, leaves)
         return _REFUSED if found is None else _ALIKE if found == wanted else _DIFFERS
 
     choices = [list(_stand_ins(leaf, special, generator)) for leaf in real]
     if fit(leaves := [first for first, *_ in choices]) == _ALIKE:
         return leaves
     leaves = list(real)
-    for index, name in enumerate(manifest.signature.names):
+    for index, name in enumerate(example.signature.names):
         fits = []
         for choice in choices[index]:
             fits.append(fit([*leaves[:index], choice, *leaves[index + 1 :]]))
@@ -57,13 +54,13 @@ def made_up(model: nn.Module, manifest: Manifest, real: Leaves) -> list[torch.Te
     return leaves
 
 
-def _behaviour(model: nn.Module, manifest: Manifest, leaves: Leaves) -> Any:
+def _behaviour(example: Example, leaves: Leaves) -> Any:
     """Returns the modules that run, the result's structure and whether it has a NaN, or None if the model refuses."""
-    with preserved(model, parameters=False):
-        result, calls = probes.try_watched(model, manifest.signature, leaves, lambda _: None)
-    tensors, structure = flatten(result)
+    with example.undoing():
+        case, calls = example.try_watched(leaves, lambda _: None)
+    tensors, structure = flatten(case and case.answer)
     has_nan = any(one.is_floating_point() and one.to_dense().isnan().any() for one in tensors)
-    return result and (list(calls), structure, has_nan)
+    return case and (list(calls), structure, has_nan)
 
 
 def _holds_sizes(leaf: torch.Tensor, leaves: Leaves) -> bool:

@@ -1,70 +1,22 @@
-"""Makes other inputs from the example, and runs the model on them, so that a capture can be checked."""
+"""Makes other inputs from the example, with other values and other sizes, so that a capture can be checked."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch import nn
 
-from dag.bundle.calls import Arguments, check_shapes, unbind
-from dag.bundle.manifest import Manifest, ModuleCall, Signature, When
-from dag.graph.fields import only_fields
+from dag.bundle.calls import check_shapes
+from dag.bundle.manifest import Manifest
+from dag.capture.example import Example, Leaves
 from dag.graph.sizes import Expression, Shapes, evaluate, holds
-from dag.graph.structure import flatten, unflatten
-from dag.pytorch.modules import evaluating, submodules, watching
 from shared.errors import BadInput
 
 Axis = tuple[int, int]  # an input, and one of its axes
-Leaves = Sequence[torch.Tensor]
 
 
 def shapes_of(leaves: Leaves) -> list[list[int]]:
     return [list(leaf.shape) for leaf in leaves]
-
-
-def arguments(signature: Signature, leaves: Leaves) -> Arguments:
-    """Returns a call made of copies of the leaves, since a model may write to its inputs."""
-    return unbind(signature, [leaf.clone() for leaf in leaves])
-
-
-def whole_result(model: nn.Module, signature: Signature, leaves: Leaves) -> Any:
-    """Runs the model in eval mode, and returns its result with every field."""
-    args, kwargs = arguments(signature, leaves)
-    with evaluating(model, signature.autocast), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return model(*args, **kwargs)
-
-
-def kept_result(whole: Any, signature: Signature) -> Any:
-    """Returns a copy of the wanted fields. The model's next call may overwrite the tensors that it returned."""
-    leaves, structure = flatten(result := only_fields(whole, signature.outputs))
-    return unflatten(structure, [leaf.clone() for leaf in leaves]) if leaves else result
-
-
-def call_model(model: nn.Module, signature: Signature, leaves: Leaves) -> Any:
-    return kept_result(whole_result(model, signature, leaves), signature)
-
-
-def try_model(model: nn.Module, signature: Signature, leaves: Leaves) -> tuple[Any] | None:
-    """Returns the model's result in a tuple, or None if it refuses this input."""
-    try:
-        return (call_model(model, signature, leaves),)
-    except Exception:
-        return None
-
-
-def try_watched(
-    model: nn.Module, signature: Signature, leaves: Leaves, note: Callable[[Any], Any]
-) -> tuple[tuple[Any] | None, dict[tuple[ModuleCall, When], Any]]:
-    """Runs the model as `try_model` does, and also returns the `note` of each module call's arguments and result."""
-    notes, modules = {}, submodules(model).items()
-    with watching(modules, lambda call, when, seen: notes.update({(call, when): note(seen)})):
-        if result := try_model(model, signature, leaves):
-            return result, notes
-    return try_model(model, signature, leaves), {}  # it may have been the hooks that failed
 
 
 def resized(leaves: Leaves, shapes: Shapes) -> list[torch.Tensor]:
@@ -101,12 +53,12 @@ def padded(leaves: Leaves) -> list[torch.Tensor]:
     return result
 
 
-def widened(model: nn.Module, signature: Signature, leaves: Leaves) -> list[torch.Tensor]:
+def widened(example: Example) -> list[torch.Tensor]:
     """Doubles each axis of size 1 where the model allows, since export would fix such an axis."""
-    wide = list(leaves)
-    for axis in range(max((leaf.ndim for leaf in leaves), default=0)):
+    wide = list(example.leaves)
+    for axis in range(max((leaf.ndim for leaf in wide), default=0)):
         shapes = [[2 if (i, n) == (axis, 1) else n for i, n in enumerate(leaf.shape)] for leaf in wide]
-        if shapes != shapes_of(wide) and try_model(model, signature, resized(wide, shapes)):
+        if shapes != shapes_of(wide) and example.try_run(resized(wide, shapes)):
             wide = resized(wide, shapes)
     return wide
 

@@ -8,8 +8,9 @@ from typing import Any
 from torch import nn
 
 from dag.bundle.manifest import ModuleCall, When
+from dag.capture.example import Leaves
 from dag.capture.lowering import Lowered
-from dag.capture.probes import Leaves, shapes_of
+from dag.capture.probes import shapes_of
 from dag.engines.pickles import STOCK_LAYERS
 from dag.engines.walker.walk import Walker
 from dag.graph.nodes import INPUT

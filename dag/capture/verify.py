@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import nn
 
 from dag.bundle.calls import has_shape
 from dag.bundle.reader import Bundle
 from dag.capture import probes
-from dag.capture.probes import Leaves, shapes_of
+from dag.capture.example import Case, Example, Leaves
+from dag.capture.probes import shapes_of
 from dag.engines.backend import Part
 from dag.engines.walker import WalkerBackend
 from dag.graph.nodes import INPUT, Value
@@ -23,13 +23,6 @@ from dag.pytorch.tensors import to_array
 from shared.errors import CaptureError, LayerFailed
 
 _BATCH = ["dim", 0, 0]
-
-
-class Case(NamedTuple):
-    """An input, and the original model's answer to it."""
-
-    leaves: Leaves
-    expected: Any
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
@@ -44,22 +37,23 @@ def mismatch(bundle: Bundle, part: Part, case: Case, **options: Any) -> str | No
         leaves = part(case.leaves, shapes_of(case.leaves), **options)
     except LayerFailed as error:
         return str(error)
-    return difference(case.expected, unflatten(bundle.manifest.signature.result, leaves))
+    return difference(case.answer, unflatten(bundle.manifest.signature.result, leaves))
 
 
 class Verifier:
     """Runs the layers as they were written, and corrects the manifest in place where it promised too much."""
 
-    def __init__(self, bundle: Bundle, model: nn.Module) -> None:
-        self._bundle, self._manifest, self._model = bundle, bundle.manifest, model
+    def __init__(self, bundle: Bundle, example: Example) -> None:
+        self._bundle, self._manifest, self._example = bundle, bundle.manifest, example
         self._walker = WalkerBackend(bundle).walker(bundle.inputs, bundle.graph.outputs)
         self.cases: list[Case] = []
 
-    def check(self, example: Leaves, branches: list[Expression], keeps_batch: bool) -> None:
+    def check(self, branches: list[Expression], keeps_batch: bool) -> None:
         """Raises CaptureError if the layers differ from the model on the example, or on other values and sizes.
 
         `branches` are the model's own tests of sizes, which are never relaxed.
         """
+        example = self._example.leaves
         base, manifest, signature = shapes_of(example), self._manifest, self._manifest.signature
 
         def admit(shapes: Shapes) -> None:
@@ -115,8 +109,8 @@ class Verifier:
         def note(value: Any) -> dict[int, tuple[torch.Size, torch.Tensor]]:
             return {i: (t.shape, _sample(t)) for i, t in enumerate(tensors_in(value)) if not t.is_nested}
 
-        result, seen = probes.try_watched(self._model, self._manifest.signature, leaves, note)
-        if result is None:
+        case, seen = self._example.try_watched(leaves, note)
+        if case is None:
             return "the model now refuses its own example" if is_example else None
         shapes = shapes_of(leaves)
 
@@ -132,7 +126,6 @@ class Verifier:
                     measure(info, to_array(value))
 
         observe(INPUT, leaves)
-        case = Case(leaves, result[0])
         problem = mismatch(self._bundle, self._walker, case, observe=observe)
         if problem is None:
             self.cases.append(case)

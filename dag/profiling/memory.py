@@ -19,8 +19,6 @@ from dag.engines.pickles import bundle_layer
 from dag.graph.cuts import cut_names, make_cut
 from dag.graph.nodes import INPUT, Graph
 from dag.profiling.allocations import Allocations
-from dag.pytorch import private
-from dag.pytorch.calls import sign
 from dag.pytorch.tensors import to_tensors
 from shared.arrays import dtype_name
 from shared.errors import BadOption, CaptureError, LayerFailed, require
@@ -99,16 +97,13 @@ def bundle_memory(bundle: Bundle, workload: Workload) -> Memory:
 def model_memory(model: nn.Module, example: Sequence[torch.Tensor], workload: Workload) -> Memory:
     """Estimates the memory of a model in eval mode, which is traced at the workload's sizes and never run."""
     export = require("dag.capture.export", "prepare")
-    from dag.capture.grouping import Grouping
+    from dag.capture.example import Example
     from dag.capture.lowering import lower
 
-    def is_leaf(path: str) -> bool:
-        return bool(path) and private.own_modules(model.get_submodule(path)).keys() <= {"parametrizations"}
-
-    signature, inputs = sign(model, workload.inputs(example), {})
+    inputs = workload.inputs(example)
     try:
         with torch.no_grad():
-            lowered = lower(Grouping(export.trace(model, signature, inputs, ()), is_leaf))
+            lowered = lower(export.trace(Example(model, inputs, {}), inputs, ()), model)
     except CaptureError as error:
         shapes = [tuple(leaf.shape) for leaf in inputs]
         raise CaptureError(

@@ -17,8 +17,8 @@ from greenlet import getcurrent
 from torch import nn
 
 from dag.bundle.manifest import ModuleCall, When
-from dag.pytorch.calls import autocast
 from dag.pytorch.state import preserved_values
+from dag.pytorch.tensors import DTYPES
 
 Watcher = Callable[[ModuleCall, When, Any], None]
 
@@ -94,6 +94,11 @@ def across_threads(key: Hashable, setting: Callable[[], AbstractContextManager[A
             if not _users[key]:
                 del _users[key]
                 _undoings.pop(key).close()
+
+
+def autocast(dtype: str | None, device_type: str = "cpu") -> AbstractContextManager[Any]:
+    """Returns a context that casts to `dtype`, or that turns autocast off if that is None."""
+    return torch.autocast(device_type, DTYPES[dtype] if dtype else None, enabled=dtype is not None)
 
 
 @contextmanager

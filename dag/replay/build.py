@@ -14,19 +14,10 @@ from typing import Any
 import cloudpickle
 from torch import nn
 
-from dag.bundle.manifest import (
-    MODEL,
-    Manifest,
-    ModuleCall,
-    NodeInfo,
-    Replay,
-    ReplayCut,
-    Signature,
-    ValueInfo,
-)
+from dag.bundle.manifest import MODEL, Manifest, ModuleCall, NodeInfo, Replay, ReplayCut, ValueInfo
 from dag.bundle.writer import seal
 from dag.capture import probes
-from dag.capture.verify import Case
+from dag.capture.example import Case, Example
 from dag.graph.nodes import INPUT, OUTPUT, Graph, Value
 from dag.graph.structure import flatten, type_names, unflatten
 from dag.privacy.leaks import record_leaks
@@ -46,18 +37,19 @@ _MAX_CUTS = 12  # each costs several forward passes to verify
 
 
 def write_replay_bundle(
-    folder: Path, model: nn.Module, base: Manifest, case: Case, why: str, depth: int, code: ModuleType | None
+    folder: Path, base: Manifest, example: Example, case: Case, why: str, depth: int, code: ModuleType | None
 ) -> None:
     """Pickles the model into `folder`, and completes `base` with the cuts that verify. `why` says why capture failed."""
-    signature, settings, units = base.signature, settings_of(model), _choose_units(model, depth)
+    model = example.model
+    settings, units = settings_of(model), _choose_units(model, depth)
     (folder / MODEL).write_bytes(stored := _pickle_model(model, code, why))
-    checker = _Checker(model, units, signature, case, pickle.loads(stored))
+    checker = _Checker(example, case, units, pickle.loads(stored))
     cuts = {INPUT: ReplayCut(call=ARGUMENTS, blank=[])}
     if checker.verify(cuts[INPUT]) is None:
         raise CaptureError(
             f"The model cannot be captured ({why}), and a copy of it gives other answers. Make it survive pickling."
         )
-    results, signature.result = flatten(case.expected)
+    results, base.signature.result = flatten(case.answer)
     inputs = [
         _measured(leaf, dtype=dtype_name(leaf.dtype), shape=[None] * leaf.ndim, exposes_input=True)
         for leaf in case.leaves
@@ -163,19 +155,16 @@ def _choose_units(model: nn.Module, depth: int) -> list[str]:
 class _Checker:
     """Tries cuts by recording calls of the model and replaying them on a copy of it."""
 
-    def __init__(
-        self, model: nn.Module, units: list[str], signature: Signature, case: Case, copy: Any
-    ) -> None:
-        self._signature, self._record = signature, partial(record_trace, model, units, signature)
+    def __init__(self, example: Example, case: Case, units: list[str], copy: Any) -> None:
+        model, signature = example.model, example.signature
+        self._example, self._record = example, partial(record_trace, model, units, signature)
         self.copy = Replayer(copy, units, [], signature)
         # Negating the values sends most branches on a value the other way.
         negated = [-leaf if leaf.is_floating_point() else leaf for leaf in probes.varied(case.leaves, seed=2)]
-        self.cases = [case]
-        for leaves in (probes.varied(case.leaves, seed=1), negated):
-            if result := probes.try_model(model, signature, leaves):
-                self.cases.append(Case(leaves, result[0]))
+        others = map(example.try_run, (probes.varied(case.leaves, seed=1), negated))
+        self.cases = [case, *filter(None, others)]
         self.calls: list[ModuleCall] = []  # on the example's path; other inputs may take other branches
-        given = probes.arguments(signature, case.leaves)
+        given = example.arguments(case.leaves)
         run_units(model, units, signature, given, lambda call, _: self.calls.append(call))
 
     def verify(self, cut: ReplayCut) -> list[Any] | None:
@@ -183,7 +172,7 @@ class _Checker:
         sent: list[Any] = []
         pending = list(self.cases)
         while pending:
-            given = probes.arguments(self._signature, pending[-1].leaves)
+            given = self._example.arguments(pending[-1].leaves)
             try:
                 with ForwardPass(partial(self._record, cut, given)) as forward:
                     passes_cut = forward.paused
@@ -191,7 +180,7 @@ class _Checker:
                     trace, sent = forward.value
                     self.copy.types |= type_names(trace)
                     leaves, structure = self.copy.finish(trace, [tensor.clone() for tensor in sent])
-                    if difference(pending[-1].expected, unflatten(structure, leaves)):
+                    if difference(pending[-1].answer, unflatten(structure, leaves)):
                         return None
                 pending.pop()
             except Leak as leak:

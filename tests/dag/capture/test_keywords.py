@@ -8,9 +8,9 @@ from torch import nn
 
 import cutline
 from cutline.server_process import ServerProcess
+from dag.capture.example import Example
 from dag.capture.keywords import find_harmless_keywords
 from dag.graph.fields import only_fields
-from dag.pytorch.calls import sign
 from dag.pytorch.outline import outline_of
 from shared.errors import BadInput, BadOption
 from tests import zoo
@@ -138,8 +138,9 @@ def test_a_model_that_remembers_its_last_size_takes_any_batch(tmp_path, rows, us
 def test_a_model_without_a_config_is_not_taken_to_follow_its_conventions(served, monkeypatch):
     model, _, _ = served
     monkeypatch.delattr(Tagger, "config")
-    signature, leaves = sign(model, (IDS, torch.ones_like(IDS)), {})
-    find_harmless_keywords(model, signature, leaves, model(*leaves))
+    example = Example(model, (IDS, torch.ones_like(IDS)), {})
+    signature = example.signature
+    find_harmless_keywords(signature, example, example.run(example.leaves))
     assert not signature.neutrals and signature.defaults["clip"] == [False]
 
 

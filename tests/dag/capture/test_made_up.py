@@ -8,9 +8,8 @@ import transformers
 from torch import nn
 
 import cutline
-from dag.bundle.manifest import Manifest
+from dag.capture.example import Example
 from dag.capture.made_up import made_up
-from dag.pytorch.calls import sign
 from dag.pytorch.outline import outline_of
 from dag.pytorch.tensors import to_tensors
 from shared import codecs
@@ -28,9 +27,7 @@ class Calls(nn.Module):
 
 
 def stand_ins(model, *args, **kwargs):
-    signature, leaves = sign(model, args, kwargs)
-    manifest = Manifest(weights_digest="", signature=signature, nodes={}, outline=outline_of(model))
-    return made_up(model, manifest, leaves)
+    return made_up(Example(model, args, kwargs), outline_of(model))
 
 
 def packed_bytes(tensor):
