@@ -21,22 +21,20 @@ from dag.bundle.reader import Bundle
 from dag.bundle.storages import offsets_by_digest
 from dag.capture.export import Traced, quietly
 from dag.capture.lowering import Lowered
-from dag.capture.onnx_operators import untrusted
+from dag.capture.onnx_operators import check_suitable
 from dag.capture.onnx_rewrites import become, rewrite
 from dag.capture.onnx_translations import TRANSLATIONS
-from dag.capture.recurrent import ATEN_NAMES
 from dag.graph.nodes import INPUT, Value
 from dag.pytorch import private
 from shared.errors import CaptureError
 
 _OPSET = 18  # old enough for the ONNX Runtime of a Python 3.10 device
-_DTYPES = ("float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
 _INLINE_BYTES = 256  # ONNX Runtime's shape inference needs small constants in the graph itself
 
 
 def write_onnx(bundle: Bundle, traced: Traced, lowered: Lowered) -> None:
     """Writes the bundle's `graph.onnx`. It changes `traced`, which cannot be used afterwards."""
-    _check_suitable(bundle, traced)
+    check_suitable(bundle, traced)
     nodes = lowered.traced_nodes
     values = [(layer, index) for layer in nodes if layer != INPUT for index in range(len(nodes[layer]))]
     model = export_values(traced, [nodes[layer][index] for layer, index in values])
@@ -53,21 +51,6 @@ def write_onnx(bundle: Bundle, traced: Traced, lowered: Lowered) -> None:
     proto = ir.to_proto(model)
     del proto.graph.value_info[:], proto.graph.metadata_props[:]
     (bundle.folder / ONNX).write_bytes(proto.SerializeToString())
-
-
-def _check_suitable(bundle: Bundle, traced: Traced) -> None:
-    if any(str(node.target) in ATEN_NAMES for node in traced.program.graph.nodes):
-        raise CaptureError("it has recurrent layers")
-    if not bundle.graph.layers:
-        raise CaptureError("it has no layers")
-    for node, info in bundle.manifest.nodes.items():
-        for value in info.outputs:
-            if value.dtype not in _DTYPES:
-                raise CaptureError(f"the layer {node!r} gives {value.dtype or 'a Python number'}")
-            if None in value.shape:
-                raise CaptureError(f"the size of the layer {node!r} depends on the data")
-    if reason := untrusted(traced):
-        raise CaptureError(reason)
 
 
 def export_values(traced: Traced, outputs: list[torch.fx.Node]) -> ir.Model:

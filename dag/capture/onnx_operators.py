@@ -7,12 +7,16 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
+from dag.bundle.reader import Bundle
 from dag.capture.export import Traced
+from dag.capture.recurrent import ATEN_NAMES
 from dag.engines.onnxruntime.operators import objection, operator_key
 from dag.graph.sizes import Expression
 from dag.graph.structure import tensors_in
 from dag.pytorch import private
+from shared.errors import CaptureError
 
+_DTYPES = ("float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
 _EXACT_FRACTIONS = (0.125, 0.25, 0.5, 1.5)
 
 
@@ -34,10 +38,21 @@ def _varying(traced: Traced) -> Iterator[fx.Node]:
             yield node
 
 
-def untrusted(traced: Traced) -> str | None:
-    """Returns why the first untrusted operator that the inputs reach is refused, or None if there is none."""
-    keys = filter(None, map(node_key, _varying(traced)))
-    return next(filter(None, map(objection, keys)), None)
+def check_suitable(bundle: Bundle, traced: Traced) -> None:
+    """Raises CaptureError with the reason if ONNX cannot hold the model, or the inputs reach an untrusted operator."""
+    if any(str(node.target) in ATEN_NAMES for node in traced.program.graph.nodes):
+        raise CaptureError("it has recurrent layers")
+    if not bundle.graph.layers:
+        raise CaptureError("it has no layers")
+    for node, info in bundle.manifest.nodes.items():
+        for value in info.outputs:
+            if value.dtype not in _DTYPES:
+                raise CaptureError(f"the layer {node!r} gives {value.dtype or 'a Python number'}")
+            if None in value.shape:
+                raise CaptureError(f"the size of the layer {node!r} depends on the data")
+    for key in filter(None, map(node_key, _varying(traced))):
+        if reason := objection(key):
+            raise CaptureError(reason)
 
 
 def resize_guards(traced: Traced) -> list[Expression]:
