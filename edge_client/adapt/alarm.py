@@ -21,9 +21,15 @@ class Alarm:
     def __init__(self, calibrated: Sequence[tuple[float, float]]) -> None:
         self._mean, spread = np.reshape(calibrated, (-1, 2)).T
         self._spread = self._least_spread = np.maximum(spread, _LEAST_SPREAD)
+        self._calibrated = self._mean
         self._sums = np.zeros((2, len(self._mean)))
         self._fresh: list[Sequence[float]] | None = None  # those since a change
         self.count = 0  # of the times that it has gone off
+
+    @property
+    def is_like_calibration(self) -> bool:
+        """Whether the inputs since the last change have the traits of the calibration's samples."""
+        return bool((abs(self._mean - self._calibrated) <= _USUAL * self._least_spread).all())
 
     def goes_off(self, traits: Sequence[float]) -> bool:
         """Adds one call's traits, and returns whether the inputs have now clearly changed."""

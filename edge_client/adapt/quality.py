@@ -140,7 +140,9 @@ class Auditor:
         """Returns how many times worse drafts do now than in calibration. Trials not yet run count as having no error."""
         if len(self._margins) >= SETTLING_CALLS:
             self._crowding = self._live_crowding()
-        errors = _beyond_chance(sum(self._errors) / max(len(self._errors), SETTLING_CALLS))
+        errors = sum(self._errors) / max(len(self._errors), SETTLING_CALLS)
+        # Slightly larger errors make many more misses, so they pass for chance only on inputs like the samples.
+        errors = _beyond_chance(errors) if self._alarm.is_like_calibration else max(errors, 1)
         lost, expected = map(math.fsum, zip((0, 0), *self._losses, strict=True))
         expected *= max(SETTLING_CALLS / max(len(self._losses), 1), 1)
         slack = 2 * (1 - self._level)
