@@ -35,7 +35,6 @@ class Client:
         self.controller, self.versions = Controller(replicas, Jobs()), versions
         self._swapping, self._reported_at = threading.Lock(), -math.inf
         self.sources: set[Frames] = set()  # that are being watched
-        self.has_crashed = False  # its program is ending with an error
         self._thread = threading.Thread(target=self._work, name=THREAD_NAME, daemon=True)
         self._thread.start()
 
@@ -121,9 +120,9 @@ class Client:
             **self.controller.counts[session.remote.url].copy() - versions.reported,
         )
 
-    def close(self) -> None:
+    def close(self, has_crashed: bool) -> None:
         """Says goodbye to the servers, and ends the background work. After a crash it says none, so that it is missed."""
-        controller, next_report_s = self.controller, REPORT_EVERY_S if self.has_crashed else None
+        controller, next_report_s = self.controller, REPORT_EVERY_S if has_crashed else None
         controller.jobs.stopped.set()
         controller.catch_up()
         for one in self.versions:

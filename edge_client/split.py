@@ -281,23 +281,25 @@ class Split:
 
     def close(self) -> None:
         """Cancels what is in flight and ends the background work. Exit and garbage collection do so too."""
+        self._end(has_crashed=False)
+
+    def _end(self, has_crashed: bool) -> None:
         if os.getpid() == self._pid and self._closing.acquire(blocking=False):
             if threading.current_thread().name == THREAD_NAME:  # the collector runs there, maybe under a lock
-                threading.Thread(target=self._close, daemon=True).start()
+                threading.Thread(target=self._close, args=(has_crashed,), daemon=True).start()
             else:
-                self._close()
+                self._close(has_crashed)
 
-    def _close(self) -> None:
+    def _close(self, has_crashed: bool) -> None:
         for stream in list(self._streams):
             stream.close()
-        self._client.close()
+        self._client.close(has_crashed)
 
     def __enter__(self: Opened) -> Opened:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._client.has_crashed = isinstance(error, Exception) and not isinstance(error, BrokenPipeError)
-        self.close()
+        self._end(has_crashed=isinstance(error, Exception) and not isinstance(error, BrokenPipeError))
 
     def __del__(self) -> None:
         self.close()
