@@ -15,7 +15,7 @@ import numpy as np
 import cutline
 from benchmarks.rig import slowed
 from cutline.study.links import Scenario, through
-from cutline.study.rig import Bench, Case
+from cutline.study.rig import Bench
 from dag.planning.planner import Planner
 from dag.tasks.scores import main_tensor
 from edge_client.api import open_device
@@ -120,7 +120,9 @@ def classic_methods(stack: ExitStack, classic: Bench, scenario: Scenario, limit:
     ranked = sorted(planner.allowed, key=score)[:_MAX_CONTENDERS]
     return [
         cutline_method(
-            stack.enter_context(classic.caller(Case(classic.bundle.cut(c.first.cut), scenario, c))),
+            stack.enter_context(
+                classic.caller(classic.predict(classic.bundle.cut(c.first.cut), scenario, c))
+            ),
             classic.calls,
         )
         for c in ranked

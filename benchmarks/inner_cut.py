@@ -14,7 +14,7 @@ from typing import NamedTuple
 from benchmarks.agreement import LEVEL, held_out, label
 from benchmarks.rig import GRID_MODELS, become_device, bundle_for, one_core_server, print_table, verdict
 from cutline.study.links import Scenario
-from cutline.study.rig import Bench, Case
+from cutline.study.rig import Bench
 from dag.bundle.reader import Bundle
 from dag.graph.cuts import block_names
 from dag.graph.nodes import INPUT, OUTPUT
@@ -68,16 +68,16 @@ def search(title: str, planner: Planner) -> Contest:
 
 def confirm(title: str, bench: Bench, contest: Contest) -> bool:
     now, scenario = contest.now, Scenario("searched", contest.now.link)
-    cases = [Case(bench.bundle.cut(plan.first.cut), scenario, plan) for plan in contest.plans]
-    rows = list(bench.measure(cases, TIMED_CALLS))
+    predicted = [bench.predict(bench.bundle.cut(plan.first.cut), scenario, plan) for plan in contest.plans]
+    rows = list(bench.measure(predicted, TIMED_CALLS))
     about = f"{title}, {now.device_factor}x slower, {now.link.bandwidth_mbps} Mbit/s"
     lines = [
         [
             row.cut,
-            "; then ".join(map(label, case.plan.passes)),
+            "; then ".join(map(label, row.plan.passes)),
             *(f"{figure:.1f}" for figure in (row.bytes_sent / 1e3, row.predicted_ms, row.mean_ms)),
         ]
-        for case, row in zip(cases, rows, strict=True)
+        for row in rows
     ]
     print_table([about, "Draft and redo", "kB", "Predicted ms", "Measured ms"], lines)
     gain = min(row.mean_ms for row in rows[1:]) / rows[0].mean_ms

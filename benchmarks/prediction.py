@@ -20,7 +20,9 @@ from benchmarks.rig import (
     slowed,
     verdict,
 )
-from cutline.study.rig import Bench, Case
+from cutline.study.rig import Bench
+from cutline.study.rows import Row
+from dag.graph.cuts import block_cuts
 from dag.planning.planner import Planner
 from shared.options import Goal
 
@@ -28,7 +30,7 @@ PHOTOS, _UNSEEN = 7, 40
 _CONTENDER = 1.5  # a cut predicted beyond this factor of the best cannot win, and is timed once
 
 
-def medians_ms(bench: Bench, cases: Sequence[Case], count: int) -> list[float]:
+def medians_ms(bench: Bench, cases: Sequence[Row], count: int) -> list[float]:
     """The cases take turns on each photo. Loading is not what is timed, so it runs at full speed."""
     with ExitStack() as stack:
         callers = [stack.enter_context(bench.caller(case)) for case in cases]
@@ -48,11 +50,11 @@ def chosen() -> list[bool]:
                 now, row = bench.conditions(scenario.link), []
                 for goal, step in ((Goal(), 4), (Goal(min_agreement=LEVEL), 1)):
                     plan = Planner(bench.costs, goal).best(now)
-                    case = Case(bench.bundle.cut(plan.first.cut), scenario, plan)
+                    case = bench.predict(bench.bundle.cut(plan.first.cut), scenario, plan)
                     with bench.caller(case) as run, slowed():
                         mean_ms = statistics.fmean(run(call).timings["total"] for call in bench.calls[::step])
-                    errors.append(bench.predicted_ms(case) / mean_ms - 1)
-                    row.append(f"{bench.predicted_ms(case):.0f} / {mean_ms:.0f}")
+                    errors.append(case.predicted_ms / mean_ms - 1)
+                    row.append(f"{case.predicted_ms:.0f} / {mean_ms:.0f}")
                 table.append([title, scenario.name, *row])
                 print(*table[-1], file=sys.stderr, flush=True)
     print_table(["Model", "Link", "Exact: predicted / measured ms", f"At {LEVEL}"], table)
@@ -72,8 +74,8 @@ def cuts() -> list[bool]:
             one_core_server(bundle) as server,
             slowed_bench(server.url, bundle.name, photos(Path(sys.argv[1]), bundle, PHOTOS)) as bench,
         ):
-            cases = bench.cases(GRID_LINKS, bench.default_cuts())
-            predicted = list(map(bench.predicted_ms, cases))
+            cases = bench.rows(GRID_LINKS, block_cuts(bench.costs.graph))
+            predicted = [case.predicted_ms for case in cases]
             best = {
                 case.scenario.name: total for case, total in zip(cases, predicted, strict=True) if case.chosen
             }
@@ -91,7 +93,7 @@ def cuts() -> list[bool]:
                 chosen_ms, rival_ms = medians_ms(bench, [ours, rival], PHOTOS)
                 errors += misses
                 regrets.append(max(chosen_ms / rival_ms - 1, 0))
-                plans = f"{chosen_ms:.0f} ({ours.cut.name})", f"{rival_ms:.0f} ({rival.cut.name})"
+                plans = f"{chosen_ms:.0f} ({ours.cut})", f"{rival_ms:.0f} ({rival.cut})"
                 table.append(
                     [
                         title,

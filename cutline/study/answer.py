@@ -13,7 +13,7 @@ from pathlib import Path
 from cutline.files.outputs import save
 from cutline.study.links import Scenario
 from cutline.study.plot import Panel, link_panel, picture, plot_format
-from cutline.study.predictor import ALL, Case, Predictor
+from cutline.study.predictor import ALL, Predictor
 from cutline.study.regions import map_panel
 from cutline.study.report import report_page
 from cutline.study.result import Study, Table
@@ -39,34 +39,23 @@ class Answer(Study):
     """
 
     def __init__(
-        self,
-        predictor: Predictor,
-        scenarios: Sequence[Scenario],
-        cases: Sequence[Case],
-        setup: Setup,
-        measured: Sequence[Row] = (),
+        self, predictor: Predictor, scenarios: Sequence[Scenario], rows: Sequence[Row], setup: Setup
     ) -> None:
+        """A row replaces any earlier one for its link and cut, so those that were run follow the predicted ones."""
         self.model = predictor.costs.model
         self._predictor, self._scenarios, self._setup = predictor, scenarios, setup
-        self._names = block_names(predictor.costs.graph) | {case.cut.key: case.cut.name for case in cases}
-        listed = {one.name: _listed(predictor, one, cases, measured) for one in scenarios}
+        self._names = block_names(predictor.costs.graph) | {row.first.cut: row.cut for row in rows}
+        self._rows = {one.name: _on_link(one, rows) for one in scenarios}
+        rows = [row for own in self._rows.values() for row in own]
         # Where the run overturned the planner, its thresholds for that round trip would contradict a verdict.
-        doubted = {
-            one.link.rtt_ms
-            for one in scenarios
-            for case, row in listed[one.name]
-            if case.chosen != row.chosen
-        }
+        doubted = {row.scenario.link.rtt_ms for row in rows if row.chosen != row.planned}
         self.verdicts = [
-            verdict_for(predictor, listed[one.name], self._names, one.link.rtt_ms not in doubted)
+            verdict_for(predictor, self._rows[one.name], self._names, one.link.rtt_ms not in doubted)
             for one in scenarios
         ]
-        self._rows = {name: [row for _, row in own] for name, own in listed.items()}
-        for row in (row for row in measured if row.first.cut == AUTO):
-            self._rows[row.link].append(row)
         self.warnings = setup.warnings = list(dict.fromkeys([*setup.warnings, *caveats(predictor.planner)]))
         super().__init__(
-            [row.as_dict() for own in self._rows.values() for row in own],
+            [row.as_dict() for row in rows],
             [verdict.text for verdict in self.verdicts],
             [table(str(one), self._rows[one.name]) for one in scenarios],
             [*self.warnings, *setup.notes],
@@ -109,13 +98,12 @@ class Answer(Study):
     def _panels(self) -> list[Panel]:
         chosen = [row for own in self._rows.values() for row in own if row.chosen]
         links = (link_panel(str(one), self._rows[one.name]) for one in self._scenarios)
-        return [map_panel(self._predictor, self._scenarios, chosen, self._names), *links]
+        return [map_panel(self._predictor, chosen, self._names), *links]
 
     def _every_cut(self, scenario: Scenario) -> Table:
         """Returns the table of every cut that the planner knows, with the study's own rows in their places."""
-        cases = self._predictor.cases([scenario], ALL)
-        rows = {case.cut.key: self._predictor.predict(case) for case in cases}
-        rows |= {row.first.cut: row for row in self._rows[scenario.name]}
+        every = [*self._predictor.rows([scenario], ALL), *self._rows[scenario.name]]
+        rows = {row.first.cut: row for row in every}
         return table(str(scenario), list(rows.values()))
 
     def _report(self) -> str:
@@ -123,14 +111,9 @@ class Answer(Study):
         return report_page(self, self.model, self._question(), self._setup, self._panels(), every_cut)
 
 
-def _listed(
-    predictor: Predictor, scenario: Scenario, cases: Sequence[Case], measured: Sequence[Row]
-) -> list[tuple[Case, Row]]:
-    """Pairs one link's cases with their rows. If any were run, the best of those is chosen, whatever the planner said."""
-    cases = [case for case in cases if case.scenario is scenario]
-    run = {row.first.cut: row for row in measured if row.link == scenario.name}
-    rows = [run.get(case.cut.key) or predictor.predict(case) for case in cases]
-    if allowed := [row for row in rows if row.measured and not row.breaks]:
-        best = min(allowed, key=lambda row: row.cost)
-        rows = [replace(row, chosen=row is best) for row in rows]
-    return list(zip(cases, rows, strict=True))
+def _on_link(scenario: Scenario, rows: Sequence[Row]) -> list[Row]:
+    """Returns a link's last row for each cut. If any were run, the best of those is chosen, whatever the planner said."""
+    rows = list({row.first.cut: row for row in rows if row.scenario is scenario}.values())
+    allowed = [row for row in rows if row.measured and not row.breaks and row.first.cut != AUTO]
+    best = min(allowed, key=lambda row: row.cost, default=None)
+    return [replace(row, chosen=row is best) for row in rows] if best else rows

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import NamedTuple
 
 from cutline.study.links import Scenario
 from cutline.study.rows import Row
@@ -24,15 +23,6 @@ ALL = ["all"]
 BEST_CUTS = 4  # this many are listed whether or not they end a block
 
 
-class Case(NamedTuple):
-    """A plan on a link. The `chosen` one is the planner's."""
-
-    cut: Cut
-    scenario: Scenario
-    plan: Plan
-    chosen: bool = False
-
-
 class Predictor:
     """Plans for any link from two machines' costs. `fixed` holds the fields of `Conditions` that no link changes."""
 
@@ -47,41 +37,35 @@ class Predictor:
         now = Conditions(link, 0, self.what_if.slowdown, 1 / self.what_if.server_speedup)
         return replace(now, **self._fixed)  # type: ignore[arg-type]
 
-    def default_cuts(self) -> list[str]:
-        return block_cuts(self.costs.graph)
-
-    def cases(self, scenarios: Sequence[Scenario], names: Sequence[str] = ()) -> list[Case]:
+    def rows(self, scenarios: Sequence[Scenario], names: Sequence[str] = ()) -> list[Row]:
         """Returns, in the model's order, the planner's choice for each link, both ends and the cuts in `names`.
 
         With no names those are the blocks' ends and the best few cuts, and with `ALL` every cut that the planner knows.
         """
         named = {cut.key: cut for cut in map(self.cut, () if names == ALL else names)}
         pinned = {key: Planner(self.costs, self.goal, cut, self._codec) for key, cut in named.items()}
-        blocks, cases = {} if names == ALL else block_names(self.costs.graph), []
+        blocks, rows = {} if names == ALL else block_names(self.costs.graph), []
         for scenario in scenarios:
             now = self.conditions(scenario.link)
             plans = plans_by_cut(self.planner, now)
             best, *_ = ranked = list(plans)  # the best may redo at another cut, which a pinned plan may not
             plans |= {key: planner.best(now) for key, planner in pinned.items() if key != best}
-            usual = [*ranked[:BEST_CUTS], *(self.cut(name).key for name in self.default_cuts())]
+            usual = [*ranked[:BEST_CUTS], *(self.cut(name).key for name in block_cuts(self.costs.graph))]
             listed = {best, INPUT, OUTPUT, *(plans if names == ALL else named or usual)}
-            cases += [
-                Case(named.get(key) or self.cut(blocks.get(key, key)), scenario, plans[key], key == best)
-                for key in listed & plans.keys()
-            ]
-        return sorted(cases, key=lambda case: (len(case.cut.device), case.cut.key))
+            for key in listed & plans.keys():
+                cut = named.get(key) or self.cut(blocks.get(key, key))
+                rows.append(self.predict(cut, scenario, plans[key], key == best))
+        return sorted(rows, key=lambda row: (len(self.cut(row.cut).device), row.first.cut))
 
-    def predicted_ms(self, case: Case) -> float:
-        return plan_times(case.plan, self.conditions(case.scenario.link)).total_ms
-
-    def predict(self, case: Case) -> Row:
-        plan, now, goal = case.plan, self.conditions(case.scenario.link), self.goal
+    def predict(self, cut: Cut, scenario: Scenario, plan: Plan, chosen: bool = False) -> Row:
+        now, goal = self.conditions(scenario.link), self.goal
         times = plan_times(plan, now)
         # A cut that is named may be run even if it shows the input, but it must not win.
-        leaks = goal.keep_input and any(map(self.planner.costs.exposes, case.cut.crossing))
+        leaks = goal.keep_input and any(map(self.planner.costs.exposes, cut.crossing))
         return Row(
-            link=case.scenario.name,
-            cut=case.cut.name,
+            scenario=scenario,
+            plan=plan,
+            cut=cut.name,
             first=plan.first.summary(),
             objective=goal.objective,
             what_if=self.what_if,
@@ -93,5 +77,6 @@ class Predictor:
             memory_mb=plan.memory_bytes / 1e6,
             agreement=plan.agreement,
             breaks="keep_input" if leaks else self.planner.breaks(plan),
-            chosen=case.chosen,
+            planned=chosen,
+            chosen=chosen,
         )

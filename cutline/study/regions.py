@@ -36,10 +36,8 @@ class Regions(NamedTuple):
 
 def find_regions(predictor: Predictor, scenarios: Sequence[Scenario], names: Mapping[str, str]) -> Regions:
     """Predicts the best plan in each cell. The round trip follows the links', so that each lies on the map as it is."""
-    links, planner = (
-        sorted((one.link for one in scenarios), key=lambda link: link.bandwidth_mbps),
-        predictor.planner,
-    )
+    planner = predictor.planner
+    links = sorted((one.link for one in scenarios), key=lambda link: link.bandwidth_mbps)
     marked, asked = [link.bandwidth_mbps for link in links], predictor.what_if.slowdown
     rates, slowdowns = (
         np.union1d(np.geomspace(min(low, min(own) / 2), max(high, max(own) * 2), _CELLS), own)
@@ -60,19 +58,13 @@ def find_regions(predictor: Predictor, scenarios: Sequence[Scenario], names: Map
     plans = list({str([one.summary() for one in plan.passes]): plan for plan in winners}.values())
     words = [in_words(plan.first.summary(), names) for plan in plans]
     best = [[words[np.argmin([planner.score(plan, now) for plan in plans])] for now in line] for line in nows]
-    return Regions(
-        rates,
-        slowdowns,
-        np.array(best),
-        {one: plan.first.cut for one, plan in zip(words, plans, strict=True)},
-    )
+    cuts = {one: plan.first.cut for one, plan in zip(words, plans, strict=True)}
+    return Regions(rates, slowdowns, np.array(best), cuts)
 
 
-def map_panel(
-    predictor: Predictor, scenarios: Sequence[Scenario], chosen: Sequence[Row], names: Mapping[str, str]
-) -> Panel:
-    """Returns the map as a panel. Each link's mark has the number of the plan that its verdict names."""
-    rates, slowdowns, best, cuts = find_regions(predictor, scenarios, names)
+def map_panel(predictor: Predictor, chosen: Sequence[Row], names: Mapping[str, str]) -> Panel:
+    """Returns the map as a panel. Each link's mark has the number of the plan in its `chosen` row."""
+    rates, slowdowns, best, cuts = find_regions(predictor, [row.scenario for row in chosen], names)
     cuts = {words: cut for words, cut in cuts.items() if words in best} | {
         row.words: row.first.cut for row in chosen
     }
@@ -97,7 +89,8 @@ def map_panel(
             if len(cells := np.argwhere((numbers == at) & is_free[:, None])) > _CELLS // 4:
                 y, x = cells[np.linalg.norm(cells - cells.mean(0), axis=1).argmin()].clip(1, _CELLS - 2)
                 axes.text(rates[x], slowdowns[y], at + 1, ha="center", va="center", size=9)
-        for place, (one, row) in enumerate(zip(scenarios, chosen, strict=True)):
+        for place, row in enumerate(chosen):
+            one = row.scenario
             point, at = (one.link.bandwidth_mbps, row.what_if.slowdown), plans.index(row.words)
             mark = {"boxstyle": "circle,pad=0.2", "fc": colours[at], "ec": INK}
             axes.text(*point, at + 1, bbox=mark, ha="center", va="center", weight="bold", zorder=4)

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from cutline.study.links import Scenario, through
-from cutline.study.predictor import Case as Case
 from cutline.study.predictor import Predictor
 from cutline.study.rows import AUTO, Row
 from dag.bundle.calls import Arguments
@@ -50,41 +49,41 @@ class Bench(Predictor):
         rows = device.runner.bind(self.calls[0]).size.rows
         super().__init__(costs, options, what_if, size_factor=size_factor, rows=rows)
 
-    def measure(self, cases: Sequence[Case], repeats: int) -> Iterator[Row]:
-        """Runs each case, and yields its row. A plan that stays on the device is run once, for all the links."""
+    def measure(self, rows: Sequence[Row], repeats: int) -> Iterator[Row]:
+        """Runs each row, and yields it with its figures. A plan that stays on the device is run once, for all the links."""
         alone: dict[tuple[Precisions, ...], dict[str, Any]] = {}
-        for case in cases:
-            key = tuple(one.precisions for one in case.plan.passes)
-            is_local = all(one.local for one in case.plan.passes)
+        for row in rows:
+            key = tuple(one.precisions for one in row.plan.passes)
+            is_local = all(one.local for one in row.plan.passes)
             if not (figures := alone.get(key) if is_local else None):
-                with self.caller(case) as run:
-                    figures = self._figures(run, repeats, case.plan.redo is not None)
+                with self.caller(row) as run:
+                    figures = self._figures(run, repeats, row.plan.redo is not None)
             if is_local:
                 alone[key] = figures
-            yield replace(self.predict(case), **figures)
+            yield replace(row, **figures)
 
     @contextmanager
-    def caller(self, case: Case) -> Iterator[Callable[[Arguments], Result]]:
-        """Yields a function that runs a call by the case's plan and through its link, once both ends are warm."""
+    def caller(self, row: Row) -> Iterator[Callable[[Arguments], Result]]:
+        """Yields a function that runs a call by the row's plan and through its link, once both ends are warm."""
         with (
             through(self.bundle.remote.url, Scenario("lan", LINKS["lan"])) as (url, proxy),
-            split_on(self._device, patient_options(cut=case.cut.name), url, case.plan) as split,
+            split_on(self._device, patient_options(cut=row.cut), url, row.plan) as split,
         ):
             self._timed(split, self.calls[0])
-            proxy.reshape(case.scenario.shaping)
+            proxy.reshape(row.scenario.shaping)
             yield partial(self._timed, split)
 
-    def measure_adaptive(self, case: Case, repeats: int) -> Row:
-        """Runs `cut="auto"` on the case's link as an application would, so that it replans and falls back."""
+    def measure_adaptive(self, row: Row, repeats: int) -> Row:
+        """Runs `cut="auto"` on the row's link as an application would, so that it replans and falls back."""
         with (
-            through(self.bundle.remote.url, case.scenario) as (url, proxy),
+            through(self.bundle.remote.url, row.scenario) as (url, proxy),
             split_on(self._device, self._options, url) as split,
         ):
-            proxy.reshape(case.scenario.shaping)  # restarts the trace
+            proxy.reshape(row.scenario.shaping)  # restarts the trace
             figures = self._figures(partial(self._timed, split), repeats, self.goal.min_agreement is not None)
         figures |= dict.fromkeys(["predicted_ms", "memory_mb", "agreement"])
         first = PassSummary(**dict.fromkeys(PassSummary.model_fields, AUTO))
-        return replace(self.predict(case), cut=AUTO, first=first, chosen=False, **figures)
+        return replace(row, cut=AUTO, first=first, planned=False, chosen=False, **figures)
 
     def _timed(self, split: Split, arguments: Arguments) -> Result:
         """Runs a call, and scales each machine's stages to stand for the machine that was asked about.

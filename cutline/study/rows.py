@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from cutline.study.links import Scenario
 from cutline.study.result import Table, figure
 from dag.graph.nodes import OUTPUT
 from dag.planning.energy import Power
+from dag.planning.plan import Plan
 from dag.planning.report import in_words
 from dag.planning.timing import Times
 from shared.messages import PassSummary
@@ -26,7 +28,8 @@ _PUBLIC = (
 class Row:
     """One plan on one link. If it was not run, it has predicted stages, and no mean or percentiles."""
 
-    link: str
+    scenario: Scenario
+    plan: Plan
     cut: str  # as the user knows it; `first.cut` is its key
     first: PassSummary
     objective: Objective
@@ -39,6 +42,7 @@ class Row:
     memory_mb: float | None
     agreement: float | None
     breaks: str | None  # the limit that rules it out
+    planned: bool  # whether it is the planner's choice, which a run may overturn
     chosen: bool
     mean_ms: float | None = None
     p50_ms: float | None = None
@@ -94,7 +98,8 @@ class Row:
     def as_dict(self) -> dict[str, Any]:
         """Returns the row as pandas, the JSON and the CSV have it."""
         nested = dict(self.first) | dict(self.what_if)
-        head = {"link": self.link, "cut": self.cut, "codec": self.first.codec, "bytes_sent": self.bytes_sent}
+        link, codec = self.scenario.name, self.first.codec
+        head = {"link": link, "cut": self.cut, "codec": codec, "bytes_sent": self.bytes_sent}
         rest = {name: nested[name] if name in nested else getattr(self, name) for name in _PUBLIC.split()}
         return head | self.times._asdict() | rest
 

@@ -14,9 +14,10 @@ from cutline.files.inputs import read_samples
 from cutline.study.answer import Answer
 from cutline.study.links import Scenario
 from cutline.study.pair import paired
-from cutline.study.predictor import ALL, BEST_CUTS, Case, Predictor
+from cutline.study.predictor import ALL, BEST_CUTS, Predictor
 from cutline.study.result import Progress
 from cutline.study.rig import Bench
+from cutline.study.rows import Row
 from cutline.study.setup import Setup
 from dag.bundle.calls import Arguments
 from dag.graph.nodes import INPUT, OUTPUT
@@ -71,7 +72,7 @@ def plan(scenarios: Sequence[Scenario], options: Mapping[str, Any]) -> Answer:
         "* marks the best plan."
     )
     predictor = Predictor(costs, settings, what_if, queue_ms=queue_ms)
-    return Answer(predictor, scenarios, predictor.cases(scenarios, options["cuts"]), setup)
+    return Answer(predictor, scenarios, predictor.rows(scenarios, options["cuts"]), setup)
 
 
 def bench(scenarios: Sequence[Scenario], options: Mapping[str, Any], on_progress: Progress) -> Answer:
@@ -87,36 +88,36 @@ def bench(scenarios: Sequence[Scenario], options: Mapping[str, Any], on_progress
             device.runner.check(cut)
         calls = _calls(device, options["inputs"], repeats)
         rig = Bench(device, settings, calls, **dict(what_if))
-        cases = rig.cases(scenarios, names)
+        rows = rig.rows(scenarios, names)
         if named:
-            run = [case for case in cases if case.chosen or case.cut.key in {cut.key for cut in named}]
+            run = [row for row in rows if row.chosen or row.first.cut in {cut.key for cut in named}]
         else:
-            run = [case for case in cases if not rig.planner.breaks(case.plan)]
-            run = run if names else [case for case in run if _could_win(rig, case, run)]
+            run = [row for row in rows if not rig.planner.breaks(row.plan)]
+            run = run if names else [row for row in run if _could_win(rig, row, run)]
         # An adaptive client would plan for the machines' real speeds.
-        traced = [case for case in run if case.chosen and case.scenario.trace_ms and what_if == WhatIf()]
-        rows, steps = [], len(run) + len(traced)
+        traced = [row for row in run if row.chosen and row.scenario.trace_ms and what_if == WhatIf()]
+        measured, steps = [], len(run) + len(traced)
         on_progress(0, steps)
-        adaptive = (rig.measure_adaptive(case, repeats) for case in traced)
+        adaptive = (rig.measure_adaptive(row, repeats) for row in traced)
         for row in itertools.chain(rig.measure(run, repeats), adaptive):
-            rows.append(row)
-            on_progress(len(rows), steps)
+            measured.append(row)
+            on_progress(len(measured), steps)
         leaves = list(map(to_array, device.runner.bind(calls[0]).leaves)) if calls else None
         setup.describe(device.bundle, rig.profile, rig.costs, leaves)
     basis = f"median milliseconds of {repeats} calls" if repeats > 1 else "milliseconds of one call"
     slower, faster = what_if.slowdown, what_if.server_speedup
     notes = {
         f"Times are the {basis} over an emulated link. * marks the best plan.": True,
-        "Cuts that were not run are predicted. To run them, name them in --cuts.": len(run) < len(cases),
+        "Cuts that were not run are predicted. To run them, name them in --cuts.": len(run) < len(rows),
         "A draft's bytes and times are means, redos included. Those depend on the --inputs.": any(
-            row.redo_share is not None for row in rows
+            row.redo_share is not None for row in measured
         ),
         f"The device's times are scaled: its measured stages are multiplied by {slower:g}.": slower != 1,
         f"The server's times are scaled: its measured compute is divided by {faster:g}. "
         "That includes unpacking, which a GPU would not speed up.": faster != 1,
     }
     setup.notes[:0] = [note for note, applies in notes.items() if applies]
-    return Answer(rig, scenarios, cases, setup, rows)
+    return Answer(rig, scenarios, [*rows, *measured], setup)
 
 
 def _calls(
@@ -132,10 +133,10 @@ def _calls(
     return list(map(as_arguments, itertools.islice([inputs] if is_one else inputs, at_most)))
 
 
-def _could_win(rig: Bench, case: Case, cases: Sequence[Case]) -> bool:
-    """Returns whether a case is predicted to come near enough to the best on its link to be worth running."""
-    score = partial(rig.planner.score, now=rig.conditions(case.scenario.link))
-    own, scores = score(case.plan), sorted(score(one.plan) for one in cases if one.scenario is case.scenario)
-    if case.cut.key in (INPUT, OUTPUT):
-        return case.cut.key == OUTPUT or own <= _END * scores[0]
+def _could_win(rig: Bench, row: Row, rows: Sequence[Row]) -> bool:
+    """Returns whether a row is predicted to come near enough to the best on its link to be worth running."""
+    score = partial(rig.planner.score, now=rig.conditions(row.scenario.link))
+    own, scores = score(row.plan), sorted(score(one.plan) for one in rows if one.scenario is row.scenario)
+    if row.first.cut in (INPUT, OUTPUT):
+        return row.first.cut == OUTPUT or own <= _END * scores[0]
     return own <= min(_CONTENDER * scores[0], scores[:BEST_CUTS][-1])

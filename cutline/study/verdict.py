@@ -6,9 +6,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from cutline.study.predictor import Case, Predictor
+from cutline.study.predictor import Predictor
 from cutline.study.result import figure
-from cutline.study.rows import Row
+from cutline.study.rows import AUTO, Row
 from dag.graph.nodes import INPUT, OUTPUT
 from dag.planning.plan import Plan
 from dag.planning.report import about_agreement, capitalised, in_words
@@ -53,18 +53,18 @@ def other_machines(what_if: WhatIf) -> str:
     return asked and f", with {asked}"
 
 
-def _change(predictor: Predictor, case: Case, limit_mbps: float) -> tuple[float, Plan] | None:
+def _change(predictor: Predictor, best: Row, limit_mbps: float) -> tuple[float, Plan] | None:
     """Returns the bandwidth on the way to this limit at which another cut is predicted to win, and its plan."""
 
     def at(rate: float) -> Plan:
-        link = case.scenario.link.model_copy(update={"bandwidth_mbps": rate})
+        link = best.scenario.link.model_copy(update={"bandwidth_mbps": rate})
         return predictor.planner.best(predictor.conditions(link))
 
-    same, other, found = case.scenario.link.bandwidth_mbps, limit_mbps, at(limit_mbps)
-    if found.first.cut == case.cut.key:
+    same, other, found = best.scenario.link.bandwidth_mbps, limit_mbps, at(limit_mbps)
+    if found.first.cut == best.first.cut:
         return None
     while max(same, other) > _CLOSE_ENOUGH * min(same, other):
-        if (plan := at(middle := math.sqrt(same * other))).first.cut == case.cut.key:
+        if (plan := at(middle := math.sqrt(same * other))).first.cut == best.first.cut:
             same = middle
         else:
             other, found = middle, plan
@@ -76,18 +76,18 @@ def _quoted(row: Row) -> str:
 
 
 def verdict_for(
-    predictor: Predictor, listed: Sequence[tuple[Case, Row]], names: Mapping[str, str], trusts_planner: bool
+    predictor: Predictor, rows: Sequence[Row], names: Mapping[str, str], trusts_planner: bool
 ) -> Verdict:
     """Sums up one link's rows. It says at which bandwidths the answer changes only if it `trusts_planner`."""
-    case, best = next(pair for pair in listed if pair[1].chosen)
-    expected = next(row for one, row in listed if one.chosen)
-    ends = {cut: row for cut in (OUTPUT, INPUT) for _, row in listed if row.first.cut == cut}
+    best = next(row for row in rows if row.chosen)
+    expected = next(row for row in rows if row.planned)
+    ends = {cut: row for cut in (OUTPUT, INPUT) for row in rows if row.first.cut == cut}
     allowed = {cut: row for cut, row in ends.items() if not row.breaks}
     gains = {cut: row.cost / best.cost for cut, row in allowed.items()}
-    (lead, quality), link = _PHRASES[best.objective], case.scenario.link
+    (lead, quality), link = _PHRASES[best.objective], best.scenario.link
     delay = f" and {figure(best.total_ms)} ms a call" * (best.objective != "latency")
     sentences = [
-        f"{best.link}: {capitalised(best.words)}, {lead} {best.score}{delay} ({best.basis})"
+        f"{best.scenario.name}: {capitalised(best.words)}, {lead} {best.score}{delay} ({best.basis})"
         f"{other_machines(best.what_if)}."
     ]
     if compared := [
@@ -101,8 +101,10 @@ def verdict_for(
         for row in ends.values()
         if row.breaks
     ]
-    sentences += about_agreement(case.plan, best.redo_share or 0, predictor.goal, names)
-    quickest = min((row for _, row in listed if not row.breaks), key=lambda row: row.cost)
+    sentences += about_agreement(best.plan, best.redo_share or 0, predictor.goal, names)
+    quickest = min(
+        (row for row in rows if not row.breaks and row.first.cut != AUTO), key=lambda row: row.cost
+    )
     if expected is not best:
         sentences.append(f"The planner had expected the best to be {_quoted(expected)}.")
     elif not best.measured and best.objective == "latency" and quickest.cost < best.cost:
@@ -110,7 +112,7 @@ def verdict_for(
     if best.measured and quickest.cost < best.cost:
         sentences.append(f"It may be worth running {_quoted(quickest)} too.")
     limits = min(_SLOWEST_MBPS, link.bandwidth_mbps), max(_FASTEST_MBPS, link.bandwidth_mbps)
-    below, above = (_change(predictor, case, limit) if trusts_planner else None for limit in limits)
+    below, above = (_change(predictor, best, limit) if trusts_planner else None for limit in limits)
     changes = [
         f"{side} {change[0]:g} Mbit/s the best is predicted to be {in_words(change[1].first.summary(), names)}"
         for side, change in (("below", below), ("above", above))
@@ -120,7 +122,7 @@ def verdict_for(
         changed = "; ".join(changes) or "no bandwidth is predicted to change the cut"
         sentences.append(f"At this link's round trip of {link.rtt_ms:g} ms, {changed}.")
     return Verdict(
-        link=best.link,
+        link=best.scenario.name,
         plan=best.words,
         cut=best.cut,
         codec=best.first.codec,

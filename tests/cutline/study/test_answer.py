@@ -45,13 +45,13 @@ def chain(sizes, device_ms=200, server_ms=50):
 def study(costs, scenarios=NAMED, cuts=(), run=None, **options):
     """`run` gives the factor by which each stage of a row is found to be longer than it was predicted."""
     predictor = Predictor(costs, ClientOptions.of(**options), build(WhatIf, **options))
-    cases, rows = predictor.cases(scenarios, cuts), []
-    for row in map(predictor.predict, cases if run else ()):
+    predicted, rows = predictor.rows(scenarios, cuts), []
+    for row in predicted if run else ():
         times = Times(*(ms * run(row) for ms in row.times))
         rows.append(
             replace(row, times=times, **dict.fromkeys(["mean_ms", "p50_ms", "p95_ms"], times.total_ms))
         )
-    return Answer(predictor, scenarios, cases, Setup("plan", {}), rows)
+    return Answer(predictor, scenarios, [*predicted, *rows], Setup("plan", {}))
 
 
 def at(mbps, rtt_ms=50):
@@ -192,10 +192,8 @@ def test_the_report_of_a_draft_has_its_level_its_warnings_and_a_key(tmp_path):
 
 def test_a_cut_that_was_not_run_and_looks_better_than_the_winner_is_named():
     predictor = Predictor(chain({INPUT: 1e5, "net": 0}), ClientOptions.of(), WhatIf())
-    remote, _ = cases = predictor.cases(links := [at(80)])
-    found = Answer(
-        predictor, links, cases, Setup("plan", {}), [replace(predictor.predict(remote), p50_ms=300)]
-    )
+    remote, local = predictor.rows(links := [at(80)])
+    found = Answer(predictor, links, [replace(remote, p50_ms=300), local], Setup("plan", {}))
     assert "worth running all on the device (200 ms, predicted)" in found.summary[0]
 
 
