@@ -49,7 +49,7 @@ def steps(url: str, name: str, inputs: Sequence[Any]) -> list[bool]:
     with application(url, name, FAST) as (split, proxy):
         run_for(split, endless, 2)
         for scenario, right in ((SLOW, "output"), (FAST, "input")) * 2:
-            proxy.reshape(scenario.shaping)
+            proxy.reshape(scenario)
             calls = run_for(split, endless, _WATCH_S)
             settled = max((index + 1 for index, call in enumerate(calls) if call[1] != right), default=0)
             after_s = calls[settled][0] if settled < len(calls) else float("inf")
@@ -87,7 +87,7 @@ def play(url: str, name: str, inputs: Sequence[Any], scenario: Scenario) -> dict
             for plan in behind:
                 (split, proxy), at_ms = clients[plan], round(sum(times[plan]))
                 ahead = twice[(twice > at_ms) & (twice < at_ms + 60_000)] - at_ms
-                proxy.reshape(replace(scenario.shaping, trace_ms=ahead.tolist()))
+                proxy.reshape(replace(scenario, trace_ms=ahead.tolist()))
                 seconds = min(_TURN_S, (length_ms - at_ms + 1) / 1000)
                 times[plan] += [call[2] for call in run_for(split, endless[plan], seconds)]
     return times

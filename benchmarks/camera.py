@@ -115,7 +115,7 @@ def time_cell(
             application(url, bundle.name, first, **options) as (split, proxy),
             closing(split.watch(clip)) as frames,
         ):
-            proxy.reshape(last.shaping)
+            proxy.reshape(last)
             list(itertools.islice(frames, WARM_UP))
             started, sent_bytes = time.perf_counter(), proxy.up_bytes()
             predictions = list(itertools.islice(frames, count))

@@ -21,7 +21,7 @@ import torch
 import cutline
 from benchmarks.rig import GRID_MODELS, bundle_for, photos, print_table, verdict
 from cutline.server_process import ServerProcess
-from cutline.study.proxy import Shaping, shaped_link
+from cutline.study.links import Scenario, through
 from dag.bundle.reader import Bundle
 from shared.options import LINKS
 
@@ -94,8 +94,7 @@ def main() -> None:
         served = shutil.copytree(first.folder, folder / "bundles/model")
         server = stack.enter_context(ServerProcess(served.parent))
         http = stack.enter_context(httpx.Client(base_url=server.url, timeout=60, trust_env=False))
-        link = Shaping(LINKS["wifi"].bandwidth_mbps, LINKS["wifi"].bandwidth_mbps, LINKS["wifi"].rtt_ms)
-        wifi = f"http://127.0.0.1:{stack.enter_context(shaped_link(('127.0.0.1', server.port), link)).port}"
+        wifi, _ = stack.enter_context(through(server.url, Scenario("wifi", LINKS["wifi"])))
         kinds: dict[str, dict[str, Any]] = {
             "planned": {},
             "planned, with the input kept": {"keep_input": True},

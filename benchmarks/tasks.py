@@ -24,7 +24,7 @@ import cutline
 from benchmarks.rig import bundle_for, command, verdict
 from cutline.files.inputs import expand
 from cutline.server_process import ServerProcess
-from cutline.study.proxy import Shaping, shaped_link
+from cutline.study.links import Scenario, through
 from dag.bundle.reader import Bundle
 from shared.media.photos import read_photo
 from shared.options import LINKS
@@ -109,10 +109,9 @@ def agreement(folder: Path) -> bool:
         for photo in photos[::4]:
             shutil.copy(photo, samples)
         print(command("calibrate", bundle, samples, "--cuts", _BACKBONE))
-    shaping, unseen = Shaping(link.bandwidth_mbps, link.bandwidth_mbps, link.rtt_ms), photos[2::4]
-    with ServerProcess(bundle) as server, shaped_link(("127.0.0.1", server.port), shaping) as slow:
+    unseen = photos[2::4]
+    with ServerProcess(bundle) as server, through(server.url, Scenario("4g", link)) as (url, _):
         exact = _infer(server.url, bundle.name, unseen, "--cut", _BACKBONE, "--codec", "zstd")
-        url = f"http://127.0.0.1:{slow.port}"
         lossy = _infer(url, bundle.name, unseen, "--cut", _BACKBONE, "--min-agreement", _LEVEL)
     pairs = [(first["boxes"], second["boxes"]) for first, second in zip(exact, lossy, strict=True)]
     exact_kb, lossy_kb = (np.mean([line["bytes_sent"] for line in lines]) / 1000 for lines in (exact, lossy))

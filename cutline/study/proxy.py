@@ -1,6 +1,8 @@
 """A TCP proxy that makes loopback behave like a slower link. It delays and paces, and drops nothing.
 
-It runs as a process of its own, so that it shares no interpreter lock with the client that it delays.
+It runs as a process of its own, so that it shares no interpreter lock with the client that it delays. Its arguments
+are the target's host and port. Each line of its input is a link as JSON, or null for no change, and is answered with
+its status. It ends when its input closes.
 """
 
 from __future__ import annotations
@@ -10,31 +12,19 @@ import json
 import os
 import queue
 import socket
-import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
 
 PACKET_BYTES = 1500
 _TICK_S = 0.002  # data is handed on in slices of about this much link time
 _BUFFERED_SLICES = 2048
 
 
-@dataclass(frozen=True)
-class Shaping:
-    """The rates and the round trip that the proxy imposes."""
-
-    up_mbps: float
-    down_mbps: float
-    rtt_ms: float
-    trace_ms: Sequence[int] = ()  # if given, when each uplink packet may pass; it repeats at its end
-
-
 class _Wire:
-    """One direction of the link, which all connections share."""
+    """One direction of the link, which all connections share. A trace says when each packet may pass, and repeats."""
 
     def __init__(self, mbps: float, trace_ms: Sequence[int] = ()) -> None:
         self._bytes_per_s, self._trace_ms = mbps * 1e6 / 8, trace_ms
@@ -62,14 +52,15 @@ class _Wire:
 class _Proxy:
     """Relays each connection to the target, with a thread that reads and one that writes in each direction."""
 
-    def __init__(self, target: tuple[str, int], shaping: Shaping) -> None:
+    def __init__(self, target: tuple[str, int]) -> None:
         self._target, self.up_bytes = target, 0
         self.listener = socket.create_server(("127.0.0.1", 0))
-        self.reshape(shaping)
 
-    def reshape(self, shaping: Shaping) -> None:
-        self._wires = _Wire(shaping.up_mbps, shaping.trace_ms), _Wire(shaping.down_mbps)
-        self._delay_s = shaping.rtt_ms / 2000
+    def reshape(
+        self, bandwidth_mbps: float, downlink_mbps: float | None, rtt_ms: float, trace_ms: Sequence[int]
+    ) -> None:
+        self._wires = _Wire(bandwidth_mbps, trace_ms), _Wire(downlink_mbps or bandwidth_mbps)
+        self._delay_s = rtt_ms / 2000
 
     def accept(self) -> None:
         while True:
@@ -115,52 +106,16 @@ class _Proxy:
                 return
 
 
-@dataclass(frozen=True)
-class ShapedLink:
-    """A running proxy, and the means to change it."""
-
-    port: int
-    pid: int
-    reshape: Callable[[Shaping], object]  # also restarts a trace
-    up_bytes: Callable[[], int]  # all that has gone towards the target
-
-
-@contextmanager
-def shaped_link(target: tuple[str, int], shaping: Shaping) -> Iterator[ShapedLink]:
-    """Starts a proxy on a loopback port that reaches `target` through the shaping. It ends when its input closes."""
-    with subprocess.Popen(
-        [sys.executable, "-I", __file__],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        start_new_session=True,
-    ) as process:
-        assert process.stdin and process.stdout
-        orders, replies = process.stdin, process.stdout
-
-        def ask(shaping: Shaping | None) -> list[int]:
-            orders.write(
-                json.dumps({"target": target, "shaping": shaping and vars(shaping)}).encode() + b"\n"
-            )
-            orders.flush()
-            return json.loads(replies.readline())
-
-        yield ShapedLink(ask(shaping)[0], process.pid, ask, lambda: ask(None)[1])
-
-
-def _main() -> None:
-    proxy = None
-    for order in map(json.loads, sys.stdin):
-        if proxy is None:
-            proxy = _Proxy(tuple(order["target"]), Shaping(**order["shaping"]))
-            threading.Thread(target=proxy.accept, daemon=True).start()
-        elif order["shaping"]:
-            proxy.reshape(Shaping(**order["shaping"]))
-        os.write(
-            sys.stdout.fileno(),
-            json.dumps([proxy.listener.getsockname()[1], proxy.up_bytes]).encode() + b"\n",
-        )
+def _main(host: str, port: str) -> None:
+    proxy = _Proxy((host, int(port)))
+    threading.Thread(target=proxy.accept, daemon=True).start()
+    for link in map(json.loads, sys.stdin):
+        if link:
+            proxy.reshape(**link)
+        status = {"port": proxy.listener.getsockname()[1], "up_bytes": proxy.up_bytes}
+        os.write(sys.stdout.fileno(), f"{json.dumps(status)}\n".encode())
 
 
 if __name__ == "__main__":
     with suppress(BrokenPipeError):  # its owner has gone
-        _main()
+        _main(*sys.argv[1:])

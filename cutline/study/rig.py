@@ -70,7 +70,7 @@ class Bench(Predictor):
             split_on(self._device, patient_options(cut=row.cut), url, row.plan) as split,
         ):
             self._timed(split, self.calls[0])
-            proxy.reshape(row.scenario.shaping)
+            proxy.reshape(row.scenario)
             yield partial(self._timed, split)
 
     def measure_adaptive(self, row: Row, repeats: int) -> Row:
@@ -79,7 +79,7 @@ class Bench(Predictor):
             through(self.bundle.remote.url, row.scenario) as (url, proxy),
             split_on(self._device, self._options, url) as split,
         ):
-            proxy.reshape(row.scenario.shaping)  # restarts the trace
+            proxy.reshape(row.scenario)  # restarts the trace
             figures = self._figures(partial(self._timed, split), repeats, self.goal.min_agreement is not None)
         figures |= dict.fromkeys(["predicted_ms", "memory_mb", "agreement"])
         first = PassSummary(**dict.fromkeys(PassSummary.model_fields, AUTO))

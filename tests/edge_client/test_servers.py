@@ -118,7 +118,7 @@ def test_the_nearer_server_is_used_and_calls_move_when_that_changes(pair, monkey
         cutline.connect([first, second], "tiny", **REMOTE) as split,
     ):
         assert in_use(split) == second
-        one.reshape(near.shaping), other.reshape(far.shaping)
+        one.reshape(near), other.reshape(far)
         zoo.eventually(lambda: not split.run(zoo.image()).ran_locally and in_use(split) == first, 60)
         assert (
             not any(split.run(zoo.image()).ran_locally for _ in range(100))

@@ -333,7 +333,7 @@ def test_a_link_that_a_video_has_filled_is_not_taken_for_dead_and_carries_each_p
     ):
         for _ in range(3):
             split.predict(scene(0))
-        proxy.reshape(Scenario("slow", Link(bandwidth_mbps=0.6, rtt_ms=100)).shaping)
+        proxy.reshape(Scenario("slow", Link(bandwidth_mbps=0.6, rtt_ms=100)))
         results = [one.result for one in split.watch(path)]
     assert not any(one.fallback for one in results)
     assert sum(one.bytes_sent for one in results) < path.stat().st_size + 60 * 450
