@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import base64
-import io
 from collections.abc import Mapping, Sequence
 from html import escape
 
 from cutline.study.plot import Panel, picture
-from cutline.study.result import Study, Table, as_html
+from cutline.study.result import Study, Table, as_html, image_html
 from cutline.study.rows import COLUMNS
 from cutline.study.setup import Setup
-from cutline.study.strip import Frame
 
 _UNFOLDED_ROWS = 40  # a longer table is shown only under "Every cut"
 _STYLE = """
@@ -50,24 +47,6 @@ _TERMS = {
 }
 
 
-def _image(data: bytes, kind: str, description: str) -> str:
-    return (
-        f'<img alt="{escape(description)}" src="data:image/{kind};base64,{base64.b64encode(data).decode()}">'
-    )
-
-
-def _frame(frame: Frame) -> str:
-    shown, name = "<div>No decoder could be fitted at this cut</div>", escape(frame.cut)
-    if frame.picture:
-        frame.picture.save(data := io.BytesIO(), "JPEG", quality=90)
-        shown = _image(data.getvalue(), "jpeg", f"The photo as it is rebuilt from {frame.cut}")
-    kind, ruling = (
-        ("allowed", "keep_input allows it") if frame.is_allowed else ("barred", "keep_input rules it out")
-    )
-    caption = f"<b>{name}</b><br>score {frame.score:.2f}<br>{ruling}"
-    return f'<figure class="{kind}">{shown}<figcaption>{caption}</figcaption></figure>'
-
-
 def _terms(meanings: Mapping[str, str]) -> str:
     entries = (
         f"<div><dt>{escape(term)}</dt><dd>{escape(text)}</dd></div>" for term, text in meanings.items()
@@ -79,8 +58,8 @@ def report_page(
     study: Study, model: str, question: str, setup: Setup, panels: Sequence[Panel], every_cut: Sequence[Table]
 ) -> str:
     """Returns the page. The first of the `panels` is the map."""
-    title, strip = escape(f"Where to cut {model}"), setup.strip()
-    best_plans, *links = (_image(picture([panel], "svg"), "svg+xml", panel.title) for panel in panels)
+    title = escape(f"Where to cut {model}")
+    best_plans, *links = (image_html(picture([panel], "svg"), "svg+xml", panel.title) for panel in panels)
     tables = [one for one in study.details if isinstance(one, Table) and len(one.lines) <= _UNFOLDED_ROWS]
     folded = (
         f"<details><summary>{escape(one.title or '')}: {len(one.lines):,} rows</summary>{one.as_html()}</details>"
@@ -104,8 +83,7 @@ def report_page(
 <h2>Every cut</h2>
 {"".join(folded)}
 <h2>What each cut gives away</h2>
-{as_html([strip.text])}
-<div class="grid" id="strip">{"".join(map(_frame, strip.frames))}</div>
+{setup.strip()}
 <h2>Hardware and method</h2>
 {_terms(setup.facts)}
 <section id="key"><h2>Key</h2>

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from base64 import b64encode
 from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -50,6 +51,10 @@ def as_html(blocks: Sequence[str | Table]) -> str:
     return "\n".join(
         f"<p>{escape(block)}</p>" if isinstance(block, str) else block.as_html() for block in blocks
     )
+
+
+def image_html(data: bytes, kind: str, description: str) -> str:
+    return f'<img alt="{escape(description)}" src="data:image/{kind};base64,{b64encode(data).decode()}">'
 
 
 @dataclass(repr=False)

@@ -7,7 +7,7 @@ import os
 import platform
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import date
 from importlib.metadata import version
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from cutline.models.options import Preparing
-from cutline.study.strip import Strip, deferred_strip
+from cutline.study.strip import deferred_strip, strip_html
 from dag.graph.nodes import INPUT
 from dag.planning.costs import Costs
 from shared.messages import Profile
@@ -33,9 +33,7 @@ class Setup:
         self._command, self._options = command, options
         self.facts = {"Made": f"By Cutline {version('cutline')} on {date.today()}."}
         self.warnings, self.notes = list[str](), list[str]()
-        self.strip: Callable[[], Strip] = lambda: Strip(
-            "Cost tables hold no weights to rebuild a photo with."
-        )
+        self.strip = lambda: strip_html("Cost tables hold no weights to rebuild a photo with.")
 
     @contextmanager
     def keeping_warnings(self) -> Iterator[None]:

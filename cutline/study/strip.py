@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from cutline.files.inputs import PHOTO
+from cutline.study.result import as_html, image_html
 from dag.bundle.manifest import Manifest
 from dag.bundle.reader import Bundle
 from dag.graph.cuts import block_cuts, resolve_cut
@@ -30,23 +33,14 @@ _METHOD = (
 )
 
 
-class Frame(NamedTuple):
-    """One picture of the strip: the photo as it is rebuilt from a cut, and that cut's score."""
-
-    cut: str
-    picture: Image | None  # None where the features have too few places, or match none in the photo
-    score: float
-    is_allowed: bool  # by keep_input
-
-
-class Strip(NamedTuple):
-    text: str  # whose photo it is and how to read the frames, or else why there are none
-    frames: Sequence[Frame] = ()
+def strip_html(text: str, figures: Sequence[str] = ()) -> str:
+    """Returns the strip's HTML. The `text` says whose photo it is and how to read it, or else why there is none."""
+    return f'{as_html([text])}\n<div class="grid" id="strip">{"".join(figures)}</div>'
 
 
 def deferred_strip(
     bundle: Bundle, costs: Costs, options: Mapping[str, Any], leaves: Sequence[Any], is_users: bool
-) -> Callable[[], Strip]:
+) -> Callable[[], str]:
     """Returns a function that makes the strip. That takes seconds, so it waits until a report is asked for.
 
     It rebuilds the picture in `leaves` if that `is_users`, and otherwise Cutline's own photo at the same size.
@@ -58,9 +52,8 @@ def deferred_strip(
         "What this bundle's cuts hide was not measured. Run cutline prepare again.": not manifest.is_measured,
     }
     if reason := next(filter(reasons.get, reasons), None):
-        return partial(Strip, reason)
-    hiding = (costs.letting_go(may_send) if may_send else costs).hiding(may_send)
-    return partial(_strip, manifest, hiding, _model_loader(bundle, options), leaves, is_users)
+        return partial(strip_html, reason)
+    return partial(_strip, manifest, costs.hiding(may_send), _model_loader(bundle, options), leaves, is_users)
 
 
 def _model_loader(bundle: Bundle, options: Mapping[str, Any]) -> Callable[[], Run]:
@@ -83,24 +76,34 @@ def _model_loader(bundle: Bundle, options: Mapping[str, Any]) -> Callable[[], Ru
 
 def _strip(
     manifest: Manifest, hiding: Costs, load: Callable[[], Run], leaves: Sequence[Any], is_users: bool
-) -> Strip:
+) -> str:
     cuts = [resolve_cut(hiding.graph, name) for name in block_cuts(hiding.graph)[:-1]]
     try:
         rebuild = require("dag.privacy.rebuilding", "torch").rebuilt_pictures
         photo = None if is_users else PHOTO
         pictures = rebuild(manifest, load(), leaves, {one for cut in cuts for one in cut.crossing}, photo)
     except CutlineError as error:
-        return Strip(f"No photo could be rebuilt. {error}")
+        return strip_html(f"No photo could be rebuilt. {error}")
 
     def score(value: Value) -> float:
         return max((manifest.nodes[value[0]].outputs[value[1]].leaks or {}).values(), default=0)
 
-    frames = []
+    figures = []
     for cut in cuts:
         worst = max(pictures.keys() & cut.crossing, key=score, default=None)
+        highest = max(map(score, cut.crossing), default=0)
         is_allowed = not any(map(hiding.exposes, cut.crossing))
-        frames.append(
-            Frame(cut.name, pictures.get(worst), max(map(score, cut.crossing), default=0), is_allowed)
-        )
+        figures.append(_figure(cut.name, pictures.get(worst), highest, is_allowed))
     warning = "This report holds one of your own inputs, so take care who gets it."
-    return Strip(f"{warning if is_users else _BUNDLED} {_METHOD}", frames)
+    return strip_html(f"{warning if is_users else _BUNDLED} {_METHOD}", figures)
+
+
+def _figure(cut: str, picture: Image | None, score: float, is_allowed: bool) -> str:
+    """Returns one cut's figure. It has no picture where the features have too few places, or match none in the photo."""
+    shown = "<div>No decoder could be fitted at this cut</div>"
+    if picture:
+        picture.save(data := io.BytesIO(), "JPEG", quality=90)
+        shown = image_html(data.getvalue(), "jpeg", f"The photo as it is rebuilt from {cut}")
+    kind, ruling = ("allowed", "allows it") if is_allowed else ("barred", "rules it out")
+    caption = f"<b>{escape(cut)}</b><br>score {score:.2f}<br>keep_input {ruling}"
+    return f'<figure class="{kind}">{shown}<figcaption>{caption}</figcaption></figure>'

@@ -84,11 +84,13 @@ class Costs:
         return self.payloads[value].exposes_input or value in self.private
 
     def hiding(self, may_send: Collection[str]) -> Costs:
-        """Marks as private each value from which an input outside `may_send` can be rebuilt."""
+        """Lets `may_send` go, and marks as private each value from which any other input can be rebuilt."""
+        costs = self.letting_go(may_send)
         if self.leaks is not None:
-            return replace(self, private={v for v, names in self.leaks.items() if set(names) - set(may_send)})
+            leaking = {value for value, names in self.leaks.items() if set(names) - set(may_send)}
+            return replace(costs, private=leaking)
         is_all_free = may_send and set(may_send) >= set(self.input_names)
-        return self if is_all_free else replace(self, private=set(self.payloads))
+        return costs if is_all_free else replace(costs, private=set(self.payloads))
 
     def at(self, precisions: Precisions) -> Costs | None:
         """Returns these costs at other precisions, or None if a machine cannot run them."""
@@ -97,6 +99,8 @@ class Costs:
 
     def letting_go(self, names: Collection[str]) -> Costs:
         """Allows the named inputs to be sent, and every value that exposes only them."""
+        if not names:
+            return self
         for name in (name for name in names if name not in self.input_names):
             raise BadOption(
                 f"may_send names {name[:80]!r}, which is not an input. {suggest(name, self.input_names)}"

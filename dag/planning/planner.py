@@ -40,8 +40,8 @@ class Planner:
     def __init__(self, costs: Costs, goal: Goal, cut: Cut | None = None, codec: Codec | None = None) -> None:
         # With a level to keep, a server's lower precision is used only where it was measured.
         costs = (goal.min_agreement and costs.at(Precisions())) or costs
-        costs = costs.letting_go(goal.may_send) if goal.may_send else costs
-        costs = costs.hiding(goal.may_send or ()) if goal.keep_input and cut is None else costs
+        may_send = goal.may_send or ()
+        costs = costs.hiding(may_send) if goal.keep_input and cut is None else costs.letting_go(may_send)
         self.costs, self.goal = costs, goal
         self._graph, self._pinned_cut = costs.graph, cut
         self._earliest = resolve_cut(self._graph, goal.earliest_cut or INPUT).device
