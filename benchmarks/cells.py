@@ -21,7 +21,7 @@ from dag.tasks.scores import main_tensor
 from edge_client.api import open_device
 from edge_client.result import Result
 from shared.codecs import RAW
-from shared.options import LINKS, ClientOptions, Goal
+from shared.options import LINKS, ClientOptions, Goal, WhatIf
 
 GRID_LINKS = [Scenario(name, LINKS[name]) for name in ("3g", "4g", "wifi")]
 EDGE = "slowed"
@@ -99,7 +99,7 @@ def slowed_bench(
     with open_device(url, name, model, options) as device:
         device.check_precisions()
         with slowed():
-            bench = Bench(device, options, [((photo,), {}) for photo in photos])
+            bench = Bench(device, options, [((photo,), {}) for photo in photos], WhatIf())
         yield bench
 
 

@@ -22,7 +22,7 @@ from dag.planning.plan import Plan
 from dag.planning.planner import Planner
 from dag.planning.timing import Conditions, plan_times
 from edge_client.api import open_device
-from shared.options import ClientOptions, Goal, Link
+from shared.options import ClientOptions, Goal, Link, WhatIf
 
 SLOWDOWNS, MBPS, RTT_MS = (1, 2, 3, 5, 10, 20, 50), (0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 100), 20
 TIMED_CALLS = 40
@@ -95,10 +95,12 @@ def main() -> None:
         folder = Bundle(bundle_for(GRID_MODELS[title])).folder
         calls = [((x,), {}) for x in held_out(Path(sys.argv[1]), folder, TIMED_CALLS)]
         with one_core_server(folder) as server, open_device(server.url, folder.name, None, options) as device:
-            bench = Bench(device, options, calls)
+            bench = Bench(device, options, calls, WhatIf())
             search(f"{title}, exact", Planner(bench.costs, Goal()))
             best = search(f"{title} at {LEVEL}", bench.planner)
-            met.append(confirm(title, Bench(device, options, calls, best.now.device_factor), best))
+            met.append(
+                confirm(title, Bench(device, options, calls, WhatIf(slowdown=best.now.device_factor)), best)
+            )
     sys.exit(not all(met))
 
 

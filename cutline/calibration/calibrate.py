@@ -14,7 +14,7 @@ from cutline.calibration.fits import remove_unused
 from cutline.calibration.samples import samples_from
 from cutline.calibration.trials import Calibrator
 from cutline.files.outputs import save
-from cutline.study.result import Progress, Row, Study, Table, figure
+from cutline.study.result import Progress, Record, Study, Table, figure
 from dag.bundle.manifest import CALIBRATION
 from dag.bundle.reader import Bundle
 from dag.engines.backend import Backend
@@ -178,7 +178,7 @@ def _redone(trial: Trial, found: Calibration) -> float | None:
     return 0 if trial.low >= _LEVEL else next(enough, None)
 
 
-def _rows(bundle: Bundle, found: Calibration) -> list[Row]:
+def _rows(bundle: Bundle, found: Calibration) -> list[Record]:
     blocks = block_names(bundle.graph)
     return [
         {
@@ -195,7 +195,7 @@ def _rows(bundle: Bundle, found: Calibration) -> list[Row]:
     ]
 
 
-def _trials_table(found: Calibration, rows: list[Row]) -> list[str | Table]:
+def _trials_table(found: Calibration, rows: list[Record]) -> list[str | Table]:
     lines = [
         [
             row["end_of"],

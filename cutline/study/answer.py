@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +20,7 @@ from cutline.study.setup import Setup
 from cutline.study.verdict import other_machines, verdict_for
 from dag.graph.cuts import block_names
 from dag.planning.report import caveats, make_plan
-from dag.tables.sheet import as_cell
+from dag.tables.sheet import as_cell, as_csv
 from shared.messages import PlanReport
 
 _AIMS = {
@@ -77,11 +75,8 @@ class Answer(Study):
         if kind in ("html", "htm"):
             save(path, self._report())
         elif kind == "csv":
-            text, rows = io.StringIO(), [row for row in self if row["measured"]] or self.rows
-            writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(row | {"cut": as_cell(row["cut"]), "link": as_cell(row["link"])} for row in rows)
-            save(path, text.getvalue())
+            rows = [row for row in self if row["measured"]] or self.rows
+            save(path, as_csv([row | {name: as_cell(row[name]) for name in ("cut", "link")} for row in rows]))
         else:
             kind = plot_format(path)
             save(path, picture(self._panels(), kind, self._question()))

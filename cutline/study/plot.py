@@ -18,25 +18,16 @@ from shared.errors import BadOption, require
 
 INK, DIM = "#1c2330", "#5d6778"
 _FORMATS = ("png", "svg", "pdf")
-_COLOURS = [
-    "#0072b2",
-    "#56b4e9",
-    "#e69f00",
-    "#a3abb8",
-    "#cc79a7",
-    "#009e73",
-    "#d55e00",
-]  # of the stages, as on the server's page
+# The stages have the same colours on the server's page.
+_COLOURS = ["#0072b2", "#56b4e9", "#e69f00", "#a3abb8", "#cc79a7", "#009e73", "#d55e00"]
 _OVERLAPPING = (("device", "encode"), ("upload",), ("queue", "server"), ("download",))  # in a stream
 _AXES = {
     "latency": "ms a call",
     "throughput": "ms in the slowest stage",
     "energy": "J a call, estimated",
 }
-_MOST_NAMED, _UNNAMED_LINES = (
-    16,
-    8,
-)  # of more cuts than this only the best are named, and the others share some lines
+_MOST_NAMED = 16  # of more cuts than this, only the best are named
+_UNNAMED_LINES = 8  # the others share this many lines
 _STYLE = {
     "font.size": 9.5,
     "text.parse_math": False,  # a layer's name may hold a dollar sign

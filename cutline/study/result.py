@@ -10,7 +10,7 @@ from html import escape
 from itertools import accumulate
 from typing import Any, NamedTuple, overload
 
-Row = dict[str, Any]
+Record = dict[str, Any]  # a row as pandas takes it
 Progress = Callable[[int, int], None]  # the steps that are done, and their number
 
 
@@ -58,28 +58,25 @@ def image_html(data: bytes, kind: str, description: str) -> str:
 
 
 @dataclass(repr=False)
-class Study(Sequence[Row]):
+class Study(Sequence[Record]):
     """The result of a study. It prints as its verdict, and is a sequence of dicts, so `pandas.DataFrame(study)` works."""
 
-    rows: list[Row]
+    rows: list[Record]
     summary: list[str]  # the verdict, in sentences
     details: list[str | Table]
     notes: list[str] = field(default_factory=list)
 
     @overload
-    def __getitem__(self, index: int) -> Row: ...
+    def __getitem__(self, index: int) -> Record: ...
 
     @overload
-    def __getitem__(self, index: slice) -> list[Row]: ...
+    def __getitem__(self, index: slice) -> list[Record]: ...
 
-    def __getitem__(self, index: int | slice) -> Row | list[Row]:
+    def __getitem__(self, index: int | slice) -> Record | list[Record]:
         return self.rows[index]
 
     def __len__(self) -> int:
         return len(self.rows)
-
-    def __iter__(self) -> Iterator[Row]:
-        return iter(self.rows)
 
     def __repr__(self) -> str:
         return "\n".join([*self.summary, *self.notes])

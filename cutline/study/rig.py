@@ -31,12 +31,7 @@ class Bench(Predictor):
     """Predicts from a fresh profile of the device, and measures. Only the timed requests go through the proxy."""
 
     def __init__(
-        self,
-        device: Device,
-        options: ClientOptions,
-        inputs: Sequence[Arguments],
-        slowdown: float = 1,
-        server_speedup: float = 1,
+        self, device: Device, options: ClientOptions, inputs: Sequence[Arguments], what_if: WhatIf
     ) -> None:
         self._device, self._options, self.bundle = device, options, device.bundle
         self.calls = list(inputs) or [device.runner.example().arguments]
@@ -45,7 +40,6 @@ class Bench(Predictor):
         self.profile = device.measure()
         costs, size_factor = device.costs_for(self.profile, self.calls)
         device.share()
-        what_if = WhatIf(slowdown=slowdown, server_speedup=server_speedup)
         rows = device.runner.bind(self.calls[0]).size.rows
         super().__init__(costs, options, what_if, size_factor=size_factor, rows=rows)
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cutline.study.links import Scenario
-from cutline.study.result import Table, figure
+from cutline.study.result import Record, Table, figure
 from dag.graph.nodes import OUTPUT
 from dag.planning.energy import Power
 from dag.planning.plan import Plan
@@ -95,7 +95,7 @@ class Row:
     def words(self) -> str:
         return in_words(self.first, {self.first.cut: self.cut})
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> Record:
         """Returns the row as pandas, the JSON and the CSV have it."""
         nested = dict(self.first) | dict(self.what_if)
         link, codec = self.scenario.name, self.first.codec

@@ -87,7 +87,7 @@ def bench(scenarios: Sequence[Scenario], options: Mapping[str, Any], on_progress
         for cut in named:
             device.runner.check(cut)
         calls = _calls(device, options["inputs"], repeats)
-        rig = Bench(device, settings, calls, **dict(what_if))
+        rig = Bench(device, settings, calls, what_if)
         rows = rig.rows(scenarios, names)
         if named:
             run = [row for row in rows if row.chosen or row.first.cut in {cut.key for cut in named}]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import csv
-import io
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
@@ -12,7 +10,7 @@ from dag.bundle.reader import Bundle
 from dag.graph.cuts import cut_names
 from dag.graph.nodes import INPUT, OUTPUT
 from dag.planning.costs import bundle_costs
-from dag.tables.sheet import as_cell
+from dag.tables.sheet import as_cell, as_csv
 from shared.messages import CodecSpeed, Profile
 from shared.options import NonNegative
 
@@ -98,8 +96,4 @@ def profile_csv(profile: Profile, bundle: Bundle) -> str:
         rows[0] |= {
             as_cell(f"{codec}_{way}"): round(getattr(speed, way), 6) for way in CodecSpeed.model_fields
         }
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue()
+    return as_csv(rows)

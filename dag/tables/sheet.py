@@ -5,20 +5,21 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from dag.graph.dagfile import escape
 from shared.errors import BadInput, one_line
+from shared.options import LARGEST
 from shared.text import read_text
 
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
 _REINTERPRETED = re.compile(rf"[\W\d].*|true|false|{_MONTH}[\d.-]+", re.I)
 _FLAGS = {"true": True, "yes": True, "false": False, "no": False}
-_LARGEST = 1e15
 _COST_ADVICE = "Give a CSV file from cutline profile --csv or from pytorchtool, with its header line."
 
 
@@ -30,6 +31,15 @@ def as_cell(text: str) -> str:
 
 def from_cell(cell: str) -> str:
     return unquote(cell.removeprefix("[").removesuffix("]"))
+
+
+def as_csv(rows: Sequence[dict[str, Any]]) -> str:
+    """Returns the rows below a header line, which has the keys of the first."""
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
 
 
 def _key(header: str) -> str:
@@ -65,7 +75,6 @@ class Sheet:
         else:
             raise BadInput(f"{path} has no column {' or '.join(map(repr, headers))}. {advice}")
         self._keys = [_key(cell) for cell in header.cells]
-        self._columns = {key: index for index, key in enumerate(self._keys)}
         self.rows = [row for row in rows if any(row.cells) and row.cells != header.cells]
         width = len(header.cells)
         for row in self.rows:
@@ -87,13 +96,13 @@ class Sheet:
             ) from error
 
     def has(self, header: str) -> bool:
-        return _key(header) in self._columns
+        return _key(header) in self._keys
 
     def column(self, header: str) -> int:
         count = self._keys.count(_key(header))
         if count != 1:
             raise BadInput(f"{self.path} has {count or 'no'} columns headed {header!r}. Give it exactly one.")
-        return self._columns[_key(header)]
+        return self._keys.index(_key(header))
 
     def text(self, row: Row, header: str) -> str:
         return "".join(row.cells[self.column(header) :][:1])
@@ -107,7 +116,7 @@ class Sheet:
             raise self._bad(row, header, "which has a decimal mark or a thousands mark. Add a fourth decimal")
         if value is None and (_parse(text, ".") or _parse(text, ",")):
             raise self._bad(row, header, "but other cells use the other decimal mark. Use one throughout")
-        if value is None or value > _LARGEST:
+        if value is None or value > LARGEST:
             raise self._bad(row, header, "but it must be a finite number, zero or more, with no unit")
         return value
 
