@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch.nn import functional
+
+from dag.graph.nodes import Value
+from dag.privacy.pictures import made_up_picture
+from dag.privacy.runs import Show
 
 _OTHER_TOKENS = 8  # class and register tokens, before or after those of the places
 _SMALLEST_GRID = 3
@@ -33,12 +38,35 @@ class Layout(NamedTuple):
         return places[self.start : self.start + self.rows * self.columns].float()
 
 
-def fitting_layouts(change: torch.Tensor, region: torch.Tensor) -> dict[Layout, float]:
+def find_layouts(show: Show, size: tuple[int, int], values: Collection[Value]) -> dict[Value, Layout]:
+    """Finds each value's layout by altering two regions of a picture, which no turn or mirror maps onto themselves."""
+    picture, (height, width) = made_up_picture(0, *size), size
+    regions = torch.zeros(2, height, width)
+    regions[0, : height // 3, width // 3 : 2 * width // 3] = 1
+    regions[1, height // 2 :, : width // 3] = 1
+    plain = show(picture, dict.fromkeys(values, lambda tensor: tensor.to(torch.float32, copy=True)))
+    first, second = (
+        show((picture + region / 2) % 1, {value: partial(_fits, region, plain[value]) for value in plain})
+        for region in regions
+    )
+    layouts = {}
+    for value, fits in first.items():
+        if both := {
+            one: fit + second[value][one] for one, fit in fits.items() if one in second.get(value, ())
+        }:
+            layouts[value] = max(both, key=both.__getitem__)
+    return layouts
+
+
+def _fits(region: torch.Tensor, before: torch.Tensor, after: torch.Tensor) -> dict[Layout, float]:
     """Returns the layouts in which a tensor changed just where the picture did, each with that correlation.
 
-    `region` is a mask of the pixels that were altered, and `change` is what that did to the tensor.
+    `region` is a mask of the pixels that were altered.
     Shapes alone would not do: a map that is mirrored or shuffled would seem to hide the picture.
     """
+    if after.shape != before.shape:
+        return {}
+    change = after.float() - before
 
     def correlation(layout: Layout) -> float:
         expected = functional.adaptive_avg_pool2d(region[None], (layout.rows, layout.columns))

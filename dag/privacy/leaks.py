@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+import torch
+
 from dag.bundle.manifest import Manifest
 from dag.graph.nodes import INPUT, OUTPUT, Graph, Value
+from dag.privacy.decoder import rebuilt_shares
+from dag.privacy.layout import find_layouts
 from dag.privacy.linear import Stages
 from dag.privacy.pictures import made_up_picture, picture_size
 from dag.privacy.runs import Leaves, Run, showing
-from dag.privacy.shares import find_layouts, rebuilt_shares
 
 
 def record_leaks(manifest: Manifest, graph: Graph, run: Run, example: Leaves) -> None:
@@ -76,8 +79,8 @@ def _picture_shares(
     Only bottlenecks and outputs are measured. Tensors that cross together may show more than each does alone,
     so they get the share of the bottleneck that they are all made from.
     """
-    show, numbers = showing(run, leaves, values[0][1], manifest.preprocess), dict[Value, int]()
-    show(made_up_picture(0, *size), lambda value, tensor: numbers.update({value: tensor.numel()}))
+    show = showing(run, leaves, values[0][1], manifest.preprocess)
+    numbers = show(made_up_picture(0, *size), dict.fromkeys(values, torch.numel))
     bottlenecks, outputs = set(_bottlenecks(graph, values)), set(graph.outputs).intersection(values)
     layouts = find_layouts(show, size, bottlenecks | outputs)
     measured = rebuilt_shares(show, size, layouts)

@@ -26,6 +26,10 @@ def made_up_picture(seed: int, height: int, width: int) -> torch.Tensor:
         x, y = chance.uniform(0, width), chance.uniform(0, height)
         shape = chance.choice((draw.ellipse, draw.rectangle))
         shape((x - radius, y - radius, x + radius, y + radius), tuple(chance.randbytes(3)))
+    return from_image(image)
+
+
+def from_image(image: Image.Image) -> torch.Tensor:
     return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255
 
 

@@ -6,16 +6,16 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image, ImageOps
 
 from dag.bundle.manifest import Manifest
 from dag.graph.nodes import INPUT, Value
+from dag.privacy.decoder import fit_decoders
+from dag.privacy.layout import find_layouts
 from dag.privacy.leaks import activated_inputs
-from dag.privacy.pictures import as_picture, picture_size
+from dag.privacy.pictures import as_picture, from_image, picture_size
 from dag.privacy.runs import Run, showing
-from dag.privacy.shares import find_layouts, fit_decoders, rebuild
 from dag.values import to_tensor
 from shared.errors import BadInput
 
@@ -37,17 +37,12 @@ def rebuilt_pictures(
     picture = as_picture(leaves[index], None if index else manifest.preprocess)
     if photo:
         with Image.open(photo) as opened:
-            picture = (
-                torch.from_numpy(np.array(ImageOps.fit(opened.convert("RGB"), size[::-1]))).permute(2, 0, 1)
-                / 255
-            )
+            picture = from_image(ImageOps.fit(opened.convert("RGB"), size[::-1]))
     show = showing(run, leaves, index, manifest.preprocess)
     decoders = fit_decoders(show, size, find_layouts(show, size, values), in_colour=True)
+    rebuilt = show(picture, {value: decoder.rebuild for value, decoder in decoders.items()})
     # A picture that comes back pale is still seen, so its contrast is stretched.
-    found = {
-        value: ImageOps.autocontrast(_image(one), preserve_tone=True)
-        for value, one in rebuild(show, decoders, picture).items()
-    }
+    found = {value: ImageOps.autocontrast(_image(one), preserve_tone=True) for value, one in rebuilt.items()}
     return found | {(INPUT, index): _image(picture)}
 
 

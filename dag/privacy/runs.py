@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -25,20 +25,24 @@ Leaves = Sequence[torch.Tensor]
 Watcher = Callable[[Value, list[torch.Tensor]], None]
 # Shows the watcher each value's tensors as they are made. If the model refuses the inputs, it stops there.
 Run = Callable[[Leaves, Watcher], None]
-# Runs the model on a picture, and shows the watcher each value that is one tensor.
-Show = Callable[[torch.Tensor, Callable[[Value, torch.Tensor], None]], None]
+Readers = Mapping[Value, Callable[[torch.Tensor], Any]]
+# Runs the model on a picture. Each reader gets its value as it is made, if that is one tensor. Returns what they find.
+Show = Callable[[torch.Tensor, Readers], dict[Value, Any]]
 
 
 def showing(run: Run, leaves: Leaves, index: int, preprocess: Preprocess | None) -> Show:
     """Returns a function that runs the model with a picture in place of one input. `preprocess` is the first input's."""
 
-    def show(picture: torch.Tensor, watcher: Callable[[Value, torch.Tensor], None]) -> None:
+    def show(picture: torch.Tensor, readers: Readers) -> dict[Value, Any]:
+        results = {}
+
         def watch(value: Value, tensors: list[torch.Tensor]) -> None:
-            if len(tensors) == 1 and _holds_features(tensors[0]):
-                watcher(value, tensors[0])
+            if value in readers and len(tensors) == 1 and _holds_features(tensors[0]):
+                results[value] = readers[value](tensors[0])
 
         given = as_input(picture, leaves[index], None if index else preprocess)
         run([*leaves[:index], given, *leaves[index + 1 :]], watch)
+        return {value: result for value, result in results.items() if result is not None}
 
     return show
 
