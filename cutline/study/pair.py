@@ -27,16 +27,14 @@ if TYPE_CHECKING:
 def load_source(spec: str | None, options: Mapping[str, Any]) -> Source | None:
     """Loads the model that `spec` names with the weights that the options name, or returns None if there is no spec."""
     loading = build(Loading, **options)
-    if spec is None and loading != Loading():
+    if spec is not None:
+        return require("cutline.models.sources", "models").load_model(spec, **dict(loading))
+    if loading != Loading():
         raise BadOption(
             "--weights, --num-classes and --random-weights describe the model of --source, which is not given. "
             "Add --source, or leave them out."
         )
-    return (
-        None
-        if spec is None
-        else require("cutline.models.sources", "models").load_model(spec, **dict(loading))
-    )
+    return None
 
 
 @contextmanager
@@ -70,9 +68,9 @@ def paired(model: str, server: str | None, options: Mapping[str, Any]) -> Iterat
             else:
                 bundle = Bundle(Path(model))
             token, model = secrets.token_hex(16), bundle.name
-            flags = ["--device", options.get("device") or "auto"] + ["--trust-code"] * bool(
-                is_source or options.get("trust_code")
-            )
+            flags = ["--device", options.get("device") or "auto"]
+            if is_source or options.get("trust_code"):
+                flags.append("--trust-code")
             logging.getLogger("cutline").info("Starting a server on this machine ...")
             env = {**os.environ, "CUTLINE_HOME": str(scratch / "server"), "CUTLINE_TOKEN": token}
             server = stack.enter_context(ServerProcess(bundle.folder.absolute(), *flags, env=env)).url
