@@ -16,8 +16,8 @@ from torch import nn
 from dag.bundle.calls import check_shapes
 from dag.bundle.reader import Bundle
 from dag.engines.pickles import bundle_layer
-from dag.graph.cuts import cut_names, make_cut
-from dag.graph.nodes import INPUT, Graph
+from dag.graph.cuts import cut_names
+from dag.graph.nodes import INPUT, OUTPUT, Graph
 from dag.profiling.allocations import Allocations
 from dag.pytorch.tensors import to_tensors
 from shared.arrays import dtype_name
@@ -133,10 +133,9 @@ def _estimate(
     made = dict.fromkeys(graph.args, 0)
     for (node, _), size_bytes in walk.value_bytes.items():
         made[node] += size_bytes
-    cuts = (make_cut(graph, graph.layers[:step]) for step in range(len(steps)))
-    crossing = [sum(walk.value_bytes[value] for value in cut.crossing) for cut in cuts]
+    crossing, total_weights = _crossing_bytes(graph, walk), sum(weights)
     head_weights, head_peaks = list(accumulate(weights)), list(accumulate(walk.peaks, max))
-    total_weights, tail_peaks = sum(weights), _tail_peaks(walk)
+    tail_peaks = _tail_peaks(walk)
     rows = [
         LayerMemory(
             layer=node,
@@ -163,6 +162,17 @@ def _estimate(
         training_bytes=4 * total_weights + walk.saved_bytes() + peak,
         layers=rows,
     )
+
+
+def _crossing_bytes(graph: Graph, walk: Allocations) -> list[int]:
+    """Returns the bytes that cross the cut after each step, in one pass over the graph."""
+    step_of = {node: step for step, node in enumerate([INPUT, *graph.layers])}
+    changes = [0] * len(step_of)
+    for value in graph.values:
+        if users := [user for user in graph.consumers[value] if user != OUTPUT]:
+            changes[step_of[value[0]]] += walk.value_bytes[value]
+            changes[step_of[users[-1]]] -= walk.value_bytes[value]
+    return list(accumulate(changes))
 
 
 def _tail_peaks(walk: Allocations) -> list[int]:
