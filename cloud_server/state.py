@@ -241,6 +241,7 @@ class State:
         with self._reloading, self._making_room():
             known = self.versions.current.keys()
             found = self._folders.bundles(known)
+            self.switch(found)  # the models that have gone make room first
             try:
                 self.stage(found, name)
             finally:

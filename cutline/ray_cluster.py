@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -147,7 +148,10 @@ class Replica:
     async def switch(self, rollout: Rollout) -> None:
         if rollout.number > self.number:
             self.number = rollout.number
-            await self.run(State.stage, rollout.copies)  # only one that missed the reload has anything to do
+            try:  # only a replica that missed the reload has anything to stage
+                await self.run(State.stage, rollout.copies)
+            except CutlineError as error:
+                logging.getLogger("cutline").error("A bundle is not served. %s", error)
             await self.run(State.switch, rollout.copies)
 
     async def metrics(self) -> tuple[str, list[Metric]]:

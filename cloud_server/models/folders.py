@@ -90,7 +90,7 @@ def open_each(
             if name != reloaded and (reloaded or len(folders) > 1):
                 log.error("%s is not served. %s", name, error, exc_info=not isinstance(error, CutlineError))
     if reloaded in failures:
-        raise failures[reloaded]
+        raise failures.pop(reloaded)  # or this frame and the traceback would keep each other, and the engine
     if failures and not opened and not reloaded:
         raise next(iter(failures.values()))
     return opened

@@ -1,12 +1,17 @@
 """A server's folders, when they are damaged, replaced or deleted."""
 
+import gc
 import shutil
 import threading
+import weakref
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import httpx
 import pytest
 
 from cloud_server.models.captured import CapturedModel
+from cloud_server.models.folders import open_each
 from cutline.server_process import ServerProcess
 from shared.calibration import Calibration
 from shared.errors import BadOption, Unavailable
@@ -59,6 +64,37 @@ def test_nor_does_a_model_that_fails_as_it_first_runs(tiny, tmp_path, monkeypatc
         put(tiny, tmp_path / "bad2"), put(tiny, tmp_path / "new")
         assert live.http.post("/models/tiny/reload").is_success
         assert names(live.http) == ["new", "tiny"]
+
+
+def test_a_failed_reload_frees_what_it_made_without_waiting_for_the_collector():
+    class Engine:
+        pass
+
+    def fail(_):
+        made.append(weakref.ref(engine := Engine()))
+        raise MemoryError(id(engine))
+
+    made = []
+    with ExitStack() as stack:
+        gc.disable()
+        stack.callback(gc.enable)
+        with suppress(MemoryError):
+            open_each({"tiny": Path("tiny")}, fail, {}, "tiny")
+        assert made[0]() is None
+
+
+def test_a_model_that_has_gone_makes_room_before_a_new_one_is_loaded(tiny, tmp_path, monkeypatch):
+    put(tiny, tmp_path / "served/old")
+    with running(tmp_path / "served", device="cpu") as live:
+        (tmp_path / "served/old").rename(tmp_path / "served/new")
+        served_meanwhile = []
+        monkeypatch.setattr(
+            CapturedModel,
+            "read_calibration",
+            lambda *_: served_meanwhile.append([*live.state.versions.current]),
+        )
+        assert live.state.reload("new")
+        assert served_meanwhile == [[]]
 
 
 def test_a_replica_switches_to_a_version_that_lies_behind_a_link(tiny, retrained, tmp_path, fresh_home):
